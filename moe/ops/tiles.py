@@ -1,0 +1,83 @@
+"""Tile sizes for the Triton kernels: a table per architecture, overridden by what `moe tune` saved."""
+
+import json
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from moe.errors import UsageError
+
+FORMAT_VERSION = 1
+
+
+class Tiles(NamedTuple):
+    """One program computes `rows x columns` of the output, summing `depth` terms at a time."""
+
+    rows: int
+    columns: int
+    depth: int
+    warps: int
+    stages: int
+
+
+# By card and bytes per element. Chosen to compile without register spills, not by timing.
+_TABLE = {
+    "A100": {2: Tiles(128, 128, 32, 8, 4), 4: Tiles(64, 64, 32, 4, 3)},
+    "H100": {2: Tiles(128, 256, 64, 8, 3), 4: Tiles(64, 64, 32, 4, 3)},
+    "B200": {2: Tiles(128, 128, 64, 8, 4), 4: Tiles(64, 64, 32, 4, 3)},
+}
+_SAME_CHIP = {"A800": "A100", "H200": "H100", "H800": "H100", "B300": "B200"}
+# Within the 99 KiB of shared memory that consumer cards have.
+_ANY_CARD = {2: Tiles(64, 128, 32, 4, 3), 4: Tiles(64, 64, 16, 4, 2)}
+
+
+def device_kind() -> str:
+    """The card being compiled for: that of the current mesh, or else the default device."""
+    return (jax.sharding.get_abstract_mesh().abstract_device or jax.devices()[0]).device_kind
+
+
+def tuning_file() -> Path:
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
+    return Path(os.environ.get("MOE_TILES") or cache / "ragged-moe" / "tiles.json").expanduser()
+
+
+def tuning_key(product: str, dtype: jax.typing.DTypeLike, k: int, n: int) -> str:
+    return f"{device_kind()}/{product}/{jnp.dtype(dtype).name}/{k}x{n}"
+
+
+def read_tuning() -> dict[str, Tiles]:
+    path = tuning_file()
+    if not path.exists():
+        return {}
+    try:
+        saved = json.loads(path.read_bytes())
+        if saved["format_version"] != FORMAT_VERSION:
+            raise ValueError(f"format version {saved['format_version']} is unknown")
+        tuning = {key: Tiles(**tiles) for key, tiles in saved["tiles"].items()}
+        for key, tiles in tuning.items():
+            if any(type(size) is not int or size < 1 for size in tiles) or any(s & (s - 1) for s in tiles[:4]):
+                raise ValueError(f"{key} needs powers of two")
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise UsageError(f"Cannot use the tile sizes in {path} ({error!r}). Delete it and run `moe tune`.") from error
+    return tuning
+
+
+def save_tuning(best: dict[str, Tiles]) -> Path:
+    """Adds `best` to the saved tuning."""
+    path = tuning_file()
+    tiles = {key: value._asdict() for key, value in (read_tuning() | best).items()}
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_suffix(f".{os.getpid()}.tmp")
+    draft.write_text(json.dumps({"format_version": FORMAT_VERSION, "tiles": tiles}, indent=1))
+    return draft.replace(path)
+
+
+def choose_tiles(product: str, dtype: jax.typing.DTypeLike, k: int, n: int) -> Tiles:
+    if tuned := read_tuning().get(tuning_key(product, dtype, k, n)):
+        return tuned
+    kind = device_kind()
+    chip = next((_SAME_CHIP.get(name, name) for name in (*_TABLE, *_SAME_CHIP) if name in kind), "")
+    return _TABLE.get(chip, _ANY_CARD)[min(max(jnp.dtype(dtype).itemsize, 2), 4)]

@@ -1,0 +1,26 @@
+"""Under `shard_map(check_vma=True)`, an array's type says over which mesh axes it varies. These make types agree."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array
+
+
+def vary(x: Array, axes: frozenset[str]) -> Array:
+    missing = axes - jax.typeof(x).manual_axis_type.varying
+    return lax.pcast(x, tuple(sorted(missing)), to="varying") if missing else x
+
+
+def match_varying(*arrays: Array) -> list[Array]:
+    axes = frozenset().union(*(jax.typeof(x).manual_axis_type.varying for x in arrays))
+    return [vary(x, axes) for x in arrays]
+
+
+def zeros_like(x: Array, shape: tuple[int, ...], dtype: jax.typing.DTypeLike | None = None) -> Array:
+    """Zeros of another shape that vary as `x` does, as a loop's carry must."""
+    return match_varying(jnp.zeros(shape, dtype or x.dtype), x)[0]
+
+
+def shaped_like(x: Array, shape: tuple[int, ...]) -> jax.ShapeDtypeStruct:
+    """The type of a kernel's output that varies as `x` does."""
+    return jax.ShapeDtypeStruct(shape, x.dtype, manual_axis_type=jax.typeof(x).manual_axis_type)

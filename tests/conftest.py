@@ -1,0 +1,32 @@
+import os
+import tempfile
+
+import jax
+import pytest
+from hypothesis import settings
+
+# Tests must not read a developer's tile tuning or fill their caches.
+os.environ["XDG_CACHE_HOME"] = tempfile.mkdtemp(prefix="moe-tests-")
+os.environ.pop("MOE_TILES", None)
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("MPLBACKEND", "agg")
+jax.config.update("jax_num_cpu_devices", 8)
+if jax.default_backend() == "gpu":
+    jax.config.update("jax_default_matmul_precision", "highest")
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def count_compiles():
+    """A list that grows by one at each compilation."""
+    events = []
+
+    def listener(event, duration, **_):
+        if event.endswith("backend_compile_duration"):
+            events.append(event)
+
+    jax.monitoring.register_event_duration_secs_listener(listener)
+    yield events
+    jax.monitoring.unregister_event_duration_listener(listener)

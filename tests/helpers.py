@@ -1,0 +1,40 @@
+"""Meshes, and marks for what a machine can run."""
+
+import contextlib
+import importlib.util
+import math
+
+import jax
+import numpy as np
+import pytest
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+
+from moe.diagnostics.deviceless import gpu_devices
+
+ON_GPU = jax.default_backend() == "gpu"
+ON_HOPPER = ON_GPU and jax.devices()[0].compute_capability.startswith("9")
+
+needs_gpu_compiler = pytest.mark.skipif(
+    importlib.util.find_spec("jax_cuda13_plugin") is None, reason="needs the plan extra, which is for Linux"
+)
+
+
+def make_mesh(explicit=False, **axes):
+    """On real GPUs if there are enough, otherwise on virtual CPU devices."""
+    count = math.prod(axes.values())
+    devices = jax.devices() if jax.device_count() >= count else jax.devices("cpu")
+    kind = AxisType.Explicit if explicit else AxisType.Auto
+    return Mesh(np.reshape(devices[:count], list(axes.values())), tuple(axes), axis_types=(kind,) * len(axes))
+
+
+@contextlib.contextmanager
+def compiling_for(chip, **axes):
+    """Yields a function that describes an array on a mesh of GPUs that are not there."""
+    axes = axes or {"data": 1}
+    mesh = Mesh(np.reshape(gpu_devices(chip, math.prod(axes.values())), list(axes.values())), tuple(axes))
+
+    def array(shape, dtype, spec=()):
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(mesh, PartitionSpec(*spec)))
+
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        yield array

@@ -1,0 +1,71 @@
+"""The kernels, compiled down to machine code for GPUs that are not there."""
+
+import json
+
+import jax
+import pytest
+
+from moe.errors import UsageError
+from moe.ops import tiles
+from tests.helpers import compiling_for, needs_gpu_compiler
+from tests.ops.test_dot import with_gradients
+
+NO_SPILLS = {"xla_gpu_fail_ptx_compilation_on_register_spilling": True}
+
+
+def compile_products(chip, dtype, rows, k, n, implementation=None):
+    with compiling_for(chip) as array:
+        shapes = array((rows, k), dtype), array((64, k, n), dtype), array((rows, n), dtype), array((64,), "int32")
+        return with_gradients.lower(*shapes, implementation).compile(NO_SPILLS)
+
+
+@needs_gpu_compiler
+@pytest.mark.parametrize("chip", ["a100", "h100", "b200"])
+@pytest.mark.parametrize(("dtype", "k", "n"), [("bfloat16", 2048, 2048), ("float16", 1000, 520), ("float32", 512, 768)])
+def test_triton_is_the_default_and_neither_spills_nor_copies(chip, dtype, k, n):
+    compiled = compile_products(chip, dtype, 32768, k, n)
+    for kernel in ("ragged_dot_matmul", "ragged_dot_matmul_transposed", "ragged_dot_outer"):
+        assert kernel in compiled.as_text()
+    assert compiled.memory_analysis().temp_size_in_bytes < 1 << 20
+
+
+@needs_gpu_compiler
+def test_triton_compiles_for_sizes_below_a_tile():
+    assert "ragged_dot_outer" in compile_products("h100", "bfloat16", 5, 3, 7).as_text()
+
+
+@needs_gpu_compiler
+def test_mosaic_compiles_for_hopper():
+    assert compile_products("h100", "bfloat16", 4096, 1000, 520, "mosaic").as_text().count('"mosaic_gpu') >= 3
+
+
+@pytest.fixture
+def tuning_file(tmp_path, monkeypatch):
+    monkeypatch.setenv("MOE_TILES", str(tmp_path / "tiles.json"))
+    yield tmp_path / "tiles.json"
+    jax.clear_caches()
+
+
+@needs_gpu_compiler
+def test_kernels_pick_up_saved_tiles(tuning_file):
+    with compiling_for("h100"):
+        too_deep = tiles.Tiles(128, 128, 256, 8, 8)
+        tiles.save_tuning({tiles.tuning_key("matmul", "bfloat16", 4096, 256): too_deep})
+        assert tiles.choose_tiles("outer", "bfloat16", 4096, 256) != too_deep
+    with pytest.raises(jax.errors.JaxRuntimeError, match=r"(?i)shared memory"):
+        compile_products("h100", "bfloat16", 1024, 4096, 256)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "",
+        "[]",
+        '{"format_version": 2, "tiles": {}}',
+        json.dumps({"format_version": 1, "tiles": {"a": tiles.Tiles(100, 64, 64, 4, 3)._asdict()}}),
+    ],
+)
+def test_a_damaged_tuning_file_is_named(tuning_file, text):
+    tuning_file.write_text(text)
+    with pytest.raises(UsageError, match=r"tiles\.json"):
+        tiles.choose_tiles("matmul", "bfloat16", 64, 64)
