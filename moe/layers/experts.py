@@ -1,0 +1,119 @@
+"""Feed-forward networks: one per expert on ragged rows, or a single dense one."""
+
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int
+
+from moe import sharding
+from moe.errors import check_choice, check_counts, check_flags
+from moe.ops.dot import IMPLEMENTATIONS, ragged_dot
+
+_gelu = functools.partial(jax.nn.gelu, approximate=False)
+# The function, and whether it gates a second projection.
+ACTIVATIONS: dict[str, tuple[Callable[[Array], Array], bool]] = {
+    "swiglu": (jax.nn.silu, True),
+    "geglu": (_gelu, True),
+    "gelu": (_gelu, False),
+    "relu": (jax.nn.relu, False),
+}
+_kernel_init = nnx.initializers.lecun_normal(batch_axis=0)
+
+
+class RaggedLinear(nnx.Module):
+    """A linear map per expert."""
+
+    def __init__(
+        self, d_in: int, d_out: int, num_experts: int, *, use_bias: bool, implementation: str | None, rngs: nnx.Rngs
+    ) -> None:
+        self.implementation = implementation
+        key = rngs.params()
+        self.kernel = sharding.expert_param(_kernel_init, key, (num_experts, d_in, d_out))
+        self.bias = sharding.expert_param(nnx.initializers.zeros, key, (num_experts, d_out)) if use_bias else None
+
+    def __call__(self, rows: Float[Array, "m d_in"], group_sizes: Int[Array, " experts"]) -> Float[Array, "m d_out"]:
+        out = ragged_dot(rows, self.kernel[...].astype(rows.dtype), group_sizes, self.implementation)
+        if self.bias is not None:
+            # As a product with ones, the bias skips dead rows and its gradient needs no scatter.
+            ones, bias = jnp.ones((len(rows), 1), rows.dtype), self.bias[...].astype(rows.dtype)
+            out += ragged_dot(ones, bias[:, None], group_sizes, self.implementation)
+        return out
+
+
+class _FeedForward(nnx.Module):
+    def __init__(self, linear: Callable[[int, int], Callable], d_model: int, d_hidden: int, activation: str) -> None:
+        check_choice("activation", activation, ACTIVATIONS)
+        self.activation = activation
+        self.up, self.down = linear(d_model, d_hidden), linear(d_hidden, d_model)
+        self.gate = linear(d_model, d_hidden) if ACTIVATIONS[activation][1] else None
+
+    def _apply(self, x: Array, *extra: Array) -> Array:
+        activate, hidden = ACTIVATIONS[self.activation][0], self.up(x, *extra)
+        return self.down(activate(hidden) if self.gate is None else activate(self.gate(x, *extra)) * hidden, *extra)
+
+
+class Experts(_FeedForward):
+    """`num_experts` feed-forward networks, created sharded over the current mesh's expert axis.
+
+    Args:
+      activation: "swiglu", "geglu", "gelu" or "relu".
+      dtype: The type to compute in; by default that of the rows. Parameters are float32.
+      implementation: Passed to `ragged_dot`.
+    """
+
+    def __init__(
+        self,
+        d_model: int,
+        d_hidden: int,
+        num_experts: int,
+        *,
+        activation: str = "swiglu",
+        use_bias: bool = False,
+        implementation: str | None = None,
+        dtype: DTypeLike | None = None,
+        rngs: nnx.Rngs,
+    ) -> None:
+        check_counts(d_model=d_model, d_hidden=d_hidden, num_experts=num_experts)
+        check_flags(use_bias=use_bias)
+        if implementation is not None:
+            check_choice("implementation", implementation, IMPLEMENTATIONS)
+        sharding.check_divides("num_experts", num_experts, "experts")
+        self.dtype = dtype
+        linear = functools.partial(
+            RaggedLinear, num_experts=num_experts, use_bias=use_bias, implementation=implementation, rngs=rngs
+        )
+        super().__init__(linear, d_model, d_hidden, activation)
+
+    def __call__(self, rows: Float[Array, "m d"], group_sizes: Int[Array, " experts"]) -> Float[Array, "m d"]:
+        """Rows come sorted by expert. Those past `sum(group_sizes)` come out zero."""
+        return self._apply(jnp.asarray(rows, self.dtype), group_sizes)
+
+
+class MLP(_FeedForward):
+    """The same network, once, for every token: a shared expert or a dense block."""
+
+    def __init__(
+        self,
+        d_model: int,
+        d_hidden: int,
+        *,
+        activation: str = "swiglu",
+        use_bias: bool = False,
+        rngs: nnx.Rngs,
+    ) -> None:
+        super().__init__(functools.partial(Linear, use_bias=use_bias, rngs=rngs), d_model, d_hidden, activation)
+
+    def __call__(self, x: Float[Array, "... d"]) -> Float[Array, "... d"]:
+        return self._apply(x)
+
+
+def _to_input_type(arrays: tuple[Array | None, ...], *, dtype: object = None) -> tuple[Array | None, ...]:
+    return tuple(None if x is None else jnp.asarray(x, jnp.result_type(arrays[0])) for x in arrays)
+
+
+# A dense layer that computes in the type of its input, as `RaggedLinear` does.
+Linear = functools.partial(nnx.Linear, use_bias=False, promote_dtype=_to_input_type)

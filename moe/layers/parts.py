@@ -1,0 +1,78 @@
+"""Building a router or an expert module from what a user named, and checking what it returns."""
+
+import functools
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array
+
+from moe.errors import UsageError, check_choice
+from moe.routing.types import Routing, RoutingContext
+
+
+def build(name: str, part: Any, known: Mapping[str, Any], *sizes: int, **options: Any) -> Any:
+    """Looks a string up, builds a class or a partial of one, and takes any other callable as it is."""
+    if isinstance(part, str):
+        check_choice(name, part, known)
+        part = known[part]
+    if inspect.isclass(part.func if isinstance(part, functools.partial) else part):
+        return part(*sizes, **options)
+    if not callable(part):
+        raise UsageError(f"{name} must be a name, a class or a callable object, got {part!r}.")
+    return part
+
+
+def check_expert_module(experts: Any, num_experts: int) -> None:
+    if not isinstance(experts, nnx.Module):
+        raise UsageError(f"experts must be an nnx.Module, or a class that makes one; got {experts!r}.")
+    for path, value in jax.tree.leaves_with_path(nnx.as_pure(nnx.state(experts))):
+        if jnp.shape(value)[:1] != (num_experts,):
+            raise UsageError(
+                f"experts.{jax.tree_util.keystr(path, simple=True, separator='.')} has shape {list(value.shape)}. "
+                f"Every array of an expert module needs num_experts={num_experts} as its first axis."
+            )
+
+
+def checked_routing(source: str, routing: Any, shape: tuple[int, ...], context: RoutingContext) -> Routing:
+    """Checks what `source` returned against `shape`. An assignment to no existing expert counts as not kept."""
+    if not isinstance(routing, Routing):
+        raise UsageError(f"The {source} must return a moe.Routing, got {type(routing).__name__}.")
+    per_expert = (*shape[:2], context.num_experts)
+    for field, value in vars(routing).items():
+        want = shape if field in ("experts", "weights", "kept") else per_expert
+        if value is not None and jnp.shape(value) != want:
+            raise UsageError(f"The {source} gave Routing.{field} the shape {list(jnp.shape(value))}, not {list(want)}.")
+    if not jnp.issubdtype(routing.experts.dtype, jnp.integer):
+        raise UsageError(f"The {source} must give Routing.experts as integers, got {routing.experts.dtype}.")
+    experts: Array = jnp.clip(routing.experts.astype(jnp.int32), 0, context.num_experts - 1)
+    kept = routing.kept.astype(bool) & (experts == routing.experts)
+    return routing.replace(experts=experts, weights=routing.weights.astype(jnp.float32), kept=kept)
+
+
+def checked_rows(result: Array, rows: Array) -> Array:
+    if jnp.shape(result) != rows.shape:
+        raise UsageError(f"The expert module turned rows of shape {list(rows.shape)} into {list(jnp.shape(result))}.")
+    return result.astype(rows.dtype)
+
+
+def check_per_token(name: str, value: Array | None, shape: tuple[int, ...]) -> None:
+    if value is None:
+        return
+    if value.shape != shape:
+        raise UsageError(f"{name} must be [batch, seq] = {list(shape)}, got {list(value.shape)}.")
+    if jnp.issubdtype(value.dtype, jnp.inexact):
+        raise UsageError(f"{name} must hold booleans or integers, got {value.dtype}.")
+
+
+def compute_type(dtype: Any) -> str | None:
+    """The name of a floating-point type."""
+    try:
+        if dtype is None or jnp.issubdtype(dtype, jnp.floating):
+            return None if dtype is None else jnp.dtype(dtype).name
+    except TypeError:
+        pass
+    raise UsageError(f"dtype must be a floating-point type such as 'bfloat16', got {dtype!r}.")

@@ -1,0 +1,77 @@
+"""How many slots an expert has, and who gets them."""
+
+import math
+import numbers
+from fractions import Fraction
+from typing import overload
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from moe.errors import UsageError, check_counts
+from moe.routing.types import Routing, RoutingContext
+
+
+def check_capacity_factor(name: str, factor: object) -> None:
+    if factor is None:
+        return
+    if isinstance(factor, bool) or not isinstance(factor, numbers.Real) or not 0 < float(factor) < math.inf:
+        raise UsageError(f"{name} must be a finite number above 0, or None for dropless; got {factor!r}.")
+
+
+@overload
+def expert_capacity(tokens: int, num_experts: int, top_k: int, capacity_factor: float) -> int: ...
+@overload
+def expert_capacity(tokens: int, num_experts: int, top_k: int, capacity_factor: None) -> None: ...
+def expert_capacity(tokens: int, num_experts: int, top_k: int, capacity_factor: float | None) -> int | None:
+    """Slots per expert for a group of `tokens`: `ceil(capacity_factor * tokens * top_k / num_experts)`, at least 1.
+
+    The factor is read as the decimal it prints as, so 1.1 is exactly 11/10. Dropless (`None`) gives `None`.
+    """
+    check_counts(0, tokens=tokens)
+    check_counts(num_experts=num_experts, top_k=top_k)
+    check_capacity_factor("capacity_factor", capacity_factor)
+    if capacity_factor is None:
+        return None
+    return max(1, math.ceil(Fraction(str(capacity_factor)) * int(tokens) * int(top_k) / int(num_experts)))
+
+
+def sort_by_expert(
+    experts: Int[Array, " n"], kept: Bool[Array, " n"], num_experts: int
+) -> tuple[Int[Array, " n"], Int[Array, " experts+1"]]:
+    """The stable order of assignments by expert, dropped ones last, and where each expert's run starts in it."""
+    keys, index = jnp.where(kept, experts, num_experts), jnp.arange(experts.size, dtype=jnp.int32)
+    if (num_experts + 1) * experts.size < 2**31:
+        # One packed operand sorts several times faster than a pair.
+        keys, order = jnp.divmod(lax.sort(keys * experts.size + index, is_stable=False), experts.size)
+    else:
+        keys, order = lax.sort((keys, index), num_keys=1)
+    return order, jnp.searchsorted(keys, jnp.arange(num_experts + 1), method="scan_unrolled")
+
+
+def first_come(
+    experts: Int[Array, "groups ..."], kept: Bool[Array, "groups ..."], context: RoutingContext
+) -> Bool[Array, "groups ..."]:
+    """Serves each group's assignments in the order they are laid out, until their expert is full."""
+
+    def serve(experts: Array, kept: Array) -> Array:
+        order, starts = sort_by_expert(experts, kept, context.num_experts)
+        overflow = starts[:-1] + context.capacity
+        first_refused = jnp.where(overflow < starts[1:], jnp.take(order, overflow, mode="clip"), experts.size)
+        return kept & (jnp.arange(experts.size) < first_refused[experts])
+
+    if context.capacity >= experts[0].size:
+        return kept
+    return jax.vmap(serve)(experts.reshape(len(kept), -1), kept.reshape(len(kept), -1)).reshape(kept.shape)
+
+
+def keep_highest(routing: Routing, priority: Float[Array, "groups tokens top_k"], context: RoutingContext) -> Routing:
+    """For writing drop rules: each expert keeps the assignments of highest `priority`. Ties go to the earlier token."""
+    priority = lax.stop_gradient(jnp.broadcast_to(priority, routing.kept.shape)).astype(jnp.float32)
+    experts, kept, priority = (x.reshape(len(x), -1) for x in (routing.experts, routing.kept, priority))
+    index = lax.broadcasted_iota(jnp.int32, kept.shape, 1)
+    _, index, experts, kept = lax.sort((-priority, index, experts, kept), num_keys=1)
+    _, kept = lax.sort((index, first_come(experts, kept, context)), num_keys=1)
+    return routing.replace(kept=kept.reshape(routing.kept.shape))

@@ -1,0 +1,228 @@
+"""Routers: each maps tokens [batch, seq, d_model] to a `Routing`, in float32."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from moe.errors import UsageError, check_choice, check_counts, check_flags, check_non_negative
+from moe.routing.capacity import keep_highest
+from moe.routing.types import Routing, RoutingContext
+
+
+class SelectionBias(nnx.Variable):
+    """Not a `Param`, so that no optimizer or weight decay touches it."""
+
+
+class LinearRouter(nnx.Module):
+    """The abstract base of the learned routers. Its keyword options are those of all three.
+
+    Args:
+      scale: Multiplies the gates.
+      use_bias: Adds a learned bias to the logits.
+      jitter: In training, multiplies the router's input by uniform noise in `[1 - jitter, 1 + jitter]`.
+      noise: In training, the standard deviation of Gaussian noise on the logits.
+    """
+
+    def __init__(
+        self,
+        d_model: int,
+        num_experts: int,
+        top_k: int,
+        *,
+        scale: float = 1.0,
+        use_bias: bool = False,
+        jitter: float = 0.0,
+        noise: float = 0.0,
+        rngs: nnx.Rngs,
+    ) -> None:
+        check_counts(d_model=d_model, num_experts=num_experts, top_k=top_k)
+        check_non_negative(scale=scale, jitter=jitter, noise=noise)
+        check_flags(use_bias=use_bias)
+        self.d_model, self.num_experts, self.top_k = d_model, num_experts, top_k
+        self.scale, self.jitter, self.noise = scale, jitter, noise
+        self.uses_key = bool(jitter or noise)
+        self.kernel = nnx.Param(nnx.initializers.lecun_normal()(rngs.params(), (d_model, num_experts), jnp.float32))
+        self.bias = nnx.Param(jnp.zeros(num_experts, jnp.float32)) if use_bias else None
+
+    def _logits(self, x: Float[Array, "b s d_model"], context: RoutingContext) -> Float[Array, "b s experts"]:
+        x = x.astype(jnp.float32)
+        if self.jitter and context.training:
+            x *= jax.random.uniform(jax.random.fold_in(context.key, 0), x.shape, x.dtype, -1, 1) * self.jitter + 1
+        # A GPU would otherwise round to TF32, and pick other experts than a CPU.
+        logits = jnp.matmul(x, self.kernel[...].astype(jnp.float32), precision=lax.Precision.HIGHEST)
+        if self.bias is not None:
+            logits += self.bias[...]
+        if self.noise and context.training:
+            logits += self.noise * jax.random.normal(jax.random.fold_in(context.key, 1), logits.shape, logits.dtype)
+        return logits
+
+    def _choose(self, logits: Array, log_scores: Array, preference: Array, normalize: bool | None) -> Routing:
+        """Picks by `preference` and gates by `exp(log_scores)`. Logarithms keep tiny scores from dividing by zero."""
+        preference = lax.stop_gradient(preference)
+        experts = lax.top_k(preference, self.top_k)[1]
+        chosen = jnp.take_along_axis(log_scores, experts, axis=-1)
+        normalize = self.top_k > 1 if normalize is None else normalize
+        weights = self.scale * (jax.nn.softmax(chosen) if normalize else jnp.exp(chosen))
+        return Routing(experts, weights, jnp.ones(experts.shape, bool), logits, jax.nn.softmax(log_scores), preference)
+
+
+class TopKRouter(LinearRouter):
+    """Each token picks its `top_k` best experts. Also takes `scale`, `use_bias`, `jitter` and `noise`.
+
+    Args:
+      score: "softmax" over all experts, "softmax_after_top_k" over the chosen ones, or "sigmoid".
+      normalize: Whether a token's gates sum to one. By default they do when `top_k > 1`: a lone gate that is always
+        1 would give the router no gradient.
+      expert_groups: With `top_groups`, limits the choice as DeepSeek-V3 does. Experts form this many equal groups.
+      top_groups: A token picks within this many groups, those whose two best scores have the highest sum.
+      bias_update_rate: The step of loss-free balancing; see `update_balance`.
+    """
+
+    def __init__(
+        self,
+        d_model: int,
+        num_experts: int,
+        top_k: int,
+        *,
+        score: str = "softmax",
+        normalize: bool | None = None,
+        expert_groups: int | None = None,
+        top_groups: int | None = None,
+        bias_update_rate: float = 0.0,
+        **options: Any,
+    ) -> None:
+        super().__init__(d_model, num_experts, top_k, **options)
+        check_choice("score", score, ("softmax", "softmax_after_top_k", "sigmoid"))
+        check_flags(normalize=False if normalize is None else normalize)
+        check_non_negative(bias_update_rate=bias_update_rate)
+        if score == "softmax_after_top_k" and normalize is False:
+            raise UsageError("score='softmax_after_top_k' always sums to one, which contradicts normalize=False.")
+        if expert_groups is not None or top_groups is not None:
+            _check_groups(num_experts, top_k, expert_groups, top_groups)
+        self.score, self.normalize = score, score == "softmax_after_top_k" or normalize
+        self.expert_groups, self.top_groups, self.bias_update_rate = expert_groups, top_groups, bias_update_rate
+        self.selection_bias = SelectionBias(jnp.zeros(num_experts, jnp.float32)) if bias_update_rate else None
+
+    def __call__(self, x: Float[Array, "batch seq d_model"], context: RoutingContext) -> Routing:
+        logits = self._logits(x, context)
+        log_scores = jax.nn.log_sigmoid(logits) if self.score == "sigmoid" else jax.nn.log_softmax(logits)
+        # Logits rank as scores do, and never tie by underflow. A bias or a sum needs the scores themselves.
+        preference = logits
+        if self.score != "softmax_after_top_k" and (self.selection_bias is not None or self.expert_groups):
+            preference = jnp.exp(log_scores)
+        if self.selection_bias is not None:
+            preference += self.selection_bias[...]
+        if self.expert_groups and self.top_groups:
+            preference = _limit_to_groups(preference, self.expert_groups, self.top_groups)
+        return self._choose(logits, log_scores, preference, self.normalize)
+
+    def update_balance(self, requested: Int[Array, " experts"]) -> None:
+        """`bias += bias_update_rate * sign(mean load - load)`, compared in integers. The bias steers selection only."""
+        if self.selection_bias is not None:
+            floor, remainder = jnp.divmod(requested.sum(), self.num_experts)
+            direction = jnp.where(requested == floor, jnp.sign(remainder), jnp.sign(floor - requested))
+            self.selection_bias[...] += self.bias_update_rate * direction.astype(jnp.float32)
+
+
+def _check_groups(num_experts: int, top_k: int, expert_groups: Any, top_groups: Any) -> None:
+    if expert_groups is None or top_groups is None:
+        raise UsageError("expert_groups and top_groups go together: set both or neither.")
+    check_counts(expert_groups=expert_groups, top_groups=top_groups)
+    if num_experts % expert_groups:
+        raise UsageError(f"expert_groups={expert_groups} does not divide num_experts={num_experts}.")
+    if top_groups > expert_groups:
+        raise UsageError(f"top_groups={top_groups} exceeds expert_groups={expert_groups}.")
+    if top_k > (allowed := top_groups * num_experts // expert_groups):
+        raise UsageError(f"top_groups={top_groups} leaves {allowed} experts to choose from, fewer than top_k={top_k}.")
+
+
+def _limit_to_groups(scores: Float[Array, "b s e"], groups: int, top_groups: int) -> Float[Array, "b s e"]:
+    grouped = lax.stop_gradient(scores).reshape(*scores.shape[:-1], groups, -1)
+    best = lax.top_k(lax.top_k(grouped, min(2, grouped.shape[-1]))[0].sum(-1), top_groups)[1]
+    allowed = (best[..., None] == jnp.arange(groups)).any(-2)
+    return jnp.where(allowed[..., None], grouped, -jnp.inf).reshape(scores.shape)
+
+
+class SinkhornRouter(LinearRouter):
+    """In training, picks from logits that Sinkhorn's iteration has balanced over each group, which is not causal.
+
+    Gates are the plain softmax probabilities, and evaluation is plain top-k. `normalize` is as in `TopKRouter`.
+    Also takes `scale`, `use_bias`, `jitter` and `noise`.
+    """
+
+    def __init__(
+        self,
+        d_model: int,
+        num_experts: int,
+        top_k: int,
+        *,
+        iterations: int = 8,
+        normalize: bool | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(d_model, num_experts, top_k, **options)
+        check_counts(iterations=iterations)
+        check_flags(normalize=False if normalize is None else normalize)
+        self.iterations, self.normalize = iterations, normalize
+
+    def __call__(self, x: Float[Array, "batch seq d_model"], context: RoutingContext) -> Routing:
+        logits = preference = self._logits(x, context)
+        if context.training:
+            real = context.group(context.mask)[..., None]
+
+            def balance(_: Array, plan: Array) -> Array:
+                plan = jax.nn.log_softmax(plan)
+                # A finite floor, so that a group of nothing but padding makes no NaN.
+                return plan - jax.nn.logsumexp(jnp.where(real, plan, -1e9), axis=1, keepdims=True)
+
+            plan = lax.fori_loop(0, self.iterations, balance, context.group(lax.stop_gradient(logits)))
+            preference = context.ungroup(plan)
+        return self._choose(logits, jax.nn.log_softmax(logits), preference, self.normalize)
+
+
+class ExpertChoiceRouter(LinearRouter):
+    """Each expert takes the `capacity` tokens of a group that give it the highest probability, which is not causal.
+
+    A token may get any number of experts, so its `Routing` has one slot per expert, and `top_k` only enters the
+    capacity. Takes `scale`, `use_bias`, `jitter` and `noise`.
+    """
+
+    def __call__(self, x: Float[Array, "batch seq d_model"], context: RoutingContext) -> Routing:
+        logits = self._logits(x, context)
+        probs = jax.nn.softmax(logits)
+        experts = lax.broadcasted_iota(jnp.int32, probs.shape, 2)
+        offers = Routing(experts, probs, jnp.broadcast_to(context.mask[..., None], probs.shape))
+        offers = jax.tree.map(context.group, offers)
+        taken = context.ungroup(keep_highest(offers, offers.weights, context).kept)
+        return Routing(experts, self.scale * probs, taken, logits, probs)
+
+
+class HashRouter(nnx.Module):
+    """The baseline that does not learn: a fixed hash of the token id picks `top_k` experts, with equal gates."""
+
+    def __init__(self, d_model: int, num_experts: int, top_k: int, *, rngs: nnx.Rngs | None = None) -> None:
+        check_counts(d_model=d_model, num_experts=num_experts, top_k=top_k)
+        self.d_model, self.num_experts, self.top_k = d_model, num_experts, top_k
+
+    def __call__(self, x: Float[Array, "batch seq d_model"], context: RoutingContext) -> Routing:
+        # Ranking a hash of each (token, expert) pair gives distinct experts. The mixer is MurmurHash3's finaliser.
+        bits = context.token_ids.astype(jnp.uint32)[..., None] * self.num_experts
+        bits += jnp.arange(self.num_experts, dtype=jnp.uint32)
+        for shift, multiplier in ((16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1)):
+            bits = (bits ^ (bits >> shift)) * jnp.uint32(multiplier)
+        preference = (bits >> 8).astype(jnp.float32)
+        experts = lax.top_k(preference, self.top_k)[1]
+        weights = jnp.full(experts.shape, 1 / self.top_k, jnp.float32)
+        return Routing(experts, weights, jnp.ones(experts.shape, bool), preference=preference)
+
+
+ROUTERS: dict[str, type[nnx.Module]] = {
+    "top_k": TopKRouter,
+    "sinkhorn": SinkhornRouter,
+    "expert_choice": ExpertChoiceRouter,
+    "hash": HashRouter,
+}

@@ -1,0 +1,138 @@
+"""The auxiliary losses and the counts that describe one call's routing."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from moe.routing.types import Routing, RoutingContext
+
+_LOSSES = ("aux_loss", "balance_loss", "z_loss")
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Stats:
+    """Losses and counts over the global batch, padding left out.
+
+    From a model, the three losses are means over its MoE layers, and every other field has a leading layer axis.
+
+    Attributes:
+      aux_loss: The weighted sum of the next two; add it to the training loss.
+      entropy: The router's mean entropy per token, in nats.
+      requested: Assignments that the router made to each expert.
+      kept: Assignments that each expert carried out. Rerouting can lift this above `requested`.
+      dropped: Assignments that no expert carried out, by the expert they asked for.
+      tokens_dropped: Tokens that kept no assignment, by the expert of their highest gate.
+    """
+
+    aux_loss: Float[Array, ""]
+    balance_loss: Float[Array, ""]
+    z_loss: Float[Array, ""]
+    entropy: Float[Array, "*layers"]
+    requested: Int[Array, "*layers experts"]
+    kept: Int[Array, "*layers experts"]
+    dropped: Int[Array, "*layers experts"]
+    tokens_dropped: Int[Array, "*layers experts"]
+    requested_by_position: Int[Array, "*layers seq"]
+    dropped_by_position: Int[Array, "*layers seq"]
+    tokens_by_position: Int[Array, "*layers seq"]
+    tokens_dropped_by_position: Int[Array, "*layers seq"]
+
+    @property
+    def drop_rate(self) -> Float[Array, ""]:
+        """The share of all assignments that were dropped."""
+        return _share(self.dropped, self.requested)
+
+    @property
+    def token_drop_rate(self) -> Float[Array, ""]:
+        """The share of tokens that kept no assignment."""
+        return _share(self.tokens_dropped, self.tokens_by_position)
+
+    @property
+    def max_violation(self) -> Float[Array, "*layers"]:
+        """How far the busiest expert's requests exceed the mean, as a share of the mean."""
+        total = self.requested.sum(-1, dtype="float32")
+        excess = self.requested.max(-1, initial=0).astype("float32") * self.requested.shape[-1] - total
+        return excess / total.clip(min=1)
+
+    @property
+    def dead_experts(self) -> Int[Array, "*layers"]:
+        """How many experts no token asked for."""
+        return (self.requested == 0).sum(-1)
+
+
+def _share(part: Array, whole: Array) -> Array:
+    return part.sum(dtype="float32") / whole.sum(dtype="float32").clip(min=1)
+
+
+def measure(
+    requested: Routing,
+    final: Routing,
+    context: RoutingContext,
+    *,
+    balance_weight: float,
+    z_weight: float,
+    per_sequence: bool,
+) -> Stats:
+    """Compares the routing before and after the drop rule."""
+    mask, zero = context.mask, jnp.zeros((), jnp.float32)
+
+    @jax.vmap
+    def count(experts: Array, chosen: Array) -> Int[Array, " experts"]:
+        return jnp.zeros(context.num_experts, jnp.int32).at[experts.ravel()].add(chosen.ravel().astype(jnp.int32))
+
+    def token_mean(values: Float[Array, "batch seq"]) -> Float[Array, ""]:
+        return jnp.where(mask, values, 0).sum() / jnp.maximum(mask.sum(), 1)
+
+    load = count(requested.experts, requested.kept)
+    balance_loss = entropy = z_loss = zero
+    if requested.probs is not None:
+        balance_loss = _balance_loss(load, requested.probs, mask, per_sequence)
+        entropy = token_mean(jax.scipy.special.entr(lax.stop_gradient(requested.probs)).sum(-1))
+    if requested.logits is not None:
+        z_loss = token_mean(jax.nn.logsumexp(requested.logits, axis=-1) ** 2)
+
+    dropped, token_dropped = requested.kept & ~final.kept, mask & ~final.kept.any(-1)
+    favourite = jnp.take_along_axis(requested.experts, requested.weights.argmax(-1, keepdims=True), axis=-1)
+    return Stats(
+        aux_loss=balance_weight * balance_loss + z_weight * z_loss,
+        balance_loss=balance_loss,
+        z_loss=z_loss,
+        entropy=entropy,
+        requested=load.sum(0),
+        kept=count(final.experts, final.kept).sum(0),
+        dropped=count(requested.experts, dropped).sum(0),
+        tokens_dropped=count(favourite, token_dropped).sum(0),
+        requested_by_position=requested.kept.sum((0, 2)),
+        dropped_by_position=dropped.sum((0, 2)),
+        tokens_by_position=mask.sum(0),
+        tokens_dropped_by_position=token_dropped.sum(0),
+    )
+
+
+def _balance_loss(
+    load: Int[Array, "b e"], probs: Float[Array, "b s e"], mask: Bool[Array, "b s"], per_sequence: bool
+) -> Float[Array, ""]:
+    mass, tokens = jnp.where(mask[..., None], probs, 0).sum(1), mask.sum(1, keepdims=True)
+    if not per_sequence:
+        load, mass, tokens = (x.sum(0, keepdims=True) for x in (load, mass, tokens))
+    share = load / jnp.maximum(load.sum(1, keepdims=True), 1)
+    return load.shape[1] * (share * mass / jnp.maximum(tokens, 1)).sum() / jnp.maximum((tokens > 0).sum(), 1)
+
+
+def stack_layers(layers: Sequence[Stats]) -> Stats:
+    """One `Stats` for a model. A dense model gets zero losses and a layer axis of length zero."""
+    if not layers:
+        floats = dict.fromkeys(_LOSSES, jnp.zeros((), jnp.float32)) | {"entropy": jnp.zeros(0, jnp.float32)}
+        return Stats(**{f.name: floats.get(f.name, jnp.zeros((0, 0), jnp.int32)) for f in dataclasses.fields(Stats)})
+    stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *layers)
+    return dataclasses.replace(stacked, **{name: getattr(stacked, name).mean() for name in _LOSSES})
+
+
+def pool(stacked: Stats) -> Stats:
+    """Folds a leading axis of equal batches away: counts add up, and the rest is averaged."""
+    return jax.tree.map(lambda x: x.sum(0) if jnp.issubdtype(x.dtype, jnp.integer) else x.mean(0), stacked)

@@ -1,0 +1,83 @@
+"""What routers and drop rules are given, and what they return."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, Self
+
+import jax
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, Shaped
+
+from moe.errors import UsageError
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Routing:
+    """Each token's assignments. A drop rule sees the first two axes as [group, token]; all others as [batch, seq].
+
+    Attributes:
+      experts: The expert of each assignment.
+      weights: Its gate, in float32. A dropped assignment keeps its gate, and adds nothing.
+      kept: Whether it is carried out.
+      logits: Feeds the z-loss, which is zero without it.
+      probs: Sums to one over the experts. Feeds the balance loss and the entropy, which are zero without it.
+      preference: The scores that experts were picked by; -inf forbids one. The `reroute` rule needs it.
+    """
+
+    experts: Int[Array, "batch seq top_k"]
+    weights: Float[Array, "batch seq top_k"]
+    kept: Bool[Array, "batch seq top_k"]
+    logits: Float[Array, "batch seq experts"] | None = None
+    probs: Float[Array, "batch seq experts"] | None = None
+    preference: Float[Array, "batch seq experts"] | None = None
+
+    def replace(self, **changes: Any) -> Self:
+        return dataclasses.replace(self, **changes)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RoutingContext:
+    """The facts of one call, which the layer hands to its router and drop rule.
+
+    Attributes:
+      capacity: Slots per expert and group. When dropless, it is the number of assignments in a group.
+      group_size: Sequences per group.
+      training: False after `eval()`.
+      mask: False at padding.
+    """
+
+    num_experts: int
+    top_k: int
+    capacity: int
+    group_size: int
+    training: bool
+    mask: Bool[Array, "batch seq"]
+    _token_ids: Int[Array, "batch seq"] | None = None
+    _key: PRNGKeyArray | None = None
+
+    @property
+    def token_ids(self) -> Int[Array, "batch seq"]:
+        if self._token_ids is None:
+            raise UsageError("This layer routes by token id. Call it as layer(x, token_ids=ids).")
+        return self._token_ids
+
+    @property
+    def key(self) -> PRNGKeyArray:
+        """A fresh key per call, the same on every mesh."""
+        if self._key is None:
+            raise UsageError("To get context.key, set `uses_key = True` on your router or drop rule.")
+        return self._key
+
+    def group(self, x: Shaped[Array, "batch seq ..."]) -> Shaped[Array, "groups tokens ..."]:
+        """Gathers sequences into groups. Tokens are ordered by position first, so that token order stays causal."""
+        batch, seq, *rest = x.shape
+        groups = batch // self.group_size
+        return x.reshape(groups, self.group_size, seq, *rest).swapaxes(1, 2).reshape(groups, -1, *rest)
+
+    def ungroup(self, x: Shaped[Array, "groups tokens ..."]) -> Shaped[Array, "batch seq ..."]:
+        groups, _, *rest = x.shape
+        return x.reshape(groups, -1, self.group_size, *rest).swapaxes(1, 2).reshape(*self.mask.shape, *rest)
+
+
+Router = Callable[[Float[Array, "batch seq d_model"], RoutingContext], Routing]
+DropRule = Callable[[Routing, RoutingContext], Routing]
