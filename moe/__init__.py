@@ -1,17 +1,21 @@
 """Token-dropping mixture-of-experts layers for Flax NNX, on ragged dot and ragged all-to-all."""
 
 from moe import ops
+from moe.causality import CausalityReport, check_causality
 from moe.errors import UsageError
 from moe.layers.experts import Experts
 from moe.layers.moe import MoE
+from moe.model.transformer import Transformer
 from moe.routing.capacity import expert_capacity, keep_highest
 from moe.routing.routers import ExpertChoiceRouter, HashRouter, SinkhornRouter, TopKRouter
 from moe.routing.stats import Stats
 from moe.routing.types import Routing, RoutingContext
+from moe.training.load import load
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "CausalityReport",
     "ExpertChoiceRouter",
     "Experts",
     "HashRouter",
@@ -21,8 +25,11 @@ __all__ = [
     "SinkhornRouter",
     "Stats",
     "TopKRouter",
+    "Transformer",
     "UsageError",
+    "check_causality",
     "expert_capacity",
     "keep_highest",
+    "load",
     "ops",
 ]

@@ -1,4 +1,4 @@
-"""The error for a user's mistake, and the checks that raise it."""
+"""The errors that users see, and the checks that raise them."""
 
 import difflib
 import math
@@ -8,6 +8,10 @@ from collections.abc import Iterable
 
 class UsageError(ValueError):
     """A mistake in arguments, a config or a file. The command line prints it without a traceback."""
+
+
+class RunError(RuntimeError):
+    """A run cannot go on, through no mistake in its input. The command line prints it without a traceback."""
 
 
 def suggest(word: object, choices: Iterable[str]) -> str:

@@ -34,14 +34,14 @@ def permutation(experts: Int[Array, "tokens k"], kept: Bool[Array, "tokens k"], 
     return Permutation(jnp.diff(starts), order[:rows], inverse.reshape(kept.shape), kept)
 
 
-def _take(x: Array, index: Array) -> Array:
+def take(x: Array, index: Array) -> Array:
     return jnp.take(x, index, axis=0, mode="clip")
 
 
-def _sum_over_slots(rows: Float[Array, "rows d"], weights: Array, plan: Permutation) -> Float[Array, "tokens d"]:
+def sum_over_slots(rows: Float[Array, "rows d"], weights: Array, plan: Permutation) -> Float[Array, "tokens d"]:
     # Slot by slot, so that no [tokens, k, d] array is made.
     terms = (
-        jnp.where(plan.kept[:, k, None], weights[:, k, None] * _take(rows, plan.row_of_slot[:, k]), 0)
+        jnp.where(plan.kept[:, k, None], weights[:, k, None] * take(rows, plan.row_of_slot[:, k]), 0)
         for k in range(plan.kept.shape[1])
     )
     return sum(terms, start=jnp.zeros((), weights.dtype)).astype(rows.dtype)
@@ -49,24 +49,24 @@ def _sum_over_slots(rows: Float[Array, "rows d"], weights: Array, plan: Permutat
 
 @jax.custom_vjp
 def dispatch(x: Float[Array, "tokens d"], plan: Permutation) -> Float[Array, "rows d"]:
-    return _take(x, plan.token_of_row)
+    return take(x, plan.token_of_row)
 
 
 def _dispatch_backward(plan: Permutation, grad: Array) -> tuple[Array, None]:
-    return _sum_over_slots(grad, jnp.ones(plan.kept.shape, jnp.float32), plan), None
+    return sum_over_slots(grad, jnp.ones(plan.kept.shape, jnp.float32), plan), None
 
 
 @jax.custom_vjp
 def combine(rows: Float[Array, "rows d"], weights: Float[Array, "tokens k"], plan: Permutation) -> Array:
     """Each token's kept rows, summed in float32 by their gates."""
-    return _sum_over_slots(rows, weights, plan)
+    return sum_over_slots(rows, weights, plan)
 
 
 def _combine_backward(saved: Any, grad: Array) -> tuple[Array, Array, None]:
     rows, weights, plan = saved
-    grad = _take(grad, plan.token_of_row).astype(jnp.promote_types(grad.dtype, jnp.float32))
-    rows_grad = jnp.where(plan.live, grad * _take(weights.ravel(), plan.slot_of_row)[:, None], 0)
-    weights_grad = jnp.where(plan.kept, _take((grad * rows).sum(-1), plan.row_of_slot), 0)
+    grad = take(grad, plan.token_of_row).astype(jnp.promote_types(grad.dtype, jnp.float32))
+    rows_grad = jnp.where(plan.live, grad * take(weights.ravel(), plan.slot_of_row)[:, None], 0)
+    weights_grad = jnp.where(plan.kept, take((grad * rows).sum(-1), plan.row_of_slot), 0)
     return rows_grad.astype(rows.dtype), weights_grad.astype(weights.dtype), None
 
 
@@ -78,13 +78,9 @@ combine.defvjp(lambda *args: (combine(*args), args), _combine_backward)
 
 
 def dispatch_sparse(x: Float[Array, "tokens d"], plan: Permutation) -> Float[Array, "rows d"]:
-    return jnp.where(plan.live, _take(x, plan.token_of_row), 0)
+    return jnp.where(plan.live, take(x, plan.token_of_row), 0)
 
 
 def combine_sparse(rows: Float[Array, "rows d"], weights: Float[Array, "tokens k"], plan: Permutation) -> Array:
-    terms = jnp.where(plan.live, rows, 0) * _take(weights.ravel(), plan.slot_of_row)[:, None]
+    terms = jnp.where(plan.live, rows, 0) * take(weights.ravel(), plan.slot_of_row)[:, None]
     return jax.ops.segment_sum(terms, plan.token_of_row, len(weights)).astype(rows.dtype)
-
-
-DENSE: tuple[Any, Any] = dispatch, combine
-SPARSE: tuple[Any, Any] = dispatch_sparse, combine_sparse

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,12 +15,12 @@ from moe.errors import check_choice, check_counts, check_flags
 from moe.ops.dot import IMPLEMENTATIONS, ragged_dot
 
 _gelu = functools.partial(jax.nn.gelu, approximate=False)
-# The function, and whether it gates a second projection.
-ACTIVATIONS: dict[str, tuple[Callable[[Array], Array], bool]] = {
-    "swiglu": (jax.nn.silu, True),
-    "geglu": (_gelu, True),
-    "gelu": (_gelu, False),
-    "relu": (jax.nn.relu, False),
+# Those that end in "glu" take two projections.
+ACTIVATIONS: dict[str, Callable[..., Array]] = {
+    "swiglu": lambda up, gate: jax.nn.silu(gate) * up,
+    "geglu": lambda up, gate: _gelu(gate) * up,
+    "gelu": _gelu,
+    "relu": jax.nn.relu,
 }
 _kernel_init = nnx.initializers.lecun_normal(batch_axis=0)
 
@@ -45,15 +46,18 @@ class RaggedLinear(nnx.Module):
 
 
 class _FeedForward(nnx.Module):
-    def __init__(self, linear: Callable[[int, int], Callable], d_model: int, d_hidden: int, activation: str) -> None:
+    def __init__(self, linear: Callable[[int, int], Any], d_model: int, d_hidden: int, activation: str) -> None:
         check_choice("activation", activation, ACTIVATIONS)
         self.activation = activation
         self.up, self.down = linear(d_model, d_hidden), linear(d_hidden, d_model)
-        self.gate = linear(d_model, d_hidden) if ACTIVATIONS[activation][1] else None
+        self.gate = linear(d_model, d_hidden) if activation.endswith("glu") else None
+
+    @property
+    def _inner(self) -> list[Any]:
+        return [self.up] if self.gate is None else [self.up, self.gate]
 
     def _apply(self, x: Array, *extra: Array) -> Array:
-        activate, hidden = ACTIVATIONS[self.activation][0], self.up(x, *extra)
-        return self.down(activate(hidden) if self.gate is None else activate(self.gate(x, *extra)) * hidden, *extra)
+        return self.down(ACTIVATIONS[self.activation](*(linear(x, *extra) for linear in self._inner)), *extra)
 
 
 class Experts(_FeedForward):
@@ -91,6 +95,16 @@ class Experts(_FeedForward):
     def __call__(self, rows: Float[Array, "m d"], group_sizes: Int[Array, " experts"]) -> Float[Array, "m d"]:
         """Rows come sorted by expert. Those past `sum(group_sizes)` come out zero."""
         return self._apply(jnp.asarray(rows, self.dtype), group_sizes)
+
+    def is_plain(self, dtype: DTypeLike) -> bool:
+        """Whether `kernels` and the activation say all there is about a call on rows of `dtype`."""
+        unchanged = all(type(linear) is RaggedLinear for linear in (*self._inner, self.down))
+        no_cast = jnp.dtype(self.dtype or dtype) == dtype
+        return unchanged and no_cast and self.down.bias is None and self.down.implementation is None
+
+    def kernels(self, dtype: DTypeLike) -> list[Float[Array, "experts _ _"]]:
+        """In the order of the activation's arguments, then the down projection."""
+        return [linear.kernel[...].astype(dtype) for linear in (*self._inner, self.down)]
 
 
 class MLP(_FeedForward):

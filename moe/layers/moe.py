@@ -13,8 +13,9 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
 from moe import sharding
 from moe.errors import UsageError, check_choice, check_counts, check_flags, check_non_negative
-from moe.layers import dispatch, exchange, parts
+from moe.layers import exchange, parts
 from moe.layers.experts import MLP, Experts
+from moe.layers.mixture import mix_on_device
 from moe.routing import drop as drop_rules
 from moe.routing.capacity import check_capacity_factor, expert_capacity
 from moe.routing.routers import ROUTERS, ExpertChoiceRouter
@@ -234,24 +235,8 @@ class MoE(nnx.Module):
             repeats=slots if self._may_repeat else 1,
             peers=peers,
         )
-        spread, combine = dispatch.SPARSE if self._experts_choose else dispatch.DENSE
-
-        def on_device(module: nnx.Module, x: Array, experts: Array, weights: Array, kept: Array) -> Array:
-            @jax.named_scope("experts")
-            def run_experts(rows: Array, group_sizes: Array) -> Array:
-                return parts.checked_rows(module(rows, group_sizes), rows)  # type: ignore[operator]
-
-            with jax.named_scope("dispatch"):
-                experts, weights, kept = (array.reshape(-1, slots) for array in (experts, weights, kept))
-                plan = dispatch.permutation(experts, kept, self.num_experts, buffers.send)
-                rows = spread(x.reshape(-1, self.d_model), plan)
-            if peers == 1:
-                rows = run_experts(rows, plan.group_sizes)
-            else:
-                rows = exchange.apply_across_devices(run_experts, rows, plan.group_sizes, buffers, self.transport)
-            with jax.named_scope("combine"):
-                return combine(rows, weights, plan).reshape(x.shape)
-
+        sizes: dict[str, Any] = {"num_experts": self.num_experts, "peers": peers, "buffers": buffers}
+        on_device = functools.partial(mix_on_device, **sizes, transport=self.transport, sparse=self._experts_choose)
         mapped = sharding.per_batch_shard(on_device, "experts", *["batch"] * 4)
         return mapped(self.experts, x, routing.experts, routing.weights, routing.kept)
 

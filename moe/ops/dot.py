@@ -57,18 +57,20 @@ def ragged_dot(
     return _ragged_dot(lhs, rhs, group_sizes, implementation)
 
 
+def _sizes_within(group_sizes: Int[Array, " g"], rows: int) -> Int[Array, " g"]:
+    """Cuts groups off at the last row: the kernels index memory by these sizes."""
+    ends = jnp.minimum(jnp.cumsum(jnp.clip(group_sizes.astype(jnp.int32), 0, rows)), rows)
+    return ends - jnp.pad(ends[:-1], (1, 0))
+
+
 # Outside jit, a loop or kernel would compile again at every call.
 @functools.partial(jax.jit, static_argnums=3)
 def _ragged_dot(lhs: Array, rhs: Array, group_sizes: Array, implementation: str | None) -> Array:
     dtype = jnp.result_type(lhs, rhs)
     if not lhs.size or not rhs.size:
         return jnp.zeros((lhs.shape[0], rhs.shape[2]), dtype)
-    # The kernels index memory by these sizes.
-    rows = lhs.shape[0]
-    ends = jnp.minimum(jnp.cumsum(jnp.clip(group_sizes.astype(jnp.int32), 0, rows)), rows)
-    group_sizes = ends - jnp.pad(ends[:-1], (1, 0))
     # Outside the custom VJP, so that JAX itself sums the gradient of a weight that `shard_map` replicates.
-    lhs, rhs, group_sizes = match_varying(lhs.astype(dtype), rhs.astype(dtype), group_sizes)
+    lhs, rhs, group_sizes = match_varying(lhs.astype(dtype), rhs.astype(dtype), _sizes_within(group_sizes, len(lhs)))
     return _matmul(lhs, rhs, group_sizes, False, implementation)
 
 

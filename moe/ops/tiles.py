@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from moe.errors import UsageError
+from moe.files import cache_folder, write_text
 
 FORMAT_VERSION = 1
 
@@ -40,8 +41,7 @@ def device_kind() -> str:
 
 
 def tuning_file() -> Path:
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
-    return Path(os.environ.get("MOE_TILES") or cache / "ragged-moe" / "tiles.json").expanduser()
+    return Path(os.environ.get("MOE_TILES") or cache_folder() / "tiles.json").expanduser()
 
 
 def tuning_key(product: str, dtype: jax.typing.DTypeLike, k: int, n: int) -> str:
@@ -70,9 +70,8 @@ def save_tuning(best: dict[str, Tiles]) -> Path:
     path = tuning_file()
     tiles = {key: value._asdict() for key, value in (read_tuning() | best).items()}
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_suffix(f".{os.getpid()}.tmp")
-    draft.write_text(json.dumps({"format_version": FORMAT_VERSION, "tiles": tiles}, indent=1))
-    return draft.replace(path)
+    write_text(path, json.dumps({"format_version": FORMAT_VERSION, "tiles": tiles}, indent=1))
+    return path
 
 
 def choose_tiles(product: str, dtype: jax.typing.DTypeLike, k: int, n: int) -> Tiles:

@@ -45,7 +45,9 @@ def test_every_setting_is_the_same_on_a_mesh(name):
 
 @pytest.mark.parametrize("explicit", [False, True])
 @pytest.mark.parametrize(
-    "axes", [{"expert": 8}, {"data": 4}, {"data": 4, "expert": 2}, {"expert": 2, "tensor": 2, "fsdp": 2}, {"x": 2}], ids=str
+    "axes",
+    [{"expert": 8}, {"data": 4}, {"data": 4, "expert": 2}, {"expert": 2, "tensor": 2, "fsdp": 2}, {"x": 2}],
+    ids=str,
 )
 def test_every_mesh_shape(axes, explicit):
     want = on_one_device("default")

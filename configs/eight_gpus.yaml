@@ -1,0 +1,30 @@
+# For one host with eight 80 GB cards, eight experts on each. Set data.path: this model needs gigabytes of text.
+model:
+  d_model: 2048
+  num_layers: 12
+  num_heads: 16
+  num_kv_heads: 4
+  dtype: bfloat16
+  remat: true
+  moe:
+    num_experts: 64
+    top_k: 4
+    d_hidden: 1024
+    capacity_factor: 1.25
+
+train:
+  steps: 10_000
+  batch_size: 128
+  seq_len: 2048
+  eval_every: 1000
+  eval_tokens: 8_388_608
+
+optimizer:
+  learning_rate: 4e-4
+  warmup_steps: 500
+
+checkpoint:
+  every: 1000
+
+mesh:
+  expert: 8

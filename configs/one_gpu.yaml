@@ -1,0 +1,26 @@
+# For one 80 GB card. The default corpus is far too small for it: set data.path to a gigabyte or more of text.
+model:
+  d_model: 1024
+  num_layers: 12
+  num_heads: 8
+  num_kv_heads: 4
+  dtype: bfloat16
+  moe:
+    num_experts: 16
+    top_k: 2
+    d_hidden: 2048
+    capacity_factor: 1.25
+
+train:
+  steps: 10_000
+  batch_size: 32
+  seq_len: 1024
+  eval_every: 1000
+  eval_tokens: 2_097_152
+
+optimizer:
+  learning_rate: 5e-4
+  warmup_steps: 500
+
+checkpoint:
+  every: 1000

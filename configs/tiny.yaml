@@ -1,0 +1,20 @@
+# A byte-level model that trains on a laptop. These values are also the defaults; `moe train --help` lists every key.
+seed: 0
+
+model:
+  d_model: 96
+  num_layers: 2
+  num_heads: 4
+  moe:
+    num_experts: 8
+    top_k: 2
+    d_hidden: 128
+    capacity_factor: 1.25  # null is dropless
+
+train:
+  steps: 1200
+  batch_size: 16
+  seq_len: 128
+
+optimizer:
+  learning_rate: 6e-3

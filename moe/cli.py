@@ -1,0 +1,141 @@
+"""The `moe` command."""
+
+import argparse
+import importlib.metadata
+import json
+import platform
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import jax
+
+from moe import __version__
+from moe.diagnostics import doctor, tune
+from moe.diagnostics.deviceless import CHIPS
+from moe.errors import RunError, UsageError
+from moe.ops import tiles
+from moe.training import machine, preflight
+from moe.training.build import build_mesh, model_factory
+from moe.training.config import Config, describe_keys
+from moe.training.config_file import load_config
+from moe.training.plan import plan
+
+
+def _config(arguments: argparse.Namespace) -> Config:
+    words = arguments.words
+    has_file = bool(words) and ("=" not in words[0] or Path(words[0]).is_file())
+    return load_config(words[0] if has_file else None, words[has_file:])
+
+
+def _train(arguments: argparse.Namespace) -> int:
+    """Train a model, or resume its run."""
+    config = _config(arguments)
+    machine.keep_freed_memory()
+    from moe.training.loop import train  # Orbax takes seconds to import.
+
+    train(config)
+    return 0
+
+
+def _doctor(arguments: argparse.Namespace) -> int:
+    """Check every kernel on the devices present, or with a config only those it uses."""
+    if arguments.words:
+        config = _config(arguments)
+        model_factory(config.model, allow_import=True)
+        checks = preflight.kernel_checks(config, build_mesh(config.mesh, jax.devices()))
+    else:
+        checks = doctor.all_checks()
+    versions = (
+        f"{name} {importlib.metadata.version(name)}" for name in ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint")
+    )
+    print(f"ragged-moe {__version__}, Python {platform.python_version()}, {', '.join(versions)}")
+    print(f"Devices: {jax.device_count()} x {jax.devices()[0].device_kind}")
+    if warning := machine.idle_gpu_warning():
+        print(f"Warning: {warning}")
+    if jax.device_count() == 1:
+        print("With one device there is no all-to-all to check.")
+    failures = 0
+    for result in map(doctor.run_check, checks):
+        print(result, flush=True)
+        failures += not result.passed
+    print(f"{failures} of {len(checks)} checks failed." if failures else f"All {len(checks)} checks passed.")
+    return int(failures > 0)
+
+
+def _plan(arguments: argparse.Namespace) -> int:
+    """Compile the training step for GPUs that are not there, and say whether it fits."""
+    # Planning must neither need nor occupy a real GPU.
+    jax.config.update("jax_platforms", "cpu")
+    result = plan(_config(arguments), arguments.chip, arguments.devices)
+    print(result)
+    return int(not result.fits)
+
+
+def _tune(arguments: argparse.Namespace) -> int:
+    """Time tile sizes for a config's experts on this GPU, and save the best for the kernels to use."""
+    config = _config(arguments)
+    model, train = config.model, config.train
+    if model.moe is None:
+        raise UsageError("model.moe is null, so there are no experts to tune for.")
+    if jax.default_backend() != "gpu":
+        raise UsageError(f"moe tune times GPU kernels, and JAX is on {jax.default_backend()}.")
+    model_factory(model, allow_import=True)
+    devices = config.mesh.expert * (config.mesh.data or max(1, jax.device_count() // config.mesh.expert))
+    rows = max(1, train.batch_size // train.microbatches * train.seq_len * model.moe.top_k // devices)
+    groups = max(1, model.moe.num_experts // config.mesh.expert)
+    for k, n in dict.fromkeys([(model.d_model, model.moe.d_hidden), (model.moe.d_hidden, model.d_model)]):
+        for tuned in tune.sweep(rows=rows, groups=groups, k=k, n=n, dtype=model.dtype):
+            tiles.save_tuning({tuned.key: tuned.tiles})
+            gain = f", {tuned.speedup:.2f}x the speed before" if tuned.speedup else ""
+            print(
+                f"{tuned.key}: {tuned.tiles}, {tuned.tflops:.0f} TFLOP/s{gain}, {tuned.rejected} rejected", flush=True
+            )
+    print(f"Saved in {tiles.tuning_file()}")
+    return 0
+
+
+_COMMANDS = {"train": _train, "doctor": _doctor, "plan": _plan, "tune": _tune}
+
+
+def _parser() -> argparse.ArgumentParser:
+    keys = (f"  {f'{key}={json.dumps(default)}':<42} {text}" for key, (default, text) in describe_keys().items())
+    epilog = "config keys, with their defaults:\n" + "\n".join(keys).replace('"', "")
+    parser = argparse.ArgumentParser(prog="moe", description="Train and check mixture-of-experts models.")
+    parser.add_argument("--version", action="version", version=f"ragged-moe {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, run in _COMMANDS.items():
+        command = commands.add_parser(
+            name,
+            help=run.__doc__,
+            description=run.__doc__,
+            usage=f"moe {name} [CONFIG] [key=value ...]" + " [--chip CHIP] [--devices N]" * (name == "plan"),
+            epilog=epilog if name == "train" else "`moe train --help` lists the config keys.",
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+        )
+        command.add_argument("words", nargs="*", metavar="CONFIG key=value", help="a YAML file, and overrides of it")
+        if name == "plan":
+            command.add_argument("--chip", choices=CHIPS, default="h100", help="default: h100")
+            command.add_argument("--devices", type=int, default=1, metavar="N", help="default: 1")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Exit codes: 0 for success, 1 for a failed run or check, 2 for a mistake in the input, 130 for Ctrl-C."""
+    parser = _parser()
+    # Overrides may follow the options, where argparse no longer looks for them.
+    arguments, later = parser.parse_known_args(argv)
+    if unknown := [word for word in later if word.startswith("-")]:
+        parser.error(f"unknown option {unknown[0]}. Config keys are written without dashes, as key=value.")
+    arguments.words += later
+    try:
+        return _COMMANDS[arguments.command](arguments)
+    except (UsageError, RunError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        return 2 if isinstance(error, UsageError) else 1
+    except KeyboardInterrupt:
+        print(
+            "Interrupted." + " The same command resumes from the last checkpoint." * (arguments.command == "train"),
+            file=sys.stderr,
+        )
+        return 130

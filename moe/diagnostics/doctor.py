@@ -1,0 +1,149 @@
+"""Checks each kernel's values and gradients against NumPy, on the devices that are present."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import PartitionSpec as P
+
+from moe.layers import exchange
+from moe.ops import attention, dot
+from moe.sharding import EXPERT_AXIS
+
+Pairs = dict[str, tuple[jax.Array, np.ndarray]]  # What was computed and what is true, by name.
+
+
+class Check(NamedTuple):
+    name: str
+    dtype: str
+    compute: Callable[[], Pairs]
+    remedy: str
+
+
+class Result(NamedTuple):
+    check: Check
+    passed: bool
+    detail: str
+
+    def __str__(self) -> str:
+        line = f"{'ok    ' if self.passed else 'FAILED'}  {self.check.name}, {self.check.dtype}: {self.detail}"
+        return line if self.passed else f"{line}\n        To avoid it, set {self.check.remedy}"
+
+
+def run_check(check: Check) -> Result:
+    try:
+        errors = {
+            name: _error(np.asarray(got).astype(np.float64), want) for name, (got, want) in check.compute().items()
+        }
+    except Exception as error:  # A kernel that cannot compile or launch is a finding like any other.
+        return Result(check, False, f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:300]}")
+    # GPUs multiply float32 as TF32 by default, which has the precision of float16.
+    limit = {"bfloat16": 3e-2, "float16": 5e-3}.get(check.dtype, 5e-3 if jax.default_backend() != "cpu" else 1e-4)
+    if wrong := [f"{name} is off by {error:.1e}" for name, error in errors.items() if not error <= limit]:
+        return Result(check, False, f"{', '.join(wrong)} (limit {limit:.0e})")
+    return Result(check, True, f"largest error {max(errors.values()):.1e}")
+
+
+def _error(got: np.ndarray, want: np.ndarray) -> float:
+    return float(np.abs(got - want).max() / np.abs(want).max())
+
+
+def _draw(dtype: str, *shapes: tuple[int, ...]) -> list[np.ndarray]:
+    """Values that `dtype` holds exactly."""
+    rng = np.random.default_rng(0)
+    return [rng.standard_normal(shape).astype(jnp.dtype(dtype)).astype(np.float64) for shape in shapes]
+
+
+def _with_gradients(f: Callable[..., jax.Array], dtype: str, grad: np.ndarray, *inputs: np.ndarray) -> list[Any]:
+    def run(grad: jax.Array, *inputs: jax.Array) -> list[jax.Array]:
+        out, pull_back = jax.vjp(f, *inputs)
+        return [out, *pull_back(grad)]
+
+    return jax.jit(run)(*(x.astype(jnp.dtype(dtype)) for x in (grad, *inputs)))
+
+
+def _pairs(names: Sequence[str], got: Sequence[jax.Array], want: Sequence[np.ndarray]) -> Pairs:
+    return dict(zip(("the output", *(f"the {n} gradient" for n in names)), zip(got, want, strict=True), strict=True))
+
+
+def ragged_dot_check(implementation: str, dtype: str, k: int = 200, n: int = 328) -> Check:
+    def compute() -> Pairs:
+        sizes, rows = np.array([300, 0, 1, 129, 70]), 700
+        lhs, rhs, grad = _draw(dtype, (rows, k), (len(sizes), k, n), (rows, n))
+        lhs[sizes.sum() :] = grad[sizes.sum() :] = np.nan
+        out, lhs_grad, rhs_grad = np.zeros(grad.shape), np.zeros(lhs.shape), np.zeros(rhs.shape)
+        for group, run in enumerate(map(slice, sizes.cumsum() - sizes, sizes.cumsum())):
+            out[run], lhs_grad[run] = lhs[run] @ rhs[group], grad[run] @ rhs[group].T
+            rhs_grad[group] = lhs[run].T @ grad[run]
+        got = _with_gradients(lambda lhs, rhs: dot.ragged_dot(lhs, rhs, sizes, implementation), dtype, grad, lhs, rhs)
+        return _pairs(("input", "weight"), got, (out, lhs_grad, rhs_grad))
+
+    other = {"mosaic": "triton", "tiled": "xla"}.get(implementation, "tiled")
+    return Check(f"ragged_dot {implementation} {k}x{n}", dtype, compute, f"model.moe.implementation={other}")
+
+
+def attention_check(implementation: str, dtype: str, head_dim: int = 64) -> Check:
+    def compute() -> Pairs:
+        seq, scale = 640, head_dim**-0.5
+        grad, query, key, value = _draw(dtype, *((1, seq, heads, head_dim) for heads in (4, 4, 2, 2)))
+        want = [np.zeros(x.shape) for x in (query, query, key, value)]
+        for head in range(4):
+            g, q, k, v = grad[0, :, head], query[0, :, head], key[0, :, head // 2], value[0, :, head // 2]
+            probs = np.tril(np.exp(q @ k.T * scale))
+            probs /= probs.sum(1, keepdims=True)
+            score_grad = probs * (g @ v.T - (g * (probs @ v)).sum(1, keepdims=True)) * scale
+            want[0][0, :, head], want[1][0, :, head] = probs @ v, score_grad @ k
+            want[2][0, :, head // 2] += score_grad.T @ q
+            want[3][0, :, head // 2] += probs.T @ g
+        attend = functools.partial(attention.causal_attention, implementation=implementation)
+        return _pairs(("query", "key", "value"), _with_gradients(attend, dtype, grad, query, key, value), want)
+
+    other = "full" if implementation == "blockwise" else "blockwise"
+    return Check(f"attention {implementation}", dtype, compute, f"model.attention={other}")
+
+
+def exchange_check(transport: str, dtype: str, devices: Sequence[jax.Device]) -> Check:
+    """Rows travel to stand-in experts that multiply by their own number, and back."""
+
+    def compute() -> Pairs:
+        peers, local, rows = len(devices), 2, 64 * len(devices)
+        rng = np.random.default_rng(0)
+        sizes = rng.integers(1, 32, (peers, peers * local)) * (rng.random((peers, peers * local)) < 0.7)
+        sizes[:, -1] = 31
+        x, grad = _draw(dtype, (peers * rows, 128), (peers * rows, 128))
+        numbers = np.arange(1, peers * local + 1)
+        factor = np.concatenate([np.pad(np.repeat(numbers, row), (0, rows - row.sum())) for row in sizes])[:, None]
+
+        def experts(x: jax.Array, group_sizes: jax.Array) -> jax.Array:
+            index = jnp.searchsorted(group_sizes.cumsum(), jnp.arange(len(x)), side="right", method="compare_all")
+            return x * (jax.lax.axis_index(EXPERT_AXIS) * local + index + 1)[:, None].astype(x.dtype)
+
+        def trip(x: jax.Array, sizes: jax.Array) -> jax.Array:
+            return exchange.apply_across_devices(experts, x, sizes[0], exchange.Buffers(rows, 64, rows), transport)
+
+        mesh, split = jax.sharding.Mesh(devices, (EXPERT_AXIS,)), P(EXPERT_AXIS)
+        mapped = jax.shard_map(trip, mesh=mesh, in_specs=split, out_specs=split, check_vma=False)
+        return _pairs(
+            ("input",), _with_gradients(lambda x: mapped(x, sizes), dtype, grad, x), (x * factor, grad * factor)
+        )
+
+    other = "model.moe.transport=padded" if transport == "ragged" else "model.moe.transport=ragged or mesh.expert=1"
+    return Check(f"all-to-all {transport} on {len(devices)} devices", dtype, compute, other)
+
+
+def all_checks() -> list[Check]:
+    """Everything that can run on the devices present."""
+    devices, backend = jax.devices(), jax.default_backend()
+    dots, attentions = ["xla" if backend == "tpu" else "tiled"], ["full", "blockwise"]
+    dots += ["triton"] * (backend == "gpu")
+    checks = []
+    for dtype in ("float32", "bfloat16", "float16"):
+        half_on_gpu = backend == "gpu" and dtype != "float32"
+        mosaic = ["mosaic"] * (half_on_gpu and devices[0].compute_capability.startswith("9."))
+        checks += [ragged_dot_check(name, dtype) for name in dots + mosaic]
+        checks += [attention_check(name, dtype) for name in attentions + ["cudnn"] * half_on_gpu]
+        checks += [exchange_check(name, dtype, devices) for name in exchange.TRANSPORTS if len(devices) > 1]
+    return checks

@@ -1,0 +1,1 @@
+"""A decoder transformer around the MoE layer."""

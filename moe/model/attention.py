@@ -1,0 +1,64 @@
+"""Causal self-attention with rotary positions and grouped queries."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Bool, Float
+
+from moe import sharding
+from moe.errors import UsageError, check_choice, check_counts
+from moe.layers.experts import Linear
+from moe.ops.attention import IMPLEMENTATIONS, causal_attention
+
+
+def rotate(x: Float[Array, "batch seq heads dim"], theta: float) -> Float[Array, "batch seq heads dim"]:
+    """RoPE, pairing feature i with feature i + dim/2 as Llama does."""
+    half = x.shape[-1] // 2
+    angles = jnp.arange(x.shape[1], dtype=jnp.float32)[:, None, None] * theta ** (-jnp.arange(half) / half)
+    cos, sin, (first, second) = jnp.cos(angles), jnp.sin(angles), jnp.split(x, 2, axis=-1)
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(x.dtype)
+
+
+class Attention(nnx.Module):
+    def __init__(
+        self,
+        d_model: int,
+        num_heads: int,
+        *,
+        num_kv_heads: int | None,
+        head_dim: int | None,
+        rope_theta: float,
+        implementation: str | None,
+        rngs: nnx.Rngs,
+    ) -> None:
+        check_counts(num_heads=num_heads)
+        if head_dim is None and d_model % num_heads:
+            raise UsageError(f"num_heads={num_heads} does not divide d_model={d_model}. Change one, or set head_dim.")
+        num_kv_heads = num_heads if num_kv_heads is None else num_kv_heads
+        head_dim = d_model // num_heads if head_dim is None else head_dim
+        check_counts(num_kv_heads=num_kv_heads, head_dim=head_dim)
+        if num_heads % num_kv_heads:
+            raise UsageError(f"num_kv_heads={num_kv_heads} does not divide num_heads={num_heads}.")
+        if head_dim % 2:
+            raise UsageError(
+                f"Rotary positions need an even head_dim (by default d_model / num_heads), not {head_dim}."
+            )
+        if implementation is not None:
+            check_choice("attention", implementation, IMPLEMENTATIONS)
+        self.num_heads, self.num_kv_heads, self.head_dim = num_heads, num_kv_heads, head_dim
+        self.rope_theta, self.implementation = rope_theta, implementation
+        self.query = Linear(d_model, num_heads * head_dim, rngs=rngs)
+        self.key = Linear(d_model, num_kv_heads * head_dim, rngs=rngs)
+        self.value = Linear(d_model, num_kv_heads * head_dim, rngs=rngs)
+        self.out = Linear(num_heads * head_dim, d_model, rngs=rngs)
+
+    @jax.named_scope("attention")
+    def __call__(self, x: Float[Array, "b s d"], mask: Bool[Array, "b s"] | None) -> Float[Array, "b s d"]:
+        query, key, value = (f(x).reshape(*x.shape[:2], -1, self.head_dim) for f in (self.query, self.key, self.value))
+        attend = functools.partial(causal_attention, implementation=self.implementation)
+        # Under shard_map, no kernel depends on the partitioner knowing how to split it.
+        attend = sharding.per_batch_shard(attend, *["batch"] * 4)  # type: ignore[assignment]
+        heads = attend(rotate(query, self.rope_theta), rotate(key, self.rope_theta), value, mask)
+        return self.out(heads.reshape(*x.shape[:2], -1))

@@ -1,0 +1,183 @@
+"""A pre-norm decoder: RMSNorm, rotary grouped-query attention, and a dense or MoE feed-forward network."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.sharding import PartitionSpec as P
+from jax.typing import DTypeLike
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
+
+from moe import sharding
+from moe.errors import UsageError, check_counts, check_flags
+from moe.layers import parts
+from moe.layers.experts import MLP, Linear
+from moe.layers.moe import MoE
+from moe.model.attention import Attention
+from moe.ops.cross_entropy import cross_entropy
+from moe.ops.tile_loop import wide_dot
+from moe.routing.stats import Stats, stack_layers
+from moe.routing.types import Routing
+
+
+class _Batch(NamedTuple):
+    tokens: Int[Array, "batch seq"]
+    mask: Bool[Array, "batch seq"] | None
+    targets: Int[Array, "batch seq"] | None
+    keys: list[PRNGKeyArray | None]  # One per block, drawn beforehand so that recomputing a block repeats it.
+
+
+class Block(nnx.Module):
+    def __init__(self, attention: Attention, feed_forward: MoE | MLP, norm: Callable[[], nnx.RMSNorm]) -> None:
+        self.attention_norm, self.attention = norm(), attention
+        self.feed_forward_norm, self.feed_forward = norm(), feed_forward
+
+    def __call__(
+        self, x: Float[Array, "b s d"], tokens: Array, mask: Array | None, key: Array | None, with_routing: bool
+    ) -> tuple[Float[Array, "b s d"], Stats | Routing | None]:
+        x = sharding.constrain(x + self.attention(self.attention_norm(x), mask), "batch")
+        normed = self.feed_forward_norm(x)
+        if isinstance(self.feed_forward, MLP):
+            return x + self.feed_forward(normed), None
+        y, stats = self.feed_forward(normed, mask, token_ids=tokens, key=key)
+        report = self.feed_forward.route(normed, mask, token_ids=tokens, key=key) if with_routing else stats
+        return x + y.astype(x.dtype), report
+
+
+class Transformer(nnx.Module):
+    """A causal language model with an MoE layer in every `moe_every`-th block.
+
+    Args:
+      moe: Makes one MoE layer when called with `d_model=` and `rngs=`, such as
+        `functools.partial(moe.MoE, d_hidden=256, num_experts=8, top_k=2)`. `None` gives a dense model.
+      d_hidden: The width of the dense SwiGLU networks; by default `4 * d_model`.
+      num_kv_heads: By default `num_heads`.
+      head_dim: By default `d_model / num_heads`.
+      attention: "cudnn", "blockwise" or "full"; by default chosen by platform, type and length.
+      remat: Recompute each block during the backward pass, to save memory.
+      dtype: The type of the activations; by default float32. Parameters, routing and logits are float32.
+    """
+
+    def __init__(
+        self,
+        vocab_size: int,
+        d_model: int,
+        num_layers: int,
+        num_heads: int,
+        *,
+        moe: Callable[..., MoE] | None = None,
+        moe_every: int = 1,
+        d_hidden: int | None = None,
+        num_kv_heads: int | None = None,
+        head_dim: int | None = None,
+        rope_theta: float = 10_000.0,
+        norm_epsilon: float = 1e-6,
+        attention: str | None = None,
+        remat: bool = False,
+        dtype: DTypeLike | None = None,
+        rngs: nnx.Rngs,
+    ) -> None:
+        d_hidden = 4 * d_model if d_hidden is None else d_hidden
+        check_counts(vocab_size=vocab_size, d_model=d_model, num_layers=num_layers)
+        check_counts(moe_every=moe_every, d_hidden=d_hidden)
+        check_flags(remat=remat)
+        if isinstance(moe, MoE):
+            raise UsageError("moe= takes a function that makes a layer, such as functools.partial(moe.MoE, ...).")
+        if moe is not None and moe_every > num_layers:
+            raise UsageError(f"moe_every={moe_every} exceeds num_layers={num_layers}, so no block would have experts.")
+        self.vocab_size, self.remat, self.dtype = vocab_size, remat, parts.compute_type(dtype) or "float32"
+
+        # A stream per part, so that models which differ in one part start from the same weights in the others.
+        root = rngs.params()
+
+        def stream(index: int) -> nnx.Rngs:
+            return nnx.Rngs(jax.random.fold_in(root, index))
+
+        norm = functools.partial(nnx.RMSNorm, d_model, epsilon=norm_epsilon, dtype=self.dtype, rngs=stream(0))
+        heads: dict[str, Any] = {"num_kv_heads": num_kv_heads, "head_dim": head_dim, "rope_theta": rope_theta}
+        self.embed = nnx.Embed(vocab_size, d_model, embedding_init=nnx.initializers.normal(1.0), rngs=stream(1))
+        self.norm, self.head = norm(), Linear(d_model, vocab_size, rngs=stream(2))
+        self.blocks: nnx.List[Block] = nnx.List()
+        for number in range(1, num_layers + 1):
+            mixer = Attention(d_model, num_heads, **heads, implementation=attention, rngs=stream(2 * number + 1))
+            if moe is not None and number % moe_every == 0:
+                self.blocks.append(Block(mixer, moe(d_model=d_model, rngs=stream(2 * number + 2)), norm))
+            else:
+                self.blocks.append(Block(mixer, MLP(d_model, d_hidden, rngs=stream(2 * number + 2)), norm))
+
+    @property
+    def moe_layers(self) -> list[MoE]:
+        """In the order of the layer axis of `Stats`."""
+        return [block.feed_forward for block in self.blocks if not isinstance(block.feed_forward, MLP)]
+
+    def __call__(
+        self, tokens: Int[ArrayLike, "batch seq"], mask: Bool[ArrayLike, "batch seq"] | None = None
+    ) -> tuple[Float[Array, "batch seq vocab"], Stats]:
+        """Logits for each next token. No token attends to padding, where `mask` is false."""
+        return _run(self, self._batch(tokens, mask), "logits")
+
+    def token_losses(
+        self,
+        tokens: Int[ArrayLike, "batch seq"],
+        targets: Int[ArrayLike, "batch seq"],
+        mask: Bool[ArrayLike, "batch seq"] | None = None,
+    ) -> tuple[Float[Array, "batch seq"], Stats]:
+        """The cross-entropy of each target in nats, zero at padding. Never holds the whole batch's logits."""
+        return _run(self, self._batch(tokens, mask, targets), "losses")
+
+    def route(
+        self, tokens: Int[ArrayLike, "batch seq"], mask: Bool[ArrayLike, "batch seq"] | None = None
+    ) -> list[Routing]:
+        """The routing in each MoE layer."""
+        return _run(self, self._batch(tokens, mask), "routing")[0]
+
+    def update_balance(self, stats: Stats) -> None:
+        """`MoE.update_balance` for every layer."""
+        for index, layer in enumerate(self.moe_layers):
+            layer.update_balance(jax.tree.map(lambda x, index=index: x[index] if x.ndim else x, stats))
+
+    def _batch(self, tokens: Any, mask: Any, targets: Any = None) -> _Batch:
+        tokens, mask, targets = (None if x is None else jnp.asarray(x) for x in (tokens, mask, targets))
+        if tokens.ndim != 2 or not tokens.size or not jnp.issubdtype(tokens.dtype, jnp.integer):
+            raise UsageError(f"tokens must be integers of shape [batch, seq], got {tokens.dtype}{list(tokens.shape)}.")
+        parts.check_per_token("mask", mask, tokens.shape)
+        parts.check_per_token("targets", targets, tokens.shape)
+        sharding.check_divides("The batch size", len(tokens), "batch")
+        for name, ids in (("tokens", tokens), ("targets", targets)):
+            if ids is not None:
+                self._check_ids(name, ids, mask)
+        keys = [None if isinstance(b.feed_forward, MLP) else b.feed_forward.draw_key() for b in self.blocks]
+        return _Batch(tokens, None if mask is None else mask.astype(bool), targets, keys)
+
+    def _check_ids(self, name: str, ids: Array, mask: Array | None) -> None:
+        """Outside jit, where values can be read."""
+        if not any(isinstance(x, jax.core.Tracer) or not x.is_fully_addressable for x in (ids, mask) if x is not None):
+            real = np.asarray(ids) if mask is None else np.asarray(ids)[np.asarray(mask, bool)]
+            if (outside := real[(real < 0) | (real >= self.vocab_size)]).size:
+                raise UsageError(f"{name} holds the id {outside[0]}, outside the vocabulary of {self.vocab_size}.")
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _run(model: Transformer, batch: _Batch, want: str) -> tuple[Any, Any]:
+    def run(model: Transformer, batch: _Batch) -> tuple[Any, Any]:
+        tokens = batch.tokens if batch.mask is None else jnp.where(batch.mask, batch.tokens, 0)
+        x = sharding.constrain(model.embed(tokens).astype(model.dtype), "batch")
+        apply = functools.partial(Block.__call__, with_routing=want == "routing")
+        reports = []
+        for block, key in zip(model.blocks, batch.keys, strict=True):
+            x, report = (jax.checkpoint(apply) if model.remat else apply)(block, x, tokens, batch.mask, key)
+            reports += [] if report is None else [report]
+        if want == "routing":
+            return reports, None
+        x, head = model.norm(x), model.head.kernel[...]
+        if want == "logits":
+            return wide_dot("bsd,dv->bsv", x, head.astype(x.dtype)), stack_layers(reports)
+        with jax.named_scope("loss"):
+            losses = sharding.per_batch_shard(cross_entropy, "whole", "batch", "batch")(head, x, batch.targets)
+        return losses if batch.mask is None else jnp.where(batch.mask, losses, 0), stack_layers(reports)
+
+    return sharding.with_auto_axes(run, (sharding.spec("batch"), P()))(model, batch)

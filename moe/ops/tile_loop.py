@@ -1,0 +1,85 @@
+"""A loop over ragged groups in tiles of rows, in plain JAX. The trip count follows the live rows."""
+
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int, Shaped
+
+Carry = TypeVar("Carry")
+
+
+class Tile(NamedTuple):
+    """A window of rows. `live` marks those that this visit owns; the others are another tile's, or dead."""
+
+    group: Int[Array, ""]
+    first_row: Int[Array, ""]
+    live: Bool[Array, "tile 1"]
+
+    def peek(self, x: Shaped[Array, "m ..."]) -> Shaped[Array, "tile ..."]:
+        return lax.dynamic_slice_in_dim(x, self.first_row, len(self.live))
+
+    def read(self, x: Float[Array, "m n"]) -> Float[Array, "tile n"]:
+        """For sums over rows. Both factors need the mask, since zero times a NaN is a NaN."""
+        return jnp.where(self.live, self.peek(x), 0)
+
+    def write(self, x: Float[Array, "m n"], rows: Float[Array, "tile n"]) -> Float[Array, "m n"]:
+        rows = jnp.where(self.live, rows.astype(x.dtype), self.peek(x))
+        return lax.dynamic_update_slice_in_dim(x, rows, self.first_row, 0)
+
+    def add_outer(self, totals: Float[Array, "g k n"], lhs: Array, rhs: Array) -> Float[Array, "g k n"]:
+        total = totals[self.group] + wide_dot("mk,mn->kn", lhs, rhs)
+        return lax.dynamic_update_index_in_dim(totals, total, self.group, 0)
+
+
+def wide_type(x: Array) -> jnp.dtype:
+    return jnp.promote_types(x.dtype, jnp.float32)
+
+
+def wide_dot(subscripts: str, lhs: Array, rhs: Array) -> Array:
+    return jnp.einsum(subscripts, lhs, rhs, preferred_element_type=wide_type(lhs))
+
+
+def _heights(rows: int, groups: int) -> tuple[int, ...]:
+    """Tall tiles multiply faster and copy the weights less often. Short ones waste less at a group's end."""
+    for least_mean, heights in ((768, (512, 128)), (224, (256, 64)), (96, (128, 32)), (40, (64,))):
+        if rows >= max(least_mean * groups, heights[0]):
+            return heights
+    return (min(rows, 32),)
+
+
+def for_each_tile(
+    visit: Callable[[Carry, Tile], Carry], carry: Carry, group_sizes: Int[Array, " g"], rows: int
+) -> Carry:
+    """Folds `visit` over tiles that between them own each live row once."""
+    ends = jnp.cumsum(group_sizes)
+    starts, heights = ends - group_sizes, _heights(rows, group_sizes.size)
+    for height in heights:
+        # A tall tile is used wherever short ones would fill it.
+        counts = (ends - starts + heights[-1] - 1) // height
+        carry = _sweep(visit, carry, starts, ends, counts, height, rows)
+        starts = jnp.minimum(starts + counts * height, ends)
+    return carry
+
+
+def _sweep(
+    visit: Callable[[Carry, Tile], Carry],
+    carry: Carry,
+    starts: Array,
+    ends: Array,
+    counts: Array,
+    height: int,
+    rows: int,
+) -> Carry:
+    last = jnp.cumsum(counts)
+    origins = starts - (last - counts) * height
+
+    def step(index: Array, carry: Carry) -> Carry:
+        group = jnp.sum(last <= index)
+        start = origins[group] + index * height
+        first_row = jnp.minimum(start, rows - height)
+        row = first_row + jnp.arange(height)[:, None]
+        return visit(carry, Tile(group, first_row, (start <= row) & (row < ends[group])))
+
+    return lax.fori_loop(jnp.zeros_like(last[-1]), last[-1], step, carry)

@@ -1,0 +1,1 @@
+"""The trainer: its config, step, loop and run folder."""

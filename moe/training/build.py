@@ -1,0 +1,143 @@
+"""From a config to the objects it names: the mesh, the model and the optimizer."""
+
+import functools
+import importlib
+import inspect
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+from flax import nnx
+from jax.sharding import Mesh
+
+from moe import sharding
+from moe.errors import UsageError, suggest
+from moe.layers.moe import MoE
+from moe.model.transformer import Transformer
+from moe.routing.drop import DROP_RULES
+from moe.routing.routers import ROUTERS
+from moe.training.config import Config, MeshConfig, ModelConfig, MoEConfig
+
+_PARTS: dict[str, Mapping[str, Any]] = {"router": ROUTERS, "drop": DROP_RULES, "experts": {}}
+_GIVEN_BY_THE_LAYER = {"self", "d_model", "d_hidden", "num_experts", "top_k", "rngs", "routing", "context"}
+
+
+def build_mesh(config: MeshConfig, devices: Sequence[jax.Device]) -> Mesh:
+    """`expert` is the inner axis, so that the exchange stays between neighbouring devices."""
+    count, data = len(devices), config.data or max(1, len(devices) // config.expert)
+    if data * config.expert > count:
+        trick = f" To try it on CPU, set JAX_NUM_CPU_DEVICES={data * config.expert}." * (devices[0].platform == "cpu")
+        needs = f"mesh.data={data} x mesh.expert={config.expert} needs {data * config.expert} devices"
+        raise UsageError(f"{needs}, and there {'is' if count == 1 else 'are'} {count}.{trick}")
+    if config.data is None and count % config.expert:
+        divisors = ", ".join(str(n) for n in range(1, count + 1) if count % n == 0)
+        raise UsageError(f"mesh.expert={config.expert} does not divide the {count} devices. Use one of {divisors}.")
+    return Mesh(np.array(devices[: data * config.expert]).reshape(data, -1), ("data", sharding.EXPERT_AXIS))
+
+
+def check_batch(config: Config) -> None:
+    """Under the mesh."""
+    microbatch, left = divmod(config.train.batch_size, config.train.microbatches)
+    if left:
+        raise UsageError(
+            f"train.microbatches={config.train.microbatches} does not divide train.batch_size={config.train.batch_size}."
+        )
+    name = "train.batch_size" + " / train.microbatches" * (config.train.microbatches > 1)
+    sharding.check_divides(name, microbatch, "batch")
+    if (moe := config.model.moe) and moe.group_size != "batch" and microbatch % moe.group_size:
+        raise UsageError(f"model.moe.group_size={moe.group_size} does not divide {name}, which is {microbatch}.")
+
+
+def _import(key: str, path: str) -> Any:
+    module, _, name = path.rpartition(":" if ":" in path else ".")
+    # Last, so that a file in the working folder shadows no installed package.
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
+    try:
+        return getattr(importlib.import_module(module), name)
+    except (ImportError, AttributeError, ValueError, TypeError, SyntaxError) as error:
+        raise UsageError(f"Cannot import {key}={path!r}: {error}. Write it as module:name.") from error
+
+
+def _check_options(key: str, name: str, part: Any, options: Mapping[str, Any]) -> None:
+    accepted: list[str] = []
+    for function in [vars(c)["__init__"] for c in getattr(part, "__mro__", ()) if "__init__" in vars(c)] or [part]:
+        parameters = inspect.signature(function).parameters.values()
+        accepted += [p.name for p in parameters if p.kind != p.VAR_KEYWORD and p.name not in _GIVEN_BY_THE_LAYER]
+        if all(p.kind != p.VAR_KEYWORD for p in parameters):
+            for option in options.keys() - accepted:
+                choices = suggest(option, accepted) if accepted else "It takes none."
+                raise UsageError(f"{key}_options.{option} is no option of {key}={name!r}. {choices}")
+            return
+
+
+def _resolve(key: str, name: str | None, options: Mapping[str, Any], allow_import: bool) -> Any:
+    if name is None:
+        if options:
+            raise UsageError(f"{key}_options is set, but {key} is not.")
+        return None
+    if name in _PARTS[key]:
+        part = _PARTS[key][name]
+    elif ":" not in name and "." not in name:
+        raise UsageError(f"{key}={name!r} is unknown. {suggest(name, [*_PARTS[key], 'module:name'])}")
+    elif not allow_import:
+        raise UsageError(f"{key}={name!r} names code to import. If you trust this run, pass allow_import=True.")
+    else:
+        part = _import(key, name)
+    if not options or not callable(part):
+        return part
+    _check_options(key, name, part, options)
+    bound = functools.partial(part, **options)
+    return bound if inspect.isclass(part) else functools.update_wrapper(bound, part)
+
+
+def layer_factory(config: MoEConfig, dtype: str, *, allow_import: bool) -> functools.partial[MoE]:
+    settings = dict(config)
+    for key in _PARTS:
+        settings[key] = _resolve(key, settings[key], settings.pop(f"{key}_options"), allow_import)
+    return functools.partial(MoE, **settings, dtype=dtype)
+
+
+def model_factory(config: ModelConfig, *, allow_import: bool) -> functools.partial[Transformer]:
+    """Takes `rngs=`. Settings are checked here, under the current mesh, without compiling or allocating."""
+    section = "model.moe"
+    try:
+        layer = None
+        if config.moe is not None:
+            layer = layer_factory(config.moe, config.dtype, allow_import=allow_import)
+            nnx.eval_shape(lambda: layer(d_model=config.d_model, rngs=nnx.Rngs(0)))
+        section, factory = "model", functools.partial(Transformer, **dict(config) | {"moe": layer})
+        nnx.eval_shape(lambda: factory(rngs=nnx.Rngs(0)))
+    except UsageError as error:
+        raise UsageError(f"In {section}: {error}") from error
+    return factory
+
+
+def build_schedule(config: Config) -> optax.Schedule:
+    """The rate of the update that follows `count` earlier ones. The first is above zero, and the last is the floor."""
+    peak, warmup = config.optimizer.learning_rate, config.optimizer.warmup_steps
+    decay = max(config.train.steps - 1, warmup + 1)
+    return optax.warmup_cosine_decay_schedule(
+        peak / (warmup + 1), peak, warmup, decay, end_value=peak * config.optimizer.final_fraction
+    )
+
+
+def _is_matrix(params: Any) -> Any:
+    def decays(path: Any, value: jax.Array) -> bool:
+        names = jax.tree_util.keystr(path, simple=True, separator=".").split(".")
+        return value.ndim > 1 and not {"bias", "embedding"} & set(names)
+
+    return jax.tree.map_with_path(decays, params)
+
+
+def build_optimizer(config: Config) -> optax.GradientTransformation:
+    c = config.optimizer
+    # The same chain either way, so that a checkpoint's keys do not depend on clipping.
+    clip = optax.identity() if c.clip_norm is None else optax.clip_by_global_norm(c.clip_norm)
+    return optax.chain(
+        clip, optax.adamw(build_schedule(config), c.b1, c.b2, weight_decay=c.weight_decay, mask=_is_matrix)
+    )

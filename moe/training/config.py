@@ -1,0 +1,139 @@
+"""The keys of a training config. Defaults equal `configs/tiny.yaml`; descriptions feed `--help` and the manual."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeFloat, PositiveFloat
+
+
+def _not_a_flag(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("Input should be a number")
+    return value
+
+
+_Number = BeforeValidator(_not_a_flag)
+Count = Annotated[int, Field(ge=1, lt=2**31), _Number]
+Natural = Annotated[int, Field(ge=0, lt=2**31), _Number]
+Positive = Annotated[PositiveFloat, _Number]
+NonNegative = Annotated[NonNegativeFloat, _Number]
+Share = Annotated[float, Field(ge=0, lt=1), _Number]
+Text = Annotated[str, Field(min_length=1)]
+Options = dict[str, Any]
+
+
+def key(default: Any, description: str) -> Any:
+    return Field(default, description=description)
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
+
+
+class DataConfig(Section):
+    path: Text | None = key(None, "A text file, or a folder of them. null: the State of the Union addresses.")
+    val_fraction: Annotated[Share, Field(gt=0)] = key(0.05, "The share of documents, or of a lone text, held out.")
+
+
+class MoEConfig(Section):
+    num_experts: Count = key(8, "Experts per layer.")
+    top_k: Count = key(2, "Experts per token.")
+    d_hidden: Count = key(128, "The width of one expert.")
+    capacity_factor: Positive | None = key(1.25, "Slots per expert over an even share. null: dropless.")
+    eval_capacity_factor: Positive | None = key(None, "The same in evaluation.")
+    group_size: Count | Literal["batch"] = key(1, "Sequences that compete for slots, or batch for a whole microbatch.")
+    drop: Text = key("position", "position, first_choice, priority, random, reroute, or module:name.")
+    drop_options: Options = key({}, "Keyword arguments for your own drop rule.")
+    renormalize: bool = key(False, "Scale the kept gates back up after dropping.")
+    router: Text = key("top_k", "top_k, sinkhorn, expert_choice, hash, or module:name.")
+    router_options: Options = key({}, "The router's keyword arguments, such as score, noise or bias_update_rate.")
+    experts: Text | None = key(None, "Your own expert module, as module:name.")
+    experts_options: Options = key({}, "Its keyword arguments.")
+    shared_experts: Natural = key(0, "Further experts that see every token.")
+    activation: Text = key("swiglu", "swiglu, geglu, gelu or relu.")
+    use_bias: bool = key(False, "Biases in the experts.")
+    balance_weight: NonNegative = key(0.01, "The weight of the balance loss.")
+    balance_scope: Text = key("batch", "Balance over the batch (one microbatch) or each sequence.")
+    z_weight: NonNegative = key(0.001, "The weight of the router z-loss.")
+    implementation: Text | None = key(None, "Ragged dot: tiled, triton, mosaic or xla. null: by platform.")
+    transport: Text = key("ragged", "The all-to-all between devices: ragged or padded.")
+
+
+class ModelConfig(Section):
+    vocab_size: Annotated[Count, Field(ge=256)] = key(256, "Text is read as bytes, which use the first 256 ids.")
+    d_model: Count = key(96, "The width of the residual stream.")
+    num_layers: Count = key(2, "Blocks.")
+    num_heads: Count = key(4, "Query heads.")
+    num_kv_heads: Count | None = key(None, "Key and value heads. null: num_heads.")
+    head_dim: Count | None = key(None, "null: d_model / num_heads.")
+    d_hidden: Count | None = key(None, "The width of dense feed-forward blocks. null: 4 * d_model.")
+    rope_theta: Positive = key(10_000.0, "The base of the rotary positions.")
+    attention: Text | None = key(None, "cudnn, blockwise or full. null: by platform, type and length.")
+    remat: bool = key(False, "Recompute each block in the backward pass, to save memory.")
+    dtype: Literal["float32", "bfloat16"] = key("float32", "Activations: float32 or bfloat16. Weights stay float32.")
+    moe_every: Count = key(1, "Every n-th block has experts.")
+    moe: MoEConfig | None = key(MoEConfig(), "null: a dense model.")
+
+
+class TrainConfig(Section):
+    steps: Count = key(1200, "Optimizer steps.")
+    batch_size: Count = key(16, "Sequences per step, over all devices and microbatches.")
+    seq_len: Count = key(128, "Tokens per sequence.")
+    microbatches: Count = key(1, "Parts of the batch whose gradients are accumulated.")
+    log_every: Count = key(20, "Steps between rows of metrics.")
+    eval_every: Count | None = key(400, "Steps between evaluations. The last step always has one.")
+    eval_tokens: Count | None = key(262_144, "The most held-out tokens to evaluate on. null: all.")
+    sample_tokens: Natural = key(200, "The length of the text sample at the end.")
+    profile_steps: tuple[Count, Count] | None = key(None, "[first, last]: steps to write a profiler trace of.")
+    check_kernels: bool | None = key(None, "Run the short moe doctor before training. null: on GPUs.")
+    compilation_cache: bool = key(True, "Keep compiled programs on disk for later runs.")
+
+
+class OptimizerConfig(Section):
+    name: Literal["adamw"] = key("adamw", "adamw.")
+    learning_rate: Positive = key(0.006, "The peak rate.")
+    warmup_steps: Natural = key(40, "Steps of linear warm-up, before the cosine decay.")
+    final_fraction: Annotated[NonNegative, Field(le=1)] = key(0.05, "The last step's rate over the peak.")
+    weight_decay: NonNegative = key(0.1, "On weight matrices; not on embeddings, norms or biases.")
+    b1: Share = key(0.9, "Adam's first decay rate.")
+    b2: Share = key(0.95, "Adam's second decay rate.")
+    clip_norm: Positive | None = key(1.0, "The largest global gradient norm. null: no clipping.")
+
+
+class CheckpointConfig(Section):
+    every: Count | None = key(400, "Steps between checkpoints. The last step always has one.")
+    keep: Count | None = key(3, "How many of the newest to keep. null: all.")
+
+
+class MeshConfig(Section):
+    data: Count | None = key(None, "Copies of the whole model. null: the devices left over.")
+    expert: Count = key(1, "Devices that share the experts between them.")
+
+
+class Config(Section):
+    run_dir: Text | None = key(None, "Where results go. null: runs/ and the config file's name.")
+    seed: Natural = key(0, "Sets the initial weights, the data order and any noise.")
+    data: DataConfig = DataConfig()
+    model: ModelConfig = ModelConfig()
+    train: TrainConfig = TrainConfig()
+    optimizer: OptimizerConfig = OptimizerConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    mesh: MeshConfig = MeshConfig()
+
+
+def describe_keys(section: type[Section] = Config, prefix: str = "") -> dict[str, tuple[Any, str]]:
+    """Each dotted key, with its default and description."""
+    keys: dict[str, tuple[Any, str]] = {}
+    for name, field in section.model_fields.items():
+        is_section = isinstance(field.default, Section)
+        if field.description:
+            keys[prefix + name] = ("..." if is_section else field.default, field.description)
+        if is_section:
+            keys |= describe_keys(type(field.default), f"{prefix}{name}.")
+    return keys
+
+
+def flatten(section: Section, prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for name, value in section:
+        flat |= flatten(value, f"{prefix}{name}.") if isinstance(value, Section) else {prefix + name: value}
+    return flat

@@ -1,0 +1,135 @@
+"""From a YAML file and `key=value` overrides to a checked `Config`. Nothing in a file is evaluated."""
+
+import difflib
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import pydantic
+import yaml
+
+from moe.errors import UsageError
+from moe.files import read_text
+from moe.training.config import Config, describe_keys
+
+MAX_BYTES = 1 << 20
+MAX_VALUES = 10_000  # With aliases expanded.
+MAX_DEPTH = 32
+
+
+class _Loader(yaml.SafeLoader):
+    """Reads `3e-4`, `010` and `None` as people mean them, and refuses a key given twice."""
+
+    yaml_implicit_resolvers: dict[Any, Any] = {}  # noqa: RUF012
+    depth = values = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        mark, before, is_alias = self.peek_event().start_mark, self.values, self.check_event(yaml.AliasEvent)
+        self.depth += 1
+        if self.depth > MAX_DEPTH:
+            raise yaml.MarkedYAMLError(problem=f"nested more than {MAX_DEPTH} deep", problem_mark=mark)
+        node: Any = super().compose_node(parent, index)
+        self.depth -= 1
+        # An alias inside its own anchor has no size yet, and would never end.
+        self.values += getattr(node, "size", MAX_VALUES + 1) if is_alias else 1
+        if self.values > MAX_VALUES:
+            raise yaml.MarkedYAMLError(problem=f"more than {MAX_VALUES:,} values", problem_mark=mark)
+        node.size = self.values - before
+        if isinstance(node, yaml.MappingNode):
+            seen = set()
+            for key, _ in node.value:
+                if str(key.value) in seen:
+                    raise yaml.MarkedYAMLError(problem=f"{key.value} is given twice", problem_mark=key.start_mark)
+                seen.add(str(key.value))
+        return node
+
+
+for _tag, _pattern in {
+    "null": r"~|null|none|",
+    "bool": r"true|false",
+    "int": r"[-+]?\d+(_\d+)*",
+    "float": r"[-+]?(\d+(_\d+)*\.?\d*|\.\d+)(e[-+]?\d+)?",
+    "merge": r"<<",
+}.items():
+    _Loader.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(f"(?:{_pattern})$", re.IGNORECASE), None)
+_Loader.add_constructor("tag:yaml.org,2002:int", lambda _, node: int(node.value))
+
+
+def _parse(text: str, source: str) -> Any:
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        problem = "tabs are not allowed; use spaces" if "'\\t'" in str(error.problem) else error.problem
+        raise UsageError(f"{source}{line}: {problem}.") from error
+    except (yaml.YAMLError, ValueError) as error:
+        raise UsageError(f"{source}: {str(error).splitlines()[0]}.") from error
+
+
+def _override(tree: dict[str, Any], override: str) -> None:
+    key, equals, text = override.partition("=")
+    if not equals or not key:
+        raise UsageError(f"{override!r} is no override. Write key=value, such as train.steps=100.")
+    *sections, name = key.split(".")
+    for section in sections:
+        # A copy, since an alias may share this section with another.
+        tree[section] = tree = dict(tree[section]) if isinstance(tree.get(section), dict) else {}
+    # A path is taken as typed: brackets, colons and # are ordinary in one.
+    is_path = key in ("run_dir", "data.path") and text.lower() not in ("null", "none")
+    tree[name] = text if is_path else _parse(text, override)
+
+
+def _explain(error: Any) -> tuple[str, str]:
+    keys, key = describe_keys(), ".".join(map(str, error["loc"]))
+    if error["type"] == "extra_forbidden":
+        if key in keys:
+            return key, f"{key} must be nested in the file, one level for each dot."
+        same_name = [known for known in keys if known.rpartition(".")[2] == error["loc"][-1]]
+        sections = {known.rpartition(".")[0] for known in keys}
+        close = same_name or difflib.get_close_matches(key, [*keys, *sections], n=1, cutoff=0.75)
+        return key, f"Unknown key {key}. " + (
+            f"Did you mean {' or '.join(close)}?" if close else "--help lists all keys."
+        )
+    if error["type"] == "model_type":
+        return key, f"{key} must be a section of keys, got {error['input']!r:.60}."
+    key = max((known for known in keys if f"{key}.".startswith(f"{known}.")), key=len, default=key)
+    cause = error["msg"].removeprefix("Value error, ").replace("Input should", "it should", 1)
+    return key, f"{key} is {error['input']!r:.60}, but {cause}. {keys.get(key, ('', ''))[1]}".strip()
+
+
+def load_config(path: str | Path | None = None, overrides: Sequence[str] = ()) -> Config:
+    """Keys that are not given keep their defaults, and `run_dir` becomes `runs/<config name>`."""
+    tree, name = {}, "tiny"
+    if path is not None:
+        path = Path(path).expanduser()
+        tree, name = _parse(read_text(path, MAX_BYTES), str(path)), path.stem
+        tree = {} if tree is None else tree
+        if not isinstance(tree, dict):
+            raise UsageError(f"{path} must hold keys and values, such as `seed: 0`.")
+    # A heading whose keys are all commented out.
+    tree = {
+        key: value
+        for key, value in tree.items()
+        if value is not None or key not in Config.model_fields or key == "seed"
+    }
+    for override in overrides:
+        _override(tree, override)
+    if tree.get("run_dir") is None:
+        tree["run_dir"] = f"runs/{name}"
+    try:
+        return Config.model_validate(tree)
+    except pydantic.ValidationError as error:
+        key, message = _explain(error.errors()[0])
+        overridden = any(f"{override.partition('=')[0]}.".startswith(f"{key}.") for override in overrides)
+        raise UsageError(message if overridden or path is None else f"{path}: {message}") from error
+
+
+class _Dumper(yaml.SafeDumper):
+    """Quotes whatever `_Loader` would not read back as text."""
+
+    yaml_implicit_resolvers = yaml.SafeDumper.yaml_implicit_resolvers | _Loader.yaml_implicit_resolvers
+
+
+def to_yaml(config: Config) -> str:
+    return yaml.dump(config.model_dump(mode="json"), Dumper=_Dumper, sort_keys=False, allow_unicode=True)

@@ -1,0 +1,89 @@
+"""What a run is running on, and the settings of the process that make it faster."""
+
+import ctypes
+import platform
+import shutil
+import subprocess
+from pathlib import Path
+
+import jax
+from jax.sharding import Mesh
+
+from moe.diagnostics.deviceless import CHIPS
+from moe.errors import UsageError
+from moe.files import cache_folder
+from moe.ops import attention, dot, tiles
+from moe.training.config import Config
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+
+
+def keep_freed_memory() -> None:
+    """XLA on CPU allocates its scratch space anew at each step, and glibc would fault every page of it in again.
+
+    This changes the whole process, so only the command line calls it, before JAX starts its threads.
+    """
+    if platform.libc_ver()[0] == "glibc" and not _has_nvidia_gpu():
+        for option, value in ((_M_ARENA_MAX, 1), (_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, 2**31 - 1)):
+            ctypes.CDLL(None).mallopt(option, value)
+
+
+def use_compilation_cache() -> None:
+    if not jax.config.jax_compilation_cache_dir:
+        jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "jax"))
+
+
+def _has_nvidia_gpu() -> bool:
+    if (smi := shutil.which("nvidia-smi")) is None:
+        return Path("/dev/nvidia0").exists()
+    try:
+        return "GPU 0" in subprocess.run([smi, "-L"], capture_output=True, text=True, timeout=10).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        return False
+
+
+def idle_gpu_warning() -> str | None:
+    if jax.default_backend() == "cpu" and _has_nvidia_gpu():
+        return "An NVIDIA GPU is present, but JAX is on CPU. Install the cuda extra, and leave JAX_PLATFORMS unset."
+    return None
+
+
+def peak_flops(mesh: Mesh, dtype: str) -> float | None:
+    """Of all the mesh's cards together, where it is known."""
+    kind = mesh.devices.flat[0].device_kind
+    chip = CHIPS["a100"] if "A100" in kind else next((chip for chip in CHIPS.values() if chip.name == kind), None)
+    return chip.bf16_tflops * 1e12 * mesh.size if chip and dtype == "bfloat16" else None
+
+
+def head_dim(config: Config) -> int:
+    return config.model.head_dim or config.model.d_model // config.model.num_heads
+
+
+def kernels(config: Config, mesh: Mesh) -> dict[str, str]:
+    """The implementation of each op that the training step uses."""
+    model, name = config.model, mesh.devices.flat[0].platform
+    name = "cuda" if name == "gpu" else name
+    default = attention.default_implementation(name, model.dtype, config.train.seq_len, head_dim(config), False)
+    chosen = {"attention": model.attention or default}
+    if model.moe is not None:
+        chosen["ragged_dot"] = model.moe.implementation or dot.default_implementation(name)
+        if mesh.shape["expert"] > 1:
+            chosen["transport"] = model.moe.transport
+    if name != "cuda":
+        for op, key in (("attention", "model.attention"), ("ragged_dot", "model.moe.implementation")):
+            if chosen.get(op) in ("cudnn", "triton", "mosaic"):
+                raise UsageError(f"{key}={chosen[op]} needs an NVIDIA GPU, and JAX is on {name}. Set it to null.")
+    return chosen
+
+
+def describe(config: Config, mesh: Mesh) -> list[str]:
+    device, chosen = mesh.devices.flat[0], kernels(config, mesh)
+    if chosen.get("transport") == "ragged" and device.platform == "cpu":
+        chosen["transport"] += " (emulated)"
+    if chosen.get("ragged_dot") == "triton" and any(key.startswith(device.device_kind) for key in tiles.read_tuning()):
+        chosen["ragged_dot"] += f" (with the tiles in {tiles.tuning_file()})"
+    return [
+        f"Devices: {mesh.size} x {device.device_kind}, JAX {jax.__version__}",
+        f"Mesh: {', '.join(f'{axis}={size}' for axis, size in mesh.shape.items())}",
+        f"Kernels: {', '.join(f'{op}={name}' for op, name in chosen.items())}",
+    ]

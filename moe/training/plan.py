@@ -1,0 +1,75 @@
+"""What a training step would need on GPUs that are not there, read off the compiled program."""
+
+import collections
+import re
+from typing import NamedTuple
+
+import jax
+
+from moe.diagnostics.deviceless import CHIPS, gpu_devices
+from moe.errors import UsageError, check_counts
+from moe.training import accounting, machine
+from moe.training.build import build_mesh
+from moe.training.config import Config
+from moe.training.step import Program
+
+# JAX takes this share of a card unless XLA_PYTHON_CLIENT_MEM_FRACTION says otherwise, and it can be raised to about:
+_DEFAULT_SHARE, _LARGEST_SHARE = 0.75, 0.92
+_COLLECTIVE = r" (ragged-all-to-all|all-to-all|all-gather|all-reduce|reduce-scatter|collective-permute)(?:-start)?\("
+_KERNEL = r"\b(ragged_dot_(?:matmul_transposed|matmul|outer)|mosaic_gpu\w*|__cudnn\$fmha\w*)\b"
+
+
+class Plan(NamedTuple):
+    heading: list[str]
+    cost: accounting.Cost
+    state_bytes: int
+    scratch_bytes: int
+    card_bytes: int
+    kernels: list[str]
+    collectives: dict[str, int]
+
+    @property
+    def fits(self) -> bool:
+        return self.state_bytes + self.scratch_bytes <= _LARGEST_SHARE * self.card_bytes
+
+    def __str__(self) -> str:
+        total = self.state_bytes + self.scratch_bytes
+        verdict = "no. Try model.remat=true, more train.microbatches or a larger mesh.expert"
+        if self.fits:
+            raise_limit = f", with XLA_PYTHON_CLIENT_MEM_FRACTION={_LARGEST_SHARE}"
+            verdict = "yes" + raise_limit * (total > _DEFAULT_SHARE * self.card_bytes)
+        return "\n".join(
+            [
+                *self.heading,
+                f"Custom calls: {', '.join(self.kernels) or 'none'}",
+                f"Collectives: {', '.join(f'{count} {name}' for name, count in self.collectives.items()) or 'none'}",
+                f"Parameters: {self.cost.parameters:,} in all, {self.cost.active_parameters:,} active per token",
+                f"Memory per device: {total / 2**30:.2f} GiB of {self.card_bytes / 2**30:.0f} "
+                f"({self.state_bytes / 2**30:.2f} weights and optimizer, {self.scratch_bytes / 2**30:.2f} temporaries)",
+                f"Fits: {verdict}",
+                "Compiled, not run: memory is approximate. On a real GPU, cuDNN replaces blockwise attention if it can.",
+            ]
+        )
+
+
+def plan(config: Config, chip: str, devices: int) -> Plan:
+    check_counts(devices=devices)
+    if config.model.attention == "cudnn":
+        raise UsageError("model.attention=cudnn cannot be compiled without a GPU. Plan with model.attention=blockwise.")
+    mesh = build_mesh(config.mesh, gpu_devices(chip, devices))
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        program = Program(config, mesh)
+        compiled = program.step.lower(program.abstract_state, program.abstract_batch).compile()
+    memory, hlo = compiled.memory_analysis(), compiled.as_text() or ""
+    assert memory is not None
+    return Plan(
+        heading=machine.describe(config, mesh),
+        cost=accounting.cost(program.abstract_model, config.train.seq_len),
+        state_bytes=memory.argument_size_in_bytes,
+        scratch_bytes=memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes,
+        card_bytes=CHIPS[chip].memory_gib << 30,
+        kernels=sorted(
+            {name for line in hlo.splitlines() if " custom-call(" in line for name in re.findall(_KERNEL, line)}
+        ),
+        collectives=dict(sorted(collections.Counter(re.findall(_COLLECTIVE, hlo)).items())),
+    )

@@ -1,0 +1,52 @@
+"""Checks of a config's kernels and routing, made before its first step."""
+
+import jax
+from flax import nnx
+from jax.sharding import Mesh
+
+from moe.causality import check_causality
+from moe.diagnostics import doctor
+from moe.errors import RunError
+from moe.routing.drop import DROP_RULES
+from moe.routing.routers import ROUTERS
+from moe.training import machine
+from moe.training.build import layer_factory
+from moe.training.config import Config
+
+
+def kernel_checks(config: Config, mesh: Mesh) -> list[doctor.Check]:
+    """The kernels that this config uses, in its type and at its widths."""
+    chosen, model = machine.kernels(config, mesh), config.model
+    checks = [doctor.attention_check(chosen["attention"], model.dtype, machine.head_dim(config))]
+    if model.moe is not None:
+        widths = dict.fromkeys([(model.d_model, model.moe.d_hidden), (model.moe.d_hidden, model.d_model)])
+        checks += [doctor.ragged_dot_check(chosen["ragged_dot"], model.dtype, *pair) for pair in widths]
+    if "transport" in chosen:
+        checks.append(doctor.exchange_check(chosen["transport"], model.dtype, list(mesh.devices[0])))
+    return checks
+
+
+def verify_kernels(config: Config, mesh: Mesh) -> int:
+    """Returns how many checks passed, which is all of them."""
+    checks = kernel_checks(config, mesh)
+    with jax.set_mesh(None):
+        for result in map(doctor.run_check, checks):
+            if not result.passed:
+                raise RunError(f"A kernel gives wrong results here, so training has not started.\n{result}")
+    return len(checks)
+
+
+def leak(config: Config) -> str | None:
+    """Why later tokens can change earlier outputs in training, if they can. A user's own parts are tried out."""
+    if (moe := config.model.moe) is None:
+        return None
+    if moe.router in ("sinkhorn", "expert_choice"):
+        return f"model.moe.router={moe.router} weighs each token against later ones"
+    binds = moe.capacity_factor is not None and moe.capacity_factor < moe.num_experts / moe.top_k
+    if binds and (moe.drop in ("priority", "random") or (moe.drop == "first_choice" and moe.top_k > 1)):
+        return f"model.moe.drop={moe.drop} lets a later token take an earlier one's slot"
+    if moe.router in ROUTERS and moe.drop in DROP_RULES and moe.experts is None:
+        return None
+    make_layer = layer_factory(moe, config.model.dtype, allow_import=True)
+    report = check_causality(make_layer(d_model=config.model.d_model, rngs=nnx.Rngs(config.seed)))
+    return None if report else f"moe.check_causality found a leak with router={moe.router} and drop={moe.drop}"

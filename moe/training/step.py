@@ -1,0 +1,104 @@
+"""The training state and the compiled functions that act on it."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import nnx
+from jax.sharding import Mesh, NamedSharding
+from jaxtyping import Array, Bool, Float, Int
+
+from moe import sharding
+from moe.model.transformer import Transformer
+from moe.routing.stats import Stats, pool
+from moe.training.build import build_optimizer, check_batch, model_factory
+from moe.training.config import Config
+
+
+class State(NamedTuple):
+    params: nnx.State
+    buffers: nnx.State  # What no gradient trains: random streams and selection biases.
+    optimizer: optax.OptState
+
+
+class Metrics(NamedTuple):
+    loss: Float[Array, ""]  # Cross-entropy alone.
+    grad_norm: Float[Array, ""]
+    stats: Stats
+
+
+def placed(abstract: Any, mesh: Mesh) -> Any:
+    """A tree of shapes, with the sharding that each array has on `mesh`."""
+
+    def place(x: Any, spec: Any) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=NamedSharding(mesh, spec))
+
+    return jax.tree.map(place, abstract, sharding.state_specs(abstract))
+
+
+class Program:
+    """What a config computes. Make and use it under `mesh`; making it checks the config and compiles nothing."""
+
+    def __init__(self, config: Config, mesh: Mesh) -> None:
+        self._make_model = model_factory(config.model, allow_import=True)
+        check_batch(config)
+        self._optimizer = build_optimizer(config)
+        self.abstract_model: Transformer = nnx.eval_shape(lambda: self._make_model(rngs=nnx.Rngs(0)))
+        self._graph = nnx.graphdef(self.abstract_model)
+        self.abstract_state: State = placed(jax.eval_shape(self._initialize, 0), mesh)
+
+        train = config.train
+        shape = (train.microbatches, train.batch_size // train.microbatches, train.seq_len + 1)
+        self.batch_sharding = NamedSharding(mesh, sharding.spec("microbatch", "batch"))
+        self.abstract_batch = jax.ShapeDtypeStruct(shape, jnp.int32, sharding=self.batch_sharding)
+
+        layout, whole = jax.tree.map(lambda x: x.sharding, self.abstract_state), NamedSharding(mesh, sharding.spec())
+        self.initialize = jax.jit(self._initialize, out_shardings=layout)
+        self.step = jax.jit(self._step, donate_argnums=0, out_shardings=(layout, whole))
+        self.evaluate = jax.jit(self._evaluate)
+
+    def model(self, state: State) -> Transformer:
+        """A copy, whose random draws leave `state` as it is."""
+        return nnx.merge(self._graph, state.params, state.buffers, copy=True)
+
+    def _initialize(self, seed: Int[Array, ""]) -> State:
+        _, params, buffers = nnx.split(self._make_model(rngs=nnx.Rngs(jax.random.key(seed))), nnx.Param, ...)
+        return State(params, buffers, self._optimizer.init(params))
+
+    def gradients(self, state: State, windows: Int[Array, "microbatches batch window"]) -> tuple[Any, Any, Any, Stats]:
+        """The mean gradient and loss, the buffers after all draws, and the pooled stats."""
+
+        def objective(params: nnx.State, buffers: nnx.State, windows: Array) -> tuple[Array, Any]:
+            model = self.model(state._replace(params=params, buffers=buffers))
+            losses, stats = model.token_losses(windows[:, :-1], windows[:, 1:])
+            return losses.mean() + stats.aux_loss, (nnx.state(model, nnx.Not(nnx.Param)), losses.mean(), stats)
+
+        def accumulate(carry: Any, windows: Array) -> tuple[Any, Any]:
+            grads, (buffers, *report) = jax.grad(objective, has_aux=True)(state.params, carry[1], windows)
+            return (optax.tree.add(carry[0], grads), buffers), report
+
+        if len(windows) == 1:
+            grads, (buffers, loss, stats) = jax.grad(objective, has_aux=True)(state.params, state.buffers, windows[0])
+            return grads, loss, buffers, stats
+        start = optax.tree.zeros_like(state.params), state.buffers
+        (total, buffers), (losses, stats) = jax.lax.scan(accumulate, start, windows)
+        return optax.tree.scale(1 / len(windows), total), losses.mean(), buffers, pool(stats)
+
+    def _step(self, state: State, windows: Int[Array, "microbatches batch window"]) -> tuple[State, Metrics]:
+        grads, loss, buffers, stats = self.gradients(state, windows)
+        with jax.named_scope("optimizer"):
+            updates, optimizer = self._optimizer.update(grads, state.optimizer, state.params)
+            model = self.model(State(optax.apply_updates(state.params, updates), buffers, optimizer))
+            model.update_balance(stats)
+        _, params, buffers = nnx.split(model, nnx.Param, ...)
+        return State(params, buffers, optimizer), Metrics(loss, optax.tree.norm(grads), stats)
+
+    def _evaluate(
+        self, state: State, windows: Int[Array, "batch window"], real: Bool[Array, " batch"]
+    ) -> tuple[Float[Array, ""], Stats]:
+        """The summed loss of the real rows."""
+        model, inputs = self.model(state), windows[:, :-1]
+        model.eval()
+        losses, stats = model.token_losses(inputs, windows[:, 1:], jnp.broadcast_to(real[:, None], inputs.shape))
+        return losses.sum(), stats
