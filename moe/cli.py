@@ -128,6 +128,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if unknown := [word for word in later if word.startswith("-")]:
         parser.error(f"unknown option {unknown[0]}. Config keys are written without dashes, as key=value.")
     arguments.words += later
+    machine.quiet_missing_gpu()
     try:
         return _COMMANDS[arguments.command](arguments)
     except (UsageError, RunError) as error:

@@ -1,4 +1,4 @@
-"""The layer as plain loops over tokens, written from the definitions in docs/routing.md. It imports nothing of `moe`."""
+"""The layer as plain loops over tokens, from the definitions in docs/routing.md. It imports nothing of `moe`."""
 
 import collections
 import dataclasses
@@ -99,8 +99,8 @@ class Reference:
                     asked[token] = got[token] = [e for e in range(self.num_experts) if token in picks[e]]
                 continue
             ranking = self.rankings(scores, tokens, bias, token_ids)
-            asked |= {token: ranking[token][: self.top_k] for token in tokens}
-            got |= {token: [None] * self.top_k for token in tokens}
+            for token in tokens:
+                asked[token], got[token] = ranking[token][: self.top_k], [None] * self.top_k
             urgency = {
                 "first_choice": lambda t, k: k,
                 "priority": lambda t, k: -self.gates(scores[t], asked[t])[asked[t][k]],

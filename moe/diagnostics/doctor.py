@@ -101,7 +101,7 @@ def attention_check(implementation: str, dtype: str, head_dim: int = 64) -> Chec
         attend = functools.partial(attention.causal_attention, implementation=implementation)
         return _pairs(("query", "key", "value"), _with_gradients(attend, dtype, grad, query, key, value), want)
 
-    other = "full" if implementation == "blockwise" else "blockwise"
+    other = "strips" if implementation == "blockwise" else "blockwise"
     return Check(f"attention {implementation}", dtype, compute, f"model.attention={other}")
 
 
@@ -137,7 +137,7 @@ def exchange_check(transport: str, dtype: str, devices: Sequence[jax.Device]) ->
 def all_checks() -> list[Check]:
     """Everything that can run on the devices present."""
     devices, backend = jax.devices(), jax.default_backend()
-    dots, attentions = ["xla" if backend == "tpu" else "tiled"], ["full", "blockwise"]
+    dots, attentions = ["xla" if backend == "tpu" else "tiled"], ["strips", "blockwise"]
     dots += ["triton"] * (backend == "gpu")
     checks = []
     for dtype in ("float32", "bfloat16", "float16"):

@@ -25,6 +25,19 @@ ACTIVATIONS: dict[str, Callable[..., Array]] = {
 _kernel_init = nnx.initializers.lecun_normal(batch_axis=0)
 
 
+class Linear(nnx.Module):
+    """A linear map that computes in the type of its input."""
+
+    def __init__(self, d_in: int, d_out: int, *, use_bias: bool = False, rngs: nnx.Rngs) -> None:
+        self.kernel = nnx.Param(nnx.initializers.lecun_normal()(rngs.params(), (d_in, d_out)))
+        self.bias = nnx.Param(jnp.zeros(d_out)) if use_bias else None
+
+    def __call__(self, x: Float[Array, "... d_in"]) -> Float[Array, "... d_out"]:
+        # As a matrix, or XLA on CPU copies the input to transpose it for the kernel's gradient.
+        out = x.reshape(-1, x.shape[-1]) @ self.kernel[...].astype(x.dtype)
+        return (out if self.bias is None else out + self.bias[...].astype(x.dtype)).reshape(*x.shape[:-1], -1)
+
+
 class RaggedLinear(nnx.Module):
     """A linear map per expert."""
 
@@ -123,11 +136,3 @@ class MLP(_FeedForward):
 
     def __call__(self, x: Float[Array, "... d"]) -> Float[Array, "... d"]:
         return self._apply(x)
-
-
-def _to_input_type(arrays: tuple[Array | None, ...], *, dtype: object = None) -> tuple[Array | None, ...]:
-    return tuple(None if x is None else jnp.asarray(x, jnp.result_type(arrays[0])) for x in arrays)
-
-
-# A dense layer that computes in the type of its input, as `RaggedLinear` does.
-Linear = functools.partial(nnx.Linear, use_bias=False, promote_dtype=_to_input_type)

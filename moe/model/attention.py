@@ -4,6 +4,7 @@ import functools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jaxtyping import Array, Bool, Float
 
@@ -16,9 +17,10 @@ from moe.ops.attention import IMPLEMENTATIONS, causal_attention
 def rotate(x: Float[Array, "batch seq heads dim"], theta: float) -> Float[Array, "batch seq heads dim"]:
     """RoPE, pairing feature i with feature i + dim/2 as Llama does."""
     half = x.shape[-1] // 2
-    angles = jnp.arange(x.shape[1], dtype=jnp.float32)[:, None, None] * theta ** (-jnp.arange(half) / half)
-    cos, sin, (first, second) = jnp.cos(angles), jnp.sin(angles), jnp.split(x, 2, axis=-1)
-    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(x.dtype)
+    # As constants, or XLA would work the tables out again for every head of every sequence.
+    angles = np.arange(x.shape[1])[:, None, None] * np.tile(theta ** (-np.arange(half) / half), 2)
+    cos, sin = np.cos(angles).astype(np.float32), (np.sin(angles) * np.repeat([-1, 1], half)).astype(np.float32)
+    return (x * cos + jnp.roll(x, half, axis=-1) * sin).astype(x.dtype)
 
 
 class Attention(nnx.Module):

@@ -57,7 +57,7 @@ class Transformer(nnx.Module):
       d_hidden: The width of the dense SwiGLU networks; by default `4 * d_model`.
       num_kv_heads: By default `num_heads`.
       head_dim: By default `d_model / num_heads`.
-      attention: "cudnn", "blockwise" or "full"; by default chosen by platform, type and length.
+      attention: "cudnn", "blockwise" or "strips"; by default chosen by platform, type and length.
       remat: Recompute each block during the backward pass, to save memory.
       dtype: The type of the activations; by default float32. Parameters, routing and logits are float32.
     """

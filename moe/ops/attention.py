@@ -8,9 +8,10 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from moe.errors import UsageError, check_choice
-from moe.ops.attention_blockwise import BLOCK, blockwise_attention, full_attention
+from moe.ops.attention_blockwise import blockwise_attention
+from moe.ops.attention_strips import LONGEST, strip_attention
 
-IMPLEMENTATIONS = ("cudnn", "blockwise", "full")
+IMPLEMENTATIONS = ("cudnn", "blockwise", "strips")
 
 
 def _cudnn_takes(dtype: jax.typing.DTypeLike, head_dim: int, masked: bool) -> bool:
@@ -19,7 +20,7 @@ def _cudnn_takes(dtype: jax.typing.DTypeLike, head_dim: int, masked: bool) -> bo
 
 def default_implementation(platform: str, dtype: jax.typing.DTypeLike, seq: int, head_dim: int, masked: bool) -> str:
     if platform != "cuda":
-        return "blockwise" if seq > BLOCK else "full"
+        return "blockwise" if seq > LONGEST else "strips"
     # JAX asks a live GPU for its versions while tracing cuDNN, so that cannot be chosen without one.
     live = jax.default_backend() == "gpu" and float(jax.devices()[0].compute_capability) >= 8
     return "cudnn" if live and _cudnn_takes(dtype, head_dim, masked) else "blockwise"
@@ -34,7 +35,7 @@ def causal_attention(
     *,
     implementation: str | None = None,
 ) -> Float[Array, "batch seq heads dim"]:
-    """Each token attends to itself and to the earlier tokens where `mask` is true. Only "full" holds all scores."""
+    """Each token attends to itself and to the earlier tokens where `mask` is true."""
     _, seq, _, head_dim = query.shape
     if implementation is None:
         cuda, other = (
@@ -48,7 +49,7 @@ def causal_attention(
 
     check_choice("attention", implementation, IMPLEMENTATIONS)
     if implementation != "cudnn":
-        return (blockwise_attention if implementation == "blockwise" else full_attention)(query, key, value, mask)
+        return (blockwise_attention if implementation == "blockwise" else strip_attention)(query, key, value, mask)
     if not _cudnn_takes(query.dtype, head_dim, mask is not None):
         raise UsageError(
             "attention='cudnn' needs bfloat16 or float16, no mask, and a head size that is a multiple of 8 up to 128; "

@@ -1,4 +1,4 @@
-"""Causal attention in plain JAX: whole, or block by block with an online softmax (Dao et al.'s FlashAttention)."""
+"""Causal attention in plain JAX: block by block with an online softmax (Dao et al.'s FlashAttention)."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 from moe.ops.tile_loop import wide_dot, wide_type
 
 BLOCK = 256
-_MASKED = -1e30  # Finite, so that a block with nothing to attend to makes no NaN.
+MASKED = -1e30  # Finite, so that a block with nothing to attend to makes no NaN.
 
 # Inside this file, queries are [batch, kv_heads, share, seq, dim]; keys and values have no `share` axis.
 
@@ -25,19 +25,16 @@ def _heads_last(out: Array) -> Array:
     return out.reshape(len(out), -1, *out.shape[-2:]).swapaxes(1, 2)
 
 
+def is_visible(distance: Int[Array, "queries keys"], real: Bool[Array, "... keys"] | None) -> Array:
+    """A token always sees itself, so that padding has something to attend to."""
+    return distance >= 0 if real is None else (distance == 0) | ((distance > 0) & real)
+
+
 def _scores(query: Array, key: Array, real: Bool[Array, "batch keys"] | None, lead: Int[Array, ""] | int) -> Array:
     """`lead` is how far the first query lies after the first key."""
     distance = lead + jnp.arange(query.shape[-2])[:, None] - jnp.arange(key.shape[-2])
-    visible = distance >= 0 if real is None else (distance == 0) | ((distance > 0) & real[:, None, None, None])
-    return jnp.where(visible, wide_dot("bhgqd,bhkd->bhgqk", query, key) * query.shape[-1] ** -0.5, _MASKED)
-
-
-def full_attention(
-    query: Float[Array, "b s h d"], key: Float[Array, "b s kv d"], value: Float[Array, "b s kv d"], mask: Array | None
-) -> Float[Array, "b s h d"]:
-    query, key, value = _heads_first(query, key, value)
-    probs = jax.nn.softmax(_scores(query, key, mask, 0)).astype(value.dtype)
-    return _heads_last(wide_dot("bhgqk,bhkd->bhgqd", probs, value).astype(value.dtype))
+    visible = is_visible(distance, None if real is None else real[:, None, None, None])
+    return jnp.where(visible, wide_dot("bhgqd,bhkd->bhgqk", query, key) * query.shape[-1] ** -0.5, MASKED)
 
 
 def blockwise_attention(
@@ -88,7 +85,7 @@ def _attend_forward(query: Array, key: Array, value: Array, mask: Array | None) 
         return _put(peak, i, new_peak), _put(total, i, new_total), _put(out, i, new_out)
 
     out = jnp.zeros_like(query, wide_type(query))
-    peak, total, out = _for_each_pair(visit, (out[..., :1] + _MASKED, out[..., :1], out), query, key, mask)
+    peak, total, out = _for_each_pair(visit, (out[..., :1] + MASKED, out[..., :1], out), query, key, mask)
     out = (out / total).astype(query.dtype)
     return out, (query, key, value, mask, out, peak + jnp.log(total))
 
@@ -103,8 +100,8 @@ def _attend_backward(saved: Any, grad: Array) -> Any:
         probs, score_grad = probs.astype(query.dtype), score_grad.astype(query.dtype)
         return (
             _put(grads[0], i, grads[0][i] + wide_dot("bhgqk,bhkd->bhgqd", score_grad, key[j])),
-            _put(grads[1], j, grads[1][j] + wide_dot("bhgqk,bhgqd->bhkd", score_grad, query[i])),
-            _put(grads[2], j, grads[2][j] + wide_dot("bhgqk,bhgqd->bhkd", probs, grad[i])),
+            _put(grads[1], j, grads[1][j] + wide_dot("bhgqd,bhgqk->bhdk", query[i], score_grad).mT),
+            _put(grads[2], j, grads[2][j] + wide_dot("bhgqd,bhgqk->bhdk", grad[i], probs).mT),
         )
 
     grads = _for_each_pair(visit, tuple(jnp.zeros_like(x, wide_type(x)) for x in (query, key, value)), query, key, mask)

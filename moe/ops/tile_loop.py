@@ -56,8 +56,9 @@ def for_each_tile(
     ends = jnp.cumsum(group_sizes)
     starts, heights = ends - group_sizes, _heights(rows, group_sizes.size)
     for height in heights:
-        # A tall tile is used wherever short ones would fill it.
-        counts = (ends - starts + heights[-1] - 1) // height
+        # Each tile has a fixed cost, so a tall one is cheaper than three short ones.
+        left_for_later = 0 if height == heights[-1] else 2 * heights[-1]
+        counts = -((left_for_later - (ends - starts)) // height)
         carry = _sweep(visit, carry, starts, ends, counts, height, rows)
         starts = jnp.minimum(starts + counts * height, ends)
     return carry

@@ -41,12 +41,13 @@ def build_mesh(config: MeshConfig, devices: Sequence[jax.Device]) -> Mesh:
 
 def check_batch(config: Config) -> None:
     """Under the mesh."""
-    microbatch, left = divmod(config.train.batch_size, config.train.microbatches)
+    train = config.train
+    microbatch, left = divmod(train.batch_size, train.microbatches)
     if left:
         raise UsageError(
-            f"train.microbatches={config.train.microbatches} does not divide train.batch_size={config.train.batch_size}."
+            f"train.microbatches={train.microbatches} does not divide train.batch_size={train.batch_size}."
         )
-    name = "train.batch_size" + " / train.microbatches" * (config.train.microbatches > 1)
+    name = "train.batch_size" + " / train.microbatches" * (train.microbatches > 1)
     sharding.check_divides(name, microbatch, "batch")
     if (moe := config.model.moe) and moe.group_size != "batch" and microbatch % moe.group_size:
         raise UsageError(f"model.moe.group_size={moe.group_size} does not divide {name}, which is {microbatch}.")

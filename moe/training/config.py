@@ -67,7 +67,7 @@ class ModelConfig(Section):
     head_dim: Count | None = key(None, "null: d_model / num_heads.")
     d_hidden: Count | None = key(None, "The width of dense feed-forward blocks. null: 4 * d_model.")
     rope_theta: Positive = key(10_000.0, "The base of the rotary positions.")
-    attention: Text | None = key(None, "cudnn, blockwise or full. null: by platform, type and length.")
+    attention: Text | None = key(None, "cudnn, blockwise or strips. null: by platform, type and length.")
     remat: bool = key(False, "Recompute each block in the backward pass, to save memory.")
     dtype: Literal["float32", "bfloat16"] = key("float32", "Activations: float32 or bfloat16. Weights stay float32.")
     moe_every: Count = key(1, "Every n-th block has experts.")

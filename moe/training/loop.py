@@ -63,10 +63,10 @@ class _Run:
     def __init__(self, config: Config, mesh: Mesh) -> None:
         """Finds every mistake in the config, without compiling or writing."""
         self.config, self.mesh = config, mesh
-        self.program = Program(config, mesh)
         self.kernels = machine.kernels(config, mesh)
         self.corpus = load_corpus(config.data.path, config.data.val_fraction)
         _check_size(self.corpus, config)
+        self.program = Program(config, mesh)
         self.folder = RunFolder(str(config.run_dir), config.checkpoint.keep)
         self.cost = accounting.cost(self.program.abstract_model, config.train.seq_len)
         self.step_tokens = config.train.batch_size * config.train.seq_len
@@ -119,7 +119,7 @@ class _Run:
     def _steps(self, state: State, start: int) -> tuple[State, Row]:
         config, checkpoints, last = self.config, self.folder.checkpoints, self.config.train.steps
         print("Compiling the training step", flush=True)
-        advance = self.program.step.lower(state, self.program.abstract_batch).compile()
+        advance = self.program.step.lower(self.program.abstract_state, self.program.abstract_batch).compile()
         # Virtual CPU devices deadlock when steps queue up. A GPU gets one step ahead, so that it never idles.
         ahead = 0 if jax.default_backend() == "cpu" else 1
         steps, (first_traced, last_traced) = range(start + 1, last + 1), config.train.profile_steps or (0, 0)

@@ -1,6 +1,8 @@
 """What a run is running on, and the settings of the process that make it faster."""
 
 import ctypes
+import functools
+import logging
 import platform
 import shutil
 import subprocess
@@ -15,17 +17,19 @@ from moe.files import cache_folder
 from moe.ops import attention, dot, tiles
 from moe.training.config import Config
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 def keep_freed_memory() -> None:
     """XLA on CPU allocates its scratch space anew at each step, and glibc would fault every page of it in again.
 
-    This changes the whole process, so only the command line calls it, before JAX starts its threads.
+    This changes the whole process, so only the command line calls it, before JAX starts.
     """
     if platform.libc_ver()[0] == "glibc" and not _has_nvidia_gpu():
-        for option, value in ((_M_ARENA_MAX, 1), (_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, 2**31 - 1)):
-            ctypes.CDLL(None).mallopt(option, value)
+        ctypes.CDLL(None).mallopt(_M_MMAP_MAX, 0)
+        ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+        # Only the main thread's heap can hold on to blocks this large.
+        jax.config.update("jax_cpu_enable_async_dispatch", False)
 
 
 def use_compilation_cache() -> None:
@@ -33,6 +37,7 @@ def use_compilation_cache() -> None:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "jax"))
 
 
+@functools.cache
 def _has_nvidia_gpu() -> bool:
     if (smi := shutil.which("nvidia-smi")) is None:
         return Path("/dev/nvidia0").exists()
@@ -40,6 +45,12 @@ def _has_nvidia_gpu() -> bool:
         return "GPU 0" in subprocess.run([smi, "-L"], capture_output=True, text=True, timeout=10).stdout
     except (OSError, subprocess.TimeoutExpired):
         return False
+
+
+def quiet_missing_gpu() -> None:
+    """With the `plan` extra and no GPU, JAX logs a traceback about CUDA at start-up. Nothing is wrong."""
+    if not _has_nvidia_gpu():
+        logging.getLogger("jax._src.xla_bridge").addFilter(lambda record: "xla_cuda" not in record.getMessage())
 
 
 def idle_gpu_warning() -> str | None:

@@ -47,7 +47,7 @@ class Plan(NamedTuple):
                 f"Memory per device: {total / 2**30:.2f} GiB of {self.card_bytes / 2**30:.0f} "
                 f"({self.state_bytes / 2**30:.2f} weights and optimizer, {self.scratch_bytes / 2**30:.2f} temporaries)",
                 f"Fits: {verdict}",
-                "Compiled, not run: memory is approximate. On a real GPU, cuDNN replaces blockwise attention if it can.",
+                "Compiled, not run: memory is approximate. On a GPU, cuDNN attention is used where it applies.",
             ]
         )
 

@@ -57,6 +57,8 @@ class Program:
         self.initialize = jax.jit(self._initialize, out_shardings=layout)
         self.step = jax.jit(self._step, donate_argnums=0, out_shardings=(layout, whole))
         self.evaluate = jax.jit(self._evaluate)
+        # Some mistakes, in a user's own router say, show only when it is called. The trace is kept for compiling.
+        self.step.trace(self.abstract_state, self.abstract_batch)
 
     def model(self, state: State) -> Transformer:
         """A copy, whose random draws leave `state` as it is."""

@@ -1,0 +1,72 @@
+"""Times forward plus backward beside the peers, on one device, and writes a table and a plot."""
+
+import argparse
+import importlib.metadata
+import os
+import platform
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from experiments.benchmarks.cases import SIZES
+from experiments.benchmarks.report import HEADER, Result, table_row, write_report
+from experiments.benchmarks.suites import HAS_TORCH, SUITES, Match
+from moe.diagnostics.timing import interleaved
+from moe.training.machine import keep_freed_memory
+
+
+def play(suite: str, match: Match, rounds: int) -> Iterator[Result]:
+    calls = {name: contender.call for name, contender in match.contenders.items()}
+    seconds = interleaved(calls, rounds, pause=0.05 * (jax.default_backend() == "cpu"))
+    first = np.array(next(iter(seconds.values())))
+    for name, contender in match.contenders.items():
+        low, median, high = np.percentile(seconds[name], [25, 50, 75])
+        ratio, q1, q3 = np.percentile(seconds[name] / first, [50, 25, 75])
+        gflops, mib = match.flops * contender.work / median / 1e9, contender.peak_bytes / 2**20
+        yield Result(suite, match.case, name, 1e3 * median, 1e3 * (high - low), ratio, q1, q3, gflops, mib)
+
+
+def _hardware() -> str:
+    if jax.default_backend() != "cpu":
+        return jax.devices()[0].device_kind
+    info = Path("/proc/cpuinfo")
+    name = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    return f"{os.cpu_count()} cores of {name[1] if name else platform.machine()}"
+
+
+def main(argv: Sequence[str]) -> None:
+    parser = argparse.ArgumentParser(prog="python -m experiments.benchmarks", description=__doc__)
+    parser.add_argument("--suites", nargs="+", choices=SUITES, default=list(SUITES))
+    parser.add_argument("--sizes", choices=SIZES, help="default: by the device")
+    parser.add_argument("--rounds", type=int, default=11)
+    parser.add_argument("--keep-freed-memory", action="store_true", help="tune glibc as `moe train` does, for all")
+    parser.add_argument("--out", type=Path, default=Path("runs/benchmarks"))
+    arguments = parser.parse_args(argv)
+    if arguments.rounds < 1:
+        parser.error("--rounds must be at least 1")
+    # PyTorch needs room on the card too.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    if arguments.keep_freed_memory:
+        keep_freed_memory()
+
+    sizes = SIZES[arguments.sizes or ("cpu" if jax.default_backend() == "cpu" else "gpu")]
+    packages = ["jax", "flax", *["torch", "transformers"] * HAS_TORCH]
+    versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in packages)
+    setting = f"`{' '.join([parser.prog, *argv])}` on {_hardware()}, in {sizes.main[0].dtype}, with {versions}."
+    setting += " PyTorch is not installed, so it is left out." * (not HAS_TORCH)
+    print(setting, HEADER, sep="\n\n", flush=True)
+    results = []
+    for suite in dict.fromkeys(arguments.suites):
+        for match in SUITES[suite](sizes):
+            results += (played := list(play(suite, match, arguments.rounds)))
+            print(*map(table_row, played), sep="\n", flush=True)
+        write_report(results, setting, arguments.out)
+    print(f"\nWritten to {arguments.out}")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

@@ -1,0 +1,85 @@
+"""Problem sizes and synthetic inputs, shared by all contenders."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float, Int
+
+
+class Contender(NamedTuple):
+    call: Callable[[], object]  # Returns only once the work is done.
+    peak_bytes: int  # Beyond the inputs: temporaries and results.
+    work: float = 1.0  # Its useful FLOPs, as a share of the dropless case's.
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    batch: int
+    seq: int
+    width: int
+    experts: int
+    hidden: int
+    top_k: int
+    dtype: str = "float32"
+    skewed: bool = False
+
+    def __str__(self) -> str:
+        sizes = f"{self.tokens} tokens x {self.width}, {self.experts} experts x {self.hidden}, top-{self.top_k}"
+        return sizes + ", skewed" * self.skewed
+
+    @property
+    def tokens(self) -> int:
+        return self.batch * self.seq
+
+    @property
+    def rows(self) -> int:
+        return self.tokens * self.top_k
+
+    @property
+    def product_flops(self) -> int:
+        """One ragged product and its two gradients."""
+        return 6 * self.rows * self.width * self.hidden
+
+    def op_inputs(self) -> tuple[list[Float[np.ndarray, "..."]], Int[np.ndarray, " experts"]]:
+        """Rows, weights and an incoming gradient, then group sizes. Skewed sizes follow Zipf's law."""
+        shares = 1 / np.arange(1, self.experts + 1) if self.skewed else np.ones(self.experts)
+        sizes = np.random.default_rng(0).multinomial(self.rows, shares / shares.sum()).astype(np.int32)
+        shapes = (self.rows, self.width), (self.experts, self.width, self.hidden), (self.rows, self.hidden)
+        return _normal(*shapes), sizes
+
+    def layer_inputs(self) -> list[Float[np.ndarray, "..."]]:
+        """Tokens, an incoming gradient, and a router. A direction that all tokens share skews the load."""
+        shape = (self.batch, self.seq, self.width)
+        x, grad, router, shared = _normal(shape, shape, (self.width, self.experts), (self.width,))
+        return [x + 0.7 * shared if self.skewed else x, grad, router * self.width**-0.5]
+
+    def windows(self) -> Int[np.ndarray, "batch window"]:
+        return np.random.default_rng(0).integers(0, 256, (self.batch, self.seq + 1), np.int32)
+
+
+def _normal(*shapes: tuple[int, ...]) -> list[np.ndarray]:
+    rng = np.random.default_rng(0)
+    return [rng.standard_normal(shape, np.float32) for shape in shapes]
+
+
+class Sizes(NamedTuple):
+    main: list[Case]  # For every suite.
+    neighbours: list[Case]  # For the layer and the step.
+    expert_counts: list[int]
+
+
+SIZES = {
+    "cpu": Sizes(
+        [Case(8, 512, 256, 8, 512, 2), Case(8, 512, 256, 64, 256, 4)],
+        [Case(16, 128, 96, 8, 128, 2), Case(8, 256, 384, 16, 768, 2), Case(16, 512, 192, 32, 128, 4)],
+        [8, 16, 32, 64, 128, 256],
+    ),
+    "gpu": Sizes(
+        [Case(8, 1024, 2048, 8, 4096, 2, "bfloat16"), Case(8, 1024, 2048, 64, 2048, 4, "bfloat16")],
+        [Case(16, 2048, 1024, 64, 1024, 4, "bfloat16")],
+        [8, 16, 32, 64, 128, 256],
+    ),
+    "smoke": Sizes([Case(2, 16, 32, 4, 16, 2)], [], [4, 8]),
+}

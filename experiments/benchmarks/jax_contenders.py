@@ -1,0 +1,113 @@
+"""This library, and what a JAX user would otherwise write."""
+
+import functools
+import importlib.util
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float
+
+import moe
+from experiments.benchmarks.cases import Case, Contender
+from moe.layers.experts import MLP
+from moe.training import accounting
+from moe.training.build import build_mesh
+from moe.training.config import Config
+from moe.training.step import Program
+
+OURS = "ragged-moe"
+
+
+def _peak_bytes(compiled: Any) -> int:
+    memory = compiled.memory_analysis()
+    return memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+
+
+def _forward_and_backward(f: Callable[..., Array], inputs: tuple[Any, Any], grad: Array, *fixed: Array) -> Contender:
+    def run(inputs: tuple[Any, Any], grad: Array, *fixed: Array) -> Any:
+        out, pull_back = jax.vjp(lambda *inputs: f(*inputs, *fixed), *inputs)
+        return out, pull_back(grad)
+
+    compiled = jax.jit(run).lower(inputs, grad, *fixed).compile()
+    return Contender(lambda: jax.block_until_ready(compiled(inputs, grad, *fixed)), _peak_bytes(compiled))
+
+
+def op(case: Case) -> dict[str, Contender]:
+    arrays, sizes = case.op_inputs()
+    lhs, rhs, grad = (jnp.asarray(x, case.dtype) for x in arrays)
+    ops: dict[str, Any] = {OURS: moe.ops.ragged_dot, "jax.lax.ragged_dot": jax.lax.ragged_dot}
+    if jax.default_backend() == "gpu" and jax.devices()[0].compute_capability.startswith("9."):
+        ops[f"{OURS}, mosaic"] = functools.partial(moe.ops.ragged_dot, implementation="mosaic")
+    if importlib.util.find_spec("tokamax"):
+        ops["Tokamax"] = importlib.import_module("tokamax").ragged_dot
+    contenders = {name: _forward_and_backward(f, (lhs, rhs), grad, jnp.asarray(sizes)) for name, f in ops.items()}
+    return contenders | {"dense product": _forward_and_backward(jnp.matmul, (lhs, rhs[0]), grad)}
+
+
+def _layer(case: Case, capacity_factor: float | None) -> tuple[moe.MoE, Array, Array]:
+    """Weights have the compute type, as PyTorch's do."""
+    x, grad, router = case.layer_inputs()
+    layer = moe.MoE(case.width, case.hidden, case.experts, case.top_k, capacity_factor, rngs=nnx.Rngs(0))
+    layer.router.kernel[...] = jnp.asarray(router)
+    return jax.tree.map(lambda array: jnp.asarray(array, case.dtype), (layer, x, grad))
+
+
+def our_layer(case: Case, capacity_factor: float | None = None) -> Contender:
+    layer, x, grad = _layer(case, capacity_factor)
+    contender = _forward_and_backward(lambda layer, x: layer(x)[0], (layer, x), grad)
+    return contender._replace(work=1 - float(layer(x)[1].drop_rate))
+
+
+def one_hot_moe(layer: moe.MoE, x: Float[Array, "b s d"]) -> Float[Array, "b s d"]:
+    """GShard's formulation: experts padded to capacity, filled and emptied by one-hot products."""
+    (batch, seq, _), experts = x.shape, layer.experts
+    capacity = moe.expert_capacity(seq, layer.num_experts, layer.top_k, 1.25)
+    gates, choices = jax.lax.top_k(jax.nn.softmax(x @ layer.router.kernel[...]), layer.top_k)
+    chosen = jax.nn.one_hot(choices, layer.num_experts, dtype=jnp.int32)
+    slot = (chosen.reshape(batch, -1, layer.num_experts).cumsum(1).reshape(chosen.shape) * chosen).sum(-1) - 1
+    chosen, slot = chosen.astype(x.dtype), jax.nn.one_hot(slot, capacity, dtype=x.dtype)
+    combine = jnp.einsum("bsk,bske,bskc->bsec", gates / gates.sum(-1, keepdims=True), chosen, slot)
+    rows = jnp.einsum("bsec,bsd->ebcd", (combine > 0).astype(x.dtype), x)
+    gate, up = (jnp.einsum("ebcd,edh->ebch", rows, linear.kernel[...]) for linear in (experts.gate, experts.up))
+    out = jnp.einsum("ebch,ehd->ebcd", jax.nn.silu(gate) * up, experts.down.kernel[...])
+    return jnp.einsum("bsec,ebcd->bsd", combine, out)
+
+
+def layer(case: Case) -> dict[str, Contender]:
+    capped, x, grad = _layer(case, 1.25)
+    one_hot = _forward_and_backward(one_hot_moe, (capped, x), grad)
+    mlp = jax.tree.map(lambda w: w.astype(case.dtype), MLP(case.width, case.top_k * case.hidden, rngs=nnx.Rngs(0)))
+    return {
+        OURS: our_layer(case),
+        "one-hot einsum, factor 1.25": one_hot._replace(work=1 - float(capped(x)[1].drop_rate)),
+        "dense MLP": _forward_and_backward(lambda mlp, x: mlp(x), (mlp, x), grad),
+    }
+
+
+def step_config(case: Case) -> Config:
+    experts = {"num_experts": case.experts, "top_k": case.top_k, "d_hidden": case.hidden, "capacity_factor": None}
+    model = {"d_model": case.width, "num_heads": max(4, case.width // 128), "dtype": case.dtype, "moe": experts}
+    train = {"batch_size": case.batch, "seq_len": case.seq}
+    # So slow that the router's load stays what it was.
+    optimizer = {"learning_rate": 1e-6}
+    return Config.model_validate({"model": model, "train": train, "optimizer": optimizer, "mesh": {"data": 1}})
+
+
+def step(case: Case) -> tuple[Contender, int]:
+    """The trainer's own step, and its FLOPs."""
+    config = step_config(case)
+    mesh = build_mesh(config.mesh, jax.devices())
+    with jax.set_mesh(mesh):
+        program = Program(config, mesh)
+        state, batch = program.initialize(0), jax.device_put(case.windows()[None], program.batch_sharding)
+        compiled = program.step.lower(state, batch).compile()
+
+    def call() -> None:
+        nonlocal state
+        state, _ = jax.block_until_ready(compiled(state, batch))
+
+    flops = accounting.cost(program.abstract_model, case.seq).flops(case.tokens, case.rows * config.model.num_layers)
+    return Contender(call, _peak_bytes(compiled)), flops

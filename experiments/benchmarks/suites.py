@@ -1,0 +1,62 @@
+"""What is compared with what. The contenders of one match take turns, and times are relative to its first."""
+
+import dataclasses
+import importlib.util
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from experiments.benchmarks import jax_contenders
+from experiments.benchmarks.cases import Case, Contender, Sizes
+from experiments.benchmarks.jax_contenders import OURS, our_layer
+
+HAS_TORCH = all(importlib.util.find_spec(name) for name in ("torch", "transformers"))
+
+
+class Match(NamedTuple):
+    case: str
+    flops: int
+    contenders: dict[str, Contender]
+
+
+def _torch(suite: str, *arguments: Any) -> dict[str, Contender]:
+    if not HAS_TORCH:
+        return {}
+    return getattr(importlib.import_module("experiments.benchmarks.torch_contenders"), suite)(*arguments)
+
+
+def _both_loads(cases: list[Case]) -> list[Case]:
+    return [dataclasses.replace(case, skewed=skewed) for case in cases for skewed in (False, True)]
+
+
+def op(sizes: Sizes) -> Iterator[Match]:
+    for case in _both_loads(sizes.main):
+        name = f"[{case.rows}, {case.width}] x [{case.experts}, {case.width}, {case.hidden}]" + ", skewed" * case.skewed
+        yield Match(name, case.product_flops, jax_contenders.op(case) | _torch("op", case))
+
+
+def layer(sizes: Sizes) -> Iterator[Match]:
+    for case in _both_loads(sizes.main) + sizes.neighbours:
+        yield Match(str(case), 3 * case.product_flops, jax_contenders.layer(case) | _torch("layer", case))
+
+
+def step(sizes: Sizes) -> Iterator[Match]:
+    for case in sizes.main + sizes.neighbours:
+        ours, flops = jax_contenders.step(case)
+        yield Match(str(case), flops, {OURS: ours} | _torch("step", case, jax_contenders.step_config(case)))
+
+
+def growth(sizes: Sizes) -> Iterator[Match]:
+    case = sizes.main[-1]
+    flops = 3 * case.product_flops
+    counts = {f"{n} experts": our_layer(dataclasses.replace(case, experts=n)) for n in sizes.expert_counts}
+    yield Match("more experts, equal active FLOPs", flops, counts)
+
+    scaled = {n: dataclasses.replace(case, batch=n * case.batch) for n in (1, 3, 10)}
+    yield Match("more tokens", flops, {f"{c.tokens} tokens": our_layer(c)._replace(work=n) for n, c in scaled.items()})
+
+    capped = {factor: our_layer(case, factor) for factor in (2.0, 1.25, 1.0, 0.75, 0.5)}
+    named = {f"factor {factor}, {contender.work:.0%} kept": contender for factor, contender in capped.items()}
+    yield Match("lower capacity", flops, {"dropless": our_layer(case)} | named)
+
+
+SUITES = {suite.__name__: suite for suite in (op, layer, step, growth)}

@@ -1,0 +1,113 @@
+"""PyTorch and `transformers`, in eager mode, on the same kind of device as JAX."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import torch
+import transformers
+from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeSparseMoeBlock
+
+from experiments.benchmarks.cases import Case, Contender
+from moe.training.config import Config
+
+DEVICE = "cuda" if jax.default_backend() == "gpu" else "cpu"
+EXPERT_LOOPS = ("grouped_mm", "eager")
+
+
+def _contender(work: Callable[[], object]) -> Contender:
+    def call() -> None:
+        work()
+        if DEVICE == "cuda":
+            torch.cuda.synchronize()
+
+    call()  # Optimizer state is made at the first call, and is no temporary.
+    if DEVICE == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        call()
+        return Contender(call, torch.cuda.max_memory_allocated() - before)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+        call()
+    events = sorted(
+        (e.start_ns(), e.nbytes()) for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"
+    )
+    return Contender(call, int(torch.tensor([change for _, change in events]).cumsum(0).max()))
+
+
+def _tensor(array: Any, case: Case) -> Any:
+    return torch.tensor(array, dtype=getattr(torch, case.dtype), device=DEVICE, requires_grad=True)
+
+
+def op(case: Case) -> dict[str, Contender]:
+    arrays, sizes = case.op_inputs()
+    lhs, rhs, grad = (_tensor(x, case) for x in arrays)
+    ends = torch.tensor(sizes.cumsum(), dtype=torch.int32, device=DEVICE)
+
+    def work() -> object:
+        return torch.autograd.grad(torch.nn.functional.grouped_mm(lhs, rhs, offs=ends), (lhs, rhs), grad)
+
+    return {"PyTorch grouped_mm": _contender(work)}
+
+
+def _block(case: Case, loop: str) -> Contender:
+    sizes = {"hidden_size": case.width, "moe_intermediate_size": case.hidden, "num_experts": case.experts}
+    config = transformers.Qwen3MoeConfig(**sizes, num_experts_per_tok=case.top_k, norm_topk_prob=True)
+    config._experts_implementation = loop
+    x, grad, router = (_tensor(x, case) for x in case.layer_inputs())
+    block = Qwen3MoeSparseMoeBlock(config).to(DEVICE, x.dtype)
+    for weights in block.parameters():
+        torch.nn.init.normal_(weights, std=case.width**-0.5)
+    block.gate.weight.data.copy_(router.T)
+    return _contender(lambda: torch.autograd.grad(block(x), (x, *block.parameters()), grad))
+
+
+def layer(case: Case) -> dict[str, Contender]:
+    return {f"PyTorch {loop}": _block(case, loop) for loop in EXPERT_LOOPS}
+
+
+def same_model(config: Config, loop: str = "eager") -> Any:
+    """Mixtral is our architecture when every block has experts."""
+    model, experts = config.model, config.model.moe
+    assert experts is not None
+    settings = transformers.MixtralConfig(
+        vocab_size=model.vocab_size,
+        hidden_size=model.d_model,
+        num_hidden_layers=model.num_layers,
+        num_attention_heads=model.num_heads,
+        num_key_value_heads=model.num_kv_heads or model.num_heads,
+        rope_parameters={"rope_type": "default", "rope_theta": model.rope_theta},
+        rms_norm_eps=1e-6,
+        intermediate_size=experts.d_hidden,
+        num_local_experts=experts.num_experts,
+        num_experts_per_tok=experts.top_k,
+        router_aux_loss_coef=experts.balance_weight / experts.top_k,
+        output_router_logits=True,
+        use_cache=False,
+    )
+    built = transformers.AutoModelForCausalLM.from_config(
+        settings, experts_implementation=loop, attn_implementation="sdpa"
+    )
+    # As ours starts, or its routing would be more skewed than ours.
+    torch.nn.init.normal_(built.model.embed_tokens.weight)
+    return built.to(DEVICE)
+
+
+def _step(case: Case, config: Config, loop: str) -> Contender:
+    model, windows = same_model(config, loop), torch.tensor(case.windows(), dtype=torch.long, device=DEVICE)
+    optimizer = torch.optim.AdamW(model.parameters(), config.optimizer.learning_rate, fused=True)
+
+    def work() -> None:
+        with torch.autocast(DEVICE, torch.bfloat16, enabled=case.dtype == "bfloat16"):
+            out = model(windows[:, :-1])
+            loss = torch.nn.functional.cross_entropy(out.logits.flatten(0, 1), windows[:, 1:].flatten())
+        (loss + model.router_aux_loss_coef * out.aux_loss).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return _contender(work)
+
+
+def step(case: Case, config: Config) -> dict[str, Contender]:
+    return {f"PyTorch {loop}": _step(case, config, loop) for loop in EXPERT_LOOPS}

@@ -1,0 +1,111 @@
+import functools
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+import moe
+from moe.training.config_file import load_config
+from tests.helpers import make_mesh
+
+TOKENS = np.random.default_rng(0).integers(0, 50, (4, 12))
+
+
+def make_model(num_layers=2, layer=None, **settings):
+    layer = functools.partial(moe.MoE, d_hidden=8, num_experts=4, top_k=2, **{"capacity_factor": 0.75} | (layer or {}))
+    return moe.Transformer(50, 16, num_layers, 4, **{"moe": layer, "num_kv_heads": 2} | settings, rngs=nnx.Rngs(0))
+
+
+@nnx.jit
+def loss_and_gradient(model):
+    def loss(model):
+        losses, stats = model.token_losses(TOKENS, TOKENS[:, ::-1])
+        return losses.mean() + stats.aux_loss, stats
+
+    return nnx.value_and_grad(loss, has_aux=True)(model)
+
+
+def test_changing_later_tokens_never_changes_earlier_logits():
+    model, changed = make_model(), TOKENS.copy()
+    changed[:, 7:] = TOKENS[:, :1]
+    (before, stats), (after, _) = model(TOKENS), model(changed)
+    assert stats.drop_rate > 0.2
+    np.testing.assert_allclose(before[:, :7], after[:, :7], atol=1e-6)
+    assert not np.allclose(before[:, 7:], after[:, 7:], atol=0.1)
+
+
+def test_token_losses_and_routing_agree_with_the_logits_and_stats():
+    model = make_model()
+    logits, stats = model(TOKENS)
+    want = -np.take_along_axis(jax.nn.log_softmax(logits), TOKENS[..., None], -1)[..., 0]
+    np.testing.assert_allclose(model.token_losses(TOKENS, TOKENS)[0], want, atol=1e-5)
+    assert [np.bincount(r.experts[r.kept], minlength=4).tolist() for r in model.route(TOKENS)] == stats.kept.tolist()
+
+
+def test_remat_changes_no_count_and_no_gradient_even_with_noise():
+    noisy = {"router": functools.partial(moe.TopKRouter, noise=1.0), "drop": "random"}
+    got, want = (loss_and_gradient(make_model(1, noisy, remat=remat)) for remat in (True, False))
+    chex.assert_trees_all_close(got, want, atol=1e-6)
+
+
+def test_an_explicit_mesh():
+    want = jax.device_get(loss_and_gradient(make_model(1)))
+    with jax.set_mesh(make_mesh(True, data=2, expert=2)):
+        got = jax.device_get(loss_and_gradient(make_model(1, remat=True)))
+    chex.assert_trees_all_close(got, want, atol=1e-5)
+
+
+def test_padding_on_the_left_changes_nothing():
+    model, padded = make_model(1, {"capacity_factor": None}), np.pad(TOKENS, ((0, 0), (3, 0)), constant_values=-1)
+    logits, stats = model(padded, padded >= 0)
+    np.testing.assert_allclose(logits[:, 3:], model(TOKENS)[0], atol=1e-5)
+    assert stats.requested.sum() == 2 * TOKENS.size
+
+
+def test_dense_blocks_and_models():
+    mixed, dense = make_model(3, moe_every=2), make_model(3, moe=None)
+    assert [isinstance(block.feed_forward, moe.MoE) for block in mixed.blocks] == [False, True, False]
+    assert mixed(TOKENS)[1].requested.shape == (1, 4)
+    stats = dense(TOKENS)[1]
+    assert (stats.aux_loss, stats.drop_rate, stats.requested.size) == (0, 0, 0)
+    chex.assert_trees_all_equal(nnx.state(mixed.blocks[2]), nnx.state(dense.blocks[2]))
+
+
+def test_mistakes_are_named():
+    with pytest.raises(moe.UsageError, match="id 50, outside the vocabulary of 50"):
+        make_model(1)([[1, 50]])
+    with pytest.raises(moe.UsageError, match=r"shape \[batch, seq\], got int32\[2\]"):
+        make_model(1)([1, 2])
+    with pytest.raises(moe.UsageError, match="num_kv_heads=3 does not divide num_heads=4"):
+        make_model(num_kv_heads=3)
+    with pytest.raises(moe.UsageError, match="moe_every=3 exceeds"):
+        make_model(moe_every=3)
+
+
+def test_logits_equal_those_of_mixtral_in_transformers():
+    torch = pytest.importorskip("torch")
+    pytest.importorskip("transformers")
+    from experiments.benchmarks.torch_contenders import same_model
+
+    sizes = ["model.d_model=16", "model.num_kv_heads=2", "model.moe.num_experts=4", "model.moe.d_hidden=8"]
+    theirs, ours = same_model(load_config(None, sizes)).cpu(), make_model(layer={"capacity_factor": None})
+    weights = {"model.norm.weight": ours.norm.scale[...]}
+    weights["model.embed_tokens.weight"] = jnp.pad(ours.embed.embedding[...], ((0, 206), (0, 0)))
+    weights["lm_head.weight"] = jnp.pad(ours.head.kernel[...].T, ((0, 206), (0, 0)))
+    for index, block in enumerate(ours.blocks):
+        experts = block.feed_forward.experts
+        named = {
+            "input_layernorm.weight": block.attention_norm.scale[...],
+            "post_attention_layernorm.weight": block.feed_forward_norm.scale[...],
+            "mlp.gate.weight": block.feed_forward.router.kernel[...].T,
+            "mlp.experts.gate_up_proj": jnp.concatenate([experts.gate.kernel[...], experts.up.kernel[...]], -1).mT,
+            "mlp.experts.down_proj": experts.down.kernel[...].mT,
+        }
+        for name in ("query", "key", "value", "out"):
+            named[f"self_attn.{name[0]}_proj.weight"] = getattr(block.attention, name).kernel[...].T
+        weights |= {f"model.layers.{index}.{name}": value for name, value in named.items()}
+    theirs.load_state_dict({name: torch.tensor(np.asarray(value)) for name, value in weights.items()})
+    np.testing.assert_allclose(ours(TOKENS)[0], theirs(torch.tensor(TOKENS)).logits.detach()[..., :50], atol=1e-4)

@@ -1,0 +1,108 @@
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import pytest
+
+from moe import cli
+from moe.training import machine
+from tests.helpers import ON_GPU, needs_gpu_compiler
+from tests.training.small import SMALL, column
+
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.fixture(autouse=True)
+def in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(machine, "keep_freed_memory", lambda: None)
+
+
+def run_process(*arguments):
+    """As a user would, without the settings that the tests give JAX."""
+    environment = {key: value for key, value in os.environ.items() if key not in ("XLA_FLAGS", "JAX_PLATFORMS")}
+    return subprocess.run([sys.executable, *arguments], capture_output=True, text=True, env=environment)
+
+
+def test_the_training_script(tmp_path):
+    done = run_process(ROOT / "scripts/train.py", ROOT / "configs/tiny.yaml", *SMALL, "train.sample_tokens=5")
+    assert (done.returncode, "Traceback" in done.stderr) == (0, False), done.stderr
+    assert all(
+        word in done.stdout for word in ("Devices: 1 x", "Mesh: data=1", "ragged_dot=", "bits per byte", "Sample:")
+    )
+    assert re.search(r"6/6, \S+ left, loss \S+ dropped \S+ \S+ tokens/s", done.stderr)
+    assert column(tmp_path / "runs/tiny", "step")[-1] == 6
+
+
+def test_help_lists_the_keys(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        cli.main(["train", "--help"])
+    assert "model.moe.capacity_factor=1.25" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("missing.yaml", "Cannot read missing.yaml"),
+        ("train.stpes=3", "Did you mean train.steps"),
+        ("seed=1 oops", "'oops' is no override"),
+        ("model.moe.top_k=9", "In model.moe: top_k=9 exceeds"),
+        ("model.num_heads=5", "In model: num_heads=5 does not divide"),
+        ("model.moe.router=sinkhron", "Did you mean 'sinkhorn'"),
+        ("model.moe.router_options.nosie=1", "router_options.nosie is no option.*Did you mean 'noise'"),
+        ("model.moe.router=hash model.moe.router_options.noise=1", "no option of router='hash'"),
+        ("model.moe.router_options.noise=loud", "noise must be a finite number"),
+        ("model.moe.drop=no_such_module:rule", "Cannot import drop="),
+        ("model.moe.drop=reroute model.moe.router=tests.my_parts:CosineRouter", "Routing.preference"),
+        ("model.moe.group_size=3", "group_size=3 does not divide train.batch_size"),
+        ("mesh.expert=64", "needs 64 devices"),
+        ("train.microbatches=3", "train.microbatches=3 does not divide"),
+        ("train.profile_steps=[5,2]", "train.profile_steps"),
+        ("data.path=nowhere.txt", "nowhere.txt does not exist"),
+        ("train.seq_len=1e6", "Too little data"),
+        *(
+            pytest.param(*case, marks=pytest.mark.skipif(ON_GPU, reason="needs the 8 virtual devices"))
+            for case in [
+                ("mesh.expert=3", "mesh.expert=3 does not divide the 8 devices. Use one of 1, 2, 4, 8"),
+                ("mesh.expert=8 model.moe.num_experts=12", "num_experts is 12.*Use 8 or 16"),
+                ("train.batch_size=12", "train.batch_size is 12.*Use 8 or 16"),
+                ("model.moe.implementation=triton", "needs an NVIDIA GPU"),
+            ]
+        ),
+    ],
+)
+def test_a_mistake_gets_one_message_before_any_compiling(words, message, capsys, count_compiles, tmp_path):
+    assert cli.main(["train", *words.split()]) == 2
+    assert re.fullmatch(f"Error: .*{message}.*\n", capsys.readouterr().err)
+    assert (count_compiles, list(tmp_path.iterdir())) == ([], [])
+
+
+@pytest.mark.skipif(ON_GPU, reason="needs JAX on CPU")
+def test_a_gpu_that_jax_does_not_use_is_pointed_out(tmp_path, monkeypatch):
+    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 'GPU 0: NVIDIA H100'\n")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr(machine, "_has_nvidia_gpu", machine._has_nvidia_gpu.__wrapped__)
+    assert "JAX is on CPU" in machine.idle_gpu_warning()
+
+
+@needs_gpu_compiler
+def test_plan():
+    sizes = "model.num_layers=1", "model.dtype=bfloat16", "mesh.expert=4"
+    done = run_process("-m", "moe", "plan", "--chip", "a100", "--devices", "8", *sizes)
+    assert done.returncode == 0, done.stderr
+    for line in ("Devices: 8 x NVIDIA A100", "Mesh: data=2, expert=4", "ragged_dot_outer", "4 ragged-all-to-all"):
+        assert line in done.stdout
+    assert "Parameters: 381,984 in all, 160,800 active per token" in done.stdout
+    assert "Fits: yes" in done.stdout
+
+
+@needs_gpu_compiler
+def test_plan_says_when_it_does_not_fit(capsys, monkeypatch):
+    monkeypatch.setattr(jax.config, "update", lambda *_: None)
+    sizes = "model.num_layers=1", "model.d_model=4096", "model.moe.d_hidden=4096", "model.moe.num_experts=256"
+    assert cli.main(["plan", *sizes, "model.dtype=bfloat16"]) == 1
+    assert "Fits: no" in capsys.readouterr().out

@@ -1,0 +1,95 @@
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from moe.errors import UsageError
+from moe.training.build import build_schedule
+from moe.training.config_file import load_config, to_yaml
+
+CONFIGS = Path(__file__).parents[2] / "configs"
+
+
+def test_the_defaults_equal_the_tiny_config():
+    assert load_config(CONFIGS / "tiny.yaml") == load_config()
+    assert load_config(CONFIGS / "one_gpu.yaml").run_dir == "runs/one_gpu"
+
+
+@pytest.mark.parametrize(
+    ("override", "value"),
+    [
+        ("optimizer.learning_rate=3e-4", 0.0003),
+        ("train.steps=1e3", 1000),
+        ("train.steps=10_000", 10_000),
+        ("train.steps=010", 10),
+        ("train.profile_steps=[3,5]", (3, 5)),
+        ("model.remat=True", True),
+        ("model.moe=null", None),
+        *((f"model.moe.capacity_factor={word}", None) for word in ("none", "None", "null", "~")),
+        *((f"run_dir={text}", text) for text in ("[a] b: c #1", "007", "${oc.env:HOME}", "a=b")),
+    ],
+)
+def test_values_as_people_write_them(override, value):
+    found = load_config(None, [override])
+    for name in override.partition("=")[0].split("."):
+        found = getattr(found, name)
+    assert (found, type(found)) == (value, type(value))
+
+
+def test_an_override_leaves_its_neighbours(tmp_path):
+    (tmp_path / "a.yaml").write_bytes("data:\r\ntrain:\r\n  steps: 7\r\n\r\n  seq_len: 9\r\n".encode("utf-16"))
+    config = load_config(tmp_path / "a.yaml", ["train.steps=8", "model.moe.router_options.noise=1e-2"])
+    assert (config.train.steps, config.train.seq_len, config.model.moe.router_options) == (8, 9, {"noise": 0.01})
+
+
+@given(
+    path=st.sampled_from(["None", "1e3", "true", "~", "no", "1_0", "2026-01-01"]) | st.text(min_size=1),
+    rate=st.floats(1e-30, 1e30),
+    factor=st.none() | st.floats(1e-9, 1e3),
+)
+def test_round_trip(tmp_path_factory, path, rate, factor):
+    config = load_config(None, [f"optimizer.learning_rate={rate}", f"model.moe.capacity_factor={factor}"])
+    config, file = config.model_copy(update={"run_dir": path}), tmp_path_factory.mktemp("config") / "a.yaml"
+    file.write_text(to_yaml(config), encoding="utf-8")
+    assert load_config(file) == config
+
+
+BOMB = "a: &a [x,x,x,x,x,x,x,x,x,x]\n" + "".join(
+    f"{b}: &{b} [{','.join([f'*{a}'] * 10)}]\n" for a, b in zip("abcdefgh", "bcdefghi", strict=True)
+)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("train:\n  stpes: 3", "Unknown key train.stpes. Did you mean train.steps"),
+        ("steps: 3", "Did you mean train.steps"),
+        ("train.steps: 3", "must be nested"),
+        ("train: 3", "train must be a section"),
+        ("train:\n  steps: 2.5", "train.steps is 2.5"),
+        ("train:\n  steps: true", "train.steps is True"),
+        ("model:\n  moe:\n    capacity_factor: 1,25", "capacity_factor is '1,25'"),
+        ("model:\n  moe:\n    capacity_factor: 0", "greater than 0.*null: dropless"),
+        ("optimizer:\n  learning_rate: nan", "finite"),
+        ("seed: 1\nseed: 2", "line 2: seed is given twice"),
+        ("train:\n\tsteps: 3", "line 2: tabs"),
+        ("- 1", "must hold keys and values"),
+        ("seed: !!python/object/apply:os.getpid []", "line 1"),
+        ("seed: " + "[" * 5000, "nested more than"),
+        ("seed: &a [*a]", "more than 10,000 values"),
+        (BOMB, "more than 10,000 values"),
+        ("#" * 2**21, "larger than the limit"),
+    ],
+    ids=lambda value: value[:30],
+)
+def test_mistakes_name_the_file_and_the_cause(tmp_path, text, message):
+    (tmp_path / "a.yaml").write_text(text)
+    with pytest.raises(UsageError, match=rf"a\.yaml.*{message}"):
+        load_config(tmp_path / "a.yaml")
+
+
+def test_the_schedule_warms_up_and_decays_to_its_floor():
+    settings = ["optimizer.learning_rate=1", "optimizer.warmup_steps=3", "optimizer.final_fraction=0.2"]
+    schedule = build_schedule(load_config(None, [*settings, "train.steps=6"]))
+    assert [float(schedule(count)) for count in range(6)] == pytest.approx([0.25, 0.5, 0.75, 1, 0.6, 0.2])

@@ -1,0 +1,186 @@
+import gzip
+import json
+import math
+import shutil
+
+import chex
+import jax
+import numpy as np
+import pytest
+from flax import nnx
+
+import moe
+from moe.errors import RunError
+from moe.training import checkpoints
+from moe.training.config_file import load_config
+from moe.training.loop import train
+from moe.training.run_folder import RunFolder
+from tests.helpers import ON_GPU, make_mesh
+from tests.training.small import FIXTURES, column, small_config
+
+pytestmark = pytest.mark.xdist_group("runs")
+
+
+def needs_devices(count):
+    return pytest.mark.skipif(jax.device_count() < count, reason=f"needs {count} devices")
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    run_dir = tmp_path_factory.mktemp("finished") / "my run [1]"
+    train(small_config(run_dir))
+    return run_dir
+
+
+@pytest.fixture
+def interrupted(finished, tmp_path):
+    """As if killed while saving step 6, in the middle of a line of metrics."""
+    run_dir = shutil.copytree(finished, tmp_path / "run")
+    (run_dir / "checkpoints/6").rename(run_dir / "checkpoints/6.orbax-checkpoint-tmp")
+    (run_dir / "checkpoints/9").mkdir()
+    (run_dir / "metrics.jsonl").write_bytes((run_dir / "metrics.jsonl").read_bytes()[:-40])
+    return run_dir
+
+
+def weights(run_dir, **options):
+    state = nnx.state(moe.load(run_dir, **options), nnx.Not(nnx.RngKey))
+    return jax.device_get(nnx.to_pure_dict(state))
+
+
+def test_the_run_folder(finished):
+    assert column(finished, "step") == [1, 2, 3, 4, 5, 6]
+    assert column(finished, "loss")[-1] < column(finished, "loss")[0] - 1
+    assert {np.sum(layers["requested"]) for layers in column(finished, "layers")} == {8 * 16 * 2}
+    assert load_config(finished / "config.yaml") == small_config(finished)
+    assert sorted(path.name for path in (finished / "checkpoints").iterdir()) == ["2", "4", "6"]
+    (events,) = (finished / "tensorboard").iterdir()
+    assert all(tag in events.read_bytes() for tag in (b"train/loss", b"drop_rate/layer_0", b"layer_0/expert_3"))
+
+
+def test_the_held_out_loss_is_that_of_the_loaded_model_on_the_last_twentieth(finished):
+    summary = json.loads((finished / "summary.json").read_text())
+    text = np.frombuffer((FIXTURES / "corpus.txt").read_bytes() + b"\n", np.uint8)[-150:].astype(int)
+    logits, stats = moe.load(finished)(text[:144].reshape(9, 16))
+    loss = -np.mean(np.asarray(jax.nn.log_softmax(logits)).reshape(144, -1)[range(144), text[1:145]])
+    assert (summary["val_loss"], summary["val_bits_per_byte"]) == pytest.approx((loss, loss / math.log(2)), rel=1e-5)
+    assert (summary["val_tokens"], summary["causal"], stats.drop_rate) == (144, True, 0)
+
+
+def test_resuming_is_exact(finished, interrupted):
+    train(small_config(interrupted, "checkpoint.keep=2"))
+    tolerance = 1e-5 if ON_GPU else 0
+    assert column(interrupted, "loss") == pytest.approx(column(finished, "loss"), abs=tolerance, rel=0)
+    chex.assert_trees_all_close(weights(interrupted), weights(finished), atol=tolerance, rtol=0)
+    assert RunFolder(interrupted).checkpoints.steps() == [4, 6]
+
+
+def test_a_finished_run_trains_no_further(finished, tmp_path):
+    run_dir = shutil.copytree(finished, tmp_path / "run")
+    assert train(small_config(run_dir)) == json.loads((finished / "summary.json").read_text())
+
+
+@needs_devices(4)
+def test_resuming_on_another_mesh_and_loading_on_any(finished, interrupted):
+    train(small_config(interrupted, "mesh.data=2", "mesh.expert=2", "model.remat=true"))
+    assert column(interrupted, "loss") == pytest.approx(column(finished, "loss"), rel=1e-5)
+    assert [row["kept"] for row in column(interrupted, "layers")] == [row["kept"] for row in column(finished, "layers")]
+    whole = weights(interrupted)
+    chex.assert_trees_all_close(whole, weights(finished), atol=1e-4)
+    with jax.set_mesh(make_mesh(True, expert=4)):
+        chex.assert_trees_all_equal(weights(interrupted), whole)
+        kernel = moe.load(interrupted).moe_layers[0].experts.up.kernel[...]
+    assert kernel.addressable_shards[0].data.shape == (1, 8, 8)
+
+
+@needs_devices(8)
+def test_hundreds_of_steps_on_eight_devices(tmp_path):
+    overrides = "mesh.data=2", "mesh.expert=4", "train.steps=500", "train.log_every=250", "checkpoint.every=null"
+    assert train(small_config(tmp_path, *overrides, "train.sample_tokens=20"))["loss"] < 2.6
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("model.moe.capacity_factor=2", "model.moe.capacity_factor was 1.0 and is 2.0.*Set run_dir"),
+        ("model.moe=null", "switched on or off"),
+        ("data.path=null", "text at data.path differs"),
+        ("train.steps=3", "at step 6, past train.steps=3"),
+    ],
+)
+def test_one_run_does_not_continue_as_another(finished, override, message):
+    before = (finished / "config.yaml").read_text()
+    with pytest.raises(moe.UsageError, match=message):
+        train(small_config(finished, override))
+    assert (finished / "config.yaml").read_text() == before
+
+
+def test_other_files_and_other_jobs_are_left_alone(finished, tmp_path):
+    (tmp_path / "config.yaml").write_text("mine")
+    with pytest.raises(moe.UsageError, match=r"config\.yaml would be overwritten"):
+        train(small_config(tmp_path))
+    with RunFolder(finished).locked(), pytest.raises(moe.UsageError, match="another job"):
+        train(small_config(finished))
+
+
+def test_a_diverged_step_is_not_saved(tmp_path):
+    with pytest.raises(RunError, match="diverged at step 2"):
+        train(small_config(tmp_path, "optimizer.learning_rate=1e38"))
+    assert (column(tmp_path, "step"), RunFolder(tmp_path).checkpoints.steps()) == ([1], [])
+
+
+def test_a_save_that_fails_in_the_background_fails_the_run(interrupted, monkeypatch):
+    class FullDisk:
+        def result(self):
+            raise OSError("No space left on device")
+
+    monkeypatch.setattr(checkpoints.ocp, "save_checkpointables_async", lambda *_, **__: FullDisk())
+    with pytest.raises(RunError, match=r"Could not save step 6.*No space left"):
+        train(small_config(interrupted, "checkpoint.keep=1"))
+    assert RunFolder(interrupted).checkpoints.steps() == [2, 4]
+
+
+def test_loading_names_what_is_wrong(interrupted, tmp_path):
+    with pytest.raises(moe.UsageError, match="no run folder"):
+        moe.load(tmp_path)
+    with pytest.raises(moe.UsageError, match=r"no checkpoint of step 3. Its steps are \[2, 4\]"):
+        moe.load(interrupted, step=3)
+    shutil.rmtree(interrupted / "checkpoints/4/model")
+    with pytest.raises(moe.UsageError, match=r"Cannot load .*4: it is damaged"):
+        moe.load(interrupted)
+    (interrupted / "run.json").write_text('{"format_version": 2}')
+    with pytest.raises(moe.UsageError, match="format version 2"):
+        moe.load(interrupted)
+
+
+def test_a_leaking_rule_warns_and_is_marked(tmp_path, capsys):
+    summary = train(small_config(tmp_path, "model.moe.drop=priority", "train.steps=1"))
+    assert "Warning: Training is not causal: model.moe.drop=priority" in capsys.readouterr().err
+    assert summary["causal"] is False
+
+
+def test_a_users_parts_by_import_path(tmp_path):
+    parts = [
+        *("model.moe.router=tests.my_parts:CosineRouter", "model.moe.router_options={temperature: 0.5}"),
+        *("model.moe.drop=tests.my_parts.latest_first", "model.moe.experts=tests.my_parts:LinearExperts"),
+    ]
+    assert "check_causality found a leak" in train(small_config(tmp_path, *parts, "train.steps=1"))["leak"]
+    with pytest.raises(moe.UsageError, match="allow_import=True"):
+        moe.load(tmp_path)
+    assert moe.load(tmp_path, allow_import=True).moe_layers[0].router.temperature == 0.5
+
+
+def test_a_dense_model_and_a_profile(tmp_path):
+    summary = train(small_config(tmp_path, "model.moe=null", "train.profile_steps=[2,3]"))
+    assert summary["parameters"] == summary["active_parameters"]
+    (trace,) = tmp_path.glob("tensorboard/plugins/profile/*/perfetto_trace.json.gz")
+    events = json.loads(gzip.decompress(trace.read_bytes()))["traceEvents"]
+    assert sorted({int(e["args"]["step_num"]) for e in events if "step_num" in e.get("args", {})}) == [2, 3]
+
+
+def test_a_run_of_format_version_1_loads_and_resumes(tmp_path):
+    run_dir = shutil.copytree(FIXTURES / "run_v1", tmp_path / "run")
+    want = json.loads((FIXTURES / "run_v1_expected.json").read_text())
+    logits, _ = moe.load(run_dir)([list(b"Fellow-Citizens")])
+    np.testing.assert_allclose(logits[0, -1, 97:105], want["logits"], atol=1e-4)
+    train(load_config(run_dir / "config.yaml", [f"run_dir={run_dir}", f"data.path={FIXTURES / 'corpus.txt'}"]))
+    assert column(run_dir, "loss") == pytest.approx(want["losses"], rel=1e-4)

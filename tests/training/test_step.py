@@ -1,0 +1,57 @@
+import chex
+import jax
+import numpy as np
+import pytest
+
+from moe.training import accounting
+from moe.training.build import build_mesh, build_optimizer
+from moe.training.step import Program
+from tests.training.small import small_config
+
+WINDOWS = np.random.default_rng(0).integers(0, 256, (1, 8, 17), np.int32)
+NO_NOISE = "model.moe.router_options.noise=0"
+
+
+@pytest.fixture
+def make_program():
+    mesh = build_mesh(small_config("unused").mesh, jax.devices())
+    with jax.set_mesh(mesh):
+        yield lambda *overrides: Program(small_config("unused", *overrides), mesh)
+
+
+def test_one_microbatch_four_times_gives_the_gradient_of_that_one(make_program):
+    program = make_program(NO_NOISE)
+    state = program.initialize(0)
+    once, four = (jax.jit(program.gradients)(state, np.repeat(WINDOWS, n, 0)) for n in (1, 4))
+    chex.assert_trees_all_close(four[:2], once[:2], atol=1e-6)
+    assert four[3].requested.tolist() == (4 * once[3].requested).tolist()
+    assert four[3].drop_rate == once[3].drop_rate > 0
+
+
+def test_a_step_donates_its_state_draws_afresh_and_moves_the_bias_once(make_program):
+    program = make_program("train.microbatches=2")
+    before = program.initialize(0)
+    after, metrics = program.step(before, WINDOWS.reshape(2, 4, 17))
+    assert all(leaf.is_deleted() for leaf in jax.tree.leaves(before.params))
+    (layer,), load = program.model(after).moe_layers, np.asarray(metrics.stats.requested[0])
+    assert load.sum() == 8 * 16 * 2
+    np.testing.assert_allclose(layer.router.selection_bias[...], 0.01 * np.sign(load.mean() - load))
+    assert layer.noise.count[...] == 2
+
+
+def test_weight_decay_reaches_only_matrices(make_program):
+    params = jax.tree.map(lambda x: np.ones(x.shape), make_program("model.moe.use_bias=true").abstract_state.params)
+    optimizer = build_optimizer(small_config("unused"))
+    updates, _ = jax.jit(optimizer.update)(jax.tree.map(np.zeros_like, params), optimizer.init(params), params)
+    assert {(path[-1], bool(update[...].any())) for path, update in updates.flat_state()} == {
+        *((name, False) for name in ("scale", "bias", "embedding")),
+        ("kernel", True),
+    }
+
+
+def test_worked_parameter_and_flop_counts(make_program):
+    cost = accounting.cost(make_program().abstract_model, seq_len=16)
+    # Head, attention, router and three norms; then the embedding; then experts of three 8x8 matrices.
+    dense = 8 * 256 + 4 * 64 + 8 * 4 + 3 * 8
+    assert (cost.parameters, cost.active_parameters) == (dense + 2048 + 4 * 192, dense + 2048 + 2 * 192)
+    assert cost.flops(tokens=10, kept_assignments=15) == 10 * (6 * dense + 6 * 16 * 8) + 15 * 6 * 192
