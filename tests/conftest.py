@@ -11,12 +11,15 @@ os.environ.pop("MOE_TILES", None)
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("MPLBACKEND", "agg")
 jax.config.update("jax_num_cpu_devices", 8)
-# The suite's time is nearly all compiling, which this halves. Tests in subprocesses run without it.
-os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
+# The suite's time is nearly all compiling, so CPU code is compiled hastily. Commands in subprocesses are not.
+if jax.__version_info__ < (0, 11):
+    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
 jax.config.update("jax_compilation_cache_dir", f"{os.environ['XDG_CACHE_HOME']}/jax")
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
 if jax.default_backend() == "gpu":
     jax.config.update("jax_default_matmul_precision", "highest")
+else:
+    jax.config.update("jax_disable_most_optimizations", True)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")

@@ -26,7 +26,6 @@ from tests.layers.cases import D_MODEL, make_layer
         ({"router": "expert_choice"}, False),
         ({"drop": my_parts.latest_first}, False),
     ],
-    ids=str,
 )
 def test_layers(settings, causal):
     layer = make_layer(**{"capacity_factor": 0.75} | settings)

@@ -34,7 +34,8 @@ HEADER = (
 
 def table_row(r: Result) -> str:
     ratio = f"{r.ratio:.2f} ({r.ratio_q1:.2f} to {r.ratio_q3:.2f})"
-    return f"| {r.case} | {r.contender} | {r.median_ms:.2f} | {r.spread_ms:.2f} | {ratio} | {r.gflops:,.0f} | {r.peak_mib:.0f} |"
+    times, rest = f"{r.median_ms:.2f} | {r.spread_ms:.2f}", f"{r.gflops:,.0f} | {r.peak_mib:.0f}"
+    return f"| {r.case} | {r.contender} | {times} | {ratio} | {rest} |"
 
 
 def _dots(ax: Axes, results: list[Result]) -> None:
@@ -84,7 +85,7 @@ def write_report(results: list[Result], setting: str, folder: Path) -> None:
 
     heights = np.array([0.2 * len(g) if s == "growth" else 0.45 * len({r.case for r in g}) for s, g in suites.items()])
     figure = Figure(figsize=(12, heights.sum() + len(suites)), layout="constrained")
-    axes = figure.subplots(len(suites), squeeze=False, height_ratios=heights)[:, 0]
+    axes = figure.subplots(len(suites), squeeze=False, height_ratios=heights.tolist())[:, 0]
     for ax, (suite, group) in zip(axes, suites.items(), strict=True):
         (_bars if suite == "growth" else _dots)(ax, group)
         ax.set_title(suite, loc="left", fontweight="bold")

@@ -121,7 +121,7 @@ def exchange_check(transport: str, dtype: str, devices: Sequence[jax.Device]) ->
             index = jnp.searchsorted(group_sizes.cumsum(), jnp.arange(len(x)), side="right", method="compare_all")
             return x * (jax.lax.axis_index(EXPERT_AXIS) * local + index + 1)[:, None].astype(x.dtype)
 
-        def trip(x: jax.Array, sizes: jax.Array) -> jax.Array:
+        def trip(x: jax.Array, sizes: Any) -> jax.Array:
             return exchange.apply_across_devices(experts, x, sizes[0], exchange.Buffers(rows, 64, rows), transport)
 
         mesh, split = jax.sharding.Mesh(devices, (EXPERT_AXIS,)), P(EXPERT_AXIS)

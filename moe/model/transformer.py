@@ -167,7 +167,7 @@ def _run(model: Transformer, batch: _Batch, want: str) -> tuple[Any, Any]:
         tokens = batch.tokens if batch.mask is None else jnp.where(batch.mask, batch.tokens, 0)
         x = sharding.constrain(model.embed(tokens).astype(model.dtype), "batch")
         apply = functools.partial(Block.__call__, with_routing=want == "routing")
-        reports = []
+        reports: list[Any] = []
         for block, key in zip(model.blocks, batch.keys, strict=True):
             x, report = (jax.checkpoint(apply) if model.remat else apply)(block, x, tokens, batch.mask, key)
             reports += [] if report is None else [report]

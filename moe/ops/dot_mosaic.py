@@ -3,6 +3,7 @@
 import contextlib
 import types
 from collections.abc import Iterator
+from typing import Any
 from unittest import mock
 
 import jax
@@ -15,7 +16,13 @@ from moe.errors import UsageError
 from moe.ops.dot_xla import zero_dead_rows
 
 _BLOCK, _DEPTH = 128, 64
-_OPTIONS = {"block_m": _BLOCK, "block_n": _BLOCK, "block_k": _DEPTH, "max_concurrent_steps": 4, "grid_block_n": 4}
+_OPTIONS: dict[str, Any] = {
+    "block_m": _BLOCK,
+    "block_n": _BLOCK,
+    "block_k": _DEPTH,
+    "max_concurrent_steps": 4,
+    "grid_block_n": 4,
+}
 _H100_CORES = 132
 
 
@@ -31,7 +38,7 @@ def _tracing(dtype: jnp.dtype, interpret: bool) -> Iterator[None]:
         if interpret:
             if jax.__version_info__ < (0, 11, 2):
                 raise UsageError(f"implementation='mosaic_interpret' needs JAX 0.11.2 or later, not {jax.__version__}.")
-            stack.enter_context(plgpu.force_gpu_interpret_mode())
+            stack.enter_context(plgpu.force_gpu_interpret_mode())  # type: ignore[attr-defined]
         if not hasattr(jax.devices()[0], "core_count"):
             # The transposed kernel asks the default device for its core count, which a CPU cannot answer.
             stand_in = types.SimpleNamespace(**vars(jax))

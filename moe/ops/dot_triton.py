@@ -49,8 +49,8 @@ def _sum_products(operands: Any, steps: Array, axes: tuple[int, int], tiles: Til
     wide = jnp.promote_types(dtype, jnp.float32)
 
     def step(index: Array, total: Array) -> Array:
-        contraction = (((axes[0],), (axes[1],)), ((), ()))
-        return total + lax.dot_general(*operands(index * tiles.depth), contraction, preferred_element_type=wide)
+        (left, right), contraction = operands(index * tiles.depth), (((axes[0],), (axes[1],)), ((), ()))
+        return total + lax.dot_general(left, right, contraction, preferred_element_type=wide)
 
     # A weakly typed bound gives invalid Triton IR.
     return lax.fori_loop(jnp.int32(0), steps.astype(jnp.int32), step, jnp.zeros((tiles.rows, tiles.columns), wide))

@@ -2,6 +2,7 @@
 
 import math
 import numbers
+from collections.abc import Callable
 from fractions import Fraction
 from typing import overload
 
@@ -10,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from moe.errors import UsageError, check_counts
+from moe.errors import UsageError, check_choice, check_counts
 from moe.routing.types import Routing, RoutingContext
 
 
@@ -21,21 +22,43 @@ def check_capacity_factor(name: str, factor: object) -> None:
         raise UsageError(f"{name} must be a finite number above 0, or None for dropless; got {factor!r}.")
 
 
+# Slots from tokens, experts, top_k and the factor. Other codebases compute in floating point, and so do we for them.
+_CONVENTIONS: dict[str, Callable[[int, int, int, float], int]] = {
+    "ragged-moe": lambda t, e, k, f: max(1, math.ceil(Fraction(str(f)) * t * k / e)),
+    "megatron": lambda t, e, k, f: math.ceil(t * k / e * f),
+    "maxtext": lambda t, e, k, f: int(max(math.ceil(t * k / e) * f, f)),
+    "megablocks": lambda t, e, k, f: int(f * (t * k / e)),
+    "vmoe": lambda t, e, k, f: 4 * math.ceil(t * k * f / e / 4),
+    "flaxformer": lambda t, e, k, f: round(f * t / e),
+}
+
+
 @overload
-def expert_capacity(tokens: int, num_experts: int, top_k: int, capacity_factor: float) -> int: ...
+def expert_capacity(
+    tokens: int, num_experts: int, top_k: int, capacity_factor: float, *, convention: str = ...
+) -> int: ...
 @overload
-def expert_capacity(tokens: int, num_experts: int, top_k: int, capacity_factor: None) -> None: ...
-def expert_capacity(tokens: int, num_experts: int, top_k: int, capacity_factor: float | None) -> int | None:
+def expert_capacity(
+    tokens: int, num_experts: int, top_k: int, capacity_factor: None, *, convention: str = ...
+) -> None: ...
+def expert_capacity(
+    tokens: int, num_experts: int, top_k: int, capacity_factor: float | None, *, convention: str = "ragged-moe"
+) -> int | None:
     """Slots per expert for a group of `tokens`: `ceil(capacity_factor * tokens * top_k / num_experts)`, at least 1.
 
     The factor is read as the decimal it prints as, so 1.1 is exactly 11/10. Dropless (`None`) gives `None`.
+
+    Args:
+      convention: "megatron", "maxtext", "megablocks", "vmoe" or "flaxformer" gives what that codebase makes of the
+        same factor, before any minimum that it is configured with.
     """
     check_counts(0, tokens=tokens)
     check_counts(num_experts=num_experts, top_k=top_k)
     check_capacity_factor("capacity_factor", capacity_factor)
+    check_choice("convention", convention, _CONVENTIONS)
     if capacity_factor is None:
         return None
-    return max(1, math.ceil(Fraction(str(capacity_factor)) * int(tokens) * int(top_k) / int(num_experts)))
+    return _CONVENTIONS[convention](int(tokens), int(num_experts), int(top_k), capacity_factor)
 
 
 def sort_by_expert(

@@ -111,7 +111,8 @@ def model_factory(config: ModelConfig, *, allow_import: bool) -> functools.parti
         if config.moe is not None:
             layer = layer_factory(config.moe, config.dtype, allow_import=allow_import)
             nnx.eval_shape(lambda: layer(d_model=config.d_model, rngs=nnx.Rngs(0)))
-        section, factory = "model", functools.partial(Transformer, **dict(config) | {"moe": layer})
+        settings: dict[str, Any] = dict(config) | {"moe": layer}
+        section, factory = "model", functools.partial(Transformer, **settings)
         nnx.eval_shape(lambda: factory(rngs=nnx.Rngs(0)))
     except UsageError as error:
         raise UsageError(f"In {section}: {error}") from error

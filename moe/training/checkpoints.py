@@ -1,6 +1,8 @@
 """Orbax checkpoints, one folder per step. Arrays are stored under dotted names, free of any library's tree types."""
 
+import glob
 import shutil
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -42,9 +44,9 @@ def _to_stored(tree: Any) -> dict[str, Any]:
 
 
 def _from_stored(stored: dict[str, jax.Array], like: Any) -> Any:
-    leaves, structure = jax.tree.flatten(like)
-    pairs = zip(_names(like), leaves, strict=True)
-    return structure.unflatten(jax.random.wrap_key_data(stored[n]) if _is_key(x) else stored[n] for n, x in pairs)
+    pairs = zip(_names(like), jax.tree.leaves(like), strict=True)
+    leaves = [jax.random.wrap_key_data(stored[name]) if _is_key(x) else stored[name] for name, x in pairs]
+    return jax.tree.unflatten(jax.tree.structure(like), leaves)
 
 
 class Checkpoints:
@@ -53,6 +55,16 @@ class Checkpoints:
     def __init__(self, folder: Path, keep: int | None = None) -> None:
         self.folder, self._keep = folder.resolve(), keep
         self._pending: tuple[int, Any] | None = None
+        self._links: tempfile.TemporaryDirectory[str] | None = None
+
+    def _path(self, step: int) -> Path:
+        """Orbax globs its paths unescaped, and under a name like `run[1]` writes a checkpoint that it cannot load."""
+        if glob.escape(str(self.folder)) == str(self.folder):
+            return self.folder / str(step)
+        if self._links is None:
+            self._links = tempfile.TemporaryDirectory(prefix="moe-")
+            Path(self._links.name, "checkpoints").symlink_to(self.folder)
+        return Path(self._links.name, "checkpoints", str(step))
 
     def steps(self) -> list[int]:
         """Oldest first. Orbax gives a folder its final name only when it is complete."""
@@ -63,10 +75,8 @@ class Checkpoints:
         self.wait()
         stored, metadata = {name: _to_stored(tree) for name, tree in trees.items()}, {"format_version": FORMAT_VERSION}
         try:
-            self._pending = (
-                step,
-                ocp.save_checkpointables_async(self.folder / str(step), stored, custom_metadata=metadata),
-            )
+            self.folder.mkdir(exist_ok=True)
+            self._pending = step, ocp.save_checkpointables_async(self._path(step), stored, custom_metadata=metadata)
         except Exception as error:
             raise self._failed(step, error) from error
 
@@ -90,14 +100,14 @@ class Checkpoints:
 
     def restore(self, step: int, **abstract: Any) -> dict[str, Any]:
         """Loads the named trees, with the shapes and shardings of the abstract ones."""
-        path = self.folder / str(step)
+        path, shown = self._path(step), self.folder / str(step)
         try:
-            check_format((ocp.checkpointables_metadata(path).custom_metadata or {}).get("format_version"), path)
+            check_format((ocp.checkpointables_metadata(path).custom_metadata or {}).get("format_version"), shown)
             stored = ocp.load_checkpointables(path, {name: _to_stored(tree) for name, tree in abstract.items()})
         except UsageError:
             raise
         except Exception as error:
             # Orbax raises one error for every fault, with the reason as its cause.
             reason = str(error.__cause__ or error).strip().splitlines()[0][:300]
-            raise UsageError(f"Cannot load {path}: it is damaged, or does not fit config.yaml. {reason}") from error
+            raise UsageError(f"Cannot load {shown}: it is damaged, or does not fit config.yaml. {reason}") from error
         return {name: _from_stored(stored[name], like) for name, like in abstract.items()}

@@ -22,7 +22,7 @@ from moe.training.build import build_mesh, build_schedule
 from moe.training.config import Config
 from moe.training.metrics import Logger, Row, held_out_line, routing_row
 from moe.training.run_folder import RunFolder
-from moe.training.step import Metrics, Program, State
+from moe.training.step import Metrics, Program, State, split_params
 
 
 def train(config: Config) -> dict[str, Any]:
@@ -108,8 +108,7 @@ class _Run:
     def _restore(self, step: int) -> State:
         params, buffers, optimizer = self.program.abstract_state
         trees = self.folder.checkpoints.restore(step, model=nnx.merge_state(params, buffers), optimizer=optimizer)
-        params, buffers = nnx.split_state(trees["model"], nnx.Param, ...)
-        return State(params, buffers, trees["optimizer"])
+        return State(*split_params(trees["model"]), trees["optimizer"])
 
     def _batch(self, step: int) -> jax.Array:
         sizes = {"batch_size": self.config.train.batch_size, "seq_len": self.config.train.seq_len}

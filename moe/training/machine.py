@@ -33,7 +33,7 @@ def keep_freed_memory() -> None:
 
 
 def use_compilation_cache() -> None:
-    if not jax.config.jax_compilation_cache_dir:
+    if not jax.config.values["jax_compilation_cache_dir"]:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "jax"))
 
 

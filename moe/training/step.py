@@ -28,6 +28,12 @@ class Metrics(NamedTuple):
     stats: Stats
 
 
+def split_params(model: Any) -> tuple[nnx.State, nnx.State]:
+    """The parameters and the buffers of a model, or of its state."""
+    params, buffers = nnx.state(model, nnx.Param, ...)
+    return params, buffers
+
+
 def placed(abstract: Any, mesh: Mesh) -> Any:
     """A tree of shapes, with the sharding that each array has on `mesh`."""
 
@@ -65,7 +71,7 @@ class Program:
         return nnx.merge(self._graph, state.params, state.buffers, copy=True)
 
     def _initialize(self, seed: Int[Array, ""]) -> State:
-        _, params, buffers = nnx.split(self._make_model(rngs=nnx.Rngs(jax.random.key(seed))), nnx.Param, ...)
+        params, buffers = split_params(self._make_model(rngs=nnx.Rngs(jax.random.key(seed))))
         return State(params, buffers, self._optimizer.init(params))
 
     def gradients(self, state: State, windows: Int[Array, "microbatches batch window"]) -> tuple[Any, Any, Any, Stats]:
@@ -74,7 +80,7 @@ class Program:
         def objective(params: nnx.State, buffers: nnx.State, windows: Array) -> tuple[Array, Any]:
             model = self.model(state._replace(params=params, buffers=buffers))
             losses, stats = model.token_losses(windows[:, :-1], windows[:, 1:])
-            return losses.mean() + stats.aux_loss, (nnx.state(model, nnx.Not(nnx.Param)), losses.mean(), stats)
+            return losses.mean() + stats.aux_loss, (split_params(model)[1], losses.mean(), stats)
 
         def accumulate(carry: Any, windows: Array) -> tuple[Any, Any]:
             grads, (buffers, *report) = jax.grad(objective, has_aux=True)(state.params, carry[1], windows)
@@ -93,8 +99,7 @@ class Program:
             updates, optimizer = self._optimizer.update(grads, state.optimizer, state.params)
             model = self.model(State(optax.apply_updates(state.params, updates), buffers, optimizer))
             model.update_balance(stats)
-        _, params, buffers = nnx.split(model, nnx.Param, ...)
-        return State(params, buffers, optimizer), Metrics(loss, optax.tree.norm(grads), stats)
+        return State(*split_params(model), optimizer), Metrics(loss, optax.tree.norm(grads), stats)
 
     def _evaluate(
         self, state: State, windows: Int[Array, "batch window"], real: Bool[Array, " batch"]

@@ -87,7 +87,7 @@ def test_mistakes_are_named():
 
 def test_logits_equal_those_of_mixtral_in_transformers():
     torch = pytest.importorskip("torch")
-    pytest.importorskip("transformers")
+    transformers = pytest.importorskip("transformers")
     from experiments.benchmarks.torch_contenders import same_model
 
     sizes = ["model.d_model=16", "model.num_kv_heads=2", "model.moe.num_experts=4", "model.moe.d_hidden=8"]
@@ -108,4 +108,10 @@ def test_logits_equal_those_of_mixtral_in_transformers():
             named[f"self_attn.{name[0]}_proj.weight"] = getattr(block.attention, name).kernel[...].T
         weights |= {f"model.layers.{index}.{name}": value for name, value in named.items()}
     theirs.load_state_dict({name: torch.tensor(np.asarray(value)) for name, value in weights.items()})
-    np.testing.assert_allclose(ours(TOKENS)[0], theirs(torch.tensor(TOKENS)).logits.detach()[..., :50], atol=1e-4)
+    want = theirs(torch.tensor(TOKENS))
+    np.testing.assert_allclose(ours(TOKENS)[0], want.logits.detach()[..., :50], atol=1e-4)
+
+    # Their balance loss counts per token where ours counts per assignment.
+    balance = transformers.models.mixtral.modeling_mixtral.load_balancing_loss_func
+    per_layer = [balance((logits.detach(),), 4, 2).item() for logits in want.router_logits]
+    assert 2 * ours(TOKENS)[1].balance_loss == pytest.approx(np.mean(per_layer), rel=1e-5)

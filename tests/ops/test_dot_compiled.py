@@ -10,7 +10,11 @@ from moe.ops import tiles
 from tests.helpers import compiling_for, needs_gpu_compiler
 from tests.ops.test_dot import with_gradients
 
-NO_SPILLS = {"xla_gpu_fail_ptx_compilation_on_register_spilling": True}
+NO_SPILLS = {
+    "xla_gpu_fail_ptx_compilation_on_register_spilling": True,
+    "xla_backend_optimization_level": 3,
+    "xla_llvm_disable_expensive_passes": False,
+}
 
 
 def compile_products(chip, dtype, rows, k, n, implementation=None):
@@ -47,12 +51,15 @@ def tuning_file(tmp_path, monkeypatch):
 
 
 @needs_gpu_compiler
-def test_kernels_pick_up_saved_tiles(tuning_file):
+@pytest.mark.parametrize(
+    ("too_large", "message"),
+    [(tiles.Tiles(128, 128, 256, 8, 8), "(?i)shared memory"), (tiles.Tiles(128, 256, 16, 4, 2), "spill")],
+)
+def test_kernels_pick_up_saved_tiles_and_the_compiler_rejects_bad_ones(tuning_file, too_large, message):
     with compiling_for("h100"):
-        too_deep = tiles.Tiles(128, 128, 256, 8, 8)
-        tiles.save_tuning({tiles.tuning_key("matmul", "bfloat16", 4096, 256): too_deep})
-        assert tiles.choose_tiles("outer", "bfloat16", 4096, 256) != too_deep
-    with pytest.raises(jax.errors.JaxRuntimeError, match=r"(?i)shared memory"):
+        tiles.save_tuning({tiles.tuning_key("matmul", "bfloat16", 4096, 256): too_large})
+        assert tiles.choose_tiles("outer", "bfloat16", 4096, 256) != too_large
+    with pytest.raises(jax.errors.JaxRuntimeError, match=message):
         compile_products("h100", "bfloat16", 1024, 4096, 256)
 
 

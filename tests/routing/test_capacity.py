@@ -28,6 +28,11 @@ def test_expert_capacity(arguments, slots):
     assert moe.expert_capacity(*arguments) == slots
 
 
+def test_other_codebases_conventions():
+    want = {"megatron": 13, "maxtext": 14, "megablocks": 12, "vmoe": 16, "flaxformer": 6}
+    assert {name: moe.expert_capacity(25, 8, 2, 2, convention=name) for name in want} == want
+
+
 @pytest.mark.parametrize("factor", [0, -1.0, float("nan"), float("inf"), "1.25", True])
 def test_bad_factors(factor):
     with pytest.raises(moe.UsageError, match="capacity_factor must be"):

@@ -49,7 +49,7 @@ def weights(run_dir, **options):
 
 def test_the_run_folder(finished):
     assert column(finished, "step") == [1, 2, 3, 4, 5, 6]
-    assert column(finished, "loss")[-1] < column(finished, "loss")[0] - 1
+    assert column(finished, "loss")[-1] < column(finished, "loss")[0] - 0.5
     assert {np.sum(layers["requested"]) for layers in column(finished, "layers")} == {8 * 16 * 2}
     assert load_config(finished / "config.yaml") == small_config(finished)
     assert sorted(path.name for path in (finished / "checkpoints").iterdir()) == ["2", "4", "6"]

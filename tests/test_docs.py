@@ -1,0 +1,67 @@
+import dataclasses
+import inspect
+import json
+import re
+from pathlib import Path
+
+import nbclient
+import nbformat
+import pytest
+
+import moe
+from moe import plots
+from moe.training.config import describe_keys
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def python_blocks(page):
+    return re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+def test_the_readme_example():
+    names = {}
+    exec(*python_blocks(ROOT / "README.md"), names)
+    assert names["y"].shape == names["x"].shape
+    assert 0 < names["stats"].drop_rate < 0.5
+    assert names["routing"].kept.sum() == names["stats"].kept.sum()
+
+
+def test_the_routing_examples(capsys):
+    exec("\n".join(python_blocks(ROOT / "docs/routing.md")), {})
+    assert capsys.readouterr().out.startswith("Causal: no earlier output moved.")
+
+
+def test_the_tutorial(monkeypatch):
+    monkeypatch.delenv("MPLBACKEND")
+    notebook = nbclient.execute(nbformat.read(ROOT / "docs/tutorial.ipynb", as_version=4))
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+    kinds = [kind for output in outputs for kind in output.get("data", {})]
+    assert (kinds.count("image/png"), kinds.count("text/html")) == (2, 1)
+    assert re.search("Causal.*\nNot causal", "".join(output.get("text", "") for output in outputs))
+
+
+def test_the_api_page_has_every_public_name_and_no_other():
+    page = (ROOT / "docs/api.md").read_text()
+    public = {f"{module.__name__}.{name}" for module in (moe, moe.ops, plots) for name in module.__all__}
+    assert set(re.findall(r"(?<![\w.])moe(?:\.\w+)+", page)) == public
+    names = [*inspect.signature(moe.MoE.__init__).parameters, *inspect.signature(moe.Transformer.__init__).parameters]
+    names += [field.name for field in dataclasses.fields(moe.Stats)]
+    assert {name for name in names if not re.search(rf"\b{name}\b", page)} == {"self"}
+
+
+def test_the_config_page_has_every_key():
+    rows = [line for line in (ROOT / "docs/config.md").read_text().splitlines() if line.startswith("| `")]
+    keys = describe_keys().items()
+    assert rows == [f"| `{key}` | `{json.dumps(value)}` | {text} |".replace('"', "") for key, (value, text) in keys]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
