@@ -12,7 +12,7 @@ model:
     capacity_factor: 1.25  # null is dropless
 
 train:
-  steps: 1200
+  steps: 900
   batch_size: 16
   seq_len: 128
 

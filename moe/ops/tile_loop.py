@@ -42,8 +42,11 @@ def wide_dot(subscripts: str, lhs: Array, rhs: Array) -> Array:
 
 
 def _heights(rows: int, groups: int) -> tuple[int, ...]:
-    """Tall tiles multiply faster and copy the weights less often. Short ones waste less at a group's end."""
-    for least_mean, heights in ((768, (512, 128)), (224, (256, 64)), (96, (128, 32)), (40, (64,))):
+    """Tall tiles multiply faster and copy the weights less often. Short ones waste less at a group's end.
+
+    Mean group sizes tend to be powers of two, so a height just above one serves most groups with a single tile.
+    """
+    for least_mean, heights in ((768, (512, 128)), (192, (288, 96)), (96, (144, 48)), (40, (64,))):
         if rows >= max(least_mean * groups, heights[0]):
             return heights
     return (min(rows, 32),)

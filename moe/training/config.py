@@ -75,12 +75,12 @@ class ModelConfig(Section):
 
 
 class TrainConfig(Section):
-    steps: Count = key(1200, "Optimizer steps.")
+    steps: Count = key(900, "Optimizer steps.")
     batch_size: Count = key(16, "Sequences per step, over all devices and microbatches.")
     seq_len: Count = key(128, "Tokens per sequence.")
     microbatches: Count = key(1, "Parts of the batch whose gradients are accumulated.")
     log_every: Count = key(20, "Steps between rows of metrics.")
-    eval_every: Count | None = key(400, "Steps between evaluations. The last step always has one.")
+    eval_every: Count | None = key(300, "Steps between evaluations. The last step always has one.")
     eval_tokens: Count | None = key(262_144, "The most held-out tokens to evaluate on. null: all.")
     sample_tokens: Natural = key(200, "The length of the text sample at the end.")
     profile_steps: tuple[Count, Count] | None = key(None, "[first, last]: steps to write a profiler trace of.")
@@ -100,7 +100,7 @@ class OptimizerConfig(Section):
 
 
 class CheckpointConfig(Section):
-    every: Count | None = key(400, "Steps between checkpoints. The last step always has one.")
+    every: Count | None = key(300, "Steps between checkpoints. The last step always has one.")
     keep: Count | None = key(3, "How many of the newest to keep. null: all.")
 
 
