@@ -14,7 +14,7 @@ class CosineRouter(nnx.Module):
 
     def __call__(self, x, context):
         centres = self.centres[...] / jnp.linalg.norm(self.centres[...], axis=0)
-        probs = jax.nn.softmax(x @ centres / self.temperature)
+        probs = jax.nn.softmax(x / jnp.linalg.norm(x, axis=-1, keepdims=True) @ centres / self.temperature)
         weights, experts = jax.lax.top_k(probs, context.top_k)
         return moe.Routing(experts, weights, jnp.ones(experts.shape, bool), probs=probs)
 

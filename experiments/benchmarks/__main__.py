@@ -1,6 +1,7 @@
 """Times forward plus backward beside the peers, on one device, and writes a table and a plot."""
 
 import argparse
+import functools
 import importlib.metadata
 import os
 import platform
@@ -20,12 +21,17 @@ from moe.training.machine import keep_freed_memory
 
 
 def play(suite: str, match: Match, rounds: int) -> Iterator[Result]:
-    calls = {name: contender.call for name, contender in match.contenders.items()}
-    seconds = interleaved(calls, rounds, pause=0.05 * (jax.default_backend() == "cpu"))
-    first = np.array(next(iter(seconds.values())))
+    """Contenders far behind meet the first in a shorter match, where their memory traffic disturbs no close race."""
+    calls, first = {name: contender.call for name, contender in match.contenders.items()}, next(iter(match.contenders))
+    measure = functools.partial(interleaved, pause=0.05 * (jax.default_backend() == "cpu"))
+    trial = measure(calls, 1)
+    behind = [name for name in calls if trial[name][0] > 2.5 * trial[first][0]]
+    far = measure({name: calls[name] for name in (first, *behind)}, min(rounds, 3)) if behind else {}
+    close = measure({name: call for name, call in calls.items() if name not in behind}, rounds)
     for name, contender in match.contenders.items():
+        seconds = far if name in behind else close
         low, median, high = np.percentile(seconds[name], [25, 50, 75])
-        ratio, q1, q3 = np.percentile(seconds[name] / first, [50, 25, 75])
+        ratio, q1, q3 = np.percentile(np.divide(seconds[name], seconds[first]), [50, 25, 75])
         gflops, mib = match.flops * contender.work / median / 1e9, contender.peak_bytes / 2**20
         yield Result(suite, match.case, name, 1e3 * median, 1e3 * (high - low), ratio, q1, q3, gflops, mib)
 
@@ -42,7 +48,7 @@ def main(argv: Sequence[str]) -> None:
     parser = argparse.ArgumentParser(prog="python -m experiments.benchmarks", description=__doc__)
     parser.add_argument("--suites", nargs="+", choices=SUITES, default=list(SUITES))
     parser.add_argument("--sizes", choices=SIZES, help="default: by the device")
-    parser.add_argument("--rounds", type=int, default=11)
+    parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--keep-freed-memory", action="store_true", help="tune glibc as `moe train` does, for all")
     parser.add_argument("--out", type=Path, default=Path("runs/benchmarks"))
     arguments = parser.parse_args(argv)

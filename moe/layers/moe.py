@@ -159,6 +159,11 @@ class MoE(nnx.Module):
         if hasattr(self.router, "update_balance"):
             self.router.update_balance(stats.requested)
 
+    def set_view(self, deterministic: bool | None = None) -> None:
+        """What `nnx.view(layer, deterministic=True)` calls."""
+        if deterministic is not None:
+            self.deterministic = deterministic
+
     def draw_key(self) -> PRNGKeyArray | None:
         """Advances the layer's stream. Drawing first and passing `key=` keeps a recomputed call identical."""
         return None if self.noise is None else self.noise()
@@ -210,7 +215,7 @@ class MoE(nnx.Module):
             return requested, requested
         before = jax.tree.map(context.group, requested)
         after = self.drop(before, rule_context)
-        if not built_in or self._may_repeat:
+        if self._has_user_routing:
             # Buffer sizes rest on capacity, so it holds whatever a user's code did.
             after = parts.checked_routing("drop rule", after, before.kept.shape, context)
             after = drop_rules.position(after.replace(kept=after.kept & before.kept), context)
@@ -219,8 +224,8 @@ class MoE(nnx.Module):
         return requested, jax.tree.map(context.ungroup, after)
 
     @property
-    def _may_repeat(self) -> bool:
-        """Whether a user's code takes part, and so a token might go to one expert twice."""
+    def _has_user_routing(self) -> bool:
+        """Such code may ignore capacity, or send a token to one expert twice."""
         return type(self.router) not in ROUTERS.values() or self.drop not in drop_rules.DROP_RULES.values()
 
     def _mix(self, x: Array, routing: Routing, context: RoutingContext) -> Array:
@@ -232,7 +237,7 @@ class MoE(nnx.Module):
             capacity=context.capacity,
             num_experts=self.num_experts,
             slots=slots,
-            repeats=slots if self._may_repeat else 1,
+            repeats=slots if self._has_user_routing else 1,
             peers=peers,
         )
         sizes: dict[str, Any] = {"num_experts": self.num_experts, "peers": peers, "buffers": buffers}
@@ -241,9 +246,9 @@ class MoE(nnx.Module):
         return mapped(self.experts, x, routing.experts, routing.weights, routing.kept)
 
 
-def _without_padding(x: Array, mask: Array | None) -> Array:
-    # Whatever padding holds, a NaN included, must reach no gradient.
-    return sharding.constrain(x if mask is None else jnp.where(mask[..., None], x, 0), "batch")
+def _without_padding(x: Array, mask: Array | None, fill: int = 1) -> Array:
+    # Whatever padding holds, a NaN included, must reach no gradient. Ones, since a router may divide by the norm.
+    return sharding.constrain(x if mask is None else jnp.where(mask[..., None], x, fill), "batch")
 
 
 # Jitted here, so that a notebook's second call compiles nothing.
@@ -255,7 +260,7 @@ def _forward(layer: MoE, x: Array, mask: Array | None, token_ids: Array | None, 
         x = x.astype(layer.dtype or x.dtype)
         y = layer._mix(x, final, context)
         if layer.shared is not None:
-            y += _without_padding(layer.shared(x), mask)
+            y += _without_padding(layer.shared(x), mask, fill=0)
         weights = {"balance_weight": layer.balance_weight, "z_weight": layer.z_weight}
         return y, measure(requested, final, context, **weights, per_sequence=layer.balance_scope == "sequence")
 

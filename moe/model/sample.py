@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float
@@ -12,8 +13,8 @@ from moe.model.transformer import Transformer
 
 @jax.jit
 def _logits_at(model: Transformer, tokens: Array, position: Array) -> Float[Array, " vocab"]:
-    mask = jax.numpy.broadcast_to(np.arange(tokens.shape[1]) <= position, tokens.shape)
-    return nnx.clone(model)(tokens, mask)[0][0, position]
+    mask = jnp.broadcast_to(np.arange(tokens.shape[1]) <= position, tokens.shape)
+    return nnx.clone(model)(tokens, mask, right_padded=True)[0][0, position]
 
 
 def sample(

@@ -27,6 +27,7 @@ from moe.routing.types import Routing
 class _Batch(NamedTuple):
     tokens: Int[Array, "batch seq"]
     mask: Bool[Array, "batch seq"] | None
+    attention_mask: Bool[Array, "batch seq"] | None
     targets: Int[Array, "batch seq"] | None
     keys: list[PRNGKeyArray | None]  # One per block, drawn beforehand so that recomputing a block repeats it.
 
@@ -37,14 +38,14 @@ class Block(nnx.Module):
         self.feed_forward_norm, self.feed_forward = norm(), feed_forward
 
     def __call__(
-        self, x: Float[Array, "b s d"], tokens: Array, mask: Array | None, key: Array | None, with_routing: bool
+        self, x: Float[Array, "b s d"], batch: _Batch, key: Array | None, with_routing: bool
     ) -> tuple[Float[Array, "b s d"], Stats | Routing | None]:
-        x = sharding.constrain(x + self.attention(self.attention_norm(x), mask), "batch")
+        x = sharding.constrain(x + self.attention(self.attention_norm(x), batch.attention_mask), "batch")
         normed = self.feed_forward_norm(x)
         if isinstance(self.feed_forward, MLP):
             return x + self.feed_forward(normed), None
-        y, stats = self.feed_forward(normed, mask, token_ids=tokens, key=key)
-        report = self.feed_forward.route(normed, mask, token_ids=tokens, key=key) if with_routing else stats
+        y, stats = self.feed_forward(normed, batch.mask, token_ids=batch.tokens, key=key)
+        report = self.feed_forward.route(normed, batch.mask, token_ids=batch.tokens, key=key) if with_routing else stats
         return x + y.astype(x.dtype), report
 
 
@@ -115,19 +116,29 @@ class Transformer(nnx.Module):
         return [block.feed_forward for block in self.blocks if not isinstance(block.feed_forward, MLP)]
 
     def __call__(
-        self, tokens: Int[ArrayLike, "batch seq"], mask: Bool[ArrayLike, "batch seq"] | None = None
+        self,
+        tokens: Int[ArrayLike, "batch seq"],
+        mask: Bool[ArrayLike, "batch seq"] | None = None,
+        *,
+        right_padded: bool = False,
     ) -> tuple[Float[Array, "batch seq vocab"], Stats]:
-        """Logits for each next token. No token attends to padding, where `mask` is false."""
-        return _run(self, self._batch(tokens, mask), "logits")
+        """Logits for each next token. No token attends to padding, where `mask` is false.
+
+        Args:
+          right_padded: Promises that no real token follows padding. Attention then needs no mask, and can use cuDNN.
+        """
+        return _run(self, self._batch(tokens, mask, None, right_padded), "logits")
 
     def token_losses(
         self,
         tokens: Int[ArrayLike, "batch seq"],
         targets: Int[ArrayLike, "batch seq"],
         mask: Bool[ArrayLike, "batch seq"] | None = None,
+        *,
+        right_padded: bool = False,
     ) -> tuple[Float[Array, "batch seq"], Stats]:
         """The cross-entropy of each target in nats, zero at padding. Never holds the whole batch's logits."""
-        return _run(self, self._batch(tokens, mask, targets), "losses")
+        return _run(self, self._batch(tokens, mask, targets, right_padded), "losses")
 
     def route(
         self, tokens: Int[ArrayLike, "batch seq"], mask: Bool[ArrayLike, "batch seq"] | None = None
@@ -140,7 +151,7 @@ class Transformer(nnx.Module):
         for index, layer in enumerate(self.moe_layers):
             layer.update_balance(jax.tree.map(lambda x, index=index: x[index] if x.ndim else x, stats))
 
-    def _batch(self, tokens: Any, mask: Any, targets: Any = None) -> _Batch:
+    def _batch(self, tokens: Any, mask: Any, targets: Any = None, right_padded: bool = False) -> _Batch:
         tokens, mask, targets = (None if x is None else jnp.asarray(x) for x in (tokens, mask, targets))
         if tokens.ndim != 2 or not tokens.size or not jnp.issubdtype(tokens.dtype, jnp.integer):
             raise UsageError(f"tokens must be integers of shape [batch, seq], got {tokens.dtype}{list(tokens.shape)}.")
@@ -151,7 +162,8 @@ class Transformer(nnx.Module):
             if ids is not None:
                 self._check_ids(name, ids, mask)
         keys = [None if isinstance(b.feed_forward, MLP) else b.feed_forward.draw_key() for b in self.blocks]
-        return _Batch(tokens, None if mask is None else mask.astype(bool), targets, keys)
+        mask = None if mask is None else mask.astype(bool)
+        return _Batch(tokens, mask, None if right_padded else mask, targets, keys)
 
     def _check_ids(self, name: str, ids: Array, mask: Array | None) -> None:
         """Outside jit, where values can be read."""
@@ -169,7 +181,7 @@ def _run(model: Transformer, batch: _Batch, want: str) -> tuple[Any, Any]:
         apply = functools.partial(Block.__call__, with_routing=want == "routing")
         reports: list[Any] = []
         for block, key in zip(model.blocks, batch.keys, strict=True):
-            x, report = (jax.checkpoint(apply) if model.remat else apply)(block, x, tokens, batch.mask, key)
+            x, report = (jax.checkpoint(apply) if model.remat else apply)(block, x, batch, key)
             reports += [] if report is None else [report]
         if want == "routing":
             return reports, None

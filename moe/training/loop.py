@@ -59,6 +59,10 @@ def _due(step: int, every: int | None, last: int) -> bool:
     return step == last or (every is not None and step % every == 0)
 
 
+def _as_checkpoint(state: State) -> dict[str, Any]:
+    return {"model": nnx.merge_state(state.params, state.buffers), "optimizer": state.optimizer}
+
+
 class _Run:
     def __init__(self, config: Config, mesh: Mesh) -> None:
         """Finds every mistake in the config, without compiling or writing."""
@@ -106,8 +110,7 @@ class _Run:
             _warn(warning)
 
     def _restore(self, step: int) -> State:
-        params, buffers, optimizer = self.program.abstract_state
-        trees = self.folder.checkpoints.restore(step, model=nnx.merge_state(params, buffers), optimizer=optimizer)
+        trees = self.folder.checkpoints.restore(step, **_as_checkpoint(self.program.abstract_state))
         return State(*split_params(trees["model"]), trees["optimizer"])
 
     def _batch(self, step: int) -> jax.Array:
@@ -116,37 +119,33 @@ class _Run:
         return jax.device_put(windows.reshape(self.program.abstract_batch.shape), self.program.batch_sharding)
 
     def _steps(self, state: State, start: int) -> tuple[State, Row]:
-        config, checkpoints, last = self.config, self.folder.checkpoints, self.config.train.steps
+        train, checkpoints = self.config.train, self.folder.checkpoints
         print("Compiling the training step", flush=True)
         advance = self.program.step.lower(self.program.abstract_state, self.program.abstract_batch).compile()
         # Virtual CPU devices deadlock when steps queue up. A GPU gets one step ahead, so that it never idles.
         ahead = 0 if jax.default_backend() == "cpu" else 1
-        steps, (first_traced, last_traced) = range(start + 1, last + 1), config.train.profile_steps or (0, 0)
+        steps, (first_traced, last_traced) = range(start + 1, train.steps + 1), train.profile_steps or (0, 0)
         unchecked: list[tuple[int, Metrics]] = []
         held_out: Row = {}
 
-        with contextlib.ExitStack() as cleanup:
+        with contextlib.ExitStack() as cleanup, contextlib.ExitStack() as trace:
             cleanup.callback(checkpoints.wait)
-            logger = cleanup.enter_context(contextlib.closing(Logger(self.folder, start, last)))
-            trace = cleanup.enter_context(contextlib.ExitStack())
+            logger = cleanup.enter_context(contextlib.closing(Logger(self.folder, start, train.steps)))
             logged, since = start, time.perf_counter()
             for step, batch in zip(steps, sampler.prefetch(self._batch, steps), strict=True):
+                evaluates = _due(step, train.eval_every, train.steps)
+                logs = evaluates or _due(step, train.log_every, train.steps)
+                saves = _due(step, self.config.checkpoint.every, train.steps)
                 if max(first_traced, start + 1) == step <= last_traced:
-                    trace.enter_context(
-                        jax.profiler.trace(self.folder.path / "tensorboard", create_perfetto_trace=True)
-                    )
+                    trace.enter_context(jax.profiler.trace(logger.board_folder, create_perfetto_trace=True))
                 with jax.profiler.StepTraceAnnotation("train", step_num=step):
                     state, metrics = advance(state, batch)
-                    evaluates, saves = (
-                        _due(step, config.train.eval_every, last),
-                        _due(step, config.checkpoint.every, last),
-                    )
-                    logs = evaluates or _due(step, config.train.log_every, last)
                     unchecked.append((step, metrics))
                     while len(unchecked) > (0 if logs or saves or step == last_traced else ahead):
                         _check_finite(*unchecked.pop(0))
                 logger.bar.update()
-                paused = time.perf_counter()
+
+                paused = time.perf_counter()  # What follows is no part of the speed.
                 if step == last_traced:
                     trace.close()
                 if logs:
@@ -154,9 +153,7 @@ class _Run:
                     logger.write(self._row(step, metrics, (paused - since) / (step - logged)) | held_out)
                     logged, since = step, paused
                 if saves:
-                    checkpoints.save(
-                        step, model=nnx.merge_state(state.params, state.buffers), optimizer=state.optimizer
-                    )
+                    checkpoints.save(step, **_as_checkpoint(state))
                 since += time.perf_counter() - paused
         return state, held_out
 

@@ -28,8 +28,8 @@ def routing_row(stats: Stats) -> Row:
 
 class Logger:
     def __init__(self, folder: RunFolder, start: int, steps: int) -> None:
-        self._folder = folder
-        self._board = SummaryWriter(str(folder.path.resolve() / "tensorboard"), purge_step=start + 1)
+        self._folder, self.board_folder = folder, folder.path.resolve() / "tensorboard"
+        self._board = SummaryWriter(str(self.board_folder), purge_step=start + 1)
         layout = "{percentage:3.0f}%|{bar}| {n}/{total}, {remaining} left{postfix}"
         # A log file gets a line now and then, not ten a second.
         self.bar = tqdm(initial=start, total=steps, bar_format=layout, mininterval=0.2 if sys.stderr.isatty() else 15)

@@ -105,7 +105,7 @@ class Program:
         self, state: State, windows: Int[Array, "batch window"], real: Bool[Array, " batch"]
     ) -> tuple[Float[Array, ""], Stats]:
         """The summed loss of the real rows."""
-        model, inputs = self.model(state), windows[:, :-1]
+        model, mask = self.model(state), jnp.broadcast_to(real[:, None], windows[:, 1:].shape)
         model.eval()
-        losses, stats = model.token_losses(inputs, windows[:, 1:], jnp.broadcast_to(real[:, None], inputs.shape))
+        losses, stats = model.token_losses(windows[:, :-1], windows[:, 1:], mask, right_padded=True)
         return losses.sum(), stats

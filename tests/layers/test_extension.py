@@ -1,5 +1,6 @@
 import functools
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -20,7 +21,8 @@ def test_a_users_router_rule_and_experts_on_any_mesh():
         "experts": my_parts.LinearExperts,
     }
     (x, mask, ids), layer = make_inputs(), make_layer(**parts)
-    y, _, routing, _ = want = run_layer(layer, x, mask, ids)
+    y, _, routing, grads = want = run_layer(layer, x, mask, ids)
+    chex.assert_tree_all_finite(grads)
     kernels = np.asarray(layer.experts.kernel[...])[routing.experts]
     np.testing.assert_allclose(
         y, np.einsum("bsd,bskde,bsk->bse", x, kernels, routing.weights * routing.kept), atol=1e-5

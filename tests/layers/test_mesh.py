@@ -159,6 +159,7 @@ def test_compiled_for_eight_h100s():
     hlo = compiled[1.0].as_text()
     assert "ragged_dot_outer" in hlo
     assert "ragged-all-to-all" in hlo
+    assert all(f"/{scope}/" in hlo for scope in ("route", "dispatch", "exchange", "experts", "combine"))
     # Only the table of counts is gathered: no weights, activations or routing.
     assert set(re.findall(r"(\w+)\[[\d,]*\]\S* all-gather(?:-start)?\(", hlo)) <= {"s32"}
 

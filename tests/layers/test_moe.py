@@ -59,6 +59,7 @@ def test_evaluation_is_dropless_unless_it_has_a_factor():
     dropless, capped = make_layer(capacity_factor=0.5), make_layer(capacity_factor=None, eval_capacity_factor=0.5)
     in_training = dropless(x)[1].drop_rate
     assert (in_training > 0, capped(x)[1].drop_rate) == (True, 0)
+    assert nnx.view(dropless, deterministic=True)(x)[1].drop_rate == 0
     dropless.eval()
     capped.eval()
     assert (dropless(x)[1].drop_rate, capped(x)[1].drop_rate) == (0, in_training)
@@ -83,6 +84,13 @@ def test_the_cpu_loop_equals_the_separate_steps_over_many_tiles():
         for name in (None, "xla")
     )
     chex.assert_trees_all_close(fused, separate, rtol=1e-4, atol=1e-6)
+
+
+def test_vmap_over_inputs_with_shared_weights():
+    layer, inputs = make_layer(), np.stack([make_inputs()[0], -make_inputs()[0]])
+    gradient = jax.grad(lambda layer, x: (layer(x)[0] ** 2).sum())
+    want = jax.tree.map(lambda *leaves: np.stack(leaves), *(gradient(layer, x) for x in inputs))
+    chex.assert_trees_all_close(jax.vmap(gradient, (None, 0))(layer, inputs), want, rtol=1e-4, atol=1e-4)
 
 
 def test_a_second_call_compiles_nothing(count_compiles):

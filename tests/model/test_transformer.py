@@ -65,6 +65,12 @@ def test_padding_on_the_left_changes_nothing():
     assert stats.requested.sum() == 2 * TOKENS.size
 
 
+def test_padding_on_the_right_gives_attention_no_mask():
+    model, mask = make_model(1), np.arange(12) < np.array([[12], [5], [1], [0]])
+    got, want = (model.token_losses(TOKENS, TOKENS, mask, right_padded=promise) for promise in (True, False))
+    chex.assert_trees_all_close(got, want, atol=1e-5)
+
+
 def test_dense_blocks_and_models():
     mixed, dense = make_model(3, moe_every=2), make_model(3, moe=None)
     assert [isinstance(block.feed_forward, moe.MoE) for block in mixed.blocks] == [False, True, False]

@@ -1,8 +1,11 @@
+from unittest import mock
+
 import chex
 import jax
 import numpy as np
 import pytest
 
+from moe.model import attention
 from moe.training import accounting
 from moe.training.build import build_mesh, build_optimizer
 from moe.training.step import Program
@@ -37,6 +40,15 @@ def test_a_step_donates_its_state_draws_afresh_and_moves_the_bias_once(make_prog
     assert load.sum() == 8 * 16 * 2
     np.testing.assert_allclose(layer.router.selection_bias[...], 0.01 * np.sign(load.mean() - load))
     assert layer.noise.count[...] == 2
+
+
+def test_evaluation_gives_attention_no_mask_since_cudnn_takes_none(make_program, monkeypatch):
+    spy = mock.Mock(wraps=attention.causal_attention)
+    monkeypatch.setattr(attention, "causal_attention", spy)
+    program = make_program()
+    program.evaluate.trace(program.abstract_state, WINDOWS[0, :7, :5], np.arange(7) < 3)
+    query, _, _, mask = spy.call_args.args
+    assert (query.shape[:2], mask) == ((7, 4), None)
 
 
 def test_weight_decay_reaches_only_matrices(make_program):
