@@ -65,7 +65,9 @@ def check_causality(
     check_counts(trials=trials)
     rng, is_layer = np.random.default_rng(seed), isinstance(module, MoE)
     layers = [module] if isinstance(module, MoE) else module.moe_layers
-    batch = math.lcm(4, sharding.shard_count("batch"), *(x.group_size for x in layers if x.group_size != "batch"))
+    batch = math.lcm(
+        4, sharding.shard_count("batch"), *(x.sequences_per_group for x in layers if x.sequences_per_group != "batch")
+    )
     shape = (batch, 32) if inputs is None else np.shape(inputs)[:2]
     if len(shape) < 2 or shape[1] < 2:
         raise UsageError(f"inputs must be [batch, seq, ...] with at least 2 positions, got {list(shape)}.")

@@ -46,6 +46,13 @@ def check_divides(what: str, size: int, logical_axis: str) -> None:
         raise UsageError(f"{what} is {size}, which does not divide over the mesh's {axes}. Use {nearest}.")
 
 
+def check_mesh_is_set(module: nnx.Module) -> None:
+    if jax.sharding.get_abstract_mesh().empty and any(
+        jax.typeof(x).sharding.mesh.explicit_axes for x in jax.tree.leaves(module)[:1]
+    ):
+        raise UsageError("These weights live on a mesh that is not set. Make the call under the same jax.set_mesh.")
+
+
 def constrain(x: jax.Array, *logical_axes: str) -> jax.Array:
     """Pins the layout of `x`. For use under Auto axes, that is, within `with_auto_axes`."""
     if not any(mesh_axes(axis) for axis in logical_axes):

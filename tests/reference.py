@@ -34,8 +34,8 @@ class Reference:
     top_k: int
     capacity_factor: float | None = 1.25
     drop: str = "position"
-    group_size: int | str = 1
-    renormalize: bool = False
+    sequences_per_group: int | str = 1
+    renormalize_kept: bool = False
     balance_scope: str = "batch"
     activation: str = "swiglu"
     use_bias: bool = False
@@ -85,7 +85,7 @@ class Reference:
     def decide(self, params, x, mask, token_ids, key, bias=0):
         """For each real token (b, s): the experts it asked for, and those it got, with None for a drop."""
         scores, (batch, seq) = np.asarray(self.scores(self.logits(params, x, key))), mask.shape
-        size = batch if self.group_size == "batch" else self.group_size
+        size = batch if self.sequences_per_group == "batch" else self.sequences_per_group
         capacity = math.inf
         if self.capacity_factor:
             capacity = math.ceil(Fraction(str(self.capacity_factor)) * size * seq * self.top_k / self.num_experts)
@@ -129,7 +129,7 @@ class Reference:
         scores, rows = self.scores(logits), collections.defaultdict(lambda: jnp.zeros(x.shape[-1]))
         for token, chosen in asked.items():
             gates, kept = self.gates(scores[token], chosen), [e for e in got[token] if e is not None]
-            if self.renormalize and kept:
+            if self.renormalize_kept and kept:
                 gates = gates * sum(gates[e] for e in chosen) / sum(gates[e] for e in kept)
             for e in kept:
                 rows[token] += gates[e] * self.network(params["experts"], x[token], e)

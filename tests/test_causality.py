@@ -16,8 +16,8 @@ from tests.layers.cases import D_MODEL, make_layer
     ("settings", "causal"),
     [
         ({"drop": "position"}, True),
-        ({"drop": "position", "group_size": "batch", "options": {"noise": 1.0}, "dtype": "bfloat16"}, True),
-        ({"drop": "reroute", "group_size": 2}, True),
+        ({"drop": "position", "sequences_per_group": "batch", "options": {"noise": 1.0}, "dtype": "bfloat16"}, True),
+        ({"drop": "reroute", "sequences_per_group": 2}, True),
         ({"router": "hash"}, True),
         ({"drop": "first_choice"}, False),
         ({"drop": "priority", "dtype": "bfloat16"}, False),

@@ -48,6 +48,7 @@ def test_help_lists_the_keys(capsys):
     [
         ("missing.yaml", "Cannot read missing.yaml"),
         ("train.stpes=3", "Did you mean train.steps"),
+        ("model.moe.capacity_factor=", "has no value"),
         ("seed=1 oops", "'oops' is no override"),
         ("model.moe.top_k=9", "In model.moe: top_k=9 exceeds"),
         ("model.num_heads=5", "In model: num_heads=5 does not divide"),
@@ -57,7 +58,7 @@ def test_help_lists_the_keys(capsys):
         ("model.moe.router_options.noise=loud", "noise must be a finite number"),
         ("model.moe.drop=no_such_module:rule", "Cannot import drop="),
         ("model.moe.drop=reroute model.moe.router=tests.my_parts:CosineRouter", "Routing.preference"),
-        ("model.moe.group_size=3", "group_size=3 does not divide train.batch_size"),
+        ("model.moe.sequences_per_group=3", "sequences_per_group=3 does not divide train.batch_size"),
         ("mesh.expert=64", "needs 64 devices"),
         ("train.microbatches=3", "train.microbatches=3 does not divide"),
         ("train.profile_steps=[5,2]", "train.profile_steps"),

@@ -43,11 +43,14 @@ def _files(path: Path) -> list[Path]:
         raise UsageError(f"data.path: {path} does not exist. Give a text file or a folder of them.")
     if not path.is_dir():
         return [path]
+    # Checkpoints hold a .txt file, and a run may well be kept beside its text.
+    checkpoints = {marker.parent.parent for marker in path.rglob("*/_CHECKPOINT_METADATA")}
     files = [
         file
         for file in sorted(path.rglob("*"))
         if file.suffix.lower() in _SUFFIXES
         and file.is_file()
+        and checkpoints.isdisjoint(file.parents)
         and not any(part.startswith(".") for part in file.relative_to(path).parts)
     ]
     if not files:

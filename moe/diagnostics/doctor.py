@@ -10,7 +10,7 @@ import numpy as np
 from jax.sharding import PartitionSpec as P
 
 from moe.layers import exchange
-from moe.ops import attention, dot
+from moe.ops import attention, cards, dot
 from moe.sharding import EXPERT_AXIS
 
 Pairs = dict[str, tuple[jax.Array, np.ndarray]]  # What was computed and what is true, by name.
@@ -138,11 +138,12 @@ def all_checks() -> list[Check]:
     """Everything that can run on the devices present."""
     devices, backend = jax.devices(), jax.default_backend()
     dots, attentions = ["xla" if backend == "tpu" else "tiled"], ["strips", "blockwise"]
-    dots += ["triton"] * (backend == "gpu")
+    capability = cards.live_compute_capability() or 0
+    dots += ["triton"] * (capability >= 8)
     checks = []
     for dtype in ("float32", "bfloat16", "float16"):
-        half_on_gpu = backend == "gpu" and dtype != "float32"
-        mosaic = ["mosaic"] * (half_on_gpu and devices[0].compute_capability.startswith("9."))
+        half_on_gpu = capability >= 8 and dtype != "float32"
+        mosaic = ["mosaic"] * (half_on_gpu and int(capability) == 9)
         checks += [ragged_dot_check(name, dtype) for name in dots + mosaic]
         checks += [attention_check(name, dtype) for name in attentions + ["cudnn"] * half_on_gpu]
         checks += [exchange_check(name, dtype, devices) for name in exchange.TRANSPORTS if len(devices) > 1]

@@ -23,7 +23,15 @@ class Buffers(NamedTuple):
 
 
 def buffer_rows(
-    *, batch: int, seq: int, group_size: int, capacity: int, num_experts: int, slots: int, repeats: int, peers: int
+    *,
+    batch: int,
+    seq: int,
+    sequences_per_group: int,
+    capacity: int,
+    num_experts: int,
+    slots: int,
+    repeats: int,
+    peers: int,
 ) -> Buffers:
     """Bounds that no routing within capacity can exceed, so that the exchange never loses a row.
 
@@ -34,9 +42,9 @@ def buffer_rows(
     """
 
     def bound(sequences: int, experts: int) -> int:
-        aligned = sequences % group_size == 0 or group_size % sequences == 0
+        aligned = sequences % sequences_per_group == 0 or sequences_per_group % sequences == 0
         # A run of sequences that starts in the middle of a group can reach into one more.
-        groups = -(-sequences // group_size) + (not aligned)
+        groups = -(-sequences // sequences_per_group) + (not aligned)
         return min(groups * experts * capacity, sequences * seq * min(slots, experts * repeats))
 
     local = num_experts // peers

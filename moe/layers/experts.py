@@ -109,15 +109,17 @@ class Experts(_FeedForward):
         """Rows come sorted by expert. Those past `sum(group_sizes)` come out zero."""
         return self._apply(jnp.asarray(rows, self.dtype), group_sizes)
 
-    def is_plain(self, dtype: DTypeLike) -> bool:
-        """Whether `kernels` and the activation say all there is about a call on rows of `dtype`."""
-        unchanged = all(type(linear) is RaggedLinear for linear in (*self._inner, self.down))
-        no_cast = jnp.dtype(self.dtype or dtype) == dtype
-        return unchanged and no_cast and self.down.bias is None and self.down.implementation is None
 
-    def kernels(self, dtype: DTypeLike) -> list[Float[Array, "experts _ _"]]:
-        """In the order of the activation's arguments, then the down projection."""
-        return [linear.kernel[...].astype(dtype) for linear in (*self._inner, self.down)]
+def is_plain(module: Any, dtype: DTypeLike) -> bool:
+    """Whether `kernels` and the activation say all there is about calling `module` on rows of `dtype`."""
+    if type(module) is not Experts or any(type(linear) is not RaggedLinear for linear in (*module._inner, module.down)):
+        return False
+    return jnp.dtype(module.dtype or dtype) == dtype and module.down.bias is None and module.down.implementation is None
+
+
+def kernels(module: Experts, dtype: DTypeLike) -> list[Float[Array, "experts _ _"]]:
+    """In the order of the activation's arguments, then the down projection."""
+    return [linear.kernel[...].astype(dtype) for linear in (*module._inner, module.down)]
 
 
 class MLP(_FeedForward):

@@ -7,7 +7,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from moe.layers import dispatch, exchange, fused, parts
-from moe.layers.experts import ACTIVATIONS, Experts
+from moe.layers.experts import ACTIVATIONS, is_plain, kernels
 from moe.ops.varying import match_varying
 
 
@@ -31,7 +31,7 @@ def mix_on_device(
 
     @jax.named_scope("experts")
     def run_experts(rows: Array, group_sizes: Array) -> Array:
-        return parts.checked_rows(module(rows, group_sizes), rows)
+        return parts.checked_rows(parts.call("expert module", module, rows, group_sizes), rows)
 
     def step_by_step() -> Array:
         with jax.named_scope("dispatch"):
@@ -45,9 +45,9 @@ def mix_on_device(
 
     @jax.named_scope("experts")
     def in_one_loop() -> Array:
-        *inner, outer, inputs, gates = match_varying(*module.kernels(x.dtype), tokens, weights)
+        *inner, outer, inputs, gates = match_varying(*kernels(module, x.dtype), tokens, weights)
         return fused.mix(ACTIVATIONS[module.activation], inner, outer, inputs, gates, plan)
 
-    if peers == 1 and not sparse and type(module) is Experts and module.is_plain(x.dtype):
+    if peers == 1 and not sparse and is_plain(module, x.dtype):
         return lax.platform_dependent(cpu=in_one_loop, default=step_by_step).reshape(x.shape)
     return step_by_step().reshape(x.shape)

@@ -34,8 +34,8 @@ class MoE(nnx.Module):
       drop: "position", "first_choice", "priority", "random", "reroute", or a function `(routing, context) -> routing`.
       dtype: The type the experts compute in; by default that of the input. Routing is always in float32.
       eval_capacity_factor: Applies after `eval()`. With expert choice, `None` means the training factor.
-      group_size: How many consecutive sequences compete for the same slots, or "batch" for all.
-      renormalize: After dropping, scale each token's kept gates up to the sum that all its gates had.
+      sequences_per_group: How many consecutive sequences compete for the same slots, or "batch" for all.
+      renormalize_kept: After dropping, scale each token's kept gates up to the sum that all its gates had.
       router: "top_k", "sinkhorn", "expert_choice", "hash", or an object `(x, context) -> routing`. A class, or a
         `functools.partial` of one, is built with `(d_model, num_experts, top_k, rngs=)`.
       experts: A module `(rows, group_sizes) -> rows` in place of `Experts`. A class or partial is built with
@@ -57,8 +57,8 @@ class MoE(nnx.Module):
         dtype: DTypeLike | None = None,
         *,
         eval_capacity_factor: float | None = None,
-        group_size: int | Literal["batch"] = 1,
-        renormalize: bool = False,
+        sequences_per_group: int | Literal["batch"] = 1,
+        renormalize_kept: bool = False,
         router: str | Router | Any = "top_k",
         experts: Any = None,
         shared_experts: int = 0,
@@ -76,20 +76,20 @@ class MoE(nnx.Module):
         check_capacity_factor("capacity_factor", capacity_factor)
         check_capacity_factor("eval_capacity_factor", eval_capacity_factor)
         check_non_negative(balance_weight=balance_weight, z_weight=z_weight)
-        check_flags(renormalize=renormalize)
+        check_flags(renormalize_kept=renormalize_kept)
         check_choice("balance_scope", balance_scope, ("batch", "sequence"))
         check_choice("transport", transport, exchange.TRANSPORTS)
-        if group_size != "batch":
-            check_counts(**{"group_size, unless 'batch',": group_size})
+        if sequences_per_group != "batch":
+            check_counts(**{"sequences_per_group, unless 'batch',": sequences_per_group})
         if top_k > num_experts:
             raise UsageError(f"top_k={top_k} exceeds num_experts={num_experts}.")
         sharding.check_divides("num_experts", num_experts, "experts")
 
         self.d_model, self.d_hidden, self.num_experts, self.top_k = d_model, d_hidden, num_experts, top_k
         self.capacity_factor, self.eval_capacity_factor = capacity_factor, eval_capacity_factor
-        self.group_size, self.renormalize, self.transport = group_size, renormalize, transport
+        self.sequences_per_group, self.renormalize_kept = sequences_per_group, renormalize_kept
         self.balance_weight, self.balance_scope, self.z_weight = balance_weight, balance_scope, z_weight
-        self.dtype = parts.compute_type(dtype)
+        self.dtype, self.transport = parts.compute_type(dtype), transport
         self.deterministic = False  # The flag that `train()` and `eval()` set.
 
         # A stream each, so that changing one part leaves the others' initial weights as they were.
@@ -119,8 +119,10 @@ class MoE(nnx.Module):
         if self._experts_choose:
             if self.capacity_factor is None:
                 raise UsageError("router='expert_choice' fills a capacity, which contradicts capacity_factor=None.")
-            if self.drop is not drop_rules.position or self.renormalize:
-                raise UsageError("router='expert_choice' never overflows, so it takes neither drop= nor renormalize=.")
+            if self.drop is not drop_rules.position or self.renormalize_kept:
+                raise UsageError(
+                    "router='expert_choice' never overflows, so it takes neither drop= nor renormalize_kept=."
+                )
 
     @property
     def _experts_choose(self) -> bool:
@@ -166,7 +168,9 @@ class MoE(nnx.Module):
 
     def draw_key(self) -> PRNGKeyArray | None:
         """Advances the layer's stream. Drawing first and passing `key=` keeps a recomputed call identical."""
-        return None if self.noise is None else self.noise()
+        drops_at_random = self.drop is drop_rules.random and self.eval_capacity_factor is not None
+        is_quiet = self.deterministic and not drops_at_random and not self._has_user_routing
+        return None if self.noise is None or is_quiet else self.noise()
 
     def _inputs(self, x: Any, mask: Any, token_ids: Any, key: Any) -> tuple[Any, ...]:
         x, mask, token_ids = (None if value is None else jnp.asarray(value) for value in (x, mask, token_ids))
@@ -176,15 +180,18 @@ class MoE(nnx.Module):
             raise UsageError(f"x must hold floating-point activations, got {x.dtype}.")
         for name, value in (("mask", mask), ("token_ids", token_ids)):
             parts.check_per_token(name, value, x.shape[:2])
-        if self.group_size != "batch" and len(x) % self.group_size:
-            raise UsageError(f"A batch of {len(x)} does not divide into groups of group_size={self.group_size}.")
+        if self.sequences_per_group != "batch" and len(x) % self.sequences_per_group:
+            raise UsageError(
+                f"A batch of {len(x)} does not divide into groups of sequences_per_group={self.sequences_per_group}."
+            )
+        sharding.check_mesh_is_set(self.experts)
         sharding.check_divides("The batch size", len(x), "batch")
         sharding.check_divides("num_experts", self.num_experts, "experts")
         return x, mask, token_ids, self.draw_key() if key is None else key
 
     def _context(self, x: Array, mask: Array | None, token_ids: Array | None) -> RoutingContext:
-        group_size = len(x) if self.group_size == "batch" else self.group_size
-        tokens = group_size * x.shape[1]
+        sequences_per_group = len(x) if self.sequences_per_group == "batch" else self.sequences_per_group
+        tokens = sequences_per_group * x.shape[1]
         factor = self.eval_capacity_factor if self.deterministic else self.capacity_factor
         if factor is None and self._experts_choose:
             factor = self.capacity_factor
@@ -195,7 +202,7 @@ class MoE(nnx.Module):
             num_experts=self.num_experts,
             top_k=self.top_k,
             capacity=capacity,
-            group_size=group_size,
+            sequences_per_group=sequences_per_group,
             training=not self.deterministic,
             mask=jnp.ones(x.shape[:2], bool) if mask is None else mask.astype(bool),
             _token_ids=token_ids,
@@ -207,20 +214,22 @@ class MoE(nnx.Module):
         keys = (None, None) if key is None else jax.random.split(key)
         router_context, rule_context = (dataclasses.replace(context, _key=key) for key in keys)
         slots = self.num_experts if self._experts_choose else self.top_k
-        requested = parts.checked_routing("router", self.router(x, router_context), (*x.shape[:2], slots), context)
+        requested = parts.call("router", self.router, x, router_context)
+        requested = parts.checked_routing("router", requested, (*x.shape[:2], slots), context)
         requested = requested.replace(kept=requested.kept & context.mask[..., None])
 
         built_in = self.drop in drop_rules.DROP_RULES.values()
-        if self._experts_choose or (built_in and context.capacity == context.group_size * x.shape[1] * self.top_k):
+        dropless = context.capacity == context.sequences_per_group * x.shape[1] * self.top_k
+        if self._experts_choose or (built_in and dropless):
             return requested, requested
         before = jax.tree.map(context.group, requested)
-        after = self.drop(before, rule_context)
+        after = parts.call("drop rule", self.drop, before, rule_context)
         if self._has_user_routing:
             # Buffer sizes rest on capacity, so it holds whatever a user's code did.
             after = parts.checked_routing("drop rule", after, before.kept.shape, context)
             after = drop_rules.position(after.replace(kept=after.kept & before.kept), context)
-        if self.renormalize:
-            after = drop_rules.renormalize(after)
+        if self.renormalize_kept:
+            after = drop_rules.renormalize_kept(after)
         return requested, jax.tree.map(context.ungroup, after)
 
     @property
@@ -233,7 +242,7 @@ class MoE(nnx.Module):
         buffers = exchange.buffer_rows(
             batch=len(x) // sharding.shard_count("batch"),
             seq=x.shape[1],
-            group_size=context.group_size,
+            sequences_per_group=context.sequences_per_group,
             capacity=context.capacity,
             num_experts=self.num_experts,
             slots=slots,

@@ -53,6 +53,18 @@ def checked_routing(source: str, routing: Any, shape: tuple[int, ...], context: 
     return routing.replace(experts=experts, weights=routing.weights.astype(jnp.float32), kept=kept)
 
 
+def call(name: str, part: Any, *arguments: Any) -> Any:
+    """Parts run on a copy of the layer, where a change of state would be lost without a word."""
+    before = jax.tree.leaves(part)
+    result = part(*arguments)
+    if any(old is not new for old, new in zip(before, jax.tree.leaves(part), strict=False)):
+        raise UsageError(
+            f"The {name} changed its own state, as nnx.Dropout and nnx.BatchNorm do, and the layer keeps no such "
+            "change. A router or drop rule can set `uses_key = True` and draw from context.key."
+        )
+    return result
+
+
 def checked_rows(result: Array, rows: Array) -> Array:
     if jnp.shape(result) != rows.shape:
         raise UsageError(f"The expert module turned rows of shape {list(rows.shape)} into {list(jnp.shape(result))}.")

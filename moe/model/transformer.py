@@ -157,6 +157,7 @@ class Transformer(nnx.Module):
             raise UsageError(f"tokens must be integers of shape [batch, seq], got {tokens.dtype}{list(tokens.shape)}.")
         parts.check_per_token("mask", mask, tokens.shape)
         parts.check_per_token("targets", targets, tokens.shape)
+        sharding.check_mesh_is_set(self.head)
         sharding.check_divides("The batch size", len(tokens), "batch")
         for name, ids in (("tokens", tokens), ("targets", targets)):
             if ids is not None:

@@ -58,7 +58,8 @@ def ragged_all_to_all(
     rule for the real collective counts such rows once.
     """
     peers = _Peers(axis_name, tuple(map(tuple, axis_index_groups)) if axis_index_groups else None)
-    indices = [jnp.asarray(x) for x in (input_offsets, send_sizes, output_offsets, recv_sizes)]
+    # XLA wants one index type, and under x64 sums come out wider than what was summed.
+    indices = [jnp.asarray(x, jnp.int32) for x in (input_offsets, send_sizes, output_offsets, recv_sizes)]
     if operand.shape[1:] != output.shape[1:] or operand.dtype != output.dtype:
         raise UsageError(
             "operand and output must agree in dtype and in all axes but the first, "

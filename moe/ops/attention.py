@@ -10,6 +10,7 @@ from jaxtyping import Array, Bool, Float
 from moe.errors import UsageError, check_choice
 from moe.ops.attention_blockwise import blockwise_attention
 from moe.ops.attention_strips import LONGEST, strip_attention
+from moe.ops.cards import live_compute_capability
 
 IMPLEMENTATIONS = ("cudnn", "blockwise", "strips")
 
@@ -22,7 +23,7 @@ def default_implementation(platform: str, dtype: jax.typing.DTypeLike, seq: int,
     if platform != "cuda":
         return "blockwise" if seq > LONGEST else "strips"
     # JAX asks a live GPU for its versions while tracing cuDNN, so that cannot be chosen without one.
-    live = jax.default_backend() == "gpu" and float(jax.devices()[0].compute_capability) >= 8
+    live = (live_compute_capability() or 0) >= 8
     return "cudnn" if live and _cudnn_takes(dtype, head_dim, masked) else "blockwise"
 
 

@@ -13,12 +13,13 @@ CHUNK_LOGITS = 1 << 26  # 256 MiB in float32.
 def cross_entropy(
     head: Float[Array, "d vocab"], hidden: Float[Array, "batch seq d"], targets: Int[Array, "batch seq"]
 ) -> Float[Array, "batch seq"]:
-    """Each token's loss in nats. Logits are made in chunks of tokens, and made again for the gradient."""
+    """Each token's loss in nats, or NaN if its target is no id. Logits are made in chunks, and again for gradients."""
 
     def losses(hidden: Float[Array, "tokens d"], targets: Int[Array, " tokens"]) -> Float[Array, " tokens"]:
         logits = wide_dot("td,dv->tv", hidden, head.astype(hidden.dtype))
         is_target = targets[:, None] == jnp.arange(logits.shape[1])
-        return jax.nn.logsumexp(logits, axis=1) - jnp.where(is_target, logits, 0).sum(1)
+        loss = jax.nn.logsumexp(logits, axis=1) - jnp.where(is_target, logits, 0).sum(1)
+        return jnp.where((targets >= 0) & (targets < logits.shape[1]), loss, jnp.nan)
 
     flat = hidden.reshape(targets.size, -1), targets.ravel()
     chunks = -(-targets.size * head.shape[1] // CHUNK_LOGITS)

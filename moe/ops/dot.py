@@ -15,15 +15,19 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int
 
+from moe import sharding
 from moe.errors import UsageError, check_choice
+from moe.ops.cards import live_compute_capability
 from moe.ops.varying import match_varying
 
 IMPLEMENTATIONS = ("tiled", "triton", "mosaic", "xla", "triton_interpret", "mosaic_interpret")
-_DEFAULTS = {"cuda": "triton", "tpu": "xla"}
 
 
 def default_implementation(platform: str) -> str:
-    return _DEFAULTS.get(platform, "tiled")
+    # XLA has no Triton for cards before Ampere.
+    if platform == "cuda" and (live_compute_capability() or 8) >= 8:
+        return "triton"
+    return "xla" if platform == "tpu" else "tiled"
 
 
 def ragged_dot(
@@ -38,9 +42,9 @@ def ragged_dot(
     Groups are cut off at the end of `lhs`, and a negative size counts as zero.
 
     Args:
-      implementation: `None` picks by the platform being compiled for: "triton" on CUDA, "xla" on TPU, otherwise
-        "tiled". "mosaic" is for Hopper GPUs. "triton_interpret" and "mosaic_interpret" run those kernels slowly on
-        any device. A named implementation runs or raises.
+      implementation: `None` picks by the platform being compiled for: "triton" on CUDA from Ampere on, "xla" on TPU,
+        otherwise "tiled". "mosaic" is for Hopper GPUs. "triton_interpret" and "mosaic_interpret" run those kernels
+        slowly on any device. A named implementation runs or raises.
     """
     if implementation is not None:
         check_choice("implementation", implementation, IMPLEMENTATIONS)
@@ -66,6 +70,11 @@ def _sizes_within(group_sizes: Int[Array, " g"], rows: int) -> Int[Array, " g"]:
 # Outside jit, a loop or kernel would compile again at every call.
 @functools.partial(jax.jit, static_argnums=3)
 def _ragged_dot(lhs: Array, rhs: Array, group_sizes: Array, implementation: str | None) -> Array:
+    like_lhs = jax.P(*jax.typeof(lhs).sharding.spec[:1])
+    return sharding.with_auto_axes(functools.partial(_product, implementation), like_lhs)(lhs, rhs, group_sizes)
+
+
+def _product(implementation: str | None, lhs: Array, rhs: Array, group_sizes: Array) -> Array:
     dtype = jnp.result_type(lhs, rhs)
     if not lhs.size or not rhs.size:
         return jnp.zeros((lhs.shape[0], rhs.shape[2]), dtype)
@@ -90,9 +99,9 @@ def _run(product: str, implementation: str | None, *operands: Array, **options: 
             options["interpret"] = True
         return getattr(_back_end(implementation), product)(*operands, **options)
 
-    branches = {platform: functools.partial(_run, product, name, **options) for platform, name in _DEFAULTS.items()}
+    branches = {p: functools.partial(_run, product, default_implementation(p), **options) for p in ("cuda", "tpu")}
     try:
-        _back_end(_DEFAULTS["cuda"])
+        _back_end(default_implementation("cuda"))
     except UsageError:
         # Every branch is traced on every platform, and a CPU user has no need of the missing kernels.
         if jax.default_backend() == "gpu":

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 
 from moe.errors import UsageError
 from moe.files import cache_folder, write_text
+from moe.ops.cards import device_kind, is_card
 
 FORMAT_VERSION = 1
 
@@ -33,11 +34,6 @@ _TABLE = {
 _SAME_CHIP = {"A800": "A100", "H200": "H100", "H800": "H100", "B300": "B200"}
 # Within the 99 KiB of shared memory that consumer cards have.
 _ANY_CARD = {2: Tiles(64, 128, 32, 4, 3), 4: Tiles(64, 64, 16, 4, 2)}
-
-
-def device_kind() -> str:
-    """The card being compiled for: that of the current mesh, or else the default device."""
-    return (jax.sharding.get_abstract_mesh().abstract_device or jax.devices()[0]).device_kind
 
 
 def tuning_file() -> Path:
@@ -78,5 +74,5 @@ def choose_tiles(product: str, dtype: jax.typing.DTypeLike, k: int, n: int) -> T
     if tuned := read_tuning().get(tuning_key(product, dtype, k, n)):
         return tuned
     kind = device_kind()
-    chip = next((_SAME_CHIP.get(name, name) for name in (*_TABLE, *_SAME_CHIP) if name in kind), "")
+    chip = next((_SAME_CHIP.get(name, name) for name in (*_TABLE, *_SAME_CHIP) if is_card(name, kind)), "")
     return _TABLE.get(chip, _ANY_CARD)[min(max(jnp.dtype(dtype).itemsize, 2), 4)]

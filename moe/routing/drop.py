@@ -57,7 +57,7 @@ def reroute(routing: Routing, context: RoutingContext) -> Routing:
     return routing.replace(experts=experts, weights=weights, kept=kept)
 
 
-def renormalize(routing: Routing) -> Routing:
+def renormalize_kept(routing: Routing) -> Routing:
     """Scales each token's kept gates up to the sum that all its gates had."""
     scale = _ratio_of_sums(routing.weights, jnp.where(routing.kept, routing.weights, 0))
     return routing.replace(weights=jnp.where(routing.kept, routing.weights * scale, routing.weights))

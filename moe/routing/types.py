@@ -41,7 +41,6 @@ class RoutingContext:
 
     Attributes:
       capacity: Slots per expert and group. When dropless, it is the number of assignments in a group.
-      group_size: Sequences per group.
       training: False after `eval()`.
       mask: False at padding.
     """
@@ -49,7 +48,7 @@ class RoutingContext:
     num_experts: int
     top_k: int
     capacity: int
-    group_size: int
+    sequences_per_group: int
     training: bool
     mask: Bool[Array, "batch seq"]
     _token_ids: Int[Array, "batch seq"] | None = None
@@ -71,12 +70,12 @@ class RoutingContext:
     def group(self, x: Shaped[Array, "batch seq ..."]) -> Shaped[Array, "groups tokens ..."]:
         """Gathers sequences into groups. Tokens are ordered by position first, so that token order stays causal."""
         batch, seq, *rest = x.shape
-        groups = batch // self.group_size
-        return x.reshape(groups, self.group_size, seq, *rest).swapaxes(1, 2).reshape(groups, -1, *rest)
+        groups = batch // self.sequences_per_group
+        return x.reshape(groups, self.sequences_per_group, seq, *rest).swapaxes(1, 2).reshape(groups, -1, *rest)
 
     def ungroup(self, x: Shaped[Array, "groups tokens ..."]) -> Shaped[Array, "batch seq ..."]:
         groups, _, *rest = x.shape
-        return x.reshape(groups, -1, self.group_size, *rest).swapaxes(1, 2).reshape(*self.mask.shape, *rest)
+        return x.reshape(groups, -1, self.sequences_per_group, *rest).swapaxes(1, 2).reshape(*self.mask.shape, *rest)
 
 
 Router = Callable[[Float[Array, "batch seq d_model"], RoutingContext], Routing]

@@ -49,8 +49,10 @@ def check_batch(config: Config) -> None:
         )
     name = "train.batch_size" + " / train.microbatches" * (train.microbatches > 1)
     sharding.check_divides(name, microbatch, "batch")
-    if (moe := config.model.moe) and moe.group_size != "batch" and microbatch % moe.group_size:
-        raise UsageError(f"model.moe.group_size={moe.group_size} does not divide {name}, which is {microbatch}.")
+    if (moe := config.model.moe) and moe.sequences_per_group != "batch" and microbatch % moe.sequences_per_group:
+        raise UsageError(
+            f"model.moe.sequences_per_group={moe.sequences_per_group} does not divide {name}, which is {microbatch}."
+        )
 
 
 def _import(key: str, path: str) -> Any:

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeFloat, PositiveFloat
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeFloat, PositiveFloat, model_validator
 
 
 def _not_a_flag(value: Any) -> Any:
@@ -28,6 +28,12 @@ def key(default: Any, description: str) -> Any:
 class Section(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
 
+    @model_validator(mode="before")
+    @classmethod
+    def _heading_alone(cls, value: Any) -> Any:
+        """A heading whose keys are all commented out keeps its defaults. Only `null` switches a section off."""
+        return {} if value == "" else value
+
 
 class DataConfig(Section):
     path: Text | None = key(None, "A text file, or a folder of them. null: the State of the Union addresses.")
@@ -40,10 +46,12 @@ class MoEConfig(Section):
     d_hidden: Count = key(128, "The width of one expert.")
     capacity_factor: Positive | None = key(1.25, "Slots per expert over an even share. null: dropless.")
     eval_capacity_factor: Positive | None = key(None, "The same in evaluation.")
-    group_size: Count | Literal["batch"] = key(1, "Sequences that compete for slots, or batch for a whole microbatch.")
+    sequences_per_group: Count | Literal["batch"] = key(
+        1, "Sequences that compete for slots, or batch for a whole microbatch."
+    )
     drop: Text = key("position", "position, first_choice, priority, random, reroute, or module:name.")
     drop_options: Options = key({}, "Keyword arguments for your own drop rule.")
-    renormalize: bool = key(False, "Scale the kept gates back up after dropping.")
+    renormalize_kept: bool = key(False, "Scale the kept gates back up after dropping.")
     router: Text = key("top_k", "top_k, sinkhorn, expert_choice, hash, or module:name.")
     router_options: Options = key({}, "The router's keyword arguments, such as score, noise or bias_update_rate.")
     experts: Text | None = key(None, "Your own expert module, as module:name.")
@@ -92,7 +100,9 @@ class OptimizerConfig(Section):
     name: Literal["adamw"] = key("adamw", "adamw.")
     learning_rate: Positive = key(0.006, "The peak rate.")
     warmup_steps: Natural = key(40, "Steps of linear warm-up, before the cosine decay.")
-    final_fraction: Annotated[NonNegative, Field(le=1)] = key(0.05, "The last step's rate over the peak.")
+    final_fraction: Annotated[NonNegative, Field(le=1)] = key(
+        0.05, "Where the decay ends, at the last step, over the peak."
+    )
     weight_decay: NonNegative = key(0.1, "On weight matrices; not on embeddings, norms or biases.")
     b1: Share = key(0.9, "Adam's first decay rate.")
     b2: Share = key(0.95, "Adam's second decay rate.")

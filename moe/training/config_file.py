@@ -46,7 +46,7 @@ class _Loader(yaml.SafeLoader):
 
 
 for _tag, _pattern in {
-    "null": r"~|null|none|",
+    "null": r"~|null|none",
     "bool": r"true|false",
     "int": r"[-+]?\d+(_\d+)*",
     "float": r"[-+]?(\d+(_\d+)*\.?\d*|\.\d+)(e[-+]?\d+)?",
@@ -71,6 +71,8 @@ def _override(tree: dict[str, Any], override: str) -> None:
     key, equals, text = override.partition("=")
     if not equals or not key:
         raise UsageError(f"{override!r} is no override. Write key=value, such as train.steps=100.")
+    if not text.strip():
+        raise UsageError(f"{override} has no value. For none, write {key}=null.")
     *sections, name = key.split(".")
     for section in sections:
         # A copy, since an alias may share this section with another.
@@ -94,6 +96,8 @@ def _explain(error: Any) -> tuple[str, str]:
     if error["type"] == "model_type":
         return key, f"{key} must be a section of keys, got {error['input']!r:.60}."
     key = max((known for known in keys if f"{key}.".startswith(f"{known}.")), key=len, default=key)
+    if error["input"] == "":
+        return key, f"{key} has no value. Give it one, write null, or remove the line."
     cause = error["msg"].removeprefix("Value error, ").replace("Input should", "it should", 1)
     return key, f"{key} is {error['input']!r:.60}, but {cause}. {keys.get(key, ('', ''))[1]}".strip()
 
@@ -104,15 +108,9 @@ def load_config(path: str | Path | None = None, overrides: Sequence[str] = ()) -
     if path is not None:
         path = Path(path).expanduser()
         tree, name = _parse(read_text(path, MAX_BYTES), str(path)), path.stem
-        tree = {} if tree is None else tree
+        tree = {} if tree in (None, "") else tree
         if not isinstance(tree, dict):
             raise UsageError(f"{path} must hold keys and values, such as `seed: 0`.")
-    # A heading whose keys are all commented out.
-    tree = {
-        key: value
-        for key, value in tree.items()
-        if value is not None or key not in Config.model_fields or key == "seed"
-    }
     for override in overrides:
         _override(tree, override)
     if tree.get("run_dir") is None:

@@ -17,12 +17,13 @@ def load(run_dir: str | os.PathLike[str], *, step: int | None = None, allow_impo
       allow_import: Lets the run's config import the router, drop rule or experts that it names. That runs code.
     """
     # Imported here, so that `import moe` loads no Orbax and no trainer.
+    from moe.training import machine
     from moe.training.build import model_factory
     from moe.training.run_folder import RunFolder
     from moe.training.step import placed
 
     folder = RunFolder(os.fspath(run_dir))
-    make_model = model_factory(folder.config().model, allow_import=allow_import)
+    make_model = model_factory(machine.runnable_here(folder.config().model), allow_import=allow_import)
     steps = folder.checkpoints.steps()
     if not steps or step not in (None, *steps):
         wanted = "" if step is None else f" of step {step}"

@@ -81,7 +81,7 @@ class _Run:
         start = self.folder.resume_step(config, data_sha256)
         self._introduce(start)
         if leak := preflight.leak(config):
-            _warn(f"Training is not causal: {leak}. Its loss can look better than generation would bear out.")
+            _warn(f"The model is not causal: {leak}. Its loss can look better than generation would bear out.")
         wanted = config.train.check_kernels
         if wanted or (wanted is None and jax.default_backend() == "gpu"):
             print(f"Kernel checks: {preflight.verify_kernels(config, self.mesh)} passed", flush=True)
@@ -209,7 +209,7 @@ class _Run:
     def _sample(self, state: State) -> str:
         model, train = self.program.model(state), self.config.train
         model.eval()
-        groups = (layer.group_size for layer in model.moe_layers if layer.group_size != "batch")
+        groups = (layer.sequences_per_group for layer in model.moe_layers if layer.sequences_per_group != "batch")
         shape, prompt = (math.lcm(self.mesh.size, *groups), min(train.seq_len, 256)), self.corpus.held_out[:16].tolist()
         drawn = sample(model, prompt, train.sample_tokens, shape=shape, ids=VOCAB_SIZE, seed=self.config.seed)
         # A young model draws control bytes, which must not reach the terminal.

@@ -6,6 +6,7 @@ import logging
 import platform
 import shutil
 import subprocess
+import warnings
 from pathlib import Path
 
 import jax
@@ -14,9 +15,10 @@ from jax.sharding import Mesh
 from moe.diagnostics.deviceless import CHIPS
 from moe.errors import UsageError
 from moe.files import cache_folder
-from moe.ops import attention, dot, tiles
-from moe.training.config import Config
+from moe.ops import attention, cards, dot, tiles
+from moe.training.config import Config, ModelConfig
 
+_GPU_ONLY = ("cudnn", "triton", "mosaic")
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
@@ -62,7 +64,11 @@ def idle_gpu_warning() -> str | None:
 def peak_flops(mesh: Mesh, dtype: str) -> float | None:
     """Of all the mesh's cards together, where it is known."""
     kind = mesh.devices.flat[0].device_kind
-    chip = CHIPS["a100"] if "A100" in kind else next((chip for chip in CHIPS.values() if chip.name == kind), None)
+    chip = (
+        CHIPS["a100"]
+        if cards.is_card("A100", kind)
+        else next((chip for chip in CHIPS.values() if chip.name == kind), None)
+    )
     return chip.bf16_tflops * 1e12 * mesh.size if chip and dtype == "bfloat16" else None
 
 
@@ -82,9 +88,19 @@ def kernels(config: Config, mesh: Mesh) -> dict[str, str]:
             chosen["transport"] = model.moe.transport
     if name != "cuda":
         for op, key in (("attention", "model.attention"), ("ragged_dot", "model.moe.implementation")):
-            if chosen.get(op) in ("cudnn", "triton", "mosaic"):
+            if chosen.get(op) in _GPU_ONLY:
                 raise UsageError(f"{key}={chosen[op]} needs an NVIDIA GPU, and JAX is on {name}. Set it to null.")
     return chosen
+
+
+def runnable_here(model: ModelConfig) -> ModelConfig:
+    """For loading: without a GPU, the GPU kernels that a run named give way to the defaults."""
+    named = [name for name in (model.attention, model.moe and model.moe.implementation) if name in _GPU_ONLY]
+    if not named or jax.default_backend() == "gpu":
+        return model
+    warnings.warn(f"This run names the GPU kernels {named}. Without a GPU, it uses the defaults.", stacklevel=3)
+    moe = model.moe and model.moe.model_copy(update={"implementation": None})
+    return model.model_copy(update={"attention": None, "moe": moe})
 
 
 def describe(config: Config, mesh: Mesh) -> list[str]:

@@ -37,16 +37,19 @@ def verify_kernels(config: Config, mesh: Mesh) -> int:
 
 
 def leak(config: Config) -> str | None:
-    """Why later tokens can change earlier outputs in training, if they can. A user's own parts are tried out."""
+    """Why later tokens can change earlier outputs, if they can. A user's own parts are tried out."""
     if (moe := config.model.moe) is None:
         return None
     if moe.router in ("sinkhorn", "expert_choice"):
         return f"model.moe.router={moe.router} weighs each token against later ones"
-    binds = moe.capacity_factor is not None and moe.capacity_factor < moe.num_experts / moe.top_k
+    factors = moe.capacity_factor, moe.eval_capacity_factor
+    binds = any(factor is not None and factor < moe.num_experts / moe.top_k for factor in factors)
     if binds and (moe.drop in ("priority", "random") or (moe.drop == "first_choice" and moe.top_k > 1)):
         return f"model.moe.drop={moe.drop} lets a later token take an earlier one's slot"
     if moe.router in ROUTERS and moe.drop in DROP_RULES and moe.experts is None:
         return None
     make_layer = layer_factory(moe, config.model.dtype, allow_import=True)
-    report = check_causality(make_layer(d_model=config.model.d_model, rngs=nnx.Rngs(config.seed)))
-    return None if report else f"moe.check_causality found a leak with router={moe.router} and drop={moe.drop}"
+    layer = make_layer(d_model=config.model.d_model, rngs=nnx.Rngs(config.seed))
+    if check_causality(layer) and check_causality(nnx.view(layer, deterministic=True)):
+        return None
+    return f"moe.check_causality found a leak with router={moe.router} and drop={moe.drop}"

@@ -66,6 +66,10 @@ class RunFolder:
         """The step to go on from: 0 for a new run. Refuses to continue one run as another."""
         manifest = self.manifest() if self._manifest.exists() else {}
         if not (steps := self.checkpoints.steps()):
+            if (self.path / "summary.json").exists():
+                raise UsageError(
+                    f"{self.path} holds a finished run without checkpoints. Set run_dir to start a new one."
+                )
             return 0
         before, now = flatten(self.config()), flatten(config)
         changes = [

@@ -16,6 +16,9 @@ def test_documents_are_held_out_whole(tmp_path):
     for i in range(10):
         (tmp_path / f"{i}.{'TXT' if i % 2 else 'md'}").write_text(str(i) * 3)
     (tmp_path / "._0.txt").write_bytes(b"\0")
+    (tmp_path / "runs/a/checkpoints/4").mkdir(parents=True)
+    for name in ("_CHECKPOINT_METADATA", "commit_success.txt"):
+        (tmp_path / "runs/a/checkpoints/4" / name).write_text("not prose")
     (tmp_path / "photo.jpg").write_bytes(b"\0")
     data = corpus.load_corpus(str(tmp_path), 0.2)
     assert bytes(data.held_out) == b"222\n777\n"

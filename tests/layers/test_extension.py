@@ -66,6 +66,15 @@ def test_a_rule_gets_a_key_by_asking():
     assert not np.array_equal(layer.route(x).kept, layer.route(x).kept)
 
 
+class WithDropout(my_parts.CosineRouter):
+    def __init__(self, *sizes, rngs):
+        super().__init__(*sizes, rngs=rngs)
+        self.dropout = nnx.Dropout(0.5, rngs=rngs)
+
+    def __call__(self, x, context):
+        return super().__call__(self.dropout(x), context)
+
+
 class Narrowing(nnx.Module):
     def __call__(self, rows, group_sizes):
         return rows[:, :2]
@@ -78,6 +87,7 @@ class Narrowing(nnx.Module):
         ({"drop": lambda routing, _: routing.replace(kept=routing.kept[0])}, r"Routing.kept the shape \[6, 2\]"),
         ({"router": lambda x, _: moe.Routing(x[..., :2], x[..., :2], x[..., :2] > 0)}, "experts as integers"),
         ({"router": my_parts.CosineRouter, "drop": "reroute"}, "needs a router that sets Routing.preference"),
+        ({"router": WithDropout}, "router changed its own state"),
         ({"experts": Narrowing()}, "expert module turned rows"),
         ({"experts": nnx.Linear(3, 3, rngs=nnx.Rngs(0))}, r"experts.bias has shape \[3\].*first axis"),
     ],

@@ -85,19 +85,21 @@ def test_every_assignment_to_one_expert(capacity_factor, transport):
 
 
 def test_groups_that_straddle_devices():
-    settings = {"group_size": 3, "capacity_factor": 0.3}
+    settings = {"sequences_per_group": 3, "capacity_factor": 0.3}
     want = run(settings, batch=12)
     with jax.set_mesh(make_mesh(data=3, expert=2)):
         assert_same(run(settings, batch=12), want)
 
 
 @given(st.integers(1, 6), st.integers(1, 6), st.sampled_from([1, 2, 4]), st.integers(1, 5))
-def test_buffers_hold_every_group_that_a_device_touches(batch, group_size, peers, capacity):
-    sizes = {"batch": batch, "group_size": group_size, "capacity": capacity, "peers": peers}
+def test_buffers_hold_every_group_that_a_device_touches(batch, sequences_per_group, peers, capacity):
+    sizes = {"batch": batch, "sequences_per_group": sequences_per_group, "capacity": capacity, "peers": peers}
     buffers = buffer_rows(**sizes, seq=1000, num_experts=4, slots=4, repeats=1)
 
     def most_groups(run):
-        return max(len({b // group_size for b in range(i * run, (i + 1) * run)}) for i in range(group_size))
+        return max(
+            len({b // sequences_per_group for b in range(i * run, (i + 1) * run)}) for i in range(sequences_per_group)
+        )
 
     assert buffers.send >= most_groups(batch) * 4 * capacity
     assert buffers.per_peer >= most_groups(batch) * 4 // peers * capacity
@@ -118,6 +120,16 @@ def test_output_can_be_added_to_an_explicitly_sharded_input(spec):
     with jax.set_mesh(make_mesh(True, data=2, expert=2)):
         x = jax.device_put(x, spec)
         chex.assert_trees_all_close(np.asarray(x + make_layer()(x)[0]), np.asarray(want), atol=1e-5)
+
+
+def test_the_experts_alone_under_an_explicit_mesh_and_the_layer_outside_it():
+    rows, sizes = make_inputs()[0][0], np.array([1, 0, 2, 0, 0, 0, 0, 2])
+    want = np.asarray(make_layer().experts(rows, sizes))
+    with jax.set_mesh(make_mesh(True, data=2, expert=2)):
+        layer = make_layer()
+        np.testing.assert_allclose(layer.experts(rows, sizes), want, atol=1e-5)
+    with pytest.raises(moe.UsageError, match="mesh that is not set"):
+        layer(make_inputs()[0])
 
 
 def test_aux_loss_gradient_is_the_same_on_one_and_four_devices():

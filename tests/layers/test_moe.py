@@ -112,7 +112,7 @@ def test_evaluation_routes_plainly(settings):
     plain = make_layer(capacity_factor=None).route(x)
     assert not np.array_equal(layer.route(x, key=KEY).experts, plain.experts)
     layer.eval()
-    np.testing.assert_array_equal(layer.route(x).experts, plain.experts)
+    np.testing.assert_array_equal(jax.jit(lambda x: layer.route(x))(x).experts, plain.experts)
 
 
 def test_only_kept_rows_reach_the_experts():
@@ -163,7 +163,7 @@ def test_changing_one_part_leaves_the_other_initial_weights():
         ({"eval_capacity_factor": -1}, "eval_capacity_factor"),
         ({"drop": "postion"}, "Did you mean 'position'"),
         ({"dtype": "int8"}, "dtype must be a floating-point"),
-        ({"group_size": "all"}, "group_size"),
+        ({"sequences_per_group": "all"}, "sequences_per_group"),
         ({"activation": "tanh"}, "activation='tanh' is unknown"),
         ({"router": "expert_choice", "capacity_factor": None}, "expert_choice.*contradicts capacity_factor=None"),
         ({"router": "expert_choice", "drop": "priority"}, "expert_choice.*drop="),
@@ -187,7 +187,7 @@ def test_bad_settings_are_refused_at_construction(settings, message):
         ({}, [jnp.ones((2, 3, 5))], r"d_model=6\].*got \[2, 3, 5\]"),
         ({}, [jnp.ones((2, 3, D_MODEL), int)], "floating-point"),
         ({}, [jnp.ones((2, 3, D_MODEL)), jnp.ones(3, bool)], r"mask must be \[batch, seq\] = \[2, 3\]"),
-        ({"group_size": 4}, [jnp.ones((2, 3, D_MODEL))], "batch of 2 .* group_size=4"),
+        ({"sequences_per_group": 4}, [jnp.ones((2, 3, D_MODEL))], "batch of 2 .* sequences_per_group=4"),
         ({"router": "hash"}, [jnp.ones((2, 3, D_MODEL))], "token_ids="),
     ],
 )

@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 from moe.errors import UsageError
 from moe.ops import ragged_all_to_all
 from moe.ops.all_to_all import Slices, padded_all_to_all
-from tests.helpers import make_mesh
+from tests.helpers import compiling_for, make_mesh, needs_gpu_compiler
 from tests.real_collective import real_primitive
 
 DEVICES, PIECES, ROWS = 4, 2, 40
@@ -106,6 +106,14 @@ def test_padded_transport(seed):
     (operand, output, grad, indices), (result, operand_grad, _) = random_exchange(seed)
     want = np.where(result == output, 0, result), operand_grad
     np.testing.assert_array_equal(padded_with_gradient(operand, grad, indices), want)
+
+
+@needs_gpu_compiler
+def test_index_arrays_of_mixed_widths_compile():
+    with jax.enable_x64(True), compiling_for("h100", x=2) as array:
+        indices = [array((4,), dtype, "x") for dtype in ("int64", "int32", "int64", "int32")]
+        mapped = jax.jit(jax.shard_map(exchange, in_specs=P("x"), out_specs=P("x")))
+        assert "ragged-all-to-all" in mapped.lower(*[array((8, 4), "float32", "x")] * 2, *indices).compile().as_text()
 
 
 def test_mistakes_are_named():

@@ -75,6 +75,11 @@ def test_cross_entropy(chunk_logits, monkeypatch):
     chex.assert_trees_all_close(got, with_gradients(plain, *arrays), atol=1e-5)
 
 
+def test_a_target_that_is_no_id_gives_nan():
+    losses = cross_entropy(jnp.ones((2, 5)), jnp.ones((1, 3, 2)), jnp.array([[-100, 4, 5]]))
+    np.testing.assert_allclose(losses, [[np.nan, np.log(5), np.nan]], rtol=1e-5)
+
+
 @needs_gpu_compiler
 def test_the_loss_never_holds_all_logits():
     def loss(head, hidden):

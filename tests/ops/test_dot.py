@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from jax.sharding import PartitionSpec as P
 
 from moe.errors import UsageError
-from moe.ops import ragged_dot
+from moe.ops import dot, ragged_dot
 from tests.helpers import ON_GPU, ON_HOPPER, make_mesh
 
 TRITON = "triton" if ON_GPU else "triton_interpret"
@@ -97,8 +97,8 @@ def test_no_rows():
 def test_second_derivative():
     lhs, rhs, _ = operands(9, 3, 4, [4, 5])
 
-    def curvature(dot):
-        slope = jax.grad(lambda lhs, rhs: (dot(lhs, rhs, jnp.array([4, 5])) ** 3).sum(), (0, 1))
+    def curvature(product):
+        slope = jax.grad(lambda lhs, rhs: (product(lhs, rhs, jnp.array([4, 5])) ** 3).sum(), (0, 1))
         return jax.jit(jax.grad(lambda *args: sum((g**2).sum() for g in slope(*args)), (0, 1)))(lhs, rhs)
 
     def by_slices(lhs, rhs, _):
@@ -116,6 +116,21 @@ def test_gradient_of_a_weight_that_shard_map_replicates(check_vma):
     got = jax.jit(jax.grad(lambda rhs: (mapped(lhs, rhs, jnp.ravel(jnp.array(sizes))) * grad).sum()))(rhs)
     want = by_loop(lhs[:8], rhs, grad[:8], sizes[0])[2] + by_loop(lhs[8:], rhs, grad[8:], sizes[1])[2]
     np.testing.assert_allclose(got, want, atol=1e-5)
+
+
+@pytest.mark.parametrize("rows_spec", [P(), P("data")], ids=str)
+def test_under_an_explicit_mesh(rows_spec):
+    lhs, rhs, grad = operands(16, 3, 4, [5, 8])
+    with jax.set_mesh(make_mesh(True, data=2)):
+        placed = jax.device_put((lhs, rhs, grad), (rows_spec, P("data"), rows_spec))
+        got = jax.device_get(with_gradients(*placed, jnp.array([5, 8]), None))
+    chex.assert_trees_all_close(got, by_loop(lhs, rhs, grad, [5, 8]), atol=1e-5)
+
+
+@pytest.mark.parametrize(("capability", "name"), [(None, "triton"), (7.5, "tiled"), (8.0, "triton")])
+def test_the_default_on_cuda_needs_ampere(capability, name, monkeypatch):
+    monkeypatch.setattr(dot, "live_compute_capability", lambda: capability)
+    assert dot.default_implementation("cuda") == name
 
 
 def test_second_call_compiles_nothing(count_compiles):

@@ -50,7 +50,7 @@ def test_sorting_is_stable_also_when_keys_are_too_many_to_pack(num_experts):
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def apply_rule(name, capacity, num_experts, experts, wanted, preference):
-    sizes = {"num_experts": num_experts, "top_k": experts.shape[-1], "capacity": capacity, "group_size": 1}
+    sizes = {"num_experts": num_experts, "top_k": experts.shape[-1], "capacity": capacity, "sequences_per_group": 1}
     context = moe.RoutingContext(**sizes, training=True, mask=wanted[..., 0], _key=jax.random.key(0))
     weights = jnp.take_along_axis(preference, experts, -1)
     return DROP_RULES[name](moe.Routing(experts, weights, wanted, preference=preference), context)

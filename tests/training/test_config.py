@@ -38,9 +38,16 @@ def test_values_as_people_write_them(override, value):
 
 
 def test_an_override_leaves_its_neighbours(tmp_path):
-    (tmp_path / "a.yaml").write_bytes("data:\r\ntrain:\r\n  steps: 7\r\n\r\n  seq_len: 9\r\n".encode("utf-16"))
+    (tmp_path / "a.yaml").write_bytes(
+        "model:\r\n  moe:\r\ndata:\r\ntrain:\r\n  steps: 7\r\n\r\n  seq_len: 9\r\n".encode("utf-16")
+    )
     config = load_config(tmp_path / "a.yaml", ["train.steps=8", "model.moe.router_options.noise=1e-2"])
     assert (config.train.steps, config.train.seq_len, config.model.moe.router_options) == (8, 9, {"noise": 0.01})
+
+
+def test_only_null_makes_a_model_dense(tmp_path):
+    (tmp_path / "a.yaml").write_text("model:\n  moe:\n    # top_k: 1\n")
+    assert load_config(tmp_path / "a.yaml").model == load_config().model
 
 
 @given(
@@ -72,6 +79,7 @@ BOMB = "a: &a [x,x,x,x,x,x,x,x,x,x]\n" + "".join(
         ("model:\n  moe:\n    capacity_factor: 1,25", "capacity_factor is '1,25'"),
         ("model:\n  moe:\n    capacity_factor: 0", "greater than 0.*null: dropless"),
         ("optimizer:\n  learning_rate: nan", "finite"),
+        ("model:\n  moe:\n    capacity_factor:", "capacity_factor has no value"),
         ("seed: 1\nseed: 2", "line 2: seed is given twice"),
         ("train:\n\tsteps: 3", "line 2: tabs"),
         ("- 1", "must hold keys and values"),

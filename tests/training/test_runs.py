@@ -11,7 +11,7 @@ from flax import nnx
 
 import moe
 from moe.errors import RunError
-from moe.training import checkpoints
+from moe.training import checkpoints, preflight
 from moe.training.config_file import load_config
 from moe.training.loop import train
 from moe.training.run_folder import RunFolder
@@ -114,6 +114,29 @@ def test_one_run_does_not_continue_as_another(finished, override, message):
     assert (finished / "config.yaml").read_text() == before
 
 
+def test_a_finished_run_without_checkpoints_is_not_overwritten(interrupted):
+    shutil.rmtree(interrupted / "checkpoints")
+    with pytest.raises(moe.UsageError, match="finished run without checkpoints"):
+        train(small_config(interrupted, "seed=3"))
+
+
+@pytest.mark.skipif(ON_GPU, reason="needs a machine without a GPU")
+def test_a_run_that_names_gpu_kernels_loads_on_cpu(finished, interrupted):
+    text = (interrupted / "config.yaml").read_text()
+    (interrupted / "config.yaml").write_text(text.replace("implementation: null", "implementation: triton"))
+    with pytest.warns(UserWarning, match="triton"):
+        model = moe.load(interrupted)
+    np.testing.assert_array_equal(model([[1, 2]])[0], moe.load(finished, step=4)([[1, 2]])[0])
+
+
+@pytest.mark.parametrize(
+    ("factors", "leaks"), [(("null", "null"), False), (("2", "null"), False), (("null", "1"), True)]
+)
+def test_a_rule_leaks_only_where_a_capacity_can_bind(factors, leaks):
+    overrides = (f"model.moe.{prefix}capacity_factor={f}" for prefix, f in zip(("", "eval_"), factors, strict=True))
+    assert bool(preflight.leak(small_config("unused", "model.moe.drop=priority", *overrides))) is leaks
+
+
 def test_other_files_and_other_jobs_are_left_alone(finished, tmp_path):
     (tmp_path / "config.yaml").write_text("mine")
     with pytest.raises(moe.UsageError, match=r"config\.yaml would be overwritten"):
@@ -154,7 +177,7 @@ def test_loading_names_what_is_wrong(interrupted, tmp_path):
 
 def test_a_leaking_rule_warns_and_is_marked(tmp_path, capsys):
     summary = train(small_config(tmp_path, "model.moe.drop=priority", "train.steps=1"))
-    assert "Warning: Training is not causal: model.moe.drop=priority" in capsys.readouterr().err
+    assert "Warning: The model is not causal: model.moe.drop=priority" in capsys.readouterr().err
     assert summary["causal"] is False
 
 
