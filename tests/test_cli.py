@@ -1,3 +1,4 @@
+import functools
 import os
 import re
 import subprocess
@@ -8,6 +9,8 @@ import jax
 import pytest
 
 from moe import cli
+from moe.diagnostics import tune
+from moe.ops import tiles
 from moe.training import machine
 from tests.helpers import ON_GPU, needs_gpu_compiler
 from tests.training.small import SMALL, column
@@ -88,6 +91,17 @@ def test_a_gpu_that_jax_does_not_use_is_pointed_out(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setattr(machine, "_has_nvidia_gpu", machine._has_nvidia_gpu.__wrapped__)
     assert "JAX is on CPU" in machine.idle_gpu_warning()
+
+
+def test_tune_saves_what_it_timed(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("MOE_TILES", str(tmp_path / "tiles.json"))
+    if not ON_GPU:
+        assert cli.main(["tune"]) == 2
+        monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr(tune, "sweep", functools.partial(tune.sweep, candidates=[], interpret=not ON_GPU))
+    assert cli.main(["tune", *SMALL]) == 0
+    assert [key.split("/")[1] for key in tiles.read_tuning()] == ["matmul", "matmul_transposed", "outer"]
+    assert capsys.readouterr().out.count("TFLOP/s") == 3
 
 
 @needs_gpu_compiler

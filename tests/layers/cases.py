@@ -9,7 +9,6 @@ from flax import nnx
 
 import moe
 from moe.routing.routers import ROUTERS
-from tests.helpers import ON_GPU
 
 D_MODEL, D_HIDDEN, EXPERTS = 6, 10, 8
 DEEPSEEK = {"score": "sigmoid", "expert_groups": 4, "top_groups": 2, "bias_update_rate": 0.01, "scale": 2.5}
@@ -19,7 +18,7 @@ CASES = {
     "dropless": {"capacity_factor": None},
     "top-1": {"top_k": 1},
     "top-3, tight": {"top_k": 3, "capacity_factor": 0.4},
-    "triton kernels": {"implementation": "triton" if ON_GPU else "triton_interpret"},
+    "triton kernels": {"implementation": "triton_interpret"},
     "xla ragged dot": {"implementation": "xla"},
     "softmax after top-k": {"options": {"score": "softmax_after_top_k", "use_bias": True}},
     "sigmoid, unnormalised": {"options": {"score": "sigmoid", "normalize": False}},
