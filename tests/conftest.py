@@ -5,12 +5,17 @@ import jax
 import pytest
 from hypothesis import settings
 
+from moe.training.machine import has_nvidia_gpu
+
 # Tests must not read a developer's tile tuning or fill their caches.
 os.environ["XDG_CACHE_HOME"] = tempfile.mkdtemp(prefix="moe-tests-")
 os.environ.pop("MOE_TILES", None)
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("MPLBACKEND", "agg")
 jax.config.update("jax_num_cpu_devices", 8)
+if not has_nvidia_gpu():
+    # Otherwise JAX looks for CUDA's libraries, and on missing them turns off the GPU compiler too.
+    jax.config.update("jax_platforms", "cpu")
 # The suite's time is nearly all compiling, so CPU code is compiled hastily. Commands in subprocesses are not.
 if jax.__version_info__ < (0, 11):
     os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")

@@ -89,7 +89,7 @@ def test_a_gpu_that_jax_does_not_use_is_pointed_out(tmp_path, monkeypatch):
     (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 'GPU 0: NVIDIA H100'\n")
     (tmp_path / "nvidia-smi").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
-    monkeypatch.setattr(machine, "_has_nvidia_gpu", machine._has_nvidia_gpu.__wrapped__)
+    monkeypatch.setattr(machine, "has_nvidia_gpu", machine.has_nvidia_gpu.__wrapped__)
     assert "JAX is on CPU" in machine.idle_gpu_warning()
 
 

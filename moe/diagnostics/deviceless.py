@@ -69,4 +69,7 @@ def gpu_devices(chip_name: str, count: int) -> list[jax.Device]:
     )
     hosts, per_host = (count // 8, 8) if count % 8 == 0 else (1, count)
     topology = f"1x{hosts}x{per_host}"
-    return topologies.get_topology_desc(chip_name, "cuda", target_config=target, topology=topology).devices
+    try:
+        return topologies.get_topology_desc(chip_name, "cuda", target_config=target, topology=topology).devices
+    except NotImplementedError as error:
+        raise UsageError("JAX did not load its CUDA compiler. Without a GPU, it needs JAX_PLATFORMS=cpu.") from error

@@ -27,7 +27,7 @@ def keep_freed_memory() -> None:
 
     This changes the whole process, so only the command line calls it, before JAX starts.
     """
-    if platform.libc_ver()[0] == "glibc" and not _has_nvidia_gpu():
+    if platform.libc_ver()[0] == "glibc" and not has_nvidia_gpu():
         ctypes.CDLL(None).mallopt(_M_MMAP_MAX, 0)
         ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
         # Only the main thread's heap can hold on to blocks this large.
@@ -40,7 +40,7 @@ def use_compilation_cache() -> None:
 
 
 @functools.cache
-def _has_nvidia_gpu() -> bool:
+def has_nvidia_gpu() -> bool:
     if (smi := shutil.which("nvidia-smi")) is None:
         return Path("/dev/nvidia0").exists()
     try:
@@ -51,12 +51,12 @@ def _has_nvidia_gpu() -> bool:
 
 def quiet_missing_gpu() -> None:
     """With the `plan` extra and no GPU, JAX logs a traceback about CUDA at start-up. Nothing is wrong."""
-    if not _has_nvidia_gpu():
+    if not has_nvidia_gpu():
         logging.getLogger("jax._src.xla_bridge").addFilter(lambda record: "xla_cuda" not in record.getMessage())
 
 
 def idle_gpu_warning() -> str | None:
-    if jax.default_backend() == "cpu" and _has_nvidia_gpu():
+    if jax.default_backend() == "cpu" and has_nvidia_gpu():
         return "An NVIDIA GPU is present, but JAX is on CPU. Install the cuda extra, and leave JAX_PLATFORMS unset."
     return None
 

@@ -4,6 +4,7 @@ import chex
 import jax
 import numpy as np
 import pytest
+from flax import nnx
 
 from moe.model import attention
 from moe.training import accounting
@@ -55,7 +56,7 @@ def test_weight_decay_reaches_only_matrices(make_program):
     params = jax.tree.map(lambda x: np.ones(x.shape), make_program("model.moe.use_bias=true").abstract_state.params)
     optimizer = build_optimizer(small_config("unused"))
     updates, _ = jax.jit(optimizer.update)(jax.tree.map(np.zeros_like, params), optimizer.init(params), params)
-    assert {(path[-1], bool(update[...].any())) for path, update in updates.flat_state()} == {
+    assert {(path[-1], bool(update[...].any())) for path, update in nnx.to_flat_state(updates)} == {
         *((name, False) for name in ("scale", "bias", "embedding")),
         ("kernel", True),
     }
