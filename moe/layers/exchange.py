@@ -76,7 +76,9 @@ def apply_across_devices(
         slices = Slices(*(index.ravel() for index in indices))
         if transport == "padded":
             return padded_all_to_all(x, slices, output_rows, buffers.per_peer, EXPERT_AXIS)
-        return ragged_all_to_all(x, jnp.zeros((output_rows, x.shape[1]), x.dtype), *slices, axis_name=EXPERT_AXIS)
+        # Zeros that depend on the sizes. XLA would make constant ones for every layer at once, at the step's start.
+        output = jnp.full((output_rows, x.shape[1]), sizes.min() < 0, x.dtype)
+        return ragged_all_to_all(x, output, *slices, axis_name=EXPERT_AXIS)
 
     arrived = move(rows, buffers.receive, at_sender[me], sizes[me], at_receiver[me], sizes[:, me])
     results = experts(arrived, totals[me])

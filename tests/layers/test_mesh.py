@@ -177,6 +177,24 @@ def test_compiled_for_eight_h100s():
 
 
 @needs_gpu_compiler
+def test_with_remat_a_deeper_stack_holds_no_more_exchange_buffers():
+    def temporaries(depth):
+        def loss(layer, x):
+            for _ in range(depth):
+                x = jax.checkpoint(lambda layer, x: x + layer(x)[0])(layer, x)
+            return (x**2).sum()
+
+        with compiling_for("h100", expert=2) as array:
+            layer = nnx.eval_shape(lambda: moe.MoE(256, 32, 8, 8, None, rngs=nnx.Rngs(0)))
+            layer = jax.tree.map(lambda x, spec: array(x.shape, x.dtype, spec), layer, sharding.state_specs(layer))
+            lowered = jax.jit(jax.grad(loss)).lower(layer, array((2, 1024, 256), "float32", ["expert"]))
+            return lowered.compile().memory_analysis().temp_size_in_bytes
+
+    one_buffer = 1024 * 8 * 256 * 4
+    assert temporaries(4) - temporaries(2) < 2 * one_buffer
+
+
+@needs_gpu_compiler
 def test_padded_transport_compiles_without_the_ragged_collective():
     hlo = compile_gradient_for_eight_h100s(transport="padded").as_text()
     assert "all-to-all" in hlo
