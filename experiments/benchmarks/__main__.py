@@ -24,7 +24,7 @@ def play(suite: str, match: Match, rounds: int) -> Iterator[Result]:
     """Contenders far behind meet the first in a shorter match, where their memory traffic disturbs no close race."""
     calls, first = {name: contender.call for name, contender in match.contenders.items()}, next(iter(match.contenders))
     measure = functools.partial(interleaved, pause=0.05 * (jax.default_backend() == "cpu"))
-    trial = measure(calls, 1)
+    trial = {name: measure({name: call}, 1)[name] for name, call in calls.items()}
     behind = [name for name in calls if trial[name][0] > 2.5 * trial[first][0]]
     far = measure({name: calls[name] for name in (first, *behind)}, min(rounds, 3)) if behind else {}
     close = measure({name: call for name, call in calls.items() if name not in behind}, rounds)
