@@ -6,6 +6,7 @@ from moe.errors import UsageError
 from moe.layers.experts import Experts
 from moe.layers.moe import MoE
 from moe.layers.tensor_train import TensorTrainExperts
+from moe.layers.traits import ExpertTraits
 from moe.model.generation import generate
 from moe.model.lora import add_lora, merge_lora
 from moe.model.transformer import Transformer
@@ -22,6 +23,7 @@ __version__ = "0.1.0"
 __all__ = [
     "CausalityReport",
     "ExpertChoiceRouter",
+    "ExpertTraits",
     "Experts",
     "HashRouter",
     "MoE",

@@ -19,9 +19,10 @@ from moe.diagnostics import doctor, tune
 from moe.diagnostics.deviceless import CHIPS
 from moe.errors import RunError, Stopped, UsageError, is_out_of_memory
 from moe.inference import commands as inference
-from moe.ops import tiles
+from moe.ops import native
+from moe.ops.dot import tiles
 from moe.training import machine, preflight, processes
-from moe.training.build import build_mesh, mesh_shape, model_factory, with_vocabulary
+from moe.training.build import abstract_model, build_mesh, mesh_shape, model_factory, with_vocabulary
 from moe.training.config import Config, describe_keys
 from moe.training.config_file import load_config
 from moe.training.plan import plan
@@ -71,8 +72,7 @@ def _doctor(arguments: argparse.Namespace) -> int:
     """Check every kernel on the devices present, or with a config only those it uses."""
     if arguments.words:
         config = _config(arguments)
-        model_factory(config.model, allow_import=True)
-        checks = preflight.kernel_checks(config, build_mesh(config.mesh, jax.devices()))
+        checks = preflight.kernel_checks(config, abstract_model(config.model), build_mesh(config.mesh, jax.devices()))
     else:
         checks = doctor.all_checks()
     versions = (
@@ -82,6 +82,8 @@ def _doctor(arguments: argparse.Namespace) -> int:
     print(f"Devices: {jax.device_count()} x {jax.devices()[0].device_kind}")
     if warning := machine.idle_gpu_warning():
         print(f"Warning: {warning}")
+    if jax.default_backend() == "cpu" and (cause := native.why_missing()):
+        print(f"The native kernels are left out, since {cause}.")
     if jax.device_count() == 1:
         print("With one device there is no all-to-all to check.")
     failures = 0

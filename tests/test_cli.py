@@ -10,7 +10,7 @@ import pytest
 
 from moe import cli
 from moe.diagnostics import tune
-from moe.ops import tiles
+from moe.ops.dot import tiles
 from moe.training import machine
 from tests.helpers import ON_GPU, needs_gpu_compiler
 from tests.training.small import SMALL, column

@@ -13,6 +13,7 @@ from jaxtyping import Array, Float
 import moe
 from experiments.benchmarks.cases import Case, Contender, Packing
 from moe.layers.experts import MLP
+from moe.ops import native
 from moe.ops.attention import causal_attention
 from moe.training import accounting
 from moe.training.build import build_mesh, with_vocabulary
@@ -22,9 +23,15 @@ from moe.training.step import Program
 OURS = "ragged-moe"
 
 
-def _peak_bytes(compiled: Any) -> int:
+def _contender(call: Callable[[], object], compiled: Any) -> Contender:
+    """XLA's account of memory, and what the native kernels take beside it."""
     memory = compiled.memory_analysis()
-    return memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+    accounted = memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+    if jax.default_backend() != "cpu":
+        return Contender(call, accounted)
+    native.peak_scratch_bytes()
+    call()
+    return Contender(call, accounted + native.peak_scratch_bytes())
 
 
 def _forward_and_backward(f: Callable[..., Array], inputs: tuple[Any, ...], grad: Array, *fixed: Array) -> Contender:
@@ -33,7 +40,7 @@ def _forward_and_backward(f: Callable[..., Array], inputs: tuple[Any, ...], grad
         return out, pull_back(grad)
 
     compiled = jax.jit(run).lower(inputs, grad, *fixed).compile()
-    return Contender(lambda: jax.block_until_ready(compiled(inputs, grad, *fixed)), _peak_bytes(compiled))
+    return _contender(lambda: jax.block_until_ready(compiled(inputs, grad, *fixed)), compiled)
 
 
 def op(case: Case) -> dict[str, Contender]:
@@ -112,7 +119,7 @@ def step(case: Case) -> tuple[Contender, int]:
         state, _ = jax.block_until_ready(compiled(state, batch))
 
     flops = accounting.cost(program.abstract_model, case.seq).flops(case.tokens, case.rows * config.model.num_layers)
-    return Contender(call, _peak_bytes(compiled)), flops
+    return _contender(call, compiled), flops
 
 
 def attention(case: Packing) -> dict[str, Contender]:

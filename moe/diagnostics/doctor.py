@@ -14,10 +14,15 @@ from jax.sharding import PartitionSpec as P
 from moe.layers import exchange
 from moe.layers.rounds import in_rounds
 from moe.layers.traffic import Traffic
-from moe.ops import attention, cards, dot
+from moe.ops import attention, cards, dot, fused
+from moe.ops.activations import Activation
+from moe.ops.back_ends import Problem, Table
+from moe.ops.dispatch import Permutation
+from moe.ops.fused.network import Network, Projection
 from moe.sharding import EXPERT_AXIS
 
 Pairs = dict[str, tuple[jax.Array, np.ndarray]]  # What was computed and what is true, by name.
+_SWIGLU = Activation.checked("swiglu", None)
 
 
 class Check(NamedTuple):
@@ -84,8 +89,53 @@ def ragged_dot_check(implementation: str, dtype: str, k: int = 200, n: int = 328
         got = _with_gradients(lambda lhs, rhs: dot.ragged_dot(lhs, rhs, sizes, implementation), dtype, grad, lhs, rhs)
         return _pairs(("input", "weight"), got, (out, lhs_grad, rhs_grad))
 
-    other = {"mosaic": "triton", "tiled": "xla"}.get(implementation, "tiled")
+    other = dot.BACK_ENDS[implementation].instead
     return Check(f"ragged_dot {implementation} {k}x{n}", dtype, compute, f"model.moe.implementation={other}")
+
+
+def _activated(activation: Activation, projections: list[np.ndarray]) -> tuple[np.ndarray, list[np.ndarray]]:
+    """The hidden units, and their slope along each projection. Element by element, on no kernel of ours."""
+    hidden, pull_back = jax.vjp(activation, *(x.astype(np.float32) for x in projections))
+    return np.asarray(hidden), [np.asarray(slope) for slope in pull_back(np.ones(hidden.shape, np.float32))]
+
+
+def experts_check(
+    implementation: str, dtype: str, d_model: int = 72, d_hidden: int = 136, activation: Activation = _SWIGLU
+) -> Check:
+    def compute() -> Pairs:
+        tokens, inner_count = 500, 2 if activation.is_gated else 1
+        rng = np.random.default_rng(0)
+        experts = rng.choice([0, 2, 3], (tokens, 2), p=[0.7, 0.29, 0.01])
+        kept = rng.random((tokens, 2)) < 0.9
+        x, grad, gates, down = _draw(dtype, (tokens, d_model), (tokens, d_model), (tokens, 2), (4, d_hidden, d_model))
+        # A power of two keeps the values exact, and the projections where an activation bends.
+        inner = _draw(dtype, (inner_count, 4, d_model, d_hidden))[0] / 2 ** round(np.log2(d_model) / 2)
+
+        y, x_grad, gates_grad, inner_grad, down_grad = want = [np.zeros(a.shape) for a in (x, x, gates, inner, down)]
+        for expert, choice in np.ndindex(4, 2):
+            own = kept[:, choice] & (experts[:, choice] == expert)
+            gate = gates[own, choice, None]
+            hidden, slopes = _activated(activation, [x[own] @ kernel for kernel in inner[:, expert]])
+            hidden_grad = grad[own] @ down[expert].T
+            y[own] += gate * hidden @ down[expert]
+            gates_grad[own, choice] = (hidden * hidden_grad).sum(1)
+            down_grad[expert] += (gate * hidden).T @ grad[own]
+            for index, slope in enumerate(slopes):
+                inner_grad[index, expert] += x[own].T @ (gate * hidden_grad * slope)
+                x_grad[own] += (gate * hidden_grad * slope) @ inner[index, expert].T
+
+        def mix(x: jax.Array, gates: jax.Array, inner: jax.Array, down: jax.Array) -> jax.Array:
+            order = jnp.argsort(np.where(kept, experts, 4).ravel())
+            sizes = jnp.asarray(np.bincount(experts[kept], minlength=4))
+            plan = Permutation.from_order(order, sizes, jnp.asarray(kept), rows=kept.size)
+            network = Network(tuple(Projection(kernel, None) for kernel in inner), Projection(down, None), activation)
+            return fused.mix(network, x, gates.astype(jnp.float32), plan, implementation)
+
+        got = _with_gradients(mix, dtype, grad, x, gates, inner, down)
+        return _pairs(("input", "gates'", "inner weight", "down weight"), got, want)
+
+    name = f"experts {implementation} {d_model}x{d_hidden} {activation.name}"
+    return Check(name, dtype, compute, f"model.moe.implementation={fused.BACK_ENDS[implementation].instead}")
 
 
 def attention_check(implementation: str, dtype: str, head_dim: int = 64, window: int | None = None) -> Check:
@@ -104,7 +154,7 @@ def attention_check(implementation: str, dtype: str, head_dim: int = 64, window:
         attend = functools.partial(attention.causal_attention, window=window, implementation=implementation)
         return _pairs(("query", "key", "value"), _with_gradients(attend, dtype, grad, query, key, value), want)
 
-    other = "strips" if implementation == "blockwise" else "blockwise"
+    other = attention.BACK_ENDS[implementation].instead
     return Check(
         f"attention {implementation}" + " in a window" * bool(window), dtype, compute, f"model.attention={other}"
     )
@@ -144,17 +194,19 @@ def exchange_check(transport: str, dtype: str, mesh: Mesh) -> Check:
     return Check(f"all-to-all {transport} on {peers} devices", dtype, compute, other)
 
 
+def _runnable(table: Table, dtype: str) -> list[str]:
+    rows = table.suited(Problem(cards.expected_platform(), dtype))
+    return [row.name for row in rows if not row.is_interpreted and not row.why_missing()]
+
+
 def all_checks() -> list[Check]:
     """Everything that can run on the devices present."""
-    mesh, backend = Mesh(jax.devices(), (EXPERT_AXIS,)), jax.default_backend()
-    dots, attentions = ["xla" if backend == "tpu" else "tiled"], ["strips", "blockwise"]
-    capability = cards.live_compute_capability() or 0
-    dots, attentions = (names + ["triton"] * (capability >= 8) for names in (dots, attentions))
+    mesh = Mesh(jax.devices(), (EXPERT_AXIS,))
+    fused_kernels = fused.BACK_ENDS.without(fused.SEPARATE.name)
     checks = []
     for dtype in ("float32", "bfloat16", "float16"):
-        half_on_gpu = capability >= 8 and dtype != "float32"
-        mosaic = ["mosaic"] * (half_on_gpu and int(capability) == 9)
-        checks += [ragged_dot_check(name, dtype) for name in dots + mosaic]
-        checks += [attention_check(name, dtype) for name in attentions + ["cudnn"] * half_on_gpu]
+        checks += [ragged_dot_check(name, dtype) for name in _runnable(dot.BACK_ENDS, dtype)]
+        checks += [experts_check(name, dtype) for name in _runnable(fused_kernels, dtype)]
+        checks += [attention_check(name, dtype) for name in _runnable(attention.BACK_ENDS, dtype)]
         checks += [exchange_check(name, dtype, mesh) for name in exchange.TRANSPORTS if mesh.size > 1]
     return checks

@@ -12,8 +12,8 @@ import numpy as np
 
 from moe.diagnostics.timing import interleaved
 from moe.errors import RunError
-from moe.ops import dot_tiled
-from moe.ops.tiles import Tiles, choose_tiles, tuning_key
+from moe.ops.dot import tiled
+from moe.ops.dot.tiles import Tiles, choose_tiles, tuning_key
 
 CANDIDATES = tuple(
     Tiles(rows, columns, depth, 8 if rows * columns > 128 * 64 else 4, stages)
@@ -49,7 +49,7 @@ def sweep(
     interpret: bool = False,
 ) -> Iterator[Tuned]:
     """Tunes the three products behind `[rows, k] x [groups, k, n]` and its gradients."""
-    from moe.ops import dot_triton
+    from moe.ops.dot import triton
 
     rng = np.random.default_rng(0)
     sizes = jnp.asarray(rng.multinomial(rows, rng.dirichlet(np.full(groups, 20.0))), jnp.int32)
@@ -62,13 +62,11 @@ def sweep(
         ("matmul_transposed", "matmul", {"transpose_rhs": True}, (grad, rhs, sizes), (n, k)),
         ("outer", "outer", {}, (lhs, grad, sizes), (k, n)),
     ):
-        want = jax.jit(functools.partial(getattr(dot_tiled, function), **options))(*operands).astype(jnp.float32)
+        want = jax.jit(functools.partial(getattr(tiled, function), **options))(*operands).astype(jnp.float32)
         current = choose_tiles(product, dtype, *widths)
         tried, working = dict.fromkeys([current, *candidates]), {}
         for tiles in tried:
-            call = jax.jit(
-                functools.partial(getattr(dot_triton, function), **options, tiles=tiles, interpret=interpret)
-            )
+            call = jax.jit(functools.partial(getattr(triton, function), **options, tiles=tiles, interpret=interpret))
             try:
                 if jnp.abs(call(*operands) - want).max() <= 0.02 * jnp.abs(want).max():
                     working[tiles] = functools.partial(_repeat, call, operands)

@@ -10,7 +10,7 @@ from flax import nnx
 
 from moe.errors import UsageError, check_choice, check_counts
 from moe.hf.families import FAMILIES, Family
-from moe.layers.experts import MLP, is_built_in
+from moe.layers.experts import MLP, traits_of
 from moe.layers.moe import MoE
 from moe.model.rotary import SCALINGS
 from moe.model.transformer import Transformer
@@ -129,8 +129,10 @@ def _describe_network(network: MoE | MLP) -> Settings:
     if isinstance(network, MLP):
         return {"d_hidden": network.up.kernel.shape[1], "dense_bias": network.up.bias is not None}
     router, experts = network.router, network.experts
-    if type(router) is not TopKRouter or not is_built_in(experts):
+    if type(router) is not TopKRouter or not traits_of(experts).export:
         raise UsageError(f"No family has the router {type(router).__name__} with the experts {type(experts).__name__}.")
+    if extra := sorted(set(nnx.state(experts)) - {"up", "gate", "down"}):
+        raise UsageError(f"No family has a place for {type(experts).__name__}.{extra[0]}.")
     options = {
         "score": router.score.removesuffix("_after_top_k"),
         "normalize": network.top_k > 1 if router.normalize is None else router.normalize,

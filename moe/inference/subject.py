@@ -12,7 +12,8 @@ from moe.errors import UsageError
 from moe.hf import hub
 from moe.model import weights
 from moe.model.transformer import Transformer
-from moe.training import build, config_file, machine
+from moe.training import build, config_file
+from moe.training.kernels import chosen_kernels
 from moe.training.opening import open_run
 from moe.training.origin import RunOrigin, find_origin, tokenizer_of
 
@@ -82,7 +83,8 @@ class Subject:
         if isinstance(self.origin, RunOrigin):
             model = open_run(self.origin.run, self.config, self.origin.step, allow_import=True)
         else:
-            machine.kernels(self.config, jax.default_backend())  # Refuses those that cannot run here.
+            # Refuses those that cannot run here.
+            chosen_kernels(self.config, build.abstract_model(self.config.model), jax.default_backend())
             make_model = build.model_factory(self.config.model, allow_import=True)
             read = functools.partial(self.origin.read, dtype=self.config.model.dtype)
             model = weights.opened(lambda rngs: make_model(rngs=rngs), read)

@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Int
 from moe.layers.rounds import Apply, in_rounds
 from moe.layers.traffic import Traffic, send
 from moe.ops.all_to_all import Slices, padded_all_to_all
+from moe.ops.derivatives import with_transpose
 from moe.sharding import EXPERT_AXIS
 
 TRANSPORTS = ("ragged", "padded", "rounds")
@@ -59,17 +60,17 @@ def buffer_rows(
     return Buffers(send=bound(batch, num_experts), per_peer=bound(batch, local), receive=bound(batch * peers, local))
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _move(carry: Callable[..., Array], lengths: tuple[int, int], rows: Array, way: Slices, back: Slices) -> Array:
     """The gradient takes the way back. JAX's own rule would first exchange offsets, and land in constant zeros."""
-    with jax.named_scope("exchange"):
-        return carry(rows, way, lengths[1])
 
+    def there(ways: tuple[Slices, Slices], rows: Array) -> Array:
+        with jax.named_scope("exchange"):
+            return carry(rows, ways[0], lengths[1])
 
-_move.defvjp(
-    lambda *arguments: (_move(*arguments), arguments[3:]),
-    lambda carry, lengths, ways, grad: (_move(carry, lengths[::-1], grad, *ways[::-1]), None, None),
-)
+    def back_again(ways: tuple[Slices, Slices], grad: Array) -> Array:
+        return _move(carry, lengths[::-1], grad, *ways[::-1])
+
+    return with_transpose("exchange", there, back_again, (way, back), rows)
 
 
 def apply_across_devices(

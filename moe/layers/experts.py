@@ -2,17 +2,22 @@
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from moe.errors import check_choice, check_counts, check_flags
-from moe.layers.activations import Activation
+from moe.errors import UsageError, check_counts, check_flags
 from moe.layers.linear import Linear, RaggedLinear
-from moe.ops.dot import IMPLEMENTATIONS
+from moe.layers.traits import ExpertTraits, declared_traits
+from moe.ops import cards, dot, fused
+from moe.ops.activations import Activation
+from moe.ops.dispatch import Permutation
+from moe.ops.fused.network import Network
+
+Mix = Callable[[Float[Array, "tokens d"], Float[Array, "tokens k"], Permutation], Float[Array, "tokens d"]]
 
 
 class FeedForward(nnx.Module):
@@ -42,8 +47,10 @@ class Experts(FeedForward):
       activation: "swiglu", "clamped_swiglu", "geglu", "gelu" or "relu".
       activation_options: For "clamped_swiglu", its `limit` and `alpha`; by default gpt-oss's 7.0 and 1.702.
       dtype: The type to compute in; by default that of the rows. Parameters are float32.
-      implementation: Passed to `ragged_dot`.
+      implementation: One of `ragged_dot`'s. "native" and "tiled" run the whole network as one fused operation.
     """
+
+    traits: ClassVar[ExpertTraits] = ExpertTraits(fused=True, splits=True, lora=True, export=True)
 
     def __init__(
         self,
@@ -60,8 +67,7 @@ class Experts(FeedForward):
     ) -> None:
         check_counts(d_model=d_model, d_hidden=d_hidden, num_experts=num_experts)
         check_flags(use_bias=use_bias)
-        if implementation is not None:
-            check_choice("implementation", implementation, IMPLEMENTATIONS)
+        dot.BACK_ENDS.check_name(implementation)
         self.dtype = dtype
         linear = functools.partial(
             RaggedLinear, num_experts=num_experts, use_bias=use_bias, implementation=implementation, rngs=rngs
@@ -70,23 +76,55 @@ class Experts(FeedForward):
 
     def __call__(self, rows: Float[Array, "m d"], group_sizes: Int[Array, " experts"]) -> Float[Array, "m d"]:
         """Rows come sorted by expert. Those past `sum(group_sizes)` come out zero."""
-        return self._apply(jnp.asarray(rows, self.dtype), group_sizes)
+        rows, group_sizes = jnp.asarray(rows, self.dtype), jnp.asarray(group_sizes)
+        if rows.ndim != 2 or group_sizes.ndim != 1:
+            shapes = f"{list(rows.shape)} and {list(group_sizes.shape)}"
+            raise UsageError(f"Experts take rows [m, d] and group_sizes [experts], got {shapes}.")
+        mix = self._fused(rows.dtype, cards.expected_platform())
+        if mix is None or not rows.size or not jnp.issubdtype(rows.dtype, jnp.floating):
+            return self._apply(rows, group_sizes)
+        plan = Permutation.identity(dot.sizes_within(group_sizes, rows.shape[0]), rows.shape[0])
+        return mix(rows, jnp.ones(plan.kept.shape, jnp.float32), plan)
+
+    @property
+    def _has_own_parts(self) -> bool:
+        """False once a projection or the activation has been replaced by something else."""
+        own_projections = all(type(linear) is RaggedLinear for linear in self.projections)
+        return own_projections and isinstance(self.activation, Activation)
+
+    def _fused(self, dtype: DTypeLike, platform: str) -> Mix | None:
+        dtype, implementation = self.dtype or dtype, implementation_of(self)
+        if not self._has_own_parts or any(linear.adapter is not None for linear in self.projections):
+            return None
+        if not fused.fuses(implementation, platform, dtype):
+            return None
+
+        def mix(x: Array, gates: Array, plan: Permutation) -> Array:
+            *inner, down = (linear.projection(dtype) for linear in self.projections)
+            return fused.mix(Network(tuple(inner), down, self.activation), x.astype(dtype), gates, plan, implementation)
+
+        return mix
 
 
-def is_built_in(module: Any) -> bool:
-    return type(module) is Experts and all(type(linear) is RaggedLinear for linear in module.projections)
+def traits_of(module: nnx.Module) -> ExpertTraits:
+    """Every trait rests on the parts of `Experts`, so another module can have none."""
+    traits = declared_traits(type(module))
+    if isinstance(module, Experts):
+        return traits if module._has_own_parts else ExpertTraits()
+    if traits != ExpertTraits():
+        raise UsageError(f"{type(module).__name__} declares traits, which only a subclass of moe.Experts can have.")
+    return traits
 
 
-def is_plain(module: Any, dtype: DTypeLike) -> bool:
-    """Whether `kernels` and the activation say all there is about calling `module` on rows of `dtype`."""
-    if not is_built_in(module):
-        return False
-    extras = module.down.bias, module.down.adapter, module.down.implementation
-    return jnp.dtype(module.dtype or dtype) == dtype and all(extra is None for extra in extras)
+def fused_form(module: nnx.Module, dtype: DTypeLike, platform: str) -> Mix | None:
+    """Gather, experts and combine as one operation on tokens of `dtype`, if the module and `platform` have that."""
+    return module._fused(dtype, platform) if isinstance(module, Experts) and traits_of(module).fused else None
 
 
-def kernels(module: Experts, dtype: DTypeLike) -> list[Float[Array, "experts _ _"]]:
-    return [linear.kernel[...].astype(dtype) for linear in module.projections]
+def implementation_of(module: nnx.Module) -> str | None:
+    """The back end that an expert module, or a part of it, names in an attribute `implementation`."""
+    named = (getattr(part, "implementation", None) for _, part in nnx.iter_modules(module))
+    return next((name for name in named if name in dot.BACK_ENDS.names), None)
 
 
 class MLP(FeedForward):

@@ -5,10 +5,13 @@ from collections.abc import Callable
 
 import jax.numpy as jnp
 from flax import nnx
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from moe import sharding
 from moe.ops.dot import ragged_dot
+from moe.ops.fused.network import Projection
+from moe.ops.fused.separate import project
 
 _dense_init, _ragged_init = nnx.initializers.lecun_normal(), nnx.initializers.lecun_normal(batch_axis=0)
 
@@ -36,9 +39,8 @@ class Adapter(nnx.Module):
         self.scale = scale
 
 
-def _product(linear: "Linear | RaggedLinear", x: Array, multiply: Callable[[Array, Array], Array]) -> Array:
-    out = multiply(x, linear.kernel[...].astype(x.dtype))
-    if (adapter := linear.adapter) is None:
+def _adapted(out: Array, adapter: Adapter | None, x: Array, multiply: Callable[[Array, Array], Array]) -> Array:
+    if adapter is None:
         return out
     return out + multiply(adapter.scale * multiply(x, adapter.a[...].astype(x.dtype)), adapter.b[...].astype(x.dtype))
 
@@ -52,7 +54,8 @@ class Linear(nnx.Module):
 
     def __call__(self, x: Float[Array, "... d_in"]) -> Float[Array, "... d_out"]:
         # As a matrix, or XLA on CPU copies the input to transpose it for the kernel's gradient.
-        out = _product(self, x.reshape(-1, x.shape[-1]), jnp.matmul)
+        rows = x.reshape(-1, x.shape[-1])
+        out = _adapted(rows @ self.kernel[...].astype(x.dtype), self.adapter, rows, jnp.matmul)
         return (out if self.bias is None else out + self.bias[...].astype(x.dtype)).reshape(*x.shape[:-1], -1)
 
 
@@ -66,11 +69,11 @@ class RaggedLinear(nnx.Module):
         self.kernel, self.bias = _weights({"num_experts": num_experts} | axes, use_bias, rngs)
         self.adapter: Adapter | None = nnx.data(None)
 
+    def projection(self, dtype: DTypeLike) -> Projection:
+        """Without the adapter."""
+        return Projection(self.kernel[...].astype(dtype), None if self.bias is None else self.bias[...].astype(dtype))
+
     def __call__(self, rows: Float[Array, "m d_in"], group_sizes: Int[Array, " experts"]) -> Float[Array, "m d_out"]:
+        out = project(self.projection(rows.dtype), rows, group_sizes, self.implementation)
         multiply = functools.partial(ragged_dot, group_sizes=group_sizes, implementation=self.implementation)
-        out = _product(self, rows, multiply)
-        if self.bias is not None:
-            # As a product with ones, the bias skips dead rows and its gradient needs no scatter.
-            ones, bias = jnp.ones((len(rows), 1), rows.dtype), self.bias[...].astype(rows.dtype)
-            out += multiply(ones, bias[:, None])
-        return out
+        return _adapted(out, self.adapter, rows, multiply)

@@ -1,18 +1,19 @@
 """The expert path on one device: sort, exchange, experts, exchange back, combine. Runs inside `shard_map`."""
 
-from typing import Any
-
 import jax
-from jax import lax
+import jax.numpy as jnp
+from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
 
-from moe.layers import dispatch, exchange, fused, parts
-from moe.layers.experts import is_plain, kernels
-from moe.ops.varying import match_varying
+from moe.layers import exchange, parts
+from moe.layers.experts import fused_form
+from moe.ops import cards
+from moe.ops.dispatch import Permutation, combine, dispatch
+from moe.routing.capacity import sort_by_expert
 
 
 def mix_on_device(
-    module: Any,
+    module: nnx.Module,
     x: Float[Array, "batch seq d"],
     experts: Int[Array, "batch seq slots"],
     weights: Float[Array, "batch seq slots"],
@@ -27,27 +28,25 @@ def mix_on_device(
     """`module` holds this device's experts, and the arrays its part of the batch. `sparse` is for expert choice."""
     tokens, experts, weights, kept = (array.reshape(-1, array.shape[-1]) for array in (x, experts, weights, kept))
     with jax.named_scope("dispatch"):
-        plan = dispatch.permutation(experts, kept, num_experts, buffers.send)
+        order, starts = sort_by_expert(experts.ravel(), kept.ravel(), num_experts)
+        plan = Permutation.from_order(order, jnp.diff(starts), kept, rows=buffers.send, is_sparse=sparse)
 
-    @jax.named_scope("experts")
-    def run_experts(module: Any, rows: Array, group_sizes: Array) -> Array:
-        return parts.checked_rows(parts.call("expert module", module, rows, group_sizes), rows)
+    if peers == 1 and (mix := fused_form(module, x.dtype, cards.expected_platform())):
+        with jax.named_scope("experts"):
+            return mix(tokens, weights, plan).astype(x.dtype).reshape(x.shape)
 
-    def step_by_step() -> Array:
-        with jax.named_scope("dispatch"):
-            rows = (dispatch.dispatch_sparse if sparse else dispatch.dispatch)(tokens, plan)
-        if peers == 1:
-            rows = run_experts(module, rows, plan.group_sizes)
-        else:
-            rows = exchange.apply_across_devices(run_experts, module, rows, plan.group_sizes, buffers, transport)
-        with jax.named_scope("combine"):
-            return (dispatch.combine_sparse if sparse else dispatch.combine)(rows, weights, plan)
+    with jax.named_scope("dispatch"):
+        rows = dispatch(tokens, plan)
+    if peers == 1:
+        rows = _run_experts(module, rows, plan.group_sizes)
+    else:
+        rows = exchange.apply_across_devices(_run_experts, module, rows, plan.group_sizes, buffers, transport)
+    with jax.named_scope("combine"):
+        return combine(rows, weights, plan).reshape(x.shape)
 
-    @jax.named_scope("experts")
-    def in_one_loop() -> Array:
-        *inner, outer, inputs, gates = match_varying(*kernels(module, x.dtype), tokens, weights)
-        return fused.mix(module.activation, inner, outer, inputs, gates, plan)
 
-    if peers == 1 and not sparse and is_plain(module, x.dtype):
-        return lax.platform_dependent(cpu=in_one_loop, default=step_by_step).reshape(x.shape)
-    return step_by_step().reshape(x.shape)
+@jax.named_scope("experts")
+def _run_experts(
+    module: nnx.Module, rows: Float[Array, "m d"], group_sizes: Int[Array, " experts"]
+) -> Float[Array, "m d"]:
+    return parts.checked_rows(parts.call("expert module", module, rows, group_sizes), rows)

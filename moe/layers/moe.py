@@ -15,7 +15,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 from moe import sharding
 from moe.errors import UsageError, check_choice, check_counts, check_flags, check_non_negative
 from moe.layers import exchange, parallel, parts
-from moe.layers.experts import MLP, Experts, is_built_in
+from moe.layers.experts import MLP, Experts, traits_of
 from moe.layers.mixture import mix_on_device
 from moe.layers.tensor_train import TensorTrainExperts
 from moe.routing import drop as drop_rules
@@ -119,6 +119,7 @@ class MoE(nnx.Module):
             raise UsageError("activation, use_bias and implementation set up the default experts, not experts=.")
         self.experts = parts.build("experts", experts, EXPERTS, d_model, d_hidden, num_experts, rngs=expert_rngs)
         parts.check_expert_module(self.experts, num_experts)
+        traits_of(self.experts)  # Refuses those that the module cannot have.
         sharding.shard_experts(self.experts, d_model)
         self.shared = MLP(d_model, shared_experts * d_hidden, **network, rngs=shared_rngs) if shared_experts else None
 
@@ -271,7 +272,7 @@ class MoE(nnx.Module):
         sizes: dict[str, Any] = {"num_experts": self.num_experts, "peers": peers, "buffers": buffers}
         on_device = functools.partial(mix_on_device, **sizes, transport=self.transport, sparse=self._experts_choose)
         choices = routing.experts, routing.weights, routing.kept
-        layout = {"sequence_parallel": self.sequence_parallel, "splits": is_built_in(self.experts)}
+        layout = {"sequence_parallel": self.sequence_parallel, "splits": traits_of(self.experts).splits}
         return parallel.apply(on_device, self.experts, x, *choices, **layout)
 
     def _without_padding(self, x: Array, mask: Array | None, fill: int = 1) -> Array:

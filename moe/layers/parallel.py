@@ -4,7 +4,6 @@ A module runs on its own part of the batch, with whole sequences. Its weights ar
 over `expert` and `tensor`. So each device of the tensor axis computes a share of the result, and the shares add up.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +15,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from moe import sharding
+from moe.ops.derivatives import with_transpose
 from moe.sharding import EXPERT_AXIS, TENSOR_AXIS
 
 
@@ -33,17 +33,16 @@ def _counted_once(x: Array) -> Array:
     return jnp.where(lax.axis_index(TENSOR_AXIS) == 0, x, 0)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(1, 2, 3, 4))
 def _all_gather(x: Array, axis: str, dimension: int, stored: DTypeLike, sent: DTypeLike) -> Array:
     """Values travel in the type they are used in, and gradients are summed in the type they are stored in."""
-    return lax.all_gather(x.astype(sent), axis, axis=dimension, tiled=True)
 
+    def gather(_: None, x: Array) -> Array:
+        return lax.all_gather(x.astype(sent), axis, axis=dimension, tiled=True)
 
-def _all_gather_backward(axis: str, dimension: int, stored: DTypeLike, sent: DTypeLike, _: None, grad: Array) -> Any:
-    return (lax.psum_scatter(grad.astype(stored), axis, scatter_dimension=dimension, tiled=True),)
+    def scatter(_: None, grad: Array) -> Array:
+        return lax.psum_scatter(grad.astype(stored), axis, scatter_dimension=dimension, tiled=True)
 
-
-_all_gather.defvjp(lambda *arguments: (_all_gather(*arguments), None), _all_gather_backward)
+    return with_transpose("all_gather", gather, scatter, None, x)
 
 
 def _gathered(x: Array, spec: P, staying: tuple[str, ...], dtype: DTypeLike | None = None) -> Array:

@@ -15,10 +15,10 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from moe import sharding
-from moe.errors import UsageError, check_choice, check_counts, check_non_negative, check_positive
-from moe.layers.activations import Activation
+from moe.errors import UsageError, check_counts, check_non_negative, check_positive
 from moe.layers.experts import FeedForward
-from moe.ops.dot import IMPLEMENTATIONS, ragged_dot
+from moe.ops.activations import Activation
+from moe.ops.dot import BACK_ENDS, ragged_dot
 
 _core_init = nnx.initializers.lecun_normal(batch_axis=0)
 # Adam moves a number by about its rate in a step. Stored this much smaller, a gate can shut within a short run.
@@ -118,8 +118,7 @@ class TensorTrainExperts(FeedForward):
     ) -> None:
         check_counts(d_model=d_model, d_hidden=d_hidden, num_experts=num_experts, rank=rank)
         check_non_negative(size_weight=size_weight)
-        if implementation is not None:
-            check_choice("implementation", implementation, IMPLEMENTATIONS)
+        BACK_ENDS.check_name(implementation)
 
         def linear(sizes: dict[str, int]) -> TensorTrain:
             d_in, d_out = sizes.values()

@@ -14,8 +14,8 @@ from moe.errors import UsageError, check_choice, check_counts, check_flags
 from moe.layers import parallel
 from moe.layers.linear import Linear
 from moe.model.rotary import Rotary
-from moe.ops.attention import IMPLEMENTATIONS, causal_attention
-from moe.ops.attention_mask import MASKED, is_visible, positions_in_segments
+from moe.ops.attention import BACK_ENDS, causal_attention
+from moe.ops.attention.mask import MASKED, is_visible, positions_in_segments
 from moe.ops.precision import wide_dot
 
 
@@ -69,8 +69,7 @@ class Attention(nnx.Module):
             raise UsageError(
                 f"Rotary positions need an even head_dim (by default d_model / num_heads), not {head_dim}."
             )
-        if implementation is not None:
-            check_choice("attention", implementation, IMPLEMENTATIONS)
+        BACK_ENDS.check_name(implementation)
         if qk_norm is not None:
             check_choice("qk_norm", qk_norm, ("per_head", "across_heads"))
         self.num_heads, self.num_kv_heads, self.head_dim = num_heads, num_kv_heads, head_dim

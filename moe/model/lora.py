@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 
 from moe import sharding
 from moe.errors import UsageError, check_choice, check_counts, check_positive
-from moe.layers.experts import is_built_in
+from moe.layers.experts import traits_of
 from moe.layers.linear import Adapter, Linear, RaggedLinear
 from moe.layers.moe import MoE
 
@@ -47,8 +47,12 @@ def add_lora(
     if not (linears := [linear for target, linear in _linears(model) if target in targets]):
         raise UsageError(f"The model has no plain matrices among targets={targets}.")
     layers = [layer for _, layer in nnx.iter_modules(model) if isinstance(layer, MoE)]
-    if "experts" in targets and not all(is_built_in(layer.experts) for layer in layers):
-        raise UsageError("Only the default experts take adapters. Leave 'experts' out of targets.")
+    for layer in layers:
+        if "experts" in targets and not traits_of(layer.experts).lora:
+            raise UsageError(
+                f"{type(layer.experts).__name__} takes no adapters. Leave 'experts' out of targets, or in a subclass "
+                "of moe.Experts declare traits = moe.ExpertTraits(lora=True)."
+            )
     for linear in linears:
         if linear.adapter is not None:
             raise UsageError("The model already has adapters. Call moe.merge_lora first.")

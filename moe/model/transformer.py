@@ -41,7 +41,7 @@ class Transformer(nnx.Module):
       qk_norm: RMSNorm of queries and keys, "per_head" or "across_heads".
       attention_sinks: A learned logit per head that joins each softmax and carries no value.
       tie_embeddings: The embedding also makes the logits.
-      attention: "cudnn", "triton", "blockwise" or "strips"; by default chosen by platform, type and length.
+      attention: "native", "cudnn", "triton", "blockwise" or "strips"; by default chosen by platform, type and length.
       remat: Recompute each block during the backward pass, to save memory.
       scan_blocks: Compile repeating blocks once, as a loop. That costs a copy of their weights, and suits `remat`.
       sequence_parallel: Between blocks, split activations along the sequence over the mesh's `tensor` axis.

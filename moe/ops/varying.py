@@ -1,9 +1,13 @@
 """Under `shard_map(check_vma=True)`, an array's type says over which mesh axes it varies. These make types agree."""
 
+from typing import TypeVar
+
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
+
+Tree = TypeVar("Tree")
 
 
 def vary(x: Array, axes: frozenset[str]) -> Array:
@@ -11,9 +15,14 @@ def vary(x: Array, axes: frozenset[str]) -> Array:
     return lax.pcast(x, tuple(sorted(missing)), to="varying") if missing else x
 
 
+def all_varying(tree: Tree) -> Tree:
+    """Each array then varies over every axis that any of them did."""
+    axes = frozenset().union(*(jax.typeof(x).manual_axis_type.varying for x in jax.tree.leaves(tree)))
+    return jax.tree.map(lambda x: vary(x, axes), tree)
+
+
 def match_varying(*arrays: Array) -> list[Array]:
-    axes = frozenset().union(*(jax.typeof(x).manual_axis_type.varying for x in arrays))
-    return [vary(x, axes) for x in arrays]
+    return all_varying(list(arrays))
 
 
 def zeros_like(x: Array, shape: tuple[int, ...], dtype: jax.typing.DTypeLike | None = None) -> Array:
@@ -21,6 +30,6 @@ def zeros_like(x: Array, shape: tuple[int, ...], dtype: jax.typing.DTypeLike | N
     return match_varying(jnp.zeros(shape, dtype or x.dtype), x)[0]
 
 
-def shaped_like(x: Array, shape: tuple[int, ...]) -> jax.ShapeDtypeStruct:
+def shaped_like(x: Array, shape: tuple[int, ...], dtype: jax.typing.DTypeLike | None = None) -> jax.ShapeDtypeStruct:
     """The type of a kernel's output that varies as `x` does."""
-    return jax.ShapeDtypeStruct(shape, x.dtype, manual_axis_type=jax.typeof(x).manual_axis_type)
+    return jax.ShapeDtypeStruct(shape, dtype or x.dtype, manual_axis_type=jax.typeof(x).manual_axis_type)

@@ -6,15 +6,15 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import jax
-from flax import nnx
 from jax.sharding import AbstractMesh
 
 from moe.data.corpus import Corpus
 from moe.errors import UsageError
 from moe.study.folder import Job, SweepFolder
 from moe.study.sweep_file import Sweep
-from moe.training import build, machine, preflight
+from moe.training import build, preflight
 from moe.training.config import Config
+from moe.training.kernels import chosen_kernels
 from moe.training.warm_start import Source
 
 
@@ -24,9 +24,8 @@ def _check(config: Config, cards: Sequence[str]) -> None:
     devices = min(len(cards), config.mesh.fewest_devices) if cards else jax.device_count()
     shape = build.mesh_shape(config.mesh, devices, platform)
     preflight.check_plan(config)
-    machine.kernels(config, platform)
     with jax.sharding.use_abstract_mesh(AbstractMesh(tuple(shape.values()), tuple(shape))):
-        build.model_factory(config.model, allow_import=True)
+        chosen_kernels(config, build.abstract_model(config.model), platform)
         build.check_batch(config)
     preflight.leak(config)  # Calls the user's own parts.
 
@@ -37,7 +36,7 @@ def _fingerprint(config: Config, corpus: Corpus) -> str:
     code = [hashlib.sha256(file.read_bytes()).hexdigest() for file in build.imported_files(config.model)]
     weights = None
     if config.init_from:
-        model = nnx.eval_shape(lambda: build.model_factory(config.model, allow_import=True)(rngs=nnx.Rngs(0)))
+        model = build.abstract_model(config.model)
         weights = Source(config, model, corpus.tokenizer_file).origin.identity
     return hashlib.sha256(json.dumps([keys, corpus.hashes, code, weights], sort_keys=True).encode()).hexdigest()[:12]
 

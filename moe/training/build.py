@@ -171,3 +171,9 @@ def model_factory(config: ModelConfig, *, allow_import: bool) -> Callable[..., T
     except UsageError as error:
         raise UsageError(f"In {section}: {error}") from error
     return factory
+
+
+def abstract_model(config: ModelConfig) -> Transformer:
+    """With shapes for weights."""
+    make_model = model_factory(config, allow_import=True)
+    return nnx.eval_shape(lambda: make_model(rngs=nnx.Rngs(0)))

@@ -8,19 +8,18 @@ import os
 import platform
 import shutil
 import subprocess
-import warnings
 from pathlib import Path
 
 import jax
 from jax.sharding import Mesh
 
 from moe.diagnostics.deviceless import CHIPS
-from moe.errors import UsageError
 from moe.files import cache_folder
-from moe.ops import attention, cards, dot, tiles
-from moe.training.config import Config, ModelConfig
+from moe.ops import cards, fused
+from moe.ops.dot import tiles
+from moe.training.config import Config
+from moe.training.kernels import Kernels
 
-_GPU_ONLY = ("cudnn", "triton", "mosaic")
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
@@ -110,47 +109,19 @@ def memory_advice(config: Config) -> str:
     )
 
 
-def head_dim(config: Config) -> int:
-    return config.model.head_dim or config.model.d_model // config.model.num_heads
-
-
-def kernels(config: Config, name: str) -> dict[str, str]:
-    """The implementation of each op that the training step uses on the platform `name`."""
-    model = config.model
-    name = "cuda" if name == "gpu" else name
-    plain = not model.attention_sinks and config.train.document_end is None
-    default = attention.default_implementation(name, model.dtype, config.train.seq_len, head_dim(config), plain)
-    chosen = {"attention": model.attention or default}
-    if model.moe is not None:
-        chosen["ragged_dot"] = model.moe.implementation or dot.default_implementation(name)
-        if config.mesh.expert > 1:
-            chosen["transport"] = model.moe.transport
-    if name != "cuda":
-        for op, key in (("attention", "model.attention"), ("ragged_dot", "model.moe.implementation")):
-            if chosen.get(op) in _GPU_ONLY:
-                raise UsageError(f"{key}={chosen[op]} needs an NVIDIA GPU, and JAX is on {name}. Set it to null.")
-    return chosen
-
-
-def runnable_here(model: ModelConfig) -> ModelConfig:
-    """For loading: without a GPU, the GPU kernels that a run named give way to the defaults."""
-    named = [name for name in (model.attention, model.moe and model.moe.implementation) if name in _GPU_ONLY]
-    if not named or jax.default_backend() == "gpu":
-        return model
-    warnings.warn(f"This run names the GPU kernels {named}. Without a GPU, it uses the defaults.", stacklevel=3)
-    moe = model.moe and model.moe.model_copy(update={"implementation": None})
-    return model.model_copy(update={"attention": None, "moe": moe})
-
-
-def describe(config: Config, mesh: Mesh) -> list[str]:
+def describe(config: Config, mesh: Mesh, kernels: Kernels) -> list[str]:
     device = mesh.devices.flat[0]
-    chosen = kernels(config, device.platform)
-    if chosen.get("transport") in ("ragged", "rounds") and device.platform == "cpu":
+    chosen = kernels.in_use()
+    if kernels.transport in ("ragged", "rounds") and device.platform == "cpu":
         chosen["transport"] += " (emulated)"
-    if chosen.get("ragged_dot") == "triton" and any(key.startswith(device.device_kind) for key in tiles.read_tuning()):
+    if kernels.experts not in (None, fused.SEPARATE.name):
+        chosen["experts"] += " (fused)"
+        del chosen["ragged_dot"]
+    if kernels.ragged_dot == "triton" and any(key.startswith(device.device_kind) for key in tiles.read_tuning()):
         chosen["ragged_dot"] += f" (with the tiles in {tiles.tuning_file()})"
     axes = [f"{axis}={size}" for axis, size in mesh.shape.items() if size > 1 or axis == "data"]
-    axes += ["sequence parallel"] * (config.mesh.sequence_parallel and config.mesh.tensor > 1)
+    if config.mesh.sequence_parallel and config.mesh.tensor > 1:
+        axes.append("sequence parallel")
     return [
         f"Devices: {mesh.size} x {device.device_kind}, JAX {jax.__version__}",
         f"Mesh: {', '.join(axes)}",

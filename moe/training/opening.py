@@ -7,7 +7,7 @@ from flax import nnx
 
 from moe import sharding
 from moe.model.transformer import Transformer
-from moe.training import lora_base, machine
+from moe.training import kernels, lora_base
 from moe.training.build import model_factory
 from moe.training.config import Config
 from moe.training.run_folder import RunFolder
@@ -18,7 +18,7 @@ def open_run(
     folder: RunFolder, config: Config, step: int | Literal["best"] | None, *, allow_import: bool
 ) -> Transformer:
     """`config` is the run's own, or differs from it in ways that leave the weights fitting."""
-    make_model = model_factory(machine.runnable_here(config.model), allow_import=allow_import)
+    make_model = model_factory(kernels.runnable_here(config.model), allow_import=allow_import)
     model = nnx.eval_shape(lambda: make_model(rngs=nnx.Rngs(0)))
     params, frozen, buffers = split_weights(model)
     if frozen:

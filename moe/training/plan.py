@@ -12,6 +12,7 @@ from moe.errors import UsageError, check_counts
 from moe.training import accounting, machine
 from moe.training.build import build_mesh
 from moe.training.config import Config
+from moe.training.kernels import chosen_kernels
 from moe.training.step import Program
 
 # JAX takes this share of a card unless XLA_PYTHON_CLIENT_MEM_FRACTION says otherwise, and it can be raised to about:
@@ -68,9 +69,10 @@ def plan(config: Config, chip: str, devices: int) -> Plan:
     mesh = build_mesh(config.mesh, gpu_devices(chip, devices))
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
         program = Program(config, mesh)
+        kernels = chosen_kernels(config, program.abstract_model, "cuda")
         memory, hlo = program.memory(), program.compiled_step.as_text() or ""
     return Plan(
-        heading=machine.describe(config, mesh),
+        heading=machine.describe(config, mesh, kernels),
         cost=accounting.cost(program.abstract_model, config.train.seq_len),
         state_bytes=memory.state,
         scratch_bytes=memory.scratch,

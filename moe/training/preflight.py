@@ -11,11 +11,14 @@ from moe.data import sampler
 from moe.data.corpus import Corpus
 from moe.diagnostics import doctor
 from moe.errors import RunError, UsageError
+from moe.layers.experts import Experts, traits_of
+from moe.model.transformer import Transformer
+from moe.ops import fused
 from moe.routing.drop import DROP_RULES
 from moe.routing.routers import ROUTERS
-from moe.training import machine
 from moe.training.build import imported_parts, layer_factory
 from moe.training.config import Config, LoRAConfig, MoEConfig
+from moe.training.kernels import chosen_kernels
 from moe.training.optimizer import check_optimizer
 
 
@@ -38,6 +41,13 @@ def late_steering(config: Config) -> str | None:
     return None
 
 
+def unsplit_experts(config: Config, model: Transformer) -> str | None:
+    if config.mesh.tensor == 1 or not model.moe_layers or traits_of(model.moe_layers[0].experts).splits:
+        return None
+    name = type(model.moe_layers[0].experts).__name__
+    return f"{name} does not declare that it splits, so each device of mesh.tensor={config.mesh.tensor} runs all of it."
+
+
 def check_data(corpus: Corpus, config: Config) -> None:
     seq_len, vocab_size = config.train.seq_len, config.model.vocab_size or 0
     if corpus.vocab_size > vocab_size:
@@ -56,25 +66,30 @@ def check_data(corpus: Corpus, config: Config) -> None:
             )
 
 
-def kernel_checks(config: Config, mesh: Mesh) -> list[doctor.Check]:
-    """The kernels that this config uses, in its type and at its widths."""
-    chosen, model = machine.kernels(config, jax.default_backend()), config.model
-    attention = chosen["attention"], model.dtype, machine.head_dim(config)
+def kernel_checks(config: Config, model: Transformer, mesh: Mesh) -> list[doctor.Check]:
+    """The kernels that this config uses, in its type and at its widths. `model` needs no weights."""
+    chosen = chosen_kernels(config, model, jax.default_backend())
+    attention = chosen.attention, model.dtype, model.blocks[0].attention.head_dim
     checks = [doctor.attention_check(*attention)]
-    if model.sliding_window or config.train.document_end is not None:
+    if config.model.sliding_window or config.train.document_end is not None:
         checks.append(doctor.attention_check(*attention, window=300))  # Segments skip blocks the same way.
-    if model.moe is not None:
-        d_hidden = model.moe.d_hidden // config.mesh.tensor
-        widths = dict.fromkeys([(model.d_model, d_hidden), (d_hidden, model.d_model)])
-        checks += [doctor.ragged_dot_check(chosen["ragged_dot"], model.dtype, *pair) for pair in widths]
-    if "transport" in chosen:
-        checks.append(doctor.exchange_check(chosen["transport"], model.dtype, mesh))
+    if chosen.experts and chosen.ragged_dot:
+        layer = model.moe_layers[0]
+        d_model, d_hidden = layer.d_model, layer.d_hidden // config.mesh.tensor
+        if chosen.experts != fused.SEPARATE.name and isinstance(layer.experts, Experts):
+            activation = layer.experts.activation
+            checks.append(doctor.experts_check(chosen.experts, model.dtype, d_model, d_hidden, activation))
+        else:
+            widths = dict.fromkeys([(d_model, d_hidden), (d_hidden, d_model)])
+            checks += [doctor.ragged_dot_check(chosen.ragged_dot, model.dtype, *pair) for pair in widths]
+    if chosen.transport:
+        checks.append(doctor.exchange_check(chosen.transport, model.dtype, mesh))
     return checks
 
 
-def verify_kernels(config: Config, mesh: Mesh) -> int:
+def verify_kernels(config: Config, model: Transformer, mesh: Mesh) -> int:
     """Returns how many checks passed, which is all of them."""
-    checks = kernel_checks(config, mesh)
+    checks = kernel_checks(config, model, mesh)
     with jax.set_mesh(None):
         for result in map(doctor.run_check, checks):
             if not result.passed:

@@ -15,6 +15,7 @@ from moe.training import accounting, lora_base, machine, preflight, processes
 from moe.training.build import build_corpus, build_mesh, with_vocabulary
 from moe.training.checkpoints import Found
 from moe.training.config import Config, flatten
+from moe.training.kernels import chosen_kernels
 from moe.training.loop import Loop
 from moe.training.metrics import Row, held_out_line
 from moe.training.run_folder import RunFolder
@@ -47,8 +48,8 @@ class _Run:
         """Finds every mistake in the config, without compiling or writing to the run folder."""
         self.config, self.mesh = config, mesh
         preflight.check_plan(config)
-        self.kernels = machine.kernels(config, jax.default_backend())
         self.program = Program(config, mesh)
+        self.kernels = chosen_kernels(config, self.program.abstract_model, jax.default_backend())
         self.corpus = build_corpus(config)
         preflight.check_data(self.corpus, config)
         self.folder = RunFolder(str(config.run_dir), config.checkpoint.keep, config.checkpoint.keep_best)
@@ -66,9 +67,12 @@ class _Run:
             warn(f"The model is not causal: {leak}. Its loss can look better than generation would bear out.")
         if late := preflight.late_steering(config):
             warn(late)
+        if unsplit := preflight.unsplit_experts(config, self.program.abstract_model):
+            warn(unsplit)
         wanted = config.train.check_kernels
         if wanted or (wanted is None and jax.default_backend() == "gpu"):
-            print(f"Kernel checks: {preflight.verify_kernels(config, self.mesh)} passed", flush=True)
+            passed = preflight.verify_kernels(config, self.program.abstract_model, self.mesh)
+            print(f"Kernel checks: {passed} passed", flush=True)
 
         start, state = self._resume() if resumes else (0, self._start())
         base = lora_base.describe(self.source) if self.source and config.model.lora.rank else None
@@ -101,7 +105,7 @@ class _Run:
         return resumes
 
     def _introduce(self) -> None:
-        corpus, cost, lines = self.corpus, self.loop.cost, machine.describe(self.config, self.mesh)
+        corpus, cost, lines = self.corpus, self.loop.cost, machine.describe(self.config, self.mesh, self.kernels)
         lines += [
             f"Model: {cost.parameters:,} parameters, {cost.active_parameters:,} active per token"
             + f", {cost.trained_parameters:,} trained" * (cost.trained_parameters < cost.parameters),
@@ -164,7 +168,7 @@ class _Run:
             "data": corpus.hashes | {"train": len(corpus.train), "held_out": len(corpus.held_out)},
             "device": self.mesh.devices.flat[0].device_kind,
             "mesh": dict(self.mesh.shape),
-            "kernels": self.kernels,
+            "kernels": self.kernels.in_use(),
             "versions": {"ragged-moe": __version__, "jax": jax.__version__},
         }
 

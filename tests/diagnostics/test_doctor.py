@@ -6,7 +6,7 @@ from moe import cli
 from moe.diagnostics import doctor, tune
 from moe.errors import RunError
 from moe.ops import all_to_all, attention_strips, dot_tiled, dot_triton
-from moe.ops.tiles import Tiles
+from moe.ops.dot.tiles import Tiles
 from moe.training.run import train
 from tests.helpers import ON_GPU, make_mesh
 from tests.training.small import small_config

@@ -2,9 +2,8 @@
 
 import contextlib
 import types
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +12,7 @@ from jax.experimental.pallas.ops.gpu import ragged_dot_mgpu, transposed_ragged_d
 from jaxtyping import Array, Float, Int
 
 from moe.errors import UsageError
-from moe.ops.dot_xla import zero_dead_rows
+from moe.ops.dot.xla import zero_dead_rows
 
 _BLOCK, _DEPTH = 128, 64
 _OPTIONS: dict[str, Any] = {
@@ -30,21 +29,22 @@ def _pad(x: Array, *multiples: int) -> Array:
     return jnp.pad(x, [(0, -size % multiple) for size, multiple in zip(x.shape, multiples, strict=True)])
 
 
-@contextlib.contextmanager
-def _tracing(dtype: jnp.dtype, interpret: bool) -> Iterator[None]:
-    if dtype not in (jnp.bfloat16, jnp.float16):
-        raise UsageError(f"implementation='mosaic' takes bfloat16 or float16, got {dtype}. 'triton' takes float32.")
-    with contextlib.ExitStack() as stack:
-        if interpret:
-            if jax.__version_info__ < (0, 11, 2):
-                raise UsageError(f"implementation='mosaic_interpret' needs JAX 0.11.2 or later, not {jax.__version__}.")
-            stack.enter_context(plgpu.force_gpu_interpret_mode())  # type: ignore[attr-defined]
-        if not hasattr(jax.devices()[0], "core_count"):
-            # The transposed kernel asks the default device for its core count, which a CPU cannot answer.
-            stand_in = types.SimpleNamespace(**vars(jax))
-            stand_in.devices = lambda: [types.SimpleNamespace(core_count=2 if interpret else _H100_CORES)]
-            stack.enter_context(mock.patch.object(transposed_ragged_dot_mgpu, "jax", stand_in))
-        yield
+def _tracing(interpret: bool) -> contextlib.AbstractContextManager[object]:
+    if not interpret:
+        return contextlib.nullcontext()
+    if jax.__version_info__ < (0, 11, 2):
+        raise UsageError(f"implementation='mosaic_interpret' needs JAX 0.11.2 or later, not {jax.__version__}.")
+    return plgpu.force_gpu_interpret_mode()  # type: ignore[attr-defined]
+
+
+def _transposed_kernel(interpret: bool) -> Callable[..., Array]:
+    """It asks the default device for its core count. Where that is a CPU, a private copy of it is told the count."""
+    kernel = transposed_ragged_dot_mgpu.transposed_ragged_dot
+    if hasattr(jax.devices()[0], "core_count"):
+        return kernel
+    card = types.SimpleNamespace(core_count=2 if interpret else _H100_CORES)
+    jax_with_card = types.SimpleNamespace(**vars(jax) | {"devices": lambda: [card]})
+    return types.FunctionType(kernel.__code__, kernel.__globals__ | {"jax": jax_with_card})
 
 
 def matmul(
@@ -58,7 +58,7 @@ def matmul(
     rows, columns = lhs.shape[0], rhs.shape[1 if transpose_rhs else 2]
     lhs = _pad(lhs, _BLOCK, _DEPTH)
     rhs = _pad(rhs, 1, _BLOCK, _DEPTH) if transpose_rhs else _pad(rhs, 1, _DEPTH, _BLOCK)
-    with _tracing(lhs.dtype, interpret):
+    with _tracing(interpret):
         out = ragged_dot_mgpu.ragged_dot(lhs, rhs, group_sizes=group_sizes, transpose_rhs=transpose_rhs, **_OPTIONS)
     # The kernel leaves dead rows unwritten.
     return zero_dead_rows(out[:rows, :columns], group_sizes)
@@ -69,6 +69,6 @@ def outer(
 ) -> Float[Array, "g k n"]:
     # The kernel masks by multiplying, which would let a dead row's NaN through.
     left, right = (_pad(zero_dead_rows(x, group_sizes), _DEPTH, _BLOCK) for x in (lhs, rhs))
-    with _tracing(lhs.dtype, interpret):
-        out = transposed_ragged_dot_mgpu.transposed_ragged_dot(left, right, group_sizes=group_sizes, **_OPTIONS)
+    with _tracing(interpret):
+        out = _transposed_kernel(interpret)(left, right, group_sizes=group_sizes, **_OPTIONS)
     return out[:, : lhs.shape[1], : rhs.shape[1]]

@@ -1,18 +1,18 @@
-"""Causal attention for short sequences on CPU: one sequence at a time, in strips of queries that stay in cache.
+"""Causal attention for short sequences in plain JAX: one sequence at a time, in strips of queries that stay in cache.
 
 Each strip sees only the keys up to its end, which skips nearly half of the score matrix.
 """
 
 import functools
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
-from moe.ops.attention_mask import MASKED, Visibility, is_visible
+from moe.ops.attention.mask import MASKED, Visibility, is_visible
+from moe.ops.attention.types import Gradients, Inputs, Results
 from moe.ops.precision import wide_dot
 
 LONGEST = 1024  # Strips are unrolled, so beyond this they grow taller than the cache.
@@ -20,19 +20,28 @@ LONGEST = 1024  # Strips are unrolled, so beyond this they grow taller than the 
 # Inside this file arrays are [kv_heads, rows, dim]. The queries that share a key head are consecutive rows.
 
 
-def strip_attention(
-    query: Float[Array, "b s h d"], key: Float[Array, "b s kv d"], value: Float[Array, "b s kv d"], seen: Visibility
-) -> tuple[Float[Array, "b s h d"], Float[Array, "b s h 1"]]:
-    """Also the log of each softmax's denominator."""
-    batch, seq, kv_heads, dim = key.shape
+def _heads_first(x: Array, kv_heads: int) -> Array:
+    batch, seq, _, dim = x.shape
+    return x.reshape(batch, seq, kv_heads, -1).swapaxes(1, 2).reshape(batch, kv_heads, -1, dim)
 
-    def heads_first(x: Array) -> Array:
-        return x.reshape(batch, seq, kv_heads, -1).swapaxes(1, 2).reshape(batch, kv_heads, -1, dim)
 
-    def heads_last(x: Array) -> Array:
-        return x.reshape(batch, kv_heads, seq, -1).swapaxes(1, 2).reshape(*query.shape[:3], -1)
+def _heads_last(x: Array, seq: int) -> Array:
+    batch, kv_heads, _, dim = x.shape
+    return x.reshape(batch, kv_heads, seq, -1).swapaxes(1, 2).reshape(batch, seq, -1, dim)
 
-    return jax.tree.map(heads_last, _attend(*map(heads_first, (query, key, value)), seen))
+
+def forward(inputs: Inputs) -> Results:
+    _, seq, kv_heads, _ = inputs.key.shape
+    operands = [_heads_first(x, kv_heads) for x in inputs[:3]]
+    out, log_total = lax.map(lambda one: _forward_one(*one), (*operands, inputs.seen))
+    return Results(_heads_last(out, seq), _heads_last(log_total, seq))
+
+
+def backward(inputs: Inputs, results: Results, result_grads: Results) -> Gradients:
+    _, seq, kv_heads, _ = inputs.key.shape
+    operands, *rest = jax.tree.map(lambda x: _heads_first(x, kv_heads), (inputs[:3], results, result_grads))
+    query_grad, key_grad, value_grad = lax.map(lambda one: _backward_one(*one), (*operands, inputs.seen, *rest))
+    return _heads_last(query_grad, seq), _heads_last(key_grad.mT, seq), _heads_last(value_grad.mT, seq)
 
 
 def _strips(query: Array, key: Array, seen: Visibility) -> Iterator[tuple[slice, int, Array]]:
@@ -61,13 +70,14 @@ def _forward_one(query: Array, key: Array, value: Array, seen: Visibility) -> tu
 
 
 def _backward_one(
-    query: Array, key: Array, value: Array, seen: Visibility, out: Array, log_total: Array, result_grads: Any
+    query: Array, key: Array, value: Array, seen: Visibility, results: Results, result_grads: Results
 ) -> list[Array]:
     def over_queries(narrow: Array, wide: Array) -> Array:
         # The barrier makes XLA transpose the narrow operand, not the scores.
         product = wide_dot("hdq,hqk->hdk", lax.optimization_barrier(narrow.mT), wide.astype(narrow.dtype))
         return jnp.pad(product, ((0, 0), (0, 0), (0, key.shape[1] - wide.shape[2])))
 
+    out, log_total = results
     grad, log_total_grad = result_grads
     expected = (grad.astype(log_total.dtype) * out).sum(-1, keepdims=True) - log_total_grad
     query_grads, key_grads, value_grads = [], [], []
@@ -80,21 +90,3 @@ def _backward_one(
         value_grads.append(over_queries(grad[:, rows], probs))
     key_grad, value_grad = (functools.reduce(jnp.add, parts) for parts in (key_grads, value_grads))
     return [g.astype(query.dtype) for g in (jnp.concatenate(query_grads, 1), key_grad, value_grad)]
-
-
-@jax.custom_vjp
-def _attend(query: Array, key: Array, value: Array, seen: Visibility) -> tuple[Array, Array]:
-    return _attend_forward(query, key, value, seen)[0]
-
-
-def _attend_forward(*operands: Any) -> tuple[Any, Any]:
-    results = lax.map(lambda one: _forward_one(*one), operands)
-    return results, (*operands, *results)
-
-
-def _attend_backward(saved: Any, result_grads: tuple[Array, Array]) -> Any:
-    query_grad, key_grad, value_grad = lax.map(lambda one: _backward_one(*one), (*saved, result_grads))
-    return query_grad, key_grad.mT, value_grad.mT, None
-
-
-_attend.defvjp(_attend_forward, _attend_backward)

@@ -9,7 +9,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plgpu
 from jaxtyping import Array, Float, Int
 
-from moe.ops.tiles import Tiles, choose_tiles
+from moe.ops.dot.tiles import Tiles, choose_tiles
 from moe.ops.varying import shaped_like
 
 # Programs start in bands of this many row tiles, so that those running together share operands in L2.

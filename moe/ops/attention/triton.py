@@ -7,14 +7,14 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plgpu
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
-from moe.ops.attention_mask import MASKED, Visibility, is_visible
+from moe.ops.attention.mask import MASKED, is_visible
+from moe.ops.attention.types import Gradients, Inputs, Results
 from moe.ops.varying import shaped_like
 
 
@@ -131,54 +131,43 @@ def _launch(kernel: Any, setup: _Setup, like: Array, outs: list[Any], *inputs: A
     )(*inputs)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _attend(setup: _Setup, operands: _Operands) -> tuple[Array, Array]:
-    query = operands.query
-    outs = [shaped_like(query, query.shape), shaped_like(query[..., 0].astype(jnp.float32), query.shape[:3])]
-    return tuple(_launch(_forward_kernel, setup, query, outs, operands))
+def _padded(x: Array, like: Array) -> Array:
+    return jnp.pad(x, [(0, size - own) for own, size in zip(x.shape, like.shape, strict=False)])
 
 
-def _attend_forward(setup: _Setup, operands: _Operands) -> tuple[Any, Any]:
-    return (results := _attend(setup, operands)), (operands, *results)
-
-
-def _attend_backward(setup: _Setup, saved: Any, result_grads: tuple[Array, Array]) -> Any:
-    (operands, out, log_total), (grad, log_total_grad) = saved, result_grads
-    incoming = grad, log_total, (grad.astype(jnp.float32) * out).sum(-1) - log_total_grad
-    query, key = (shaped_like(x, x.shape) for x in operands[:2])
-    grads = _launch(_query_grad_kernel, setup, operands.query, [query], operands, incoming)
-    grads = *grads, *_launch(_key_grad_kernel, setup, operands.key, [key, key], operands, incoming)
-    return (_Operands(*grads, *[None] * 4),)
-
-
-_attend.defvjp(_attend_forward, _attend_backward)
-
-
-def triton_attention(
-    query: Float[Array, "b s h d"],
-    key: Float[Array, "b s kv d"],
-    value: Float[Array, "b s kv d"],
-    seen: Visibility,
-    *,
-    interpret: bool,
-) -> tuple[Float[Array, "b s h d"], Float[Array, "b s h 1"]]:
-    """Also the log of each softmax's denominator."""
-    batch, seq, _, dim = query.shape
+def _prepare(inputs: Inputs, interpret: bool) -> tuple[_Setup, _Operands]:
+    batch, seq, _, dim = inputs.query.shape
     width = max(16, pl.next_power_of_2(dim))
     # The largest that compile without spilling registers.
-    block = 64 if query.dtype.itemsize == 2 else 32 if width <= 64 else 16
+    block = 64 if inputs.query.dtype.itemsize == 2 else 32 if width <= 64 else 16
     spare, starts = -seq % block, jnp.arange(0, seq, block, dtype=jnp.int32)
 
-    def per_token(x: Array | None, default: Any) -> Array:
-        return jnp.pad(
-            jnp.broadcast_to(default if x is None else x, (batch, seq)).astype(jnp.int32), ((0, 0), (0, spare))
-        )
+    def per_token(x: Array | None, default: int) -> Array:
+        whole = jnp.broadcast_to(default if x is None else x, (batch, seq))
+        return jnp.pad(whole.astype(jnp.int32), ((0, 0), (0, spare)))
 
-    real, reach = per_token(seen.real, True), per_token(seen.reach, seq)
+    real, reach = per_token(inputs.seen.real, True), per_token(inputs.seen.reach, seq)
     first_keys = jnp.maximum(starts - reach[:, ::block], 0) // block
     query_ends = (first_keys[:, None] <= starts[:, None] // block).sum(2, dtype=jnp.int32)
-    query, key, value = (jnp.pad(x, ((0, 0), (0, spare), (0, 0), (0, width - dim))) for x in (query, key, value))
-    out, log_total = _attend(
-        _Setup(block, dim**-0.5, interpret), _Operands(query, key, value, real, reach, first_keys, query_ends)
-    )
-    return out[:, :seq, :, :dim], log_total[:, :seq, :, None]
+    query, key, value = (jnp.pad(x, ((0, 0), (0, spare), (0, 0), (0, width - dim))) for x in inputs[:3])
+    return _Setup(block, dim**-0.5, interpret), _Operands(query, key, value, real, reach, first_keys, query_ends)
+
+
+def forward(inputs: Inputs, *, interpret: bool = False) -> Results:
+    _, seq, _, dim = inputs.query.shape
+    setup, operands = _prepare(inputs, interpret)
+    query = operands.query
+    outs = [shaped_like(query, query.shape), shaped_like(query, query.shape[:3], jnp.float32)]
+    out, log_total = _launch(_forward_kernel, setup, query, outs, operands)
+    return Results(out[:, :seq, :, :dim], log_total[:, :seq, :, None])
+
+
+def backward(inputs: Inputs, results: Results, result_grads: Results, *, interpret: bool = False) -> Gradients:
+    _, seq, _, dim = inputs.query.shape
+    setup, operands = _prepare(inputs, interpret)
+    expected = (result_grads.out.astype(jnp.float32) * results.out).sum(-1) - result_grads.log_total[..., 0]
+    incoming = tuple(_padded(x, operands.query) for x in (result_grads.out, results.log_total[..., 0], expected))
+    query, key = (shaped_like(x, x.shape) for x in operands[:2])
+    (query_grad,) = _launch(_query_grad_kernel, setup, operands.query, [query], operands, incoming)
+    key_grad, value_grad = _launch(_key_grad_kernel, setup, operands.key, [key, key], operands, incoming)
+    return query_grad[:, :seq, :, :dim], key_grad[:, :seq, :, :dim], value_grad[:, :seq, :, :dim]

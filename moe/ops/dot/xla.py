@@ -18,7 +18,7 @@ def zero_dead_rows(x: Float[Array, "m n"], group_sizes: Int[Array, " g"]) -> Flo
 
 
 def _product(dot: Callable[..., Array], lhs: Array, rhs: Array, group_sizes: Array) -> Array:
-    # JAX can vmap these only over all operands at once, and this TPU branch is traced on every platform.
+    # JAX can vmap these only over all operands at once.
     mappable = sequential_vmap(lambda lhs, *rest: dot(lhs, *rest, preferred_element_type=wide_type(lhs)))
     return mappable(lhs, rhs, group_sizes).astype(lhs.dtype)
 

@@ -1,9 +1,9 @@
-"""Ragged products as a loop over tiles of rows: the default on CPU, and correct on any platform."""
+"""Ragged products as a loop over tiles of rows: plain JAX, and correct on any platform."""
 
 from jaxtyping import Array, Float, Int
 
+from moe.ops.dot.tile_loop import Tile, for_each_tile
 from moe.ops.precision import wide_dot, wide_type
-from moe.ops.tile_loop import Tile, for_each_tile
 from moe.ops.varying import zeros_like
 
 

@@ -1,7 +1,8 @@
 """Which keys a query sees: itself, and the real ones from the first within its reach up to it."""
 
-from typing import NamedTuple
+import dataclasses
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Int
@@ -9,9 +10,12 @@ from jaxtyping import Array, Bool, Int
 MASKED = -1e30  # Finite, so that a block with nothing to attend to makes no NaN.
 
 
-class Visibility(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Visibility:
     real: Bool[Array, "*batch seq"] | None  # False at padding.
     reach: Int[Array, "*batch seq"] | None  # How many tokens back each query may look.
+    has_segments: bool = dataclasses.field(default=False, metadata={"static": True})
 
 
 def positions_in_segments(segment_ids: Int[Array, "batch seq"]) -> Int[Array, "batch seq"]:

@@ -1,0 +1,135 @@
+"""Causal grouped-query attention: its contract and its table of back ends.
+
+A back end other than cuDNN is a module with two functions, on the types of `types.py`:
+
+    forward(inputs) -> Results
+    backward(inputs, results, result_grads) -> Gradients
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+
+import jax
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from moe.errors import UsageError
+from moe.ops import cards
+from moe.ops.attention import cudnn, plain, strips
+from moe.ops.attention.mask import Visibility, reach
+from moe.ops.attention.types import Inputs, Results
+from moe.ops.back_ends import HALF_PRECISION, BackEnd, Problem, Table, native_back_end
+from moe.ops.derivatives import with_kernels
+from moe.ops.precision import wide_type
+from moe.ops.primitive import Target
+from moe.ops.varying import all_varying, zeros_like
+
+
+def _cudnn_takes(problem: Problem) -> bool:
+    head_fits = problem.head_dim % 8 == 0 and problem.head_dim <= 128
+    return problem.dtype in HALF_PRECISION and head_fits and problem.is_plain
+
+
+_CUDNN = BackEnd(
+    name="cudnn",
+    platform="cuda",
+    takes=_cudnn_takes,
+    needs="bfloat16 or float16, no mask, segments or sinks, and a head size that is a multiple of 8 up to 128",
+    # JAX asks a live GPU for its versions while tracing cuDNN, so that cannot be chosen without one.
+    is_default=lambda _: cards.live_compute_capability() is not None,
+    instead="blockwise",
+)
+_TRITON = BackEnd(
+    name="triton",
+    platform="cuda",
+    takes=lambda problem: problem.head_dim <= 128,
+    needs="heads of up to 128",
+    is_default=lambda problem: not problem.is_plain,
+    instead="blockwise",
+)
+_STRIPS = BackEnd(
+    name="strips",
+    is_default=lambda problem: problem.platform != "cuda" and problem.seq <= strips.LONGEST,
+    instead="blockwise",
+)
+BACK_ENDS = Table(
+    "attention",
+    __name__,
+    (
+        native_back_end(instead="blockwise"),
+        _CUDNN,
+        _TRITON,
+        _STRIPS,
+        BackEnd(name="blockwise", is_default=lambda _: True, instead="strips"),
+        _TRITON.interpreted(),
+    ),
+)
+
+
+@functools.partial(jax.jit, static_argnames=("window", "implementation"))
+def causal_attention(
+    query: Float[Array, "batch seq heads dim"],
+    key: Float[Array, "batch seq kv_heads dim"],
+    value: Float[Array, "batch seq kv_heads dim"],
+    mask: Bool[Array, "batch seq"] | None = None,
+    segment_ids: Int[Array, "batch seq"] | None = None,
+    sinks: Float[Array, " heads"] | None = None,
+    *,
+    window: int | None = None,
+    implementation: str | None = None,
+) -> Float[Array, "batch seq heads dim"]:
+    """Each token attends to itself and to the earlier tokens of its segment where `mask` is true.
+
+    Args:
+      sinks: A logit per head that joins each softmax and carries no value.
+      window: How many tokens a query sees, itself included.
+    """
+    BACK_ENDS.check_name(implementation)
+    _check_shapes(query, key, value)
+    is_plain = mask is None and segment_ids is None and sinks is None
+    seq, head_dim = query.shape[1], query.shape[3]
+    problem = Problem(cards.expected_platform(), query.dtype.name, seq=seq, head_dim=head_dim, is_plain=is_plain)
+
+    def by_our_kernels() -> Array:
+        seen = Visibility(mask, reach(query.shape[:2], segment_ids, window), has_segments=segment_ids is not None)
+        out, log_total = _attend(all_varying(Inputs(query, key, value, seen)), implementation, problem)
+        return out if sinks is None else (out * jax.nn.sigmoid(log_total - sinks[:, None])).astype(out.dtype)
+
+    by_cudnn = functools.partial(cudnn.attend, query, key, value, window)
+    if implementation == _CUDNN.name:
+        BACK_ENDS.choose(implementation, problem)
+        return by_cudnn()
+    if implementation is None and problem.platform == "cuda" and BACK_ENDS.choose(None, problem) is _CUDNN:
+        return lax.platform_dependent(cuda=by_cudnn, default=by_our_kernels)
+    return by_our_kernels()
+
+
+def _check_shapes(query: Array, key: Array, value: Array) -> None:
+    """The kernels index memory by them."""
+    batch, seq, heads, dim = query.shape
+    if key.shape != value.shape or key.shape != (batch, seq, key.shape[2], dim) or heads % key.shape[2]:
+        raise UsageError(f"Queries of {query.shape} do not go with keys of {key.shape} and values of {value.shape}.")
+
+
+def _attend(inputs: Inputs, implementation: str | None, problem: Problem) -> Results:
+    def kernel(name: str, target: Target) -> Callable:
+        compiled_for = dataclasses.replace(problem, platform=target.platform, is_exported=target.is_exported)
+        row = BACK_ENDS.without(_CUDNN.name).choose(implementation, compiled_for)
+        function = getattr(BACK_ENDS.module(row), name)
+        return functools.partial(function, interpret=True) if row.is_interpreted else function
+
+    def forward(target: Target, inputs: Inputs, saves: bool) -> tuple[Results, Results]:
+        results = kernel("forward", target)(inputs)
+        return results, results
+
+    def backward(target: Target, inputs: Inputs, results: Results, result_grads: Results, wanted: Inputs) -> Inputs:
+        query_grad, key_grad, value_grad = kernel("backward", target)(inputs, results, result_grads)
+        return Inputs(query_grad, key_grad, value_grad, inputs.seen)
+
+    def outline(inputs: Inputs) -> tuple[Results, Results]:
+        query = inputs.query
+        results = Results(zeros_like(query, query.shape), zeros_like(query, (*query.shape[:3], 1), wide_type(query)))
+        return results, results
+
+    return with_kernels("attention", plain.attend, forward, backward, outline, inputs)

@@ -1,0 +1,99 @@
+"""From tokens to rows sorted by expert, and back. Both directions gather, and so do their gradients."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from moe.ops.derivatives import with_gradient, with_transpose
+from moe.ops.precision import wide_type
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Permutation:
+    """Pairs each kept assignment, or slot, with a row. Rows past the kept ones are dead and may hold anything.
+
+    Attributes:
+      is_sparse: Nearly all slots are empty, as under expert choice. Visiting each would cost tokens x experts x d.
+    """
+
+    group_sizes: Int[Array, " experts"]
+    slot_of_row: Int[Array, " rows"]
+    row_of_slot: Int[Array, "tokens k"]
+    kept: Bool[Array, "tokens k"]
+    is_sparse: bool = dataclasses.field(default=False, metadata={"static": True})
+
+    @classmethod
+    def from_order(
+        cls, order: Int[Array, " slots"], group_sizes: Array, kept: Array, *, rows: int, is_sparse: bool = False
+    ) -> "Permutation":
+        """`order` lists the slots by expert, the dropped ones last. `rows` must be no fewer than the kept ones."""
+        # On integers, this is cheaper than a second sort.
+        inverse = jnp.zeros_like(order).at[order].set(jnp.arange(order.size, dtype=order.dtype), unique_indices=True)
+        return cls(group_sizes, order[:rows], inverse.reshape(kept.shape), kept, is_sparse)
+
+    @classmethod
+    def identity(cls, group_sizes: Int[Array, " experts"], rows: int) -> "Permutation":
+        """For rows that are already sorted: each is a token with one slot."""
+        index = jnp.arange(rows, dtype=jnp.int32)
+        return cls(group_sizes, index, index[:, None], index[:, None] < group_sizes.sum())
+
+    @property
+    def token_of_row(self) -> Int[Array, " rows"]:
+        return self.slot_of_row // self.kept.shape[1]
+
+    @property
+    def live(self) -> Bool[Array, "rows 1"]:
+        return jnp.arange(self.slot_of_row.size)[:, None] < self.group_sizes.sum()
+
+    def per_row(self, gates: Float[Array, "tokens k"]) -> Float[Array, "rows 1"]:
+        return take(gates.ravel(), self.slot_of_row)[:, None]
+
+    def per_slot(self, values: Float[Array, " rows"]) -> Float[Array, "tokens k"]:
+        return jnp.where(self.kept, take(values, self.row_of_slot), 0)
+
+
+def take(x: Array, index: Array) -> Array:
+    return jnp.take(x, index, axis=0, mode="clip")
+
+
+def sum_over_slots(rows: Float[Array, "rows d"], gates: Array, plan: Permutation) -> Float[Array, "tokens d"]:
+    if plan.is_sparse:
+        gated = jnp.where(plan.live, rows, 0) * plan.per_row(gates)
+        return jax.ops.segment_sum(gated, plan.token_of_row, gates.shape[0]).astype(rows.dtype)
+    # Slot by slot, so that no [tokens, k, d] array is made.
+    terms = (
+        jnp.where(plan.kept[:, k, None], gates[:, k, None] * take(rows, plan.row_of_slot[:, k]), 0)
+        for k in range(plan.kept.shape[1])
+    )
+    return sum(terms, start=jnp.zeros((), gates.dtype)).astype(rows.dtype)
+
+
+def dispatch(x: Float[Array, "tokens d"], plan: Permutation) -> Float[Array, "rows d"]:
+    if plan.is_sparse:
+        return jnp.where(plan.live, take(x, plan.token_of_row), 0)
+
+    def gather(plan: Permutation, x: Array) -> Array:
+        return take(x, plan.token_of_row)
+
+    def gather_back(plan: Permutation, grad: Array) -> Array:
+        return sum_over_slots(grad, jnp.ones(plan.kept.shape, jnp.float32), plan)
+
+    return with_transpose("dispatch", gather, gather_back, plan, x)
+
+
+def combine(rows: Float[Array, "rows d"], gates: Float[Array, "tokens k"], plan: Permutation) -> Array:
+    """Each token's kept rows, summed in float32 by their gates."""
+    if plan.is_sparse:
+        return sum_over_slots(rows, gates, plan)
+    return with_gradient("combine", lambda inputs: sum_over_slots(*inputs), _combine_backward, (rows, gates, plan))
+
+
+def _combine_backward(inputs: tuple[Array, Array, Permutation], grad: Array) -> tuple[Array, Array, Permutation]:
+    rows, gates, plan = inputs
+    grad = take(grad, plan.token_of_row).astype(wide_type(grad))
+    rows_grad = jnp.where(plan.live, grad * plan.per_row(gates), 0)
+    gates_grad = plan.per_slot((grad * rows).sum(-1))
+    return rows_grad.astype(rows.dtype), gates_grad.astype(gates.dtype), plan

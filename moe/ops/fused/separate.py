@@ -1,0 +1,47 @@
+"""The fused operation as separate steps. It defines the result, and gives the derivatives that no kernel does."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from moe.ops.dispatch import combine, dispatch
+from moe.ops.dot import ragged_dot
+from moe.ops.fused.network import Inputs, Projection, Saved
+from moe.ops.precision import wide_type
+from moe.ops.varying import zeros_like
+
+
+def project(
+    projection: Projection, rows: Float[Array, "m d_in"], group_sizes: Int[Array, " g"], implementation: str | None
+) -> Float[Array, "m d_out"]:
+    out = ragged_dot(rows, projection.kernel, group_sizes, implementation)
+    if projection.bias is None:
+        return out
+    # As a product with ones, the bias skips dead rows and its gradient needs no scatter.
+    ones = jnp.ones((rows.shape[0], 1), rows.dtype)
+    return out + ragged_dot(ones, projection.bias[:, None], group_sizes, implementation)
+
+
+def mix(inputs: Inputs, implementation: str | None = None) -> Float[Array, "tokens d"]:
+    network, x, gates, plan = inputs
+    rows = dispatch(x, plan)
+    hidden = network.activation(*(project(inner, rows, plan.group_sizes, implementation) for inner in network.inner))
+    return combine(project(network.down, hidden, plan.group_sizes, implementation), gates, plan)
+
+
+def outline(inputs: Inputs) -> tuple[Float[Array, "tokens d"], Saved]:
+    """Zeros in place of what a forward pass returns."""
+    network, x, _, plan = inputs
+    shape = plan.slot_of_row.size, network.d_hidden
+    return zeros_like(x, x.shape), [zeros_like(x, shape, wide_type(x)) for _ in network.inner]
+
+
+# For a program that was traced for a platform with a fused kernel, and is then compiled for one without.
+
+
+def forward(inputs: Inputs, saves: bool) -> tuple[Float[Array, "tokens d"], Saved]:
+    return mix(inputs), outline(inputs)[1]
+
+
+def backward(inputs: Inputs, saved: Saved, y_grad: Float[Array, "tokens d"], wanted: Inputs) -> Inputs:
+    return jax.vjp(mix, inputs)[1](y_grad)[0]

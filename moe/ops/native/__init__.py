@@ -1,0 +1,53 @@
+"""The C++ kernels for CPU: loading them, and calling one from JAX. `handlers.cc` is the other side of each call."""
+
+import ctypes
+import functools
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from moe.ops.native.build import BuildError, build
+from moe.ops.varying import match_varying, shaped_like
+
+DTYPES = ("float32", "bfloat16", "float16")
+_TARGET = "ragged_moe_native"
+
+
+@functools.cache
+def _library() -> ctypes.CDLL | str:
+    """Or else why there is none."""
+    try:
+        library = ctypes.CDLL(str(build()))
+    except BuildError as error:
+        return str(error)
+    except OSError as error:
+        return f"the library does not load ({error}). Point XDG_CACHE_HOME elsewhere, or name another compiler in CXX"
+    jax.ffi.register_ffi_target(_TARGET, jax.ffi.pycapsule(library.moe_run), platform="cpu")
+    library.moe_peak_scratch_bytes.restype = ctypes.c_int64
+    return library
+
+
+def why_missing() -> str | None:
+    """Builds and loads the kernels on first use. If that fails, this is the cause and the remedy."""
+    library = _library()
+    return library if isinstance(library, str) else None
+
+
+def peak_scratch_bytes() -> int:
+    """The most memory that the kernels' threads took for themselves at once, since this was last asked."""
+    library = _library()
+    return 0 if isinstance(library, str) else library.moe_peak_scratch_bytes()
+
+
+def call(
+    kernel: str, inputs: Sequence[Array], shapes: Sequence[tuple[int, ...]], options: Sequence[float] = (0,)
+) -> Sequence[Array]:
+    """Results have `shapes` and are float32. The kernel trusts all shapes, and no index or size within an array."""
+    _library()
+    inputs = match_varying(*inputs)
+    results = [shaped_like(inputs[0], shape, jnp.float32) for shape in shapes]
+    function = jax.ffi.ffi_call(_TARGET, results, vmap_method="sequential")
+    return function(*inputs, kernel=kernel, options=np.array(options, np.float32))

@@ -1,0 +1,170 @@
+// What XLA calls. Python has checked the shapes, and passes the arrays in the order in which they are taken here.
+#include <sys/mman.h>
+
+#include "attention.h"
+#include "experts.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace moe {
+namespace {
+
+namespace ffi = xla::ffi;
+
+// XLA allocates anew at each call, and faulting a large array in by small pages can take as long as computing it.
+void ask_for_huge_pages([[maybe_unused]] ffi::AnyBuffer array) {
+#ifdef MADV_HUGEPAGE
+  constexpr Index kHugePage = 2 << 20;
+  Index start = reinterpret_cast<Index>(array.untyped_data());
+  Index first = round_up(start, kHugePage), end = (start + array.size_bytes()) / kHugePage * kHugePage;
+  if (first < end) madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);
+#endif
+}
+
+// Hands out a call's arrays in turn. Braces are evaluated from left to right, and a function's arguments are not.
+class Call {
+ public:
+  Call(ffi::RemainingArgs inputs, ffi::RemainingRets outputs) : inputs_(inputs), outputs_(outputs) {}
+
+  ffi::AnyBuffer buffer() { return inputs_.get<ffi::AnyBuffer>(next_input_++).value(); }
+  template <typename T>
+  const T* numbers() {
+    return static_cast<const T*>(buffer().untyped_data());
+  }
+  View input() {
+    ffi::AnyBuffer array = buffer();
+    Matrix shape = as_matrix(array);
+    Type type = array.element_type() == ffi::BF16  ? Type::kBFloat16
+                : array.element_type() == ffi::F16 ? Type::kFloat16
+                                                   : Type::kFloat32;
+    return {shape.data, type, shape.rows, shape.columns, shape.row_step, 1};
+  }
+  Matrix floats() { return as_matrix(buffer()); }
+  Matrix output() {
+    ffi::AnyBuffer array = *outputs_.get<ffi::AnyBuffer>(next_output_++).value();
+    ask_for_huge_pages(array);
+    return as_matrix(array);
+  }
+  Groups groups(Index rows) {
+    ffi::AnyBuffer sizes = buffer();
+    return Groups(sizes.typed_data<int32_t>(), sizes.element_count(), rows);
+  }
+
+ private:
+  // All axes but the last become rows.
+  static Matrix as_matrix(ffi::AnyBuffer array) {
+    Index columns = array.dimensions().back();
+    Index rows = columns ? array.element_count() / columns : 0;
+    return {static_cast<float*>(array.untyped_data()), rows, columns, columns};
+  }
+
+  ffi::RemainingArgs inputs_;
+  ffi::RemainingRets outputs_;
+  size_t next_input_ = 0, next_output_ = 0;
+};
+
+using Options = ffi::Span<const float>;
+
+void run_matmul(const Team& team, Call call, Options options) {
+  View lhs = call.input(), rhs = call.input();
+  ragged_matmul(team, call.groups(lhs.rows), lhs, rhs, /*transpose_rhs=*/options[0], call.output());
+}
+
+void run_outer(const Team& team, Call call, Options) {
+  View lhs = call.input(), rhs = call.input();
+  ragged_outer(team, call.groups(lhs.rows), lhs, rhs, call.output());
+}
+
+template <typename Part>
+Network<Part> take_network(Call& call, Part (Call::*take)()) {
+  auto linear = [&] { return Linear<Part>{(call.*take)(), (call.*take)()}; };
+  return {linear(), linear(), linear()};
+}
+
+Plan take_plan(Call& call, Matrix gates) {
+  ffi::AnyBuffer slots = call.buffer();
+  return {call.groups(slots.element_count()), slots.typed_data<int32_t>(), gates.rows, gates.columns};
+}
+
+Activation as_activation(Options options) { return {Activation::Kind(int(options[0])), options[1], options[2]}; }
+
+void run_experts_forward(const Team& team, Call call, Options options) {
+  Network<View> networks = take_network(call, &Call::input);
+  View x = call.input();
+  Matrix gates = call.floats(), y = call.output();
+  Projections<Matrix> saved{call.output(), call.output()};
+  experts_forward(team, take_plan(call, gates), as_activation(options), networks, x, gates.data, saved, call.output(), y);
+}
+
+void run_experts_backward(const Team& team, Call call, Options options) {
+  Network<View> networks = take_network(call, &Call::input);
+  View x = call.input();
+  Matrix gates = call.floats();
+  Plan plan = take_plan(call, gates);
+  Projections<Matrix> saved{call.floats(), call.floats()};
+  View y_grad = call.input();
+  Network<Matrix> grads = take_network(call, &Call::output);
+  Matrix x_grad = call.output(), gates_grad = call.output(), rows_grad = call.output();
+  experts_backward(team, plan, as_activation(options), networks, x, gates.data, saved, y_grad, grads, rows_grad, x_grad,
+                   gates_grad);
+}
+
+Attention take_attention(Call& call, Options options) {
+  View query = call.input(), key = call.input(), value = call.input();
+  const bool* real = call.numbers<bool>();
+  ffi::AnyBuffer reach = call.buffer();
+  Index seq = reach.dimensions().back(), heads = options[0], kv_heads = options[1];
+  return {query, key, value, real, reach.typed_data<int32_t>(), seq, heads, kv_heads};
+}
+
+void run_attention_forward(const Team& team, Call call, Options options) {
+  Matrix out = call.output(), log_total = call.output();
+  attention_forward(team, take_attention(call, options), out, log_total);
+}
+
+void run_attention_backward(const Team& team, Call call, Options options) {
+  Attention attention = take_attention(call, options);
+  AttentionResults results{call.input(), call.input()}, result_grads{call.input(), call.input()};
+  Matrix query_grad = call.output(), key_grad = call.output(), value_grad = call.output();
+  attention_backward(team, attention, results, result_grads, query_grad, key_grad, value_grad);
+}
+
+constexpr std::pair<std::string_view, decltype(&run_matmul)> kKernels[] = {
+    {"matmul", run_matmul},
+    {"outer", run_outer},
+    {"experts_forward", run_experts_forward},
+    {"experts_backward", run_experts_backward},
+    {"attention_forward", run_attention_forward},
+    {"attention_backward", run_attention_backward},
+};
+
+ffi::Error run(ffi::ThreadPool pool, ffi::RemainingArgs inputs, ffi::RemainingRets outputs, std::string_view kernel,
+               Options options) {
+  auto schedule = [&](std::function<void()> work) { pool.Schedule(std::move(work)); };
+  Team team{std::max<Index>(1, pool.num_threads()), schedule};
+  try {
+    for (auto [name, function] : kKernels) {
+      if (name != kernel) continue;
+      function(team, Call(inputs, outputs), options);
+      return ffi::Error::Success();
+    }
+  } catch (const std::bad_alloc&) {
+    return ffi::Error(ffi::ErrorCode::kResourceExhausted, "Out of memory for a native kernel's scratch space.");
+  }
+  return ffi::Error::InvalidArgument("There is no such native kernel.");
+}
+
+}  // namespace
+}  // namespace moe
+
+#pragma GCC visibility push(default)
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(moe_run, moe::run,
+                              xla::ffi::Ffi::Bind()
+                                  .Ctx<xla::ffi::ThreadPool>()
+                                  .RemainingArgs()
+                                  .RemainingRets()
+                                  .Attr<std::string_view>("kernel")
+                                  .Attr<moe::Options>("options"));
+
+// The most scratch space that was in use at once, since this was last asked.
+extern "C" int64_t moe_peak_scratch_bytes() { return moe::peak_scratch_bytes.exchange(0); }
