@@ -72,9 +72,7 @@ class MoEConfig(Section):
     balance_weight: NonNegative = key(0.01, "The weight of the balance loss.")
     balance_scope: Text = key("batch", "Balance over the batch (one microbatch) or each sequence.")
     z_weight: NonNegative = key(0.001, "The weight of the router z-loss.")
-    implementation: Text | None = key(
-        None, "Kernels: native, tiled, triton, mosaic or xla. null: by platform."
-    )
+    implementation: Text | None = key(None, "Kernels: native, tiled, triton, mosaic or xla. null: by platform.")
     transport: Text = key("ragged", "The all-to-all between devices: ragged, padded, or rounds for a small buffer.")
 
 
@@ -103,9 +101,7 @@ class ModelConfig(Section):
     attention_sinks: bool = key(False, "A learned logit per head that joins each softmax.")
     tie_embeddings: bool = key(False, "The embedding also makes the logits.")
     norm_epsilon: Positive = key(1e-6, "Of every RMSNorm.")
-    attention: Text | None = key(
-        None, "native, cudnn, triton, blockwise or strips. null: by platform and input."
-    )
+    attention: Text | None = key(None, "native, cudnn, triton, blockwise or strips. null: by platform and input.")
     remat: bool = key(False, "Recompute each block in the backward pass, to save memory.")
     scan_blocks: bool | None = key(
         None, "Compile the blocks once, as a loop. null: on GPUs with remat, from 16 blocks on."

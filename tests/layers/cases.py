@@ -19,6 +19,7 @@ CASES = {
     "top-1": {"top_k": 1},
     "top-3, tight": {"top_k": 3, "capacity_factor": 0.4},
     "triton kernels": {"implementation": "triton_interpret"},
+    "tiled kernels, biases": {"implementation": "tiled", "use_bias": True},
     "xla ragged dot": {"implementation": "xla"},
     "softmax after top-k": {"options": {"score": "softmax_after_top_k", "use_bias": True}},
     "sigmoid, unnormalised": {"options": {"score": "sigmoid", "normalize": False}},

@@ -77,11 +77,12 @@ def test_bfloat16_compute_keeps_float32_routing_and_weights(implementation):
         assert jnp.abs(a - b).max() < 0.04 * jnp.abs(b).max()
 
 
-def test_the_cpu_loop_equals_the_separate_steps_over_many_tiles():
+@pytest.mark.parametrize("implementation", [None, "tiled"])
+def test_the_fused_operation_equals_the_separate_steps_over_many_tiles(implementation):
     x = np.random.default_rng(0).normal(size=(2, 900, D_MODEL)).astype(np.float32)
     fused, separate = (
         nnx.value_and_grad(lambda m, x: (m(x)[0] ** 2).mean(), argnums=(0, 1))(make_layer(implementation=name), x)
-        for name in (None, "xla")
+        for name in (implementation, "xla")
     )
     chex.assert_trees_all_close(fused, separate, rtol=1e-4, atol=1e-6)
 

@@ -8,7 +8,7 @@ from moe.errors import UsageError
 from moe.ops import cross_entropy as cross_entropy_module
 from moe.ops.attention import causal_attention
 from moe.ops.cross_entropy import logit_terms
-from tests.helpers import ON_GPU, compiling_for, needs_gpu_compiler
+from tests.helpers import NATIVE, ON_GPU, compiling_for, needs_gpu_compiler
 from tests.ops.test_dot_compiled import NO_SPILLS
 
 TRITON = "triton" if ON_GPU else "triton_interpret"
@@ -19,7 +19,7 @@ def with_gradients(f, grad, *inputs):
     return out, *pull_back(grad)
 
 
-@pytest.mark.parametrize("implementation", ["strips", "blockwise", TRITON])
+@pytest.mark.parametrize("implementation", [*NATIVE, "strips", "blockwise", TRITON])
 @pytest.mark.parametrize(
     ("seq", "kv_heads", "padded"), [(1, 4, False), (100, 1, True), (601, 2, False), (601, 4, True)]
 )
@@ -40,12 +40,12 @@ def test_attention_equals_jax_own(implementation, seq, kv_heads, padded):
     chex.assert_trees_all_close(got, want, rtol=1e-4, atol=2e-5)
 
 
-@pytest.mark.parametrize("implementation", ["strips", "blockwise", TRITON])
+@pytest.mark.parametrize("implementation", [*NATIVE, "strips", "blockwise", TRITON])
 @pytest.mark.parametrize(("packed", "window"), [(True, None), (False, 202), (True, 40)])
 def test_segments_windows_and_sinks_equal_a_plain_softmax(implementation, packed, window):
     rng, seq = np.random.default_rng(0), 603
     arrays = [rng.standard_normal((2, seq, heads, 8), np.float32) for heads in (4, 4, 2, 2)]
-    # Blocks hold 201, 64 or 32 tokens. Segments start just before an edge, on one, and just after.
+    # Blocks hold 201, 96, 64 or 32 tokens. Segments start just before an edge, on one, and just after.
     segments = (
         np.stack([np.digitize(np.arange(seq), starts) for starts in ([63, 200, 402, 512], [1, 202, 577])]) * packed
     )
@@ -66,7 +66,7 @@ def test_segments_windows_and_sinks_equal_a_plain_softmax(implementation, packed
     chex.assert_trees_all_close(got, want, rtol=1e-4, atol=2e-5)
 
 
-@pytest.mark.parametrize("implementation", ["blockwise", TRITON])
+@pytest.mark.parametrize("implementation", [*NATIVE, "blockwise", TRITON])
 def test_blocks_that_are_wholly_masked_are_never_read(implementation):
     """A value of NaN spoils any product that it enters, whatever its weight."""
     ones = np.ones((2, 1024, 1, 8), np.float32)

@@ -11,17 +11,19 @@ from hypothesis import strategies as st
 from jax.sharding import PartitionSpec as P
 
 from moe.errors import UsageError
-from moe.ops import dot, ragged_dot
-from tests.helpers import ON_GPU, ON_HOPPER, make_mesh
+from moe.ops import cards, dot, ragged_dot
+from moe.ops.back_ends import Problem
+from tests.helpers import NATIVE, ON_GPU, ON_HOPPER, make_mesh
+from tests.ops.loops import ragged_dot as by_loop
 
 TRITON = "triton" if ON_GPU else "triton_interpret"
 MOSAIC = "mosaic" if ON_HOPPER else "mosaic_interpret"
 has_mosaic = pytest.mark.skipif(not ON_HOPPER and jax.__version_info__ < (0, 11, 2), reason="no Mosaic interpreter")
 BACK_ENDS = [
-    *((name, "float32") for name in (None, "tiled", "xla", TRITON)),
+    *((name, "float32") for name in (None, *NATIVE, "tiled", "xla", TRITON)),
     pytest.param(MOSAIC, "bfloat16", marks=has_mosaic),
 ]
-HALF_PRECISION = [(name, dtype) for name in ("tiled", "xla", TRITON) for dtype in ("bfloat16", "float16")]
+HALF_PRECISION = [(name, dtype) for name in (*NATIVE, "tiled", "xla", TRITON) for dtype in ("bfloat16", "float16")]
 TOLERANCE = {"float32": 1e-5, "bfloat16": 8e-3, "float16": 1e-3}
 
 CASES = {
@@ -39,15 +41,6 @@ def operands(rows, k, n, sizes, dtype="float32"):
     lhs, rhs, grad = (rng.normal(size=shape) for shape in [(rows, k), (len(sizes), k, n), (rows, n)])
     lhs[sum(sizes) :] = grad[sum(sizes) :] = np.nan
     return [jnp.asarray(x, dtype) for x in (lhs, rhs, grad)]
-
-
-def by_loop(lhs, rhs, grad, sizes):
-    lhs, rhs, grad = (np.asarray(x, np.float64) for x in (lhs, rhs, grad))
-    out, lhs_grad, rhs_grad = np.zeros(grad.shape), np.zeros(lhs.shape), np.zeros(rhs.shape)
-    for row, group in enumerate(np.repeat(range(len(sizes)), sizes)):
-        out[row], lhs_grad[row] = lhs[row] @ rhs[group], rhs[group] @ grad[row]
-        rhs_grad[group] += np.outer(lhs[row], grad[row])
-    return out, lhs_grad, rhs_grad
 
 
 @jax.jit(static_argnums=4)
@@ -77,13 +70,13 @@ def test_half_precision_rounds_only_once(implementation, dtype):
     assert_matches_loop(600, 200, 24, [550, 0, 30], implementation, dtype)
 
 
-@pytest.mark.parametrize("implementation", ["tiled", TRITON])
+@pytest.mark.parametrize("implementation", [*NATIVE, "tiled", TRITON])
 @given(cuts=st.lists(st.integers(0, 700), min_size=6, max_size=6))
 def test_any_split_of_the_rows(implementation, cuts):
     assert_matches_loop(700, 8, 136, np.diff([0, *sorted(cuts)]).tolist(), implementation, "float32")
 
 
-@pytest.mark.parametrize("implementation", ["tiled", "xla", TRITON])
+@pytest.mark.parametrize("implementation", [*NATIVE, "tiled", "xla", TRITON])
 def test_sizes_outside_the_rows_are_cut_off(implementation):
     rhs = jnp.array([1.0, 2.0, 3.0, 4.0]).reshape(4, 1, 1)
     out = ragged_dot(jnp.ones((4, 1)), rhs, jnp.array([1, -2, 9, 5]), implementation)
@@ -129,8 +122,8 @@ def test_under_an_explicit_mesh(rows_spec):
 
 @pytest.mark.parametrize(("capability", "name"), [(None, "triton"), (7.5, "tiled"), (8.0, "triton")])
 def test_the_default_on_cuda_needs_ampere(capability, name, monkeypatch):
-    monkeypatch.setattr(dot, "live_compute_capability", lambda: capability)
-    assert dot.default_implementation("cuda") == name
+    monkeypatch.setattr(cards, "live_compute_capability", lambda: capability)
+    assert dot.BACK_ENDS.choose(None, Problem("cuda", "bfloat16")).name == name
 
 
 def test_second_call_compiles_nothing(count_compiles):
@@ -163,7 +156,7 @@ def test_mistakes_are_named(change, message):
 @pytest.mark.skipif(ON_GPU, reason="needs a machine without a GPU")
 @pytest.mark.parametrize("implementation", ["triton", "mosaic"])
 def test_a_gpu_kernel_on_cpu_raises(implementation):
-    with pytest.raises(ValueError, match="interpret"):
+    with pytest.raises(UsageError, match="needs an NVIDIA GPU, and JAX is on cpu"):
         ragged_dot(jnp.ones((4, 3), "bfloat16"), jnp.ones((1, 3, 4), "bfloat16"), jnp.array([4]), implementation)
 
 
@@ -172,11 +165,11 @@ def test_a_jax_without_the_gpu_back_ends():
     program = """
 import sys
 sys.modules["jax.experimental.pallas.triton"] = sys.modules["jax.experimental.pallas.mosaic_gpu"] = None
-import moe.ops
+import moe.ops, numpy as np
 print(moe.ops.ragged_dot([[2.0]], [[[3.0]]], [1]))
-for name in "triton", "mosaic":
+for name in "triton_interpret", "mosaic_interpret":
     try:
-        moe.ops.ragged_dot([[2.0]], [[[3.0]]], [1], name)
+        moe.ops.ragged_dot(np.float16([[2]]), np.float16([[[3]]]), [1], name)
     except ValueError as error:
         print(error)
 """

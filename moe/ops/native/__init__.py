@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from moe.ops.native.build import BuildError, build
+from moe.ops.native import build
 from moe.ops.varying import match_varying, shaped_like
 
 DTYPES = ("float32", "bfloat16", "float16")
@@ -20,8 +20,8 @@ _TARGET = "ragged_moe_native"
 def _library() -> ctypes.CDLL | str:
     """Or else why there is none."""
     try:
-        library = ctypes.CDLL(str(build()))
-    except BuildError as error:
+        library = ctypes.CDLL(str(build.build()))
+    except build.BuildError as error:
         return str(error)
     except OSError as error:
         return f"the library does not load ({error}). Point XDG_CACHE_HOME elsewhere, or name another compiler in CXX"

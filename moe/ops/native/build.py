@@ -14,7 +14,7 @@ from filelock import FileLock
 from moe.files import cache_folder
 
 SOURCES = Path(__file__).parent
-_THIS_CPU = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
+THIS_CPU = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
 # No fast-math: sums keep their order, and a NaN stays one.
 _FLAGS = ("-std=c++17", "-O2", "-DNDEBUG", "-ffp-contract=fast", "-fPIC", "-fvisibility=hidden", "-pthread")
 
@@ -25,7 +25,7 @@ class BuildError(Exception):
 
 def _compile(*arguments: str | Path) -> bytes:
     compiler = shlex.split(os.environ.get("CXX") or "c++")
-    own_flags = shlex.split(os.environ.get("MOE_CXXFLAGS", _THIS_CPU))
+    own_flags = shlex.split(os.environ.get("MOE_CXXFLAGS", THIS_CPU))
     try:
         done = subprocess.run([*compiler, *_FLAGS, *own_flags, *arguments], capture_output=True)
     except OSError as error:

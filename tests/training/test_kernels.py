@@ -1,0 +1,85 @@
+"""What the trainer says that it runs on is what its program holds."""
+
+import jax
+import pytest
+
+from moe.errors import UsageError
+from moe.ops import native
+from moe.training import machine, preflight
+from moe.training.build import abstract_model, build_mesh
+from moe.training.kernels import Kernels, chosen_kernels, runnable_here
+from moe.training.step import Program
+from tests.helpers import ON_GPU
+from tests.training.small import small_config
+
+pytestmark = pytest.mark.skipif(ON_GPU, reason="is about the defaults on CPU")
+TENSOR_TRAIN = "model.moe.experts=tensor_train"
+
+
+def chosen(platform, *overrides):
+    config = small_config("unused", *overrides)
+    return chosen_kernels(config, abstract_model(config.model), platform)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "line", "native_calls"),
+    [
+        ([], "attention=native, experts=native (fused)", {"attention_forward", "experts_forward"}),
+        (
+            ["model.moe.implementation=tiled", "model.attention=strips"],
+            "attention=strips, experts=tiled (fused)",
+            set(),
+        ),
+        (
+            ["model.lora.rank=2"],
+            "attention=native, experts=separate, ragged_dot=native",
+            {"attention_forward", "matmul"},
+        ),
+        (
+            [TENSOR_TRAIN, "model.moe.experts_options.implementation=xla"],
+            "attention=native, experts=separate, ragged_dot=xla",
+            {"attention_forward"},
+        ),
+    ],
+)
+def test_the_banner_names_the_kernels_in_the_step(overrides, line, native_calls):
+    config = small_config("unused", *overrides)
+    with jax.set_mesh(mesh := build_mesh(config.mesh, jax.devices())):
+        program = Program(config, mesh)
+        text = program.step.lower(program.abstract_state, program.abstract_batch).as_text()
+    assert (
+        machine.describe(config, mesh, chosen_kernels(config, program.abstract_model, "cpu"))[2] == f"Kernels: {line}"
+    )
+    calls = ("attention_forward", "experts_forward", "matmul")
+    assert {name for name in calls if f'kernel = "{name}"' in text} == native_calls
+
+
+def test_on_a_gpu():
+    assert chosen("gpu", "train.document_end=10") == Kernels("triton", "separate", "triton")
+    assert chosen("gpu", TENSOR_TRAIN, "model.moe.experts_options.implementation=tiled").ragged_dot == "tiled"
+    with pytest.raises(UsageError, match=r"In model\.moe: implementation='native' needs a CPU, and JAX is on cuda"):
+        chosen("gpu", "model.moe.implementation=native")
+
+
+def test_a_gpu_kernel_among_the_experts_options_is_refused_and_gives_way_on_loading():
+    overrides = TENSOR_TRAIN, "model.moe.experts_options={implementation: triton, rank: 2}"
+    with pytest.raises(UsageError, match="implementation='triton' needs an NVIDIA GPU"):
+        chosen("cpu", *overrides)
+    with pytest.warns(match=r"\['triton'\], which cannot run here"):
+        assert runnable_here(small_config("unused", *overrides).model).moe.experts_options == {"rank": 2}
+
+
+def test_without_a_compiler(monkeypatch):
+    monkeypatch.setattr(native, "why_missing", lambda: "there is none")
+    assert chosen("cpu") == Kernels("strips", "tiled", "tiled")
+    with pytest.warns(match="native"):
+        assert runnable_here(small_config("unused", "model.attention=native").model).attention is None
+
+
+def test_experts_that_do_not_split_over_the_tensor_axis_are_named():
+    def warning(*overrides):
+        config = small_config("unused", "mesh.tensor=2", *overrides)
+        return preflight.unsplit_experts(config, abstract_model(config.model))
+
+    assert warning() is None
+    assert "TensorTrainExperts does not declare that it splits" in warning(TENSOR_TRAIN)
