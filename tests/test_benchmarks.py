@@ -4,6 +4,7 @@ import numpy as np
 
 from experiments.benchmarks import jax_contenders
 from experiments.benchmarks.__main__ import main
+from experiments.benchmarks.report import Result, against_pytorch
 from experiments.benchmarks.suites import SUITES
 from tests.layers.cases import make_inputs, make_layer
 
@@ -15,8 +16,27 @@ def test_the_one_hot_contender_computes_what_our_layer_does():
     np.testing.assert_allclose(jax_contenders.one_hot_moe(layer, x), y, atol=1e-5)
 
 
+def test_the_summary_takes_pytorchs_fastest_form_and_its_leanest():
+    forms = {"ours": (1, 10), "dense product in PyTorch": (1.5, 1), "PyTorch a": (4, 20), "PyTorch b": (2, 30)}
+    results = [Result("op", "x", name, 0, 0, r, r / 2, 2 * r, 0, mib) for name, (r, mib) in forms.items()]
+    assert against_pytorch(results).endswith("\n| op | x | PyTorch b | 0.50 (0.25 to 1.00) | 10 | 20 |")
+
+
 def test_every_suite_runs_and_is_reported(tmp_path):
-    main(["--sizes", "smoke", "--rounds", "1", "--out", str(tmp_path)])
+    main(
+        [
+            "--sizes",
+            "smoke",
+            "--rounds",
+            "1",
+            "--turn",
+            "0",
+            "--no-compile",
+            "--no-keep-freed-memory",
+            "--out",
+            str(tmp_path),
+        ]
+    )
     rows = list(csv.DictReader((tmp_path / "results.csv").read_text().splitlines()))
     assert {row["suite"] for row in rows} == set(SUITES)
     assert all(float(row["peak_mib"]) > 0 for row in rows)

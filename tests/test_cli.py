@@ -33,9 +33,7 @@ def run_process(*arguments):
 def test_the_training_script(tmp_path):
     done = run_process(ROOT / "scripts/train.py", ROOT / "configs/tiny.yaml", *SMALL, "train.sample_tokens=5")
     assert (done.returncode, "Traceback" in done.stderr) == (0, False), done.stderr
-    assert all(
-        word in done.stdout for word in ("Devices: 1 x", "Mesh: data=1", "ragged_dot=", "bits per byte", "Sample:")
-    )
+    assert all(word in done.stdout for word in ("Devices: 1 x", "Mesh: data=1", "experts=", "bits per byte", "Sample:"))
     assert re.search(r"6/6, \S+ left, loss \S+ dropped \S+ \S+ tokens/s", done.stderr)
     assert column(tmp_path / "runs/tiny", "step")[-1] == 6
 

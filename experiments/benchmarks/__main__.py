@@ -9,23 +9,26 @@ import re
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
 
 from experiments.benchmarks.cases import SIZES
-from experiments.benchmarks.report import HEADER, Result, table_row, write_report
+from experiments.benchmarks.report import HEADER, Result, against_pytorch, table_row, write_report
 from experiments.benchmarks.suites import HAS_TORCH, SUITES, Match
 from moe.diagnostics.timing import interleaved
 from moe.training.machine import keep_freed_memory
 
+_FAR_BEHIND = 6  # Times the first contender's time.
 
-def play(suite: str, match: Match, rounds: int) -> Iterator[Result]:
+
+def play(suite: str, match: Match, rounds: int, turn: float) -> Iterator[Result]:
     """Contenders far behind meet the first in a shorter match, where their memory traffic disturbs no close race."""
     calls, first = {name: contender.call for name, contender in match.contenders.items()}, next(iter(match.contenders))
-    measure = functools.partial(interleaved, pause=0.05 * (jax.default_backend() == "cpu"))
-    trial = {name: measure({name: call}, 1)[name] for name, call in calls.items()}
-    behind = [name for name in calls if trial[name][0] > 2.5 * trial[first][0]]
+    measure = functools.partial(interleaved, pause=turn / 10, turn=turn)
+    trial = {name: interleaved({name: call}, 1)[name] for name, call in calls.items()}
+    behind = [name for name in calls if trial[name][0] > _FAR_BEHIND * trial[first][0]]
     far = measure({name: calls[name] for name in (first, *behind)}, min(rounds, 3)) if behind else {}
     close = measure({name: call for name, call in calls.items() if name not in behind}, rounds)
     for name, contender in match.contenders.items():
@@ -41,7 +44,8 @@ def _hardware() -> str:
         return jax.devices()[0].device_kind
     info = Path("/proc/cpuinfo")
     name = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
-    return f"{os.cpu_count()} cores of {name[1] if name else platform.machine()}"
+    vectors = " with AVX-512" if name and "avx512f" in name.string else ""
+    return f"{os.cpu_count()} cores of {name[1] if name else platform.machine()}{vectors}"
 
 
 def main(argv: Sequence[str]) -> None:
@@ -49,7 +53,10 @@ def main(argv: Sequence[str]) -> None:
     parser.add_argument("--suites", nargs="+", choices=SUITES, default=list(SUITES))
     parser.add_argument("--sizes", choices=SIZES, help="default: by the device")
     parser.add_argument("--rounds", type=int, default=15)
-    parser.add_argument("--keep-freed-memory", action="store_true", help="tune glibc as `moe train` does, for all")
+    parser.add_argument("--turn", type=float, default=0.5, help="seconds for each contender in each round")
+    switch: dict[str, Any] = {"action": argparse.BooleanOptionalAction, "default": True}
+    parser.add_argument("--keep-freed-memory", **switch, help="tune glibc as `moe train` does, for all contenders")
+    parser.add_argument("--compile", **switch, help="add torch.compile, which takes about a minute for each case")
     parser.add_argument("--out", type=Path, default=Path("runs/benchmarks"))
     arguments = parser.parse_args(argv)
     if arguments.rounds < 1:
@@ -63,15 +70,18 @@ def main(argv: Sequence[str]) -> None:
     packages = ["jax", "flax", *["torch", "transformers"] * HAS_TORCH]
     versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in packages)
     setting = f"`{' '.join([parser.prog, *argv])}` on {_hardware()}, in {sizes.main[0].dtype}, with {versions}."
-    setting += " PyTorch is not installed, so it is left out." * (not HAS_TORCH)
+    if flags := os.environ.get("MOE_CXXFLAGS"):
+        setting += f" The native kernels were built with `{flags}`."
+    if not HAS_TORCH:
+        setting += " PyTorch is not installed, so it is left out."
     print(setting, HEADER, sep="\n\n", flush=True)
     results = []
     for suite in dict.fromkeys(arguments.suites):
-        for match in SUITES[suite](sizes):
-            results += (played := list(play(suite, match, arguments.rounds)))
+        for match in SUITES[suite](sizes, arguments.compile):
+            results += (played := list(play(suite, match, arguments.rounds, arguments.turn)))
             print(*map(table_row, played), sep="\n", flush=True)
         write_report(results, setting, arguments.out)
-    print(f"\nWritten to {arguments.out}")
+    print(f"\n{against_pytorch(results)}\n\nWritten to {arguments.out}")
 
 
 if __name__ == "__main__":

@@ -38,6 +38,19 @@ def table_row(r: Result) -> str:
     return f"| {r.case} | {r.contender} | {times} | {ratio} | {rest} |"
 
 
+def against_pytorch(results: list[Result]) -> str:
+    """A table of the first contender of each case over PyTorch's fastest form, and beside its leanest."""
+    lines = ["| Suite | Case | Fastest PyTorch | Our time over it (quartiles) | Our MiB | PyTorch's least MiB |"]
+    lines.append("|---|---|---|--:|--:|--:|")
+    for (suite, case), (ours, *others) in itertools.groupby(results, lambda r: (r.suite, r.case)):
+        if peers := [r for r in others if r.contender.startswith("PyTorch")]:
+            best = min(peers, key=lambda r: r.ratio)
+            ratio = f"{1 / best.ratio:.2f} ({1 / best.ratio_q3:.2f} to {1 / best.ratio_q1:.2f})"
+            memory = f"{ours.peak_mib:.0f} | {min(r.peak_mib for r in peers):.0f}"
+            lines.append(f"| {suite} | {case} | {best.contender} | {ratio} | {memory} |")
+    return "\n".join(lines) if len(lines) > 2 else "PyTorch took no part."
+
+
 def _dots(ax: Axes, results: list[Result]) -> None:
     """A row per case and a colour per contender, around a line at the first contender's time."""
     cases = list(dict.fromkeys(r.case for r in results))
@@ -80,7 +93,8 @@ def write_report(results: list[Result], setting: str, folder: Path) -> None:
 
     suites = {suite: list(group) for suite, group in itertools.groupby(results, lambda r: r.suite)}
     tables = (f"## {suite}\n\n" + "\n".join([HEADER, *map(table_row, group)]) for suite, group in suites.items())
-    page = ["# Benchmark results", setting, "![Relative times](results.png)", *tables]
+    page = ["# Benchmark results", setting, "![Relative times](results.png)", "## Against PyTorch"]
+    page += [against_pytorch(results), *tables]
     (folder / "results.md").write_text("\n\n".join(page) + "\n")
 
     heights = np.array([0.2 * len(g) if s == "growth" else 0.45 * len({r.case for r in g}) for s, g in suites.items()])

@@ -28,24 +28,24 @@ def _both_loads(cases: list[Case]) -> list[Case]:
     return [dataclasses.replace(case, skewed=skewed) for case in cases for skewed in (False, True)]
 
 
-def op(sizes: Sizes) -> Iterator[Match]:
+def op(sizes: Sizes, compiles: bool) -> Iterator[Match]:
     for case in _both_loads(sizes.main):
         name = f"[{case.rows}, {case.width}] x [{case.experts}, {case.width}, {case.hidden}]" + ", skewed" * case.skewed
         yield Match(name, case.product_flops, jax_contenders.op(case) | _torch("op", case))
 
 
-def layer(sizes: Sizes) -> Iterator[Match]:
+def layer(sizes: Sizes, compiles: bool) -> Iterator[Match]:
     for case in _both_loads(sizes.main) + sizes.neighbours:
-        yield Match(str(case), 3 * case.product_flops, jax_contenders.layer(case) | _torch("layer", case))
+        yield Match(str(case), 3 * case.product_flops, jax_contenders.layer(case) | _torch("layer", case, compiles))
 
 
-def step(sizes: Sizes) -> Iterator[Match]:
+def step(sizes: Sizes, compiles: bool) -> Iterator[Match]:
     for case in sizes.main + sizes.neighbours:
         ours, flops = jax_contenders.step(case)
-        yield Match(str(case), flops, {OURS: ours} | _torch("step", case, jax_contenders.step_config(case)))
+        yield Match(str(case), flops, {OURS: ours} | _torch("step", case, jax_contenders.step_config(case), compiles))
 
 
-def growth(sizes: Sizes) -> Iterator[Match]:
+def growth(sizes: Sizes, compiles: bool) -> Iterator[Match]:
     case = sizes.main[-1]
     flops = 3 * case.product_flops
     counts = {f"{n} experts": our_layer(dataclasses.replace(case, experts=n)) for n in sizes.expert_counts}
@@ -59,7 +59,7 @@ def growth(sizes: Sizes) -> Iterator[Match]:
     yield Match("lower capacity", flops, {"dropless": our_layer(case)} | named)
 
 
-def attention(sizes: Sizes) -> Iterator[Match]:
+def attention(sizes: Sizes, compiles: bool) -> Iterator[Match]:
     case = sizes.packing
     yield Match(str(case), case.flops, jax_contenders.attention(case) | _torch("attention", case))
 

@@ -1,5 +1,6 @@
-"""PyTorch and `transformers`, in eager mode, on the same kind of device as JAX."""
+"""PyTorch and `transformers`, eager and compiled, on the same kind of device as JAX."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,10 +10,13 @@ import transformers
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeSparseMoeBlock
 
 from experiments.benchmarks.cases import Case, Contender, Packing
+from moe.errors import warn
 from moe.training.config import Config
 
 DEVICE = "cuda" if jax.default_backend() == "gpu" else "cpu"
 EXPERT_LOOPS = ("grouped_mm", "eager")
+
+Wrap = Callable[[torch.nn.Module], torch.nn.Module]
 
 
 def _contender(work: Callable[[], object]) -> Contender:
@@ -47,10 +51,26 @@ def op(case: Case) -> dict[str, Contender]:
     def work() -> object:
         return torch.autograd.grad(torch.nn.functional.grouped_mm(lhs, rhs, offs=ends), (lhs, rhs), grad)
 
-    return {"PyTorch grouped_mm": _contender(work)}
+    def dense() -> object:
+        return torch.autograd.grad(lhs @ matrix, (lhs, matrix), grad)
+
+    matrix = rhs[0].detach().requires_grad_()
+    return {"PyTorch grouped_mm": _contender(work), "dense product in PyTorch": _contender(dense)}
 
 
-def _block(case: Case, loop: str) -> Contender:
+def _every_form(make: Callable[[str, Wrap], Contender], compiles: bool) -> dict[str, Contender]:
+    """Only the grouped form is compiled: the loop over experts depends on the data, and so makes no single graph."""
+    forms = {f"PyTorch {loop}": make(loop, lambda module: module) for loop in EXPERT_LOOPS}
+    if compiles:
+        torch.compiler.reset()  # Or it would compile each further case for shapes in general.
+        try:
+            forms["PyTorch grouped_mm, compiled"] = make("grouped_mm", torch.compile)
+        except torch._dynamo.exc.TorchDynamoException as error:
+            warn(f"torch.compile is left out of this case: {str(error).splitlines()[0]}")
+    return forms
+
+
+def _block(case: Case, loop: str, wrap: Wrap) -> Contender:
     sizes = {"hidden_size": case.width, "moe_intermediate_size": case.hidden, "num_experts": case.experts}
     config = transformers.Qwen3MoeConfig(**sizes, num_experts_per_tok=case.top_k, norm_topk_prob=True)
     config._experts_implementation = loop
@@ -59,11 +79,12 @@ def _block(case: Case, loop: str) -> Contender:
     for weights in block.parameters():
         torch.nn.init.normal_(weights, std=case.width**-0.5)
     block.gate.weight.data.copy_(router.T)
-    return _contender(lambda: torch.autograd.grad(block(x), (x, *block.parameters()), grad))
+    forward = wrap(block)
+    return _contender(lambda: torch.autograd.grad(forward(x), (x, *block.parameters()), grad))
 
 
-def layer(case: Case) -> dict[str, Contender]:
-    return {f"PyTorch {loop}": _block(case, loop) for loop in EXPERT_LOOPS}
+def layer(case: Case, compiles: bool) -> dict[str, Contender]:
+    return _every_form(functools.partial(_block, case), compiles)
 
 
 def _same_model(config: Config, loop: str = "eager") -> Any:
@@ -93,13 +114,14 @@ def _same_model(config: Config, loop: str = "eager") -> Any:
     return built.to(DEVICE)
 
 
-def _step(case: Case, config: Config, loop: str) -> Contender:
+def _step(case: Case, config: Config, loop: str, wrap: Wrap) -> Contender:
     model, windows = _same_model(config, loop), torch.tensor(case.windows(), dtype=torch.long, device=DEVICE)
     optimizer = torch.optim.AdamW(model.parameters(), config.optimizer.learning_rate, fused=True)
+    forward = wrap(model)
 
     def work() -> None:
         with torch.autocast(DEVICE, torch.bfloat16, enabled=case.dtype == "bfloat16"):
-            out = model(windows[:, :-1])
+            out = forward(windows[:, :-1])
             loss = torch.nn.functional.cross_entropy(out.logits.flatten(0, 1), windows[:, 1:].flatten())
         (loss + model.router_aux_loss_coef * out.aux_loss).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
@@ -109,8 +131,8 @@ def _step(case: Case, config: Config, loop: str) -> Contender:
     return _contender(work)
 
 
-def step(case: Case, config: Config) -> dict[str, Contender]:
-    return {f"PyTorch {loop}": _step(case, config, loop) for loop in EXPERT_LOOPS}
+def step(case: Case, config: Config, compiles: bool) -> dict[str, Contender]:
+    return _every_form(functools.partial(_step, case, config), compiles)
 
 
 def attention(case: Packing) -> dict[str, Contender]:

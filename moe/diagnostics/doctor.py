@@ -95,7 +95,7 @@ def ragged_dot_check(implementation: str, dtype: str, k: int = 200, n: int = 328
 
 def _activated(activation: Activation, projections: list[np.ndarray]) -> tuple[np.ndarray, list[np.ndarray]]:
     """The hidden units, and their slope along each projection. Element by element, on no kernel of ours."""
-    hidden, pull_back = jax.vjp(activation, *(x.astype(np.float32) for x in projections))
+    hidden, pull_back = jax.vjp(activation.__call__, *(x.astype(np.float32) for x in projections))
     return np.asarray(hidden), [np.asarray(slope) for slope in pull_back(np.ones(hidden.shape, np.float32))]
 
 

@@ -8,21 +8,32 @@ from typing import TypeVar
 Name = TypeVar("Name", bound=Hashable)
 
 
+def _fastest(call: Callable[[], object], turn: float) -> float:
+    """Other work on the machine only ever adds time, so the fastest call says the most."""
+    times: list[float] = []
+    while not times or sum(times) < turn:
+        start = time.perf_counter()
+        call()
+        times.append(time.perf_counter() - start)
+    return min(times)
+
+
 def interleaved(
-    contenders: Mapping[Name, Callable[[], object]], rounds: int, *, pause: float = 0.0
+    contenders: Mapping[Name, Callable[[], object]], rounds: int, *, pause: float = 0.0, turn: float = 0.0
 ) -> dict[Name, list[float]]:
-    """Seconds per call. Contenders take turns, after a warm-up round, and each must wait for its own result.
+    """Seconds per call in each round. Contenders take turns after a warm-up, and each must wait for its own result.
 
     Args:
-      pause: Seconds before each call, for the last contender's threads to stop spinning.
+      pause: Seconds before each turn, for the last contender's threads to stop spinning.
+      turn: Seconds for which a contender is called again and again. Its fastest call counts.
     """
+    for call in contenders.values():
+        call()
     seconds: dict[Name, list[float]] = {name: [] for name in contenders}
     # What ran just before affects caches and the allocator, so the order changes from round to round.
     order = random.Random(0)
-    for _ in range(1 + rounds):
+    for _ in range(rounds):
         for name, call in order.sample(list(contenders.items()), len(contenders)):
             time.sleep(pause)
-            start = time.perf_counter()
-            call()
-            seconds[name].append(time.perf_counter() - start)
-    return {name: times[1:] for name, times in seconds.items()}
+            seconds[name].append(_fastest(call, turn))
+    return seconds

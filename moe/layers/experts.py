@@ -88,7 +88,9 @@ class Experts(FeedForward):
 
     @property
     def _has_own_parts(self) -> bool:
-        """False once a projection or the activation has been replaced by something else."""
+        """False once a projection, the activation or the way they are joined has been replaced."""
+        if type(self)._apply is not FeedForward._apply:
+            return False
         own_projections = all(type(linear) is RaggedLinear for linear in self.projections)
         return own_projections and isinstance(self.activation, Activation)
 
@@ -109,11 +111,11 @@ class Experts(FeedForward):
 def traits_of(module: nnx.Module) -> ExpertTraits:
     """Every trait rests on the parts of `Experts`, so another module can have none."""
     traits = declared_traits(type(module))
-    if isinstance(module, Experts):
-        return traits if module._has_own_parts else ExpertTraits()
-    if traits != ExpertTraits():
+    if traits == ExpertTraits():
+        return traits
+    if not isinstance(module, Experts):
         raise UsageError(f"{type(module).__name__} declares traits, which only a subclass of moe.Experts can have.")
-    return traits
+    return traits if module._has_own_parts else ExpertTraits()
 
 
 def fused_form(module: nnx.Module, dtype: DTypeLike, platform: str) -> Mix | None:

@@ -71,7 +71,7 @@ def ragged_all_to_all(
             f"{axis_name!r}; got shapes {[list(x.shape) for x in indices]}."
         )
     # An `output` typed as replicated would make JAX sum the gradient over devices.
-    operand, output, *indices, _ = match_varying(operand, output, *indices, lax.axis_index(axis_name))
+    operand, output, *indices, _ = match_varying((operand, output, *indices, lax.axis_index(axis_name)))
     return _exchange(operand, output, Slices(*indices), peers)
 
 

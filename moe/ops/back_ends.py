@@ -80,7 +80,7 @@ def native_back_end(instead: str) -> BackEnd:
 
 @functools.cache
 def _say_once(cause: str) -> None:
-    warn(f"Using the slower plain JAX kernels (tiled) on CPU, since the native ones cannot be built: {cause}.")
+    warn(f"Using slower kernels in plain JAX, such as tiled, since the native ones cannot be built: {cause}.")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -39,7 +39,7 @@ def with_transpose(
 def with_gradient(
     name: str, f: Callable[[PyTree], PyTree], backward: Callable[[PyTree, PyTree], PyTree], inputs: PyTree
 ) -> PyTree:
-    """`f(inputs)`, with the gradient `backward(inputs, out_grad)`. That has a leaf for each of theirs, or None."""
+    """`f(inputs)`, with the gradient `backward(inputs, out_grad)`. That is a tree like `inputs`."""
     call = jax.custom_jvp(f)
 
     @functools.partial(call.defjvp, symbolic_zeros=True)
@@ -51,7 +51,7 @@ def with_gradient(
             return primitive.push_forward(f, inputs, moving, parts)
 
         def pull(inputs: PyTree, out_grad: PyTree) -> list[Array]:
-            return primitive.select(jax.tree.structure(inputs).flatten_up_to(backward(inputs, out_grad)), moving)
+            return primitive.select(jax.tree.leaves(backward(inputs, out_grad)), moving)
 
         return out, primitive.linear(name, push, pull, primals[0], parts, like=out)
 
@@ -70,7 +70,7 @@ def with_kernels(
 
     Args:
       forward: `(target, inputs, saves)` to the result and, if `saves`, what the backward pass needs besides.
-      backward: `(target, inputs, saved, out_grad, wanted)` to a gradient for each leaf of `inputs` that is `wanted`.
+      backward: `(target, inputs, saved, out_grad, wanted)` to a tree like `inputs`, with the `wanted` gradients.
       outline: From `inputs`, arrays of the types of the result and of what is saved.
     """
 
@@ -94,8 +94,8 @@ def with_kernels(
         out, saved = call(True, *primals)
 
         def run(target: Target, inputs: PyTree, saved: PyTree, out_grad: PyTree) -> list[Array]:
-            grads = backward(target, inputs, saved, out_grad, structure.unflatten(moving))
-            return primitive.select(structure.flatten_up_to(grads), moving)
+            grads = backward(target, inputs, saved, out_grad, jax.tree.unflatten(structure, moving))
+            return primitive.select(jax.tree.leaves(grads), moving)
 
         def twin(inputs: PyTree, _: PyTree, out_grad: PyTree) -> list[Array]:
             return jax.vjp(*primitive.restricted(plain, inputs, moving))[1](out_grad)[0]

@@ -11,8 +11,10 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax.extend import core
-from jax.interpreters import ad, batching, mlir
+from jax.extend.mlir import ir
+from jax.interpreters import ad, batching, mlir, xla
 from jaxtyping import Array, PyTree
 
 Flat = Callable[..., Sequence[Array]]
@@ -40,10 +42,10 @@ class _Rules:
 _call = core.Primitive("moe_kernel")
 _call.multiple_results = True
 _call.def_abstract_eval(lambda *_, rules: rules.out_types)
-_call.def_impl(lambda *arrays, rules: jax.jit(functools.partial(_call.bind, rules=rules))(*arrays))
+_call.def_impl(functools.partial(xla.apply_primitive, _call))
 
 
-def _lower(platform: str, context: mlir.LoweringRuleContext, *values: object, rules: _Rules) -> Sequence[object]:
+def _lower(platform: str, context: mlir.LoweringRuleContext, *values: ir.Value, rules: _Rules) -> Sequence[ir.Value]:
     target = Target(platform, context.module_context.lowering_parameters.for_export)
     return mlir.lower_fun(rules.run(target))(context, *values)
 
@@ -69,7 +71,7 @@ def _batch(arrays: Sequence[Array], axes: Sequence[int | None], *, rules: _Rules
         assert rules.transpose is not None
         results = jax.vmap(rules.transpose, (*axes[: rules.constants], *out_axes))(*operands)
         pairs = zip(results, axes[rules.constants :], strict=True)
-        return [result.sum(0) if axis is None else jax.numpy.moveaxis(result, 0, axis) for result, axis in pairs]
+        return [result.sum(0) if axis is None else jnp.moveaxis(result, 0, axis) for result, axis in pairs]
 
     batched = dataclasses.replace(
         rules,
@@ -101,7 +103,8 @@ def restricted(
 
     def of_moving(parts: list[Array]) -> PyTree:
         given = iter(parts)
-        return f(structure.unflatten(next(given) if moves else x for x, moves in zip(leaves, moving, strict=True)))
+        merged = [next(given) if moves else leaf for leaf, moves in zip(leaves, moving, strict=True)]
+        return f(jax.tree.unflatten(structure, merged))
 
     return of_moving, select(leaves, moving)
 
@@ -116,11 +119,12 @@ def push_forward(
 def _flat(f: Callable[..., PyTree], *arguments: PyTree) -> Flat:
     """`f` on the leaves of trees like `arguments`."""
     structure = jax.tree.structure(arguments)
-    return lambda *leaves: jax.tree.leaves(f(*structure.unflatten(leaves)))
+    return lambda *leaves: jax.tree.leaves(f(*jax.tree.unflatten(structure, leaves)))
 
 
 def _bind(rules: _Rules, arguments: PyTree, like: PyTree) -> PyTree:
-    return jax.tree.structure(like).unflatten(_call.bind(*jax.tree.leaves(arguments), rules=rules))
+    results = _call.bind(*jax.tree.leaves(arguments), rules=rules)
+    return jax.tree.unflatten(jax.tree.structure(like), results)
 
 
 def _types(like: PyTree) -> list[jax.core.AbstractValue]:

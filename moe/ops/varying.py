@@ -15,19 +15,15 @@ def vary(x: Array, axes: frozenset[str]) -> Array:
     return lax.pcast(x, tuple(sorted(missing)), to="varying") if missing else x
 
 
-def all_varying(tree: Tree) -> Tree:
+def match_varying(tree: Tree) -> Tree:
     """Each array then varies over every axis that any of them did."""
     axes = frozenset().union(*(jax.typeof(x).manual_axis_type.varying for x in jax.tree.leaves(tree)))
     return jax.tree.map(lambda x: vary(x, axes), tree)
 
 
-def match_varying(*arrays: Array) -> list[Array]:
-    return all_varying(list(arrays))
-
-
 def zeros_like(x: Array, shape: tuple[int, ...], dtype: jax.typing.DTypeLike | None = None) -> Array:
     """Zeros of another shape that vary as `x` does, as a loop's carry must."""
-    return match_varying(jnp.zeros(shape, dtype or x.dtype), x)[0]
+    return vary(jnp.zeros(shape, dtype or x.dtype), jax.typeof(x).manual_axis_type.varying)
 
 
 def shaped_like(x: Array, shape: tuple[int, ...], dtype: jax.typing.DTypeLike | None = None) -> jax.ShapeDtypeStruct:

@@ -45,6 +45,15 @@ class WithOwnActivation(moe.Experts):
         self.activation = nnx.static(lambda up, gate: jax.nn.softmax(gate) * up)
 
 
+class WithOwnSteps(moe.Experts):
+    def _apply(self, *arguments):
+        return 2 * super()._apply(*arguments)
+
+
+class WithOwnWeights(moe.Experts):
+    __init__, __call__ = LinearExperts.__init__, LinearExperts.__call__
+
+
 class WithCount(moe.Experts):
     def __init__(self, *sizes, rngs):
         super().__init__(*sizes, rngs=rngs)
@@ -64,7 +73,7 @@ def test_an_empty_subclass_keeps_all_four():
     assert describe(make_model(Empty)) == describe(make_model(None))
 
 
-@pytest.mark.parametrize("experts", [Doubled, Squared, WithOwnActivation])
+@pytest.mark.parametrize("experts", [Doubled, Squared, WithOwnActivation, WithOwnSteps])
 def test_a_new_call_or_part_inherits_nothing(experts):
     layer = make_layer(experts=experts)
     assert traits_of(layer.experts) == moe.ExpertTraits()
@@ -84,6 +93,11 @@ def test_own_calls_run_and_split_only_if_declared(experts, local_units, monkeypa
         layer = make_layer(experts=functools.partial(experts, implementation="tiled"))
         np.testing.assert_allclose(layer(X)[0], want, atol=1e-5)
     assert seen == {local_units}  # So the rows that arrive over the mesh take the fused operation too.
+
+
+def test_subclasses_that_change_the_network_compute_their_own():
+    np.testing.assert_allclose(make_layer(experts=WithOwnSteps)(X)[0], 2 * make_layer()(X)[0], atol=1e-5)
+    np.testing.assert_array_equal(make_layer(experts=WithOwnWeights)(X)[0], make_layer(experts=LinearExperts)(X)[0])
 
 
 def test_an_array_that_no_family_has_is_not_exported_in_silence():

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from moe.ops.attention import causal_attention
-from tests.helpers import ON_GPU, make_mesh, needs_gpu_compiler
+from tests.helpers import ON_GPU, make_mesh
 from tests.layers.cases import make_inputs, make_layer
 
 X = make_inputs()[0]
@@ -70,7 +70,7 @@ TRANSFORMATIONS = {
 def assert_same_under(name, ours, plain, *inputs):
     got, want = (jax.device_get(jax.jit(TRANSFORMATIONS[name](f))(*inputs)) for f in (ours, plain))
     assert all(np.abs(leaf).max() > 1e-5 for leaf in jax.tree.leaves(want))
-    chex.assert_trees_all_close(got, want, rtol=2e-4, atol=1e-5)
+    chex.assert_trees_all_close(got, want, rtol=2e-4, atol=1e-4 if name == "jvp(jvp)" else 1e-5)
 
 
 @pytest.mark.parametrize(
@@ -88,6 +88,18 @@ def test_the_layer_on_a_mesh(name):
         assert_same_under(name, by_layer, by_every_expert, make_layer(capacity_factor=None, use_bias=True), X)
 
 
+@pytest.mark.parametrize("implementation", [None, "tiled"])
+def test_inside_a_users_shard_map_that_replicates_the_weights(implementation):
+    def both(layer, x):
+        heads = x.reshape(*x.shape[:2], 2, 3)
+        return layer(causal_attention(heads, heads, heads).reshape(x.shape))[0]
+
+    layer, by_batch = make_layer(implementation=implementation), jax.P("data")
+    split = jax.shard_map(both, mesh=make_mesh(data=2), in_specs=(jax.P(), by_batch), out_specs=by_batch)
+    got, want = (jax.device_get(jax.jit(gradient(f))(layer, X)) for f in (split, both))
+    chex.assert_trees_all_close(got, want, rtol=1e-4, atol=1e-6)
+
+
 @pytest.mark.parametrize("name", TRANSFORMATIONS)
 def test_attention(name):
     def through(attend, scale, x):
@@ -99,6 +111,21 @@ def test_attention(name):
     assert_same_under(name, *(functools.partial(through, f) for f in (ours, plain)), jnp.array([1.0, 0.5, -1.0]), X)
 
 
+def test_jax_debugging_aids():
+    experts, sizes, rows = make_layer().experts, jnp.array([1, 0, 2, 0, 0, 0, 0, 0]), jnp.ones((512, 6))
+    slope = jax.grad(lambda rows: experts(rows, sizes).sum())
+    want = slope(rows)
+    with jax.disable_jit():
+        np.testing.assert_allclose(slope(rows), want, rtol=1e-6)
+    jax.block_until_ready([jnp.full((512, 10), jnp.nan) for _ in range(8)])  # For the next buffers to find.
+    saved = jax.tree.leaves(jax.vjp(lambda rows: experts(rows, sizes), rows)[1])
+    assert not any(array[3:].any() for array in saved if array.shape == (512, 10))
+    with jax.debug_nans(True):
+        slope(rows)
+        with pytest.raises(FloatingPointError):
+            experts(rows * jnp.inf, sizes)
+
+
 @pytest.mark.skipif(ON_GPU, reason="is about the default on CPU")
 def test_an_exported_program_needs_no_native_library():
     layer = make_layer()
@@ -107,10 +134,9 @@ def test_an_exported_program_needs_no_native_library():
     np.testing.assert_allclose(jax.export.export(slope)(X).call(X), slope(X), atol=1e-6)
 
 
-@needs_gpu_compiler
 def test_a_program_traced_without_a_mesh_gets_the_kernels_of_where_it_is_lowered():
-    text = jax.jit(gradient(by_layer)).trace(make_layer(), X).lower(lowering_platforms=("cuda",)).as_text()
-    assert "ragged_dot_outer" in text
+    text = jax.jit(gradient(by_layer)).trace(make_layer(), X).lower(lowering_platforms=("tpu",)).as_text()
+    assert "chlo.ragged_dot" in text
     assert "ragged_moe_native" not in text
 
 

@@ -54,5 +54,5 @@ def test_upcycling_keeps_what_adapters_learned_and_other_experts_refuse_them():
     tuned = moe.add_lora(make_model(1, moe=None), 2, rngs=nnx.Rngs(1))
     tuned.blocks[0].feed_forward.down.adapter.b[...] += np.arange(16) / 16
     np.testing.assert_allclose(moe.upcycle(tuned, 4, 2, rngs=nnx.Rngs(0))(TOKENS)[0], tuned(TOKENS)[0], atol=1e-5)
-    with pytest.raises(moe.UsageError, match="Only the default experts"):
+    with pytest.raises(moe.UsageError, match="TensorTrainExperts takes no adapters"):
         nnx.eval_shape(lambda: moe.add_lora(make_model(1, {"experts": "tensor_train"}), 2, rngs=nnx.Rngs(1)))

@@ -91,6 +91,14 @@ def test_cudnn_by_name_does_not_fall_back():
         causal_attention(*[jnp.ones((1, 4, 2, 8))] * 3, implementation="cudnn")
 
 
+def test_operands_that_do_not_go_together_reach_no_kernel():
+    query = jnp.ones((1, 4, 2, 8))
+    with pytest.raises(UsageError, match="need one type, got float32, float8_e4m3fn and float32"):
+        causal_attention(query, query.astype("float8_e4m3fn"), query)
+    with pytest.raises(UsageError, match="do not go with keys"):
+        causal_attention(query, query[:, :3], query[:, :3])
+
+
 def temporaries(f, *shapes):
     return jax.jit(with_gradients, static_argnums=0).lower(f, *shapes).compile().memory_analysis().temp_size_in_bytes
 

@@ -23,7 +23,7 @@ from moe.ops.back_ends import HALF_PRECISION, BackEnd, Problem, Table, native_ba
 from moe.ops.derivatives import with_kernels
 from moe.ops.precision import wide_type
 from moe.ops.primitive import Target
-from moe.ops.varying import all_varying, zeros_like
+from moe.ops.varying import match_varying, zeros_like
 
 
 def _cudnn_takes(problem: Problem) -> bool:
@@ -86,14 +86,14 @@ def causal_attention(
       window: How many tokens a query sees, itself included.
     """
     BACK_ENDS.check_name(implementation)
-    _check_shapes(query, key, value)
+    _check_operands(query, key, value)
     is_plain = mask is None and segment_ids is None and sinks is None
     seq, head_dim = query.shape[1], query.shape[3]
     problem = Problem(cards.expected_platform(), query.dtype.name, seq=seq, head_dim=head_dim, is_plain=is_plain)
 
     def by_our_kernels() -> Array:
         seen = Visibility(mask, reach(query.shape[:2], segment_ids, window), has_segments=segment_ids is not None)
-        out, log_total = _attend(all_varying(Inputs(query, key, value, seen)), implementation, problem)
+        out, log_total = _attend(match_varying(Inputs(query, key, value, seen)), implementation, problem)
         return out if sinks is None else (out * jax.nn.sigmoid(log_total - sinks[:, None])).astype(out.dtype)
 
     by_cudnn = functools.partial(cudnn.attend, query, key, value, window)
@@ -105,11 +105,13 @@ def causal_attention(
     return by_our_kernels()
 
 
-def _check_shapes(query: Array, key: Array, value: Array) -> None:
-    """The kernels index memory by them."""
+def _check_operands(query: Array, key: Array, value: Array) -> None:
+    """The kernels index memory by their shapes and type."""
     batch, seq, heads, dim = query.shape
     if key.shape != value.shape or key.shape != (batch, seq, key.shape[2], dim) or heads % key.shape[2]:
         raise UsageError(f"Queries of {query.shape} do not go with keys of {key.shape} and values of {value.shape}.")
+    if not query.dtype == key.dtype == value.dtype:
+        raise UsageError(f"Queries, keys and values need one type, got {query.dtype}, {key.dtype} and {value.dtype}.")
 
 
 def _attend(inputs: Inputs, implementation: str | None, problem: Problem) -> Results:

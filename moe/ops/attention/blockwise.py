@@ -107,7 +107,7 @@ def _put(blocks: Array, index: Array, block: Array) -> Array:
 
 
 def _forward(query: Array, key: Array, value: Array, seen: Visibility) -> Results:
-    def visit(carry: tuple[Array, ...], i: Array, j: Array, scores: Array) -> tuple[Array, ...]:
+    def visit(carry: tuple[Array, Array, Array], i: Array, j: Array, scores: Array) -> tuple[Array, Array, Array]:
         peak, total, out = carry
         new_peak = jnp.maximum(peak[i], scores.max(-1, keepdims=True))
         fade, weights = jnp.exp(peak[i] - new_peak), jnp.exp(scores - new_peak)

@@ -89,7 +89,7 @@ def _ragged_dot(lhs: Array, rhs: Array, group_sizes: Array, implementation: str 
         if not lhs.size or not rhs.size:
             return jnp.zeros((lhs.shape[0], rhs.shape[2]), dtype)
         # Outside our own rules, so that JAX itself sums the gradient of a weight that `shard_map` replicates.
-        lhs, rhs, group_sizes = match_varying(lhs.astype(dtype), rhs.astype(dtype), group_sizes)
+        lhs, rhs, group_sizes = match_varying((lhs.astype(dtype), rhs.astype(dtype), group_sizes))
         return _product("out", implementation, {"lhs": lhs, "rhs": rhs}, group_sizes)
 
     like_lhs = jax.P(*jax.typeof(lhs).sharding.spec[:1])

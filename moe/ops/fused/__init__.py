@@ -21,7 +21,7 @@ from moe.ops.dispatch import Permutation
 from moe.ops.fused import separate
 from moe.ops.fused.network import Inputs, Network, Saved
 from moe.ops.primitive import Target
-from moe.ops.varying import all_varying
+from moe.ops.varying import match_varying
 
 # Not fused: a step at a time, on any back end of ragged dot.
 SEPARATE = BackEnd(name="separate", is_default=lambda _: True, instead="tiled")
@@ -80,7 +80,7 @@ def _mix(inputs: Inputs, implementation: str | None) -> Float[Array, "tokens d"]
     def run(inputs: Inputs) -> Array:
         plain = functools.partial(separate.mix, implementation=implementation)
         # Outside our own rules, so that JAX itself sums the gradient of a weight that `shard_map` replicates.
-        return with_kernels("experts", plain, forward, backward, separate.outline, all_varying(inputs))
+        return with_kernels("experts", plain, forward, backward, separate.outline, match_varying(inputs))
 
     like_x = jax.P(*jax.typeof(inputs.x).sharding.spec[:1])
     return sharding.with_auto_axes(run, like_x)(inputs)

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array
 
 from moe.ops.native import build
-from moe.ops.varying import match_varying, shaped_like
+from moe.ops.varying import match_varying, zeros_like
 
 DTYPES = ("float32", "bfloat16", "float16")
 _TARGET = "ragged_moe_native"
@@ -47,7 +47,8 @@ def call(
 ) -> Sequence[Array]:
     """Results have `shapes` and are float32. The kernel trusts all shapes, and no index or size within an array."""
     _library()
-    inputs = match_varying(*inputs)
-    results = [shaped_like(inputs[0], shape, jnp.float32) for shape in shapes]
-    function = jax.ffi.ffi_call(_TARGET, results, vmap_method="sequential")
+    assert all(x.dtype.name in (*DTYPES, "int32", "bool") for x in inputs), "It would misread any other type."
+    inputs = match_varying(inputs)
+    like = [zeros_like(inputs[0], shape, jnp.float32) for shape in shapes]
+    function = jax.ffi.ffi_call(_TARGET, like, vmap_method="sequential")
     return function(*inputs, kernel=kernel, options=np.array(options, np.float32))

@@ -44,8 +44,8 @@ struct Activation {
     if (kind == kClampedSwiglu) {
       Curve curve = swish(at_most(gate, splat(limit)), alpha);
       Vec factor = at_least(at_most(up, splat(limit)), splat(-limit)) + 1;
-      Vec up_slope = (up > limit) | (up < -limit) ? Vec{} : curve.value;
-      return {curve.value * factor, up_slope, gate > limit ? Vec{} : curve.slope * factor};
+      Ints is_clamped = (up > limit) | (up < -limit);
+      return {curve.value * factor, is_clamped ? Vec{} : curve.value, gate > limit ? Vec{} : curve.slope * factor};
     }
     Curve curve = kind == kSwiglu ? swish(gate, 1) : gelu(gate);
     return {curve.value * up, curve.value, curve.slope * up};

@@ -95,7 +95,8 @@ struct QueryBlock {
   MOE_INLINE Vec masked(Vec scores, int32_t key, Index lane) const {
     Ints position = load<Ints>(positions + lane);
     Ints earliest = attention.real[span.first_token + key] ? load<Ints>(first_keys + lane) : position;
-    return (earliest <= key) & (key <= position) ? scores : splat(kMasked);
+    Ints is_visible = (earliest <= key) & (key <= position);
+    return is_visible ? scores : splat(kMasked);
   }
 };
 

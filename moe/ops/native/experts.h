@@ -114,6 +114,8 @@ inline void experts_forward(const Team& all, const Plan& plan, Activation activa
     }
   });
   combine(all, plan, results, gates, y);
+  // Nothing reads the dead rows, but jax.debug_nans would look at them.
+  for (Matrix part : {saved.up, saved.gate}) part.slice(std::min(part.rows, groups.live_rows), part.rows).clear();
 }
 
 // Rows of one expert, in the backward pass.

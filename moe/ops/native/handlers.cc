@@ -20,7 +20,7 @@ void ask_for_huge_pages([[maybe_unused]] ffi::AnyBuffer array) {
 #endif
 }
 
-// Hands out a call's arrays in turn. Braces are evaluated from left to right, and a function's arguments are not.
+// Hands out a call's inputs in turn, and its outputs. Take them in statements or braces, which keep their order.
 class Call {
  public:
   Call(ffi::RemainingArgs inputs, ffi::RemainingRets outputs) : inputs_(inputs), outputs_(outputs) {}
@@ -66,12 +66,14 @@ using Options = ffi::Span<const float>;
 
 void run_matmul(const Team& team, Call call, Options options) {
   View lhs = call.input(), rhs = call.input();
-  ragged_matmul(team, call.groups(lhs.rows), lhs, rhs, /*transpose_rhs=*/options[0], call.output());
+  Groups groups = call.groups(lhs.rows);
+  ragged_matmul(team, groups, lhs, rhs, /*transpose_rhs=*/options[0], call.output());
 }
 
 void run_outer(const Team& team, Call call, Options) {
   View lhs = call.input(), rhs = call.input();
-  ragged_outer(team, call.groups(lhs.rows), lhs, rhs, call.output());
+  Groups groups = call.groups(lhs.rows);
+  ragged_outer(team, groups, lhs, rhs, call.output());
 }
 
 template <typename Part>
@@ -90,9 +92,11 @@ Activation as_activation(Options options) { return {Activation::Kind(int(options
 void run_experts_forward(const Team& team, Call call, Options options) {
   Network<View> networks = take_network(call, &Call::input);
   View x = call.input();
-  Matrix gates = call.floats(), y = call.output();
+  Matrix gates = call.floats();
+  Plan plan = take_plan(call, gates);
+  Matrix y = call.output();
   Projections<Matrix> saved{call.output(), call.output()};
-  experts_forward(team, take_plan(call, gates), as_activation(options), networks, x, gates.data, saved, call.output(), y);
+  experts_forward(team, plan, as_activation(options), networks, x, gates.data, saved, call.output(), y);
 }
 
 void run_experts_backward(const Team& team, Call call, Options options) {
