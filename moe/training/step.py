@@ -14,7 +14,6 @@ from jaxtyping import Array, Bool, Float, Int
 from moe import sharding
 from moe.data import sampler
 from moe.model.transformer import Transformer, prepare
-from moe.ops import cards
 from moe.routing.stats import Stats, pool
 from moe.training import lomo
 from moe.training.build import check_batch, model_factory
@@ -137,24 +136,15 @@ class Program:
         (total, buffers), (losses, stats) = jax.lax.scan(accumulate, start, windows)
         return optax.tree.scale(1 / len(windows), total), losses.mean(), buffers, pool(stats)
 
-    # Two ways to descend. Each keeps what is not finite out of the parameters and the optimizer's state.
+    # Two ways to descend. Each keeps what is not finite out of the parameters; `_step` does so for the rest.
 
     def _descend(self, state: State, windows: Int[Array, "microbatches batch window"]) -> tuple[State, Metrics]:
         grads, loss, buffers, stats = self.gradients(state, windows)
-
-        def update(params: nnx.State, optimizer: optax.OptState) -> tuple[nnx.State, optax.OptState]:
-            updates, optimizer = self._optimizer.update(grads, optimizer, params)
-            return optax.apply_updates(params, updates), optimizer
-
         with jax.named_scope("optimizer"):
+            updates, optimizer = self._optimizer.update(grads, state.optimizer, state.params)
             grad_norm = optax.tree.norm(grads)
             finite = jnp.isfinite(loss + stats.aux_loss + grad_norm)
-            old = state.params, state.optimizer
-            if cards.expected_platform() == "cpu":
-                # To select, XLA on CPU would first copy the optimizer's state. On a GPU a branch waits for the host.
-                params, optimizer = jax.lax.cond(finite, update, lambda *unchanged: unchanged, *old)
-            else:
-                params, optimizer = _select(finite, update(*old), old)
+            params = _if(finite, optax.apply_updates(state.params, updates), state.params)
         return State(params, state.frozen, buffers, optimizer), Metrics(loss, grad_norm, finite, stats)
 
     def _descend_by_block(self, state: State, windows: Int[Array, "1 batch window"]) -> tuple[State, Metrics]:
@@ -165,8 +155,7 @@ class Program:
         batch = prepare(model, **self._inputs(windows[0]))
         metrics = Metrics(*lomo.update_in_place(model, batch, descend, self._config.optimizer.clip_norm))
         # The optimizer's only state is the schedule's count, which any update advances.
-        optimizer = _select(metrics.finite, self._optimizer.update({}, state.optimizer, {})[1], state.optimizer)
-        return State(*split_weights(model), optimizer), metrics
+        return State(*split_weights(model), self._optimizer.update({}, state.optimizer, {})[1]), metrics
 
     def _step(self, state: State, windows: Int[Array, "microbatches batch window"]) -> tuple[State, Metrics]:
         descend = self._descend_by_block if self._config.optimizer.name == "lomo" else self._descend
@@ -177,8 +166,8 @@ class Program:
             if hasattr(layer.experts, "after_step") and not state.frozen:
                 layer.experts.after_step()
         new = State(*split_weights(model), descended.optimizer)
-        return _select(metrics.finite, new, descended._replace(buffers=state.buffers)), metrics
+        return _if(metrics.finite, new, state._replace(params=descended.params)), metrics
 
 
-def _select(condition: Bool[Array, ""], new: Any, old: Any) -> Any:
+def _if(condition: Bool[Array, ""], new: Any, old: Any) -> Any:
     return jax.tree.map(lambda new, old: old if new is old else jax.lax.select(condition, new, old), new, old)

@@ -39,10 +39,11 @@ struct Attention {
     std::vector<Span> spans;
     std::vector<Index> costs;
     for (Index first = 0, end = 1; end <= query.rows; ++end) {
-      if (end % seq && (reach[end] > 0 || end - first < kQueries)) continue;
+      Index length = end - first;
+      if (end % seq && (reach[end] > 0 || length < kQueries)) continue;
       for (Index kv_head = 0; kv_head < kv_heads; ++kv_head) {
-        spans.push_back({first, end - first, kv_head});
-        costs.push_back((end - first) * std::clamp<Index>(reach[end - 1], std::min(kQueries, end - first), end - first));
+        spans.push_back({first, length, kv_head});
+        costs.push_back(length * std::min(length, std::max<Index>(reach[end - 1], kQueries)));
       }
       first = end;
     }
@@ -144,9 +145,8 @@ inline void attend(const QueryBlock& block, Matrix keys, Matrix values, Matrix o
 inline void attention_forward(const Team& all, const Attention& attention, Matrix out, Matrix log_total) {
   attention.for_each_span(all, [&](Span span, const Team& team) {
     Scratch keys(attention.keys_of(attention.key, span)), values(attention.keys_of(attention.value, span));
-    team.for_each(QueryBlock::count_in(attention, span), [&](Index index) {
-      attend(QueryBlock(attention, span, index), keys, values, out, log_total);
-    });
+    team.for_each(QueryBlock::count_in(attention, span),
+                  [&](Index index) { attend(QueryBlock(attention, span, index), keys, values, out, log_total); });
   });
 }
 
@@ -189,7 +189,9 @@ inline void pull_back(const QueryBlock& block, Index from, Index to, const SpanG
         store(score_grads[key] + lane, scale * prob * (load(score_grads[key] + lane) - baseline));
       }
     }
-    if (work.query_grad.rows) multiply_in_cache(query_grad, work.keys.slice(first, count).T(), score_grads, Write::kAdd);
+    if (work.query_grad.rows) {
+      multiply_in_cache(query_grad, work.keys.slice(first, count).T(), score_grads, Write::kAdd);
+    }
     if (work.key_grad.rows) {
       Matrix key_grad = whole_vectors(work.key_grad.slice(first, count));
       Matrix value_grad = whole_vectors(work.value_grad.slice(first, count));

@@ -20,7 +20,9 @@ struct Linear {
   Linear of(Index expert, Index experts) const {
     return {member(kernel, expert, experts), member(bias, expert, experts)};
   }
-  Linear outputs(Index first, Index count) const { return {columns(kernel, first, count), columns(bias, first, count)}; }
+  Linear outputs(Index first, Index count) const {
+    return {columns(kernel, first, count), columns(bias, first, count)};
+  }
 };
 
 template <typename Part>
@@ -30,7 +32,7 @@ struct Network {
   Network of(Index expert, Index experts) const {
     return {up.of(expert, experts), gate.of(expert, experts), down.of(expert, experts)};
   }
-  // The network is a sum over such strips of its hidden units. The first has the last bias.
+  // The network is a sum over such strips of its hidden units. The down bias goes with the first.
   Network strip(Index first, Index count) const {
     Part down_kernel = down.exists() ? down.kernel.slice(first, count) : down.kernel;
     return {up.outputs(first, count), gate.outputs(first, count), {down_kernel, down.bias.slice(0, first == 0)}};
@@ -120,7 +122,8 @@ inline void experts_forward(const Team& all, const Plan& plan, Activation activa
 
 // Rows of one expert, in the backward pass.
 struct Block {
-  Matrix input, out_grad, gates, ones;  // The last two are columns.
+  Matrix input, out_grad;
+  Matrix gates, ones;  // Columns, whose products with a gradient are those of the biases.
   Matrix input_grad, gates_grad;
   Write weight_write;  // An expert's first block sets the weights' gradients, and later ones add to them.
 };
@@ -141,8 +144,9 @@ MOE_INLINE float activate_backward(Activation activate, Index units, float gate_
   return sum(gate_weight_grad);
 }
 
-inline void strip_backward(const Team& team, Activation activate, const Network<View>& network, Projections<Matrix> saved,
-                           const Block& block, const Network<Matrix>& grad, Write input_write) {
+inline void strip_backward(const Team& team, Activation activate, const Network<View>& network,
+                           Projections<Matrix> saved, const Block& block, const Network<Matrix>& grad,
+                           Write input_write) {
   const Index rows = block.input.rows, units = network.up.kernel.columns;
   Scratch hidden(rows, units), up_grad(rows, units), gate_grad(rows, units);
   multiply(team, up_grad, block.out_grad, network.down.kernel.T());
@@ -187,9 +191,10 @@ inline void experts_backward(const Team& all, const Plan& plan, Activation activ
       if (network.down.bias.rows) multiply(team, row_gates_grad, out_grad, network.down.bias.T());
       Block block{input, out_grad, row_gates, ones, rows_grad.slice(first, rows), row_gates_grad, write};
       for (Index unit = 0; unit < saved.up.columns; unit += kDepth) {
-        Projections<Matrix> part{saved.up.block(first, unit, rows, kDepth), saved.gate.block(first, unit, rows, kDepth)};
-        strip_backward(team, activate, network.strip(unit, kDepth), part, block, grad.strip(unit, kDepth),
-                       unit == 0 ? Write::kSet : Write::kAdd);
+        Matrix up = saved.up.block(first, unit, rows, kDepth), gate = saved.gate.block(first, unit, rows, kDepth);
+        Write input_write = unit == 0 ? Write::kSet : Write::kAdd;
+        strip_backward(team, activate, network.strip(unit, kDepth), {up, gate}, block, grad.strip(unit, kDepth),
+                       input_write);
       }
       for (Index row = 0; row < rows; ++row) gates_grad.data[plan.slot(first + row)] = *row_gates_grad[row];
       first += rows;

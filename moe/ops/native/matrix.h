@@ -22,6 +22,7 @@ struct View {
   const char* at(Index row, Index column) const {
     return static_cast<const char*>(data) + (row * row_step + column * column_step) * element_bytes();
   }
+  // Whether the micro-kernel can read it where it lies, as fast as a packed copy.
   bool is_like_scratch() const {
     return type == Type::kFloat32 && column_step == 1 && columns % kLanes == 0 && row_step % (2 * kLine) == kLine;
   }
@@ -91,25 +92,37 @@ MOE_INLINE Vec widen_float16(Ints bits) {
 }
 
 // Up to `count` neighbouring elements.
-MOE_INLINE Vec read(const char* from, Type type, Index count) {
-  if (type == Type::kFloat32) return load(reinterpret_cast<const float*>(from), count);
+template <Type kType>
+MOE_INLINE Vec read(const char* from, Index count = kLanes) {
+  if (kType == Type::kFloat32) return load(reinterpret_cast<const float*>(from), count);
   Ints bits = __builtin_convertvector(load<Shorts>(reinterpret_cast<const uint16_t*>(from), count), Ints);
-  return type == Type::kBFloat16 ? (Vec)(bits << 16) : widen_float16(bits);
+  return kType == Type::kBFloat16 ? (Vec)(bits << 16) : widen_float16(bits);
 }
 
-inline void copy_transposed(Matrix to, View from) {
+template <Type kType>
+MOE_INLINE void copy_rows(Matrix to, View from) {
+  for (Index row = 0; row < to.rows; ++row) {
+    Index column = 0;
+    for (; column + kLanes <= from.columns; column += kLanes)
+      store(to[row] + column, read<kType>(from.at(row, column)));
+    if (column == from.columns) continue;
+    store(to[row] + column, read<kType>(from.at(row, column), from.columns - column), to.columns - column);
+  }
+}
+
+template <Type kType>
+MOE_INLINE void copy_transposed(Matrix to, View from) {
   for (Index column = 0; column < to.columns; column += kLanes) {
     for (Index row = 0; row < to.rows; row += kLanes) {
       View part = from.block(row, column, kLanes, kLanes);
-      if (part.rows == kLanes && part.columns == kLanes && from.type == Type::kFloat32) {
-        auto* corner = static_cast<const float*>(part.data);
+      if (part.rows == kLanes && part.columns == kLanes) {
         Vec square[kLanes];
-        MOE_UNROLL for (int i = 0; i < kLanes; ++i) square[i] = load(corner + i * from.column_step);
+        MOE_UNROLL for (int i = 0; i < kLanes; ++i) square[i] = read<kType>(part.at(0, i));
         transpose(square);
         MOE_UNROLL for (int i = 0; i < kLanes; ++i) store(to[row + i] + column, square[i]);
       } else {
         Vec square[kLanes] = {};
-        for (int i = 0; i < part.columns; ++i) square[i] = read(part.at(0, i), from.type, part.rows);
+        for (int i = 0; i < part.columns; ++i) square[i] = read<kType>(part.at(0, i), part.rows);
         transpose(square);
         for (int i = 0; i < part.rows; ++i) store(to[row + i] + column, square[i], to.columns - column);
       }
@@ -117,18 +130,18 @@ inline void copy_transposed(Matrix to, View from) {
   }
 }
 
+template <Type kType>
+void copy_of(Matrix to, View from) {
+  from.type = kType;  // As it is, but now the compiler knows.
+  from.column_step == 1 ? copy_rows<kType>(to, from) : copy_transposed<kType>(to, from);
+}
+
 // Fills `to` from the corner of `from`. It may be wider, up to a whole number of vectors, and gets zeros there.
 inline void copy(Matrix to, View from) {
   from = from.block(0, 0, to.rows, to.columns);
-  if (from.column_step != 1) return copy_transposed(to, from);
-  const Index plain_columns = from.type == Type::kFloat32 ? from.columns / kLanes * kLanes : 0;
-  for (Index row = 0; row < to.rows; ++row) {
-    auto* floats = reinterpret_cast<const float*>(from.at(row, 0));
-    for (Index column = 0; column < plain_columns; column += kLanes) store(to[row] + column, load(floats + column));
-    for (Index column = plain_columns; column < to.columns; column += kLanes) {
-      store(to[row] + column, read(from.at(row, column), from.type, from.columns - column), to.columns - column);
-    }
-  }
+  if (from.type == Type::kFloat32) return copy_of<Type::kFloat32>(to, from);
+  if (from.type == Type::kBFloat16) return copy_of<Type::kBFloat16>(to, from);
+  copy_of<Type::kFloat16>(to, from);
 }
 
 // A float32 copy with zeros up to whole vectors.

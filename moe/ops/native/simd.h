@@ -33,14 +33,16 @@ constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
 
 MOE_INLINE Vec splat(float x) { return x - Vec{}; }
 
+// For a vector at any address. With memcpy, GCC would move it in halves on Intel's CPUs.
+template <typename Vector>
+struct __attribute__((packed, may_alias)) Unaligned {
+  Vector value;
+};
+
 // Reads no more than `count` elements. The other lanes are zero.
 template <typename Vector = Vec, typename T>
 MOE_INLINE Vector load(const T* from, Index count = kLanes) {
-  if (count >= kLanes) {
-    Vector whole;
-    std::memcpy(&whole, from, sizeof whole);
-    return whole;
-  }
+  if (count >= kLanes) return reinterpret_cast<const Unaligned<Vector>*>(from)->value;
   Vector part{};
   std::memcpy(&part, from, count * sizeof(T));
   return part;
@@ -48,7 +50,7 @@ MOE_INLINE Vector load(const T* from, Index count = kLanes) {
 
 MOE_INLINE void store(float* to, Vec x, Index count = kLanes) {
   if (count >= kLanes) {
-    std::memcpy(to, &x, sizeof x);
+    reinterpret_cast<Unaligned<Vec>*>(to)->value = x;
   } else {
     Vec part = x;  // A copy, so that only this branch needs the vector in memory.
     std::memcpy(to, &part, count * sizeof(float));
