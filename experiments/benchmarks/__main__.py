@@ -20,15 +20,15 @@ from experiments.benchmarks.suites import HAS_TORCH, SUITES, Match
 from moe.diagnostics.timing import interleaved
 from moe.training.machine import keep_freed_memory
 
-_FAR_BEHIND = 6  # Times the first contender's time.
+_FAR_BEHIND = 6  # Times the first contender's time for the same work.
 
 
 def play(suite: str, match: Match, rounds: int, turn: float) -> Iterator[Result]:
     """Contenders far behind meet the first in a shorter match, where their memory traffic disturbs no close race."""
     calls, first = {name: contender.call for name, contender in match.contenders.items()}, next(iter(match.contenders))
     measure = functools.partial(interleaved, pause=turn / 10, turn=turn)
-    trial = {name: interleaved({name: call}, 1)[name] for name, call in calls.items()}
-    behind = [name for name in calls if trial[name][0] > _FAR_BEHIND * trial[first][0]]
+    trial = {name: interleaved({name: call}, 1)[name][0] / match.contenders[name].work for name, call in calls.items()}
+    behind = [name for name in calls if trial[name] > _FAR_BEHIND * trial[first]]
     far = measure({name: calls[name] for name in (first, *behind)}, min(rounds, 3)) if behind else {}
     close = measure({name: call for name, call in calls.items() if name not in behind}, rounds)
     for name, contender in match.contenders.items():

@@ -11,7 +11,9 @@ Name = TypeVar("Name", bound=Hashable)
 def _fastest(call: Callable[[], object], turn: float) -> float:
     """Other work on the machine only ever adds time, so the fastest call says the most."""
     times: list[float] = []
-    while not times or sum(times) < turn:
+    # A turn's first call pays for the memory and caches that the last contender left behind.
+    fewest = 2 if turn else 1
+    while len(times) < fewest or sum(times) < turn:
         start = time.perf_counter()
         call()
         times.append(time.perf_counter() - start)
@@ -25,7 +27,7 @@ def interleaved(
 
     Args:
       pause: Seconds before each turn, for the last contender's threads to stop spinning.
-      turn: Seconds for which a contender is called again and again. Its fastest call counts.
+      turn: Seconds for which a contender is called again and again, at least twice. Its fastest call counts.
     """
     for call in contenders.values():
         call()

@@ -1,4 +1,4 @@
-"""A JAX primitive that carries its own rules, under every kernel and hand-written gradient.
+"""A JAX primitive that carries its own rules, for kernels and hand-written gradients.
 
 It does two things that `jax.custom_vjp` and `lax.platform_dependent` cannot. Its code is chosen when the program is
 lowered, where the platform is certain, so that no other platform's kernels are even traced. And it has a custom

@@ -14,6 +14,8 @@ from tests.training.small import small_config
 
 pytestmark = pytest.mark.skipif(ON_GPU, reason="is about the defaults on CPU")
 TENSOR_TRAIN = "model.moe.experts=tensor_train"
+IN_LOOPS = ["model.num_layers=2", "model.scan_blocks=true", "model.remat=true", "train.microbatches=2"]
+FUSED_CALLS = {"attention_backward", "experts_backward"}
 
 
 def chosen(platform, *overrides):
@@ -24,7 +26,8 @@ def chosen(platform, *overrides):
 @pytest.mark.parametrize(
     ("overrides", "line", "native_calls"),
     [
-        ([], "attention=native, experts=native (fused)", {"attention_forward", "experts_forward"}),
+        ([], "attention=native, experts=native (fused)", FUSED_CALLS),
+        (IN_LOOPS, "attention=native, experts=native (fused)", FUSED_CALLS),
         (
             ["model.moe.implementation=tiled", "model.attention=strips"],
             "attention=strips, experts=tiled (fused)",
@@ -33,12 +36,12 @@ def chosen(platform, *overrides):
         (
             ["model.lora.rank=2"],
             "attention=native, experts=separate, ragged_dot=native",
-            {"attention_forward", "matmul"},
+            {"attention_backward", "matmul"},
         ),
         (
             [TENSOR_TRAIN, "model.moe.experts_options.implementation=xla"],
             "attention=native, experts=separate, ragged_dot=xla",
-            {"attention_forward"},
+            {"attention_backward"},
         ),
     ],
 )
@@ -50,7 +53,7 @@ def test_the_banner_names_the_kernels_in_the_step(overrides, line, native_calls)
     assert (
         machine.describe(config, mesh, chosen_kernels(config, program.abstract_model, "cpu"))[2] == f"Kernels: {line}"
     )
-    calls = ("attention_forward", "experts_forward", "matmul")
+    calls = ("attention_backward", "experts_backward", "matmul")
     assert {name for name in calls if f'kernel = "{name}"' in text} == native_calls
 
 
