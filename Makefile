@@ -2,10 +2,10 @@ PYTHON ?= python3
 CONFIG ?= configs/tiny.yaml
 ARGS ?=
 
-CUDA := $(shell nvidia-smi -L 2>/dev/null | grep -q GPU && echo cuda)
-comma := ,
+# cuda, cuda12 or nothing, by the driver and the cards. It is asked only when something is to be installed.
+CUDA = $(shell $(PYTHON) -I moe/training/driver.py)
 
-.PHONY: train test lint benchmark pins
+.PHONY: train test lint benchmark qualify pins
 
 train: .venv/installed
 	.venv/bin/python scripts/train.py $(CONFIG) $(ARGS)
@@ -22,14 +22,17 @@ lint: .venv-dev/installed
 benchmark: .venv/installed
 	.venv/bin/python -m experiments.benchmarks $(ARGS)
 
+qualify: .venv-dev/installed
+	.venv-dev/bin/python -m experiments.qualify $(ARGS)
+
 # Needs uv.
 pins:
-	uv pip compile pyproject.toml --extra dev --extra cuda --universal --python-version 3.11 \
+	uv pip compile pyproject.toml --extra dev --extra cuda --extra cuda12 --universal --python-version 3.11 \
 		--no-annotate --no-header --quiet --output-file constraints.txt
 
 # The tools live apart, because the GPU compiler among them makes JAX complain where there is no GPU.
-.venv/installed: TARGET := .$(if $(CUDA),[cuda])
-.venv-dev/installed: TARGET := .[dev$(if $(CUDA),$(comma)cuda)]
+.venv/installed: TARGET = .$(patsubst %,[%],$(CUDA))
+.venv-dev/installed: TARGET = .[tools,$(or $(CUDA),plan)]
 .venv/installed .venv-dev/installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Needs Python 3.11 or later: set PYTHON=...")'
 	$(PYTHON) -m venv $(@D)

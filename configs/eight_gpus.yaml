@@ -1,11 +1,11 @@
 # For one host with eight 80 GB cards, eight experts on each. Set data.path: this model needs gigabytes of text.
+# On smaller cards, set model.remat=selective, or true.
 model:
   d_model: 2048
   num_layers: 12
   num_heads: 16
   num_kv_heads: 4
   dtype: bfloat16
-  remat: true
   moe:
     num_experts: 64
     top_k: 4

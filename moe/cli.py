@@ -17,15 +17,17 @@ import jax
 from moe import __version__
 from moe.diagnostics import doctor, tune
 from moe.diagnostics.deviceless import CHIPS
-from moe.errors import RunError, Stopped, UsageError, is_out_of_memory
+from moe.errors import RunError, Stopped, UsageError, check_counts, collective_advice, first_line, is_out_of_memory
+from moe.files import writable_path
 from moe.inference import commands as inference
 from moe.ops import native
-from moe.ops.dot import tiles
-from moe.training import machine, preflight, processes
-from moe.training.build import abstract_model, build_mesh, mesh_shape, model_factory, with_vocabulary
+from moe.ops.triton import tiles
+from moe.training import compilation_cache, launchers, machine, preflight, processes
+from moe.training.build import abstract_model, build_mesh, with_vocabulary
 from moe.training.config import Config, describe_keys
 from moe.training.config_file import load_config
 from moe.training.plan import plan
+from moe.training.tuning import tune_kernels
 
 
 def _config(arguments: argparse.Namespace) -> Config:
@@ -59,12 +61,14 @@ def _train(arguments: argparse.Namespace) -> int:
 def _eval(arguments: argparse.Namespace) -> int:
     """Measure perplexity, bits per byte and routing of a run or a Hugging Face model, at several capacities."""
     _start(arguments)
+    compilation_cache.turn_off_unless_shared()
     return inference.run_eval(arguments)
 
 
 def _generate(arguments: argparse.Namespace) -> int:
     """Continue prompts with a run or a Hugging Face model."""
     _start(arguments)
+    compilation_cache.turn_off_unless_shared()
     return inference.run_generate(arguments)
 
 
@@ -98,31 +102,24 @@ def _plan(arguments: argparse.Namespace) -> int:
     """Compile the training step for GPUs that are not there, and say whether it fits."""
     # Planning must neither need nor occupy a real GPU.
     jax.config.update("jax_platforms", "cpu")
+    file = arguments.hlo and writable_path("--hlo", arguments.hlo)
+    if file and (file.is_dir() or not file.parent.is_dir()):
+        raise UsageError(f"--hlo {file} must name a file in a folder that exists.")
     result = plan(_config(arguments), arguments.chip, arguments.devices)
     print(result)
+    if file:
+        try:
+            file.write_text(result.hlo, encoding="utf-8")
+        except OSError as error:
+            raise UsageError(f"Cannot write {file}: {error.strerror}.") from error
     return int(not result.fits)
 
 
 def _tune(arguments: argparse.Namespace) -> int:
     """Time tile sizes for a config's experts on this GPU, and save the best for the kernels to use."""
-    config = _config(arguments)
-    model, train = config.model, config.train
-    if model.moe is None:
-        raise UsageError("model.moe is null, so there are no experts to tune for.")
-    if jax.default_backend() != "gpu":
-        raise UsageError(f"moe tune times GPU kernels, and JAX is on {jax.default_backend()}.")
-    model_factory(model, allow_import=True)
-    mesh = mesh_shape(config.mesh, max(jax.device_count(), config.mesh.fewest_devices), "gpu")
-    devices, d_hidden = mesh["data"] * mesh["fsdp"] * mesh["expert"], model.moe.d_hidden // mesh["tensor"]
-    rows = max(1, train.batch_size // train.microbatches * train.seq_len * model.moe.top_k // devices)
-    groups = max(1, model.moe.num_experts // config.mesh.expert)
-    for k, n in dict.fromkeys([(model.d_model, d_hidden), (d_hidden, model.d_model)]):
-        for tuned in tune.sweep(rows=rows, groups=groups, k=k, n=n, dtype=model.dtype):
-            tiles.save_tuning({tuned.key: tuned.tiles})
-            gain = f", {tuned.speedup:.2f}x the speed before" if tuned.speedup else ""
-            print(
-                f"{tuned.key}: {tuned.tiles}, {tuned.tflops:.0f} TFLOP/s{gain}, {tuned.rejected} rejected", flush=True
-            )
+    check_counts(0, **{"--candidates": arguments.candidates})
+    for tuned in tune_kernels(_config(arguments), tune.CANDIDATES[: arguments.candidates]):
+        print(tuned, flush=True)
     print(f"Saved in {tiles.tuning_file()}")
     return 0
 
@@ -162,7 +159,7 @@ def _add_process_flags(command: argparse.ArgumentParser) -> None:
     group.add_argument("--coordinator", metavar="HOST:PORT", help="where process 0 listens, without authentication")
     group.add_argument("--num-processes", type=int, metavar="N")
     group.add_argument("--process-id", type=int, metavar="I", help="from 0")
-    group.add_argument("--cluster", choices=processes.LAUNCHERS, help="take N and I from it, with one GPU per process")
+    group.add_argument("--cluster", choices=launchers.LAUNCHERS, help="take N and I from it, and share out the GPUs")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -213,10 +210,14 @@ def _parser() -> argparse.ArgumentParser:
     _add_process_flags(command)
 
     add_with_config(_doctor)
-    command = add_with_config(_plan, "[--chip CHIP] [--devices N]")
+    command = add_with_config(_plan, "[--chip CHIP] [--devices N] [--hlo FILE]")
     command.add_argument("--chip", choices=CHIPS, default="h100", help="default: h100")
     command.add_argument("--devices", type=int, default=1, metavar="N", help="default: 1")
-    add_with_config(_tune)
+    command.add_argument("--hlo", metavar="FILE", help="write the optimized program there")
+    command = add_with_config(_tune, "[--candidates N]")
+    command.add_argument(
+        "--candidates", type=int, default=len(tune.CANDIDATES), metavar="N", help="sizes to try; default: %(default)s"
+    )
     return parser
 
 
@@ -244,6 +245,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BaseException as error:
         if is_out_of_memory(error) and "batch_size" in arguments:
             message, code = "Error: Out of memory. Try a lower --batch-size, model.dtype=bfloat16 or mesh.expert.", 1
+        elif advice := collective_advice(error):
+            message, code = f"Error: {advice}\n{first_line(error)}", 1
         elif jax.distributed.is_initialized():
             message, code = traceback.format_exc(), 1
         else:

@@ -42,6 +42,27 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError) or (isinstance(error, RuntimeError | ValueError) and "out of memory" in text)
 
 
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0][:300]
+
+
+def collective_advice(error: BaseException) -> str | None:
+    """The setting that avoids an error of XLA's collectives on GPUs, if it is one."""
+    text = str(error).lower().replace("_", " ")
+    if not isinstance(error, RuntimeError | ValueError) or isinstance(error, UsageError | RunError):
+        return None
+    if "fallback to nccl is not allowed" in text or "peer access" in text:
+        return (
+            "These GPUs cannot reach each other's memory, as the ragged exchange needs. Set model.moe.transport=padded."
+        )
+    if "nccl" in text:
+        return (
+            "NCCL failed between the GPUs. model.moe.transport=padded avoids the ragged exchange, and "
+            "NCCL_P2P_DISABLE=1 their direct links. NCCL_DEBUG=WARN shows the cause."
+        )
+    return None
+
+
 def import_extra(module: str, purpose: str) -> Any:
     try:
         return importlib.import_module(module)

@@ -5,6 +5,7 @@ import gzip
 import io
 import json
 import os
+import re
 import sys
 import zlib
 from collections.abc import Iterator
@@ -73,6 +74,15 @@ def read_text(path: Path, max_bytes: int) -> str:
     if too_big:
         raise UsageError(f"{path} is larger than the limit of {max_bytes:,} bytes.")
     return "".join(chunks)
+
+
+def writable_path(name: str, path: str | os.PathLike[str]) -> Path:
+    """`Path` would make a local folder named "gs:" of gs://bucket."""
+    if re.match(r"[A-Za-z][\w+.-]+://", os.fspath(path)):
+        raise UsageError(
+            f"{name} is {os.fspath(path)}, a URL. Only local paths can be written to: mount it as a folder."
+        )
+    return Path(path).expanduser()
 
 
 def write_text(path: Path, text: str) -> None:

@@ -14,6 +14,7 @@ from moe.diagnostics.deviceless import gpu_devices
 ON_GPU = jax.default_backend() == "gpu"
 ON_HOPPER = ON_GPU and jax.devices()[0].compute_capability.startswith("9")
 NATIVE = () if ON_GPU else ("native",)  # For lists of back ends.
+TRITON = "triton" if ON_GPU else "triton_interpret"
 
 needs_gpu_compiler = pytest.mark.skipif(
     importlib.util.find_spec("jax_cuda13_plugin") is None, reason="needs the plan extra, which is for Linux"

@@ -1,11 +1,16 @@
 import csv
+import dataclasses
 
 import numpy as np
+import pytest
 
 from experiments.benchmarks import jax_contenders
 from experiments.benchmarks.__main__ import main
+from experiments.benchmarks.cases import SIZES
 from experiments.benchmarks.report import Result, against_pytorch
 from experiments.benchmarks.suites import SUITES
+from moe.training import accounting
+from moe.training.build import abstract_model
 from tests.layers.cases import make_inputs, make_layer
 
 
@@ -20,6 +25,29 @@ def test_the_summary_takes_pytorchs_fastest_form_and_its_leanest():
     forms = {"ours": (1, 10), "dense product in PyTorch": (1.5, 1), "PyTorch a": (4, 20), "PyTorch b": (2, 30)}
     results = [Result("op", "x", name, 0, 0, r, r / 2, 2 * r, 0, mib) for name, (r, mib) in forms.items()]
     assert against_pytorch(results).endswith("\n| op | x | PyTorch b | 0.50 (0.25 to 1.00) | 10 | 20 |")
+
+
+def test_pytorchs_step_multiplies_its_experts_in_bfloat16_when_ours_does(monkeypatch):
+    torch = pytest.importorskip("torch")
+    from experiments.benchmarks import torch_contenders
+
+    types, grouped_mm = set(), torch.nn.functional.grouped_mm
+
+    def spy(lhs, rhs, **options):
+        types.update((lhs.dtype, rhs.dtype))
+        return grouped_mm(lhs, rhs, **options)
+
+    monkeypatch.setattr(torch.nn.functional, "grouped_mm", spy)
+    case = dataclasses.replace(SIZES["smoke"].steps[0], dtype="bfloat16")
+    torch_contenders.step(case, jax_contenders.step_config(case), compiles=False)
+    assert types == {torch.bfloat16}
+
+
+@pytest.mark.parametrize("case", SIZES["gpu"].steps, ids=str)
+def test_the_weights_of_all_four_contenders_take_under_half_of_an_80_gb_card(case):
+    model = abstract_model(jax_contenders.step_config(case).model)
+    # Float32 weights, gradients and two moments, and the weights and gradients in bfloat16.
+    assert 4 * 20 * accounting.cost(model, case.seq).parameters < 40e9
 
 
 def test_every_suite_runs_and_is_reported(tmp_path):

@@ -1,4 +1,3 @@
-import functools
 import os
 import re
 import subprocess
@@ -9,10 +8,9 @@ import jax
 import pytest
 
 from moe import cli
-from moe.diagnostics import tune
-from moe.ops.dot import tiles
+from moe.ops.triton import tiles
 from moe.training import machine
-from tests.helpers import ON_GPU, needs_gpu_compiler
+from tests.helpers import ON_GPU, TRITON, needs_gpu_compiler
 from tests.training.small import SMALL, column
 
 ROOT = Path(__file__).parents[1]
@@ -88,13 +86,11 @@ def test_a_mistake_gets_one_message_before_any_compiling(words, message, capsys,
     assert (count_compiles, list(tmp_path.iterdir())) == ([], [])
 
 
-@pytest.mark.skipif(ON_GPU, reason="needs JAX on CPU")
-def test_a_gpu_that_jax_does_not_use_is_pointed_out(tmp_path, monkeypatch):
+def test_the_cards_that_jax_would_use(tmp_path, monkeypatch):
     (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 'GPU 0: NVIDIA H100'\n")
     (tmp_path / "nvidia-smi").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setattr(machine, "_installed_cards", machine._installed_cards.__wrapped__)
-    assert "JAX is on CPU" in machine.idle_gpu_warning()
     monkeypatch.setattr(machine.importlib.util, "find_spec", lambda name: name == "jax_cuda13_plugin")
     monkeypatch.delenv("JAX_PLATFORMS", raising=False)
     assert machine.usable_cards() == ["0"]
@@ -102,31 +98,38 @@ def test_a_gpu_that_jax_does_not_use_is_pointed_out(tmp_path, monkeypatch):
     assert machine.usable_cards() == ["3", "5"]
 
 
-def test_tune_saves_what_it_timed(tmp_path, monkeypatch, capsys):
+@pytest.mark.parametrize(
+    ("keys", "products"),
+    [
+        ((), ["up", "down", "hidden_grad", "input_grad", "inner_grad", "down_grad"]),
+        (("model.lora.rank=2",), ["matmul", "matmul_transposed", "outer"]),
+    ],
+)
+def test_tune_saves_what_it_timed(keys, products, tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("MOE_TILES", str(tmp_path / "tiles.json"))
-    if not ON_GPU:
-        assert cli.main(["tune"]) == 2
-        monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    monkeypatch.setattr(tune, "sweep", functools.partial(tune.sweep, candidates=[], interpret=not ON_GPU))
-    assert cli.main(["tune", *SMALL]) == 0
-    assert [key.split("/")[1] for key in tiles.read_tuning()] == ["matmul", "matmul_transposed", "outer"]
-    assert capsys.readouterr().out.count("TFLOP/s") == 3
+    assert ON_GPU or cli.main(["tune"]) == 2
+    assert cli.main(["tune", *SMALL, *keys, f"model.moe.implementation={TRITON}", "--candidates=0"]) == 0
+    assert [key.split("/")[1] for key in tiles.read_tuning()] == products
+    assert capsys.readouterr().out.count("TFLOP/s") == len(products)
 
 
 @needs_gpu_compiler
-def test_plan():
+def test_plan(tmp_path):
     sizes = "model.num_layers=1", "model.dtype=bfloat16", "mesh.expert=4"
-    done = run_process("-m", "moe", "plan", "--chip", "a100", "--devices", "8", *sizes)
+    done = run_process("-m", "moe", "plan", "--chip", "a100", "--devices", "8", *sizes, f"--hlo={tmp_path}/a")
     assert done.returncode == 0, done.stderr
     for line in (
         "Devices: 8 x NVIDIA A100",
         "Mesh: data=2, expert=4",
-        "ragged_dot_outer",
+        "experts=triton (fused)",
+        "Custom calls: experts_down, experts_down_grad,",
+        "GiB read and written in a step",
         "in 4 ragged-all-to-all over expert",
     ):
         assert line in done.stdout
     assert "Parameters: 381,984 in all, 160,800 active per token" in done.stdout
     assert "Fits: yes" in done.stdout
+    assert "is_scheduled=true" in (tmp_path / "a").read_text().partition("\n")[0]
 
 
 @needs_gpu_compiler

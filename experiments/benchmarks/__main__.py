@@ -14,11 +14,12 @@ from typing import Any
 import jax
 import numpy as np
 
+from experiments.benchmarks import compiled
 from experiments.benchmarks.cases import SIZES
 from experiments.benchmarks.report import HEADER, Result, against_pytorch, table_row, write_report
 from experiments.benchmarks.suites import HAS_TORCH, SUITES, Match
 from moe.diagnostics.timing import interleaved
-from moe.training.machine import keep_freed_memory
+from moe.training.machine import has_nvidia_gpu, keep_freed_memory
 
 _FAR_BEHIND = 6  # Times the first contender's time for the same work.
 
@@ -50,7 +51,9 @@ def _hardware() -> str:
 
 def main(argv: Sequence[str]) -> None:
     parser = argparse.ArgumentParser(prog="python -m experiments.benchmarks", description=__doc__)
-    parser.add_argument("--suites", nargs="+", choices=SUITES, default=list(SUITES))
+    parser.add_argument(
+        "--suites", nargs="+", choices=[*SUITES, "compiled"], default=list(SUITES), help="default: the timed ones"
+    )
     parser.add_argument("--sizes", choices=SIZES, help="default: by the device")
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--turn", type=float, default=0.5, help="seconds for each contender in each round")
@@ -63,23 +66,33 @@ def main(argv: Sequence[str]) -> None:
         parser.error("--rounds must be at least 1")
     # PyTorch needs room on the card too.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.5")
+    if not has_nvidia_gpu():  # Or JAX, on missing CUDA's libraries, turns off the GPU compiler too.
+        jax.config.update("jax_platforms", "cpu")
     if arguments.keep_freed_memory:
         keep_freed_memory()
+    if "compiled" in arguments.suites:
+        compiled.write_table(arguments.out)
+    if timed := [suite for suite in SUITES if suite in arguments.suites]:
+        _time(timed, arguments, f"{parser.prog} {' '.join(argv)}".strip())
 
+
+def _time(suites: list[str], arguments: argparse.Namespace, command: str) -> None:
     sizes = SIZES[arguments.sizes or ("cpu" if jax.default_backend() == "cpu" else "gpu")]
     packages = ["jax", "flax", *["torch", "transformers"] * HAS_TORCH]
     versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in packages)
-    setting = f"`{' '.join([parser.prog, *argv])}` on {_hardware()}, in {sizes.main[0].dtype}, with {versions}."
+    setting = f"`{command}` on {_hardware()}, in {sizes.main[0].dtype}, with {versions}."
     if flags := os.environ.get("MOE_CXXFLAGS"):
         setting += f" The native kernels were built with `{flags}`."
     if not HAS_TORCH:
         setting += " PyTorch is not installed, so it is left out."
     print(setting, HEADER, sep="\n\n", flush=True)
     results = []
-    for suite in dict.fromkeys(arguments.suites):
+    for suite in suites:
         for match in SUITES[suite](sizes, arguments.compile):
             results += (played := list(play(suite, match, arguments.rounds, arguments.turn)))
             print(*map(table_row, played), sep="\n", flush=True)
+            del match  # Its arrays would stay on the card while the next match is set up.
         write_report(results, setting, arguments.out)
     print(f"\n{against_pytorch(results)}\n\nWritten to {arguments.out}")
 

@@ -93,29 +93,38 @@ LENGTHS = (299, 1614, 1385, 971, 959, 1777, 293, 1467)
 
 
 class Sizes(NamedTuple):
-    main: list[Case]  # For every suite.
-    neighbours: list[Case]  # For the layer and the step.
+    main: list[Case]  # For ragged dot, the layer and its growth.
+    neighbours: list[Case]  # For the layer alone.
+    steps: list[Case]
     expert_counts: list[int]
     packing: Packing
 
 
+# The two shapes that SonicMoE reports.
+FINE_GRAINED = Case(6, 4096, 1536, 128, 256, 8, "bfloat16")
+WIDE = Case(8, 4096, 4096, 64, 1024, 4, "bfloat16")
+
+_CPU_MAIN = [Case(8, 512, 256, 8, 512, 2), Case(8, 512, 256, 64, 256, 4)]
+_CPU_NEIGHBOURS = [
+    Case(16, 128, 96, 8, 128, 2),
+    Case(8, 256, 384, 16, 768, 2),
+    Case(16, 512, 192, 32, 128, 4),
+    Case(6, 333, 200, 12, 300, 3),
+]
+_GPU_FEW = Case(8, 1024, 2048, 8, 4096, 2, "bfloat16")
+_GPU_MANY = Case(16, 2048, 1024, 64, 1024, 4, "bfloat16")
+_SMOKE = Case(2, 16, 32, 4, 16, 2)
+_EXPERT_COUNTS = [8, 16, 32, 64, 128, 256]
+
 SIZES = {
-    "cpu": Sizes(
-        [Case(8, 512, 256, 8, 512, 2), Case(8, 512, 256, 64, 256, 4)],
-        [
-            Case(16, 128, 96, 8, 128, 2),
-            Case(8, 256, 384, 16, 768, 2),
-            Case(16, 512, 192, 32, 128, 4),
-            Case(6, 333, 200, 12, 300, 3),
-        ],
-        [8, 16, 32, 64, 128, 256],
-        Packing(LENGTHS, 4, 128),
-    ),
+    "cpu": Sizes(_CPU_MAIN, _CPU_NEIGHBOURS, _CPU_MAIN + _CPU_NEIGHBOURS, _EXPERT_COUNTS, Packing(LENGTHS, 4, 128)),
     "gpu": Sizes(
-        [Case(8, 1024, 2048, 8, 4096, 2, "bfloat16"), Case(8, 1024, 2048, 64, 2048, 4, "bfloat16")],
-        [Case(16, 2048, 1024, 64, 1024, 4, "bfloat16")],
-        [8, 16, 32, 64, 128, 256],
-        Packing(LENGTHS, 32, 128, "bfloat16"),
+        main=[_GPU_FEW, Case(8, 1024, 2048, 64, 2048, 4, "bfloat16")],
+        neighbours=[FINE_GRAINED, WIDE, _GPU_MANY],
+        # Four contenders hold their weights and Adam's moments on the card at once.
+        steps=[_GPU_FEW, _GPU_MANY],
+        expert_counts=_EXPERT_COUNTS,
+        packing=Packing(LENGTHS, 32, 128, "bfloat16"),
     ),
-    "smoke": Sizes([Case(2, 16, 32, 4, 16, 2)], [], [4, 8], Packing((3, 9), 2, 8)),
+    "smoke": Sizes([_SMOKE], [], [_SMOKE], [4, 8], Packing((3, 9), 2, 8)),
 }

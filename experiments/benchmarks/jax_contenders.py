@@ -55,16 +55,19 @@ def op(case: Case) -> dict[str, Contender]:
     return contenders | {"dense product": _forward_and_backward(jnp.matmul, (lhs, rhs[0]), grad)}
 
 
-def _layer(case: Case, capacity_factor: float | None) -> tuple[moe.MoE, Array, Array]:
+def _layer(
+    case: Case, capacity_factor: float | None, implementation: str | None = None
+) -> tuple[moe.MoE, Array, Array]:
     """Weights have the compute type, as PyTorch's do."""
     x, grad, router = case.layer_inputs()
-    layer = moe.MoE(case.width, case.hidden, case.experts, case.top_k, capacity_factor, rngs=nnx.Rngs(0))
+    sizes = case.width, case.hidden, case.experts, case.top_k
+    layer = moe.MoE(*sizes, capacity_factor, implementation=implementation, rngs=nnx.Rngs(0))
     layer.router.kernel[...] = jnp.asarray(router)
     return jax.tree.map(lambda array: jnp.asarray(array, case.dtype), (layer, x, grad))
 
 
-def our_layer(case: Case, capacity_factor: float | None = None) -> Contender:
-    layer, x, grad = _layer(case, capacity_factor)
+def our_layer(case: Case, capacity_factor: float | None = None, implementation: str | None = None) -> Contender:
+    layer, x, grad = _layer(case, capacity_factor, implementation)
     contender = _forward_and_backward(lambda layer, x: layer(x)[0], (layer, x), grad)
     return contender._replace(work=1 - float(layer(x)[1].drop_rate))
 
@@ -88,8 +91,10 @@ def layer(case: Case) -> dict[str, Contender]:
     capped, x, grad = _layer(case, 1.25)
     one_hot = _forward_and_backward(one_hot_moe, (capped, x), grad)
     mlp = jax.tree.map(lambda w: w.astype(case.dtype), MLP(case.width, case.top_k * case.hidden, rngs=nnx.Rngs(0)))
-    return {
-        OURS: our_layer(case),
+    ours = {OURS: our_layer(case)}
+    if jax.default_backend() == "gpu":
+        ours[f"{OURS}, separate kernels"] = our_layer(case, implementation="triton_separate")
+    return ours | {
         "one-hot einsum, factor 1.25": one_hot._replace(work=1 - float(capped(x)[1].drop_rate)),
         "dense MLP": _forward_and_backward(lambda mlp, x: mlp(x), (mlp, x), grad),
     }

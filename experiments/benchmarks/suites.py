@@ -40,7 +40,7 @@ def layer(sizes: Sizes, compiles: bool) -> Iterator[Match]:
 
 
 def step(sizes: Sizes, compiles: bool) -> Iterator[Match]:
-    for case in sizes.main + sizes.neighbours:
+    for case in sizes.steps:
         ours, flops = jax_contenders.step(case)
         yield Match(str(case), flops, {OURS: ours} | _torch("step", case, jax_contenders.step_config(case), compiles))
 

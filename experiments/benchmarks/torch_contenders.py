@@ -114,10 +114,22 @@ def _same_model(config: Config, loop: str = "eager") -> Any:
     return built.to(DEVICE)
 
 
+class _MixedPrecision(torch.nn.Module):
+    """Autocast passes grouped_mm by, so the experts' float32 weights are cast here at each step, as ours are."""
+
+    def __init__(self, model: torch.nn.Module, dtype: str) -> None:
+        super().__init__()
+        self.model, self.dtype = model, getattr(torch, dtype)
+
+    def forward(self, tokens: torch.Tensor) -> Any:
+        experts = {name: w.to(self.dtype) for name, w in self.model.named_parameters() if ".experts." in name}
+        return torch.func.functional_call(self.model, experts, tokens)
+
+
 def _step(case: Case, config: Config, loop: str, wrap: Wrap) -> Contender:
     model, windows = _same_model(config, loop), torch.tensor(case.windows(), dtype=torch.long, device=DEVICE)
     optimizer = torch.optim.AdamW(model.parameters(), config.optimizer.learning_rate, fused=True)
-    forward = wrap(model)
+    forward = wrap(model if case.dtype == "float32" else _MixedPrecision(model, case.dtype))
 
     def work() -> None:
         with torch.autocast(DEVICE, torch.bfloat16, enabled=case.dtype == "bfloat16"):

@@ -1,13 +1,13 @@
 """The collectives of a compiled program, read from its HLO text."""
 
-import collections
-import functools
 import math
 import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
+
+from moe.diagnostics.hlo import Module, numbers, size_in_bytes
 
 # What one of n devices sends, in units of its input, with the usual ring or pairwise algorithm.
 _SENT = {
@@ -18,8 +18,6 @@ _SENT = {
     "ragged-all-to-all": lambda n: (n - 1) / n,
     "collective-permute": lambda n: 1,
 }
-_INSTRUCTION = re.compile(r"\s+(?:ROOT )?%(\S+) = (.*?) ([a-z][\w-]*)\(([^)]*)\)(.*)")
-_CALLEES = re.compile(r"\b(?:body|calls|to_apply|\w+_computations?)=(\{[^}]*\}|%[\w.-]+)")
 
 
 class Collective(NamedTuple):
@@ -30,27 +28,18 @@ class Collective(NamedTuple):
     bytes_sent: float  # By one device, over all runs.
 
 
-def _numbers(text: str) -> list[int]:
-    return [int(number) for number in re.findall(r"\d+", text)]
-
-
-def _bytes(shape: str) -> int:
-    dtype, _, sizes = shape.partition("[")
-    return math.prod(_numbers(sizes)) * (_numbers(dtype) or [8])[0] // 8
-
-
 def _device_order(text: str, count: int) -> np.ndarray:
     """From a list, or from XLA's short form `[2,4]T(1,0)`: count up, reshape and transpose."""
     if not (short := re.match(r"\[([\d,]+)\](?:T\(([\d,]+)\))?", text)):
-        return np.array(_numbers(text) or range(count))
-    order = np.arange(count).reshape(_numbers(short[1]))
-    return (order.transpose(_numbers(short[2])) if short[2] else order).ravel()
+        return np.array(numbers(text) or range(count))
+    order = np.arange(count).reshape(numbers(short[1]))
+    return (order.transpose(numbers(short[2])) if short[2] else order).ravel()
 
 
 def _first_group(attributes: str, count: int) -> list[int]:
     """XLA has three ways to write which devices take part."""
     if listed := re.search(r"(?:replica_groups|source_target_pairs)=\{\{([\d,]+)\}", attributes):
-        return _numbers(listed[1])
+        return numbers(listed[1])
     if iota := re.search(r"replica_groups=\[\d+,(\d+)\]<=(\S+)", attributes):
         return _device_order(iota[2], count)[: int(iota[1])].tolist()
     if named := re.search(r"replica_groups=mesh\[(.*?)\](?:, device_ids=\((.*?)\))? \{(.*?)\}", attributes):
@@ -65,33 +54,16 @@ def _first_group(attributes: str, count: int) -> list[int]:
 
 
 def find_collectives(hlo: str, mesh_shape: Mapping[str, int]) -> list[Collective]:
-    shapes, found, computation = {}, [], ""
-    callers: dict[str, list[tuple[str, int]]] = collections.defaultdict(list)
-    for line in hlo.splitlines():
-        if header := re.match(r"(?:ENTRY )?%(\S+) \(", line):
-            computation = header[1]
-        elif instruction := _INSTRUCTION.match(line):
-            name, shape, operation, operands, attributes = instruction.groups()
-            shapes[name] = re.findall(r"\w+\[[\d,]*\]", shape)
-            trips = re.search(r'"known_trip_count":\{"n":"(\d+)"', attributes)
-            # The end of an asynchronous call names its computation a second time.
-            callees = [] if operation.endswith(("-done", "-update")) else _CALLEES.findall(attributes)
-            for callee in re.findall(r"%([\w.-]+)", " ".join(callees)):
-                callers[callee].append((computation, int(trips[1]) if trips else 1))
-            if (kind := operation.removesuffix("-start")) in _SENT:
-                inputs = [shape for operand in re.findall(r"%([\w.-]+)", operands) for shape in shapes[operand]]
-                found.append((kind, inputs, attributes, computation))
-
-    @functools.cache
-    def runs(computation: str) -> int:
-        return sum(runs(caller) * trips for caller, trips in callers[computation]) if callers[computation] else 1
-
-    def describe(kind: str, inputs: list[str], attributes: str, computation: str) -> Collective:
-        group = _first_group(attributes, math.prod(mesh_shape.values()))
+    found = []
+    for instruction, computation, runs in Module(hlo).walk():
+        if (kind := instruction.operation.removesuffix("-start")) not in _SENT:
+            continue
+        inputs = [shape for operand in instruction.operands for shape in computation[operand].shapes]
+        group = _first_group(instruction.attributes, math.prod(mesh_shape.values()))
         places = np.unravel_index(group, list(mesh_shape.values()))
         axes = tuple(axis for axis, place in zip(mesh_shape, places, strict=True) if np.ptp(place))
+        sizes = [size_in_bytes(shape) for shape in inputs]
         # A ragged exchange carries at most its smaller buffer, if the load is even.
-        size = min(map(_bytes, inputs[:2])) if kind == "ragged-all-to-all" else sum(map(_bytes, inputs))
-        return Collective(kind, axes, inputs, runs(computation), size * _SENT[kind](len(group)) * runs(computation))
-
-    return [describe(*entry) for entry in found]
+        size = min(sizes[:2]) if kind == "ragged-all-to-all" else sum(sizes)
+        found.append(Collective(kind, axes, inputs, runs, size * _SENT[kind](len(group)) * runs))
+    return found

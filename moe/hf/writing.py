@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from moe.errors import UsageError, import_extra
-from moe.files import write_json
+from moe.files import writable_path, write_json
 from moe.hf import hub, settings
 from moe.hf.families import FAMILIES, Family
 from moe.hf.tensors import layouts, outputs
@@ -89,7 +89,7 @@ def save(model: Transformer, folder: str | os.PathLike[str], *, like: str | os.P
     Args:
       like: A hub id, a model's folder or a run, whose tokenizer, special token ids and context length go along.
     """
-    folder = Path(folder).expanduser().resolve()
+    folder = writable_path("folder", folder).resolve()
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UsageError(f"{folder} exists and is not empty. Choose a new folder.")
     if jax.process_count() > 1:

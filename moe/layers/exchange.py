@@ -3,15 +3,17 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
+from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from moe.layers.rounds import Apply, in_rounds
 from moe.layers.traffic import Traffic, send
 from moe.ops.all_to_all import Slices, padded_all_to_all
 from moe.ops.derivatives import with_transpose
+from moe.ops.remat import spare
 from moe.sharding import EXPERT_AXIS
 
 TRANSPORTS = ("ragged", "padded", "rounds")
@@ -20,15 +22,16 @@ ROUND_SLACK = 1.25
 
 
 class Buffers(NamedTuple):
-    """The most rows that a device can send in all, send to one peer, and receive."""
+    """The most rows that a device can send in all, send to one peer, receive, and receive in one round."""
 
     send: int
     per_peer: int
     receive: int
+    round: int
 
     def landing(self, transport: str) -> int:
         """The rows of the buffer that a device receives into."""
-        return min(self.receive, math.ceil(ROUND_SLACK * self.send)) if transport == "rounds" else self.receive
+        return min(self.receive, self.round) if transport == "rounds" else self.receive
 
 
 def buffer_rows(
@@ -57,11 +60,12 @@ def buffer_rows(
         return min(groups * experts * capacity, sequences * seq * min(slots, experts * repeats))
 
     local = num_experts // peers
-    return Buffers(send=bound(batch, num_experts), per_peer=bound(batch, local), receive=bound(batch * peers, local))
+    send = bound(batch, num_experts)
+    return Buffers(send, bound(batch, local), bound(batch * peers, local), math.ceil(ROUND_SLACK * send))
 
 
 def _move(carry: Callable[..., Array], lengths: tuple[int, int], rows: Array, way: Slices, back: Slices) -> Array:
-    """The gradient takes the way back. JAX's own rule would first exchange offsets, and land in constant zeros."""
+    """The gradient takes the way back. JAX's own rule would first exchange offsets, and land in zeros."""
 
     def there(ways: tuple[Slices, Slices], rows: Array) -> Array:
         with jax.named_scope("exchange"):
@@ -75,18 +79,26 @@ def _move(carry: Callable[..., Array], lengths: tuple[int, int], rows: Array, wa
 
 def apply_across_devices(
     apply: Apply,
-    module: Any,
+    module: nnx.Module,
     rows: Float[Array, "send d"],
+    gates: Float[Array, " send"],
     group_sizes: Int[Array, " experts"],
     buffers: Buffers,
     transport: str,
 ) -> Float[Array, "send d"]:
-    """`apply(module, rows, group_sizes)` when each device holds only some experts. Runs inside `shard_map`."""
-    traffic, lengths = Traffic.of(group_sizes), (buffers.send, buffers.landing(transport))
+    """`apply(module, rows, gates, group_sizes)` when each device holds only some experts. Runs inside `shard_map`.
+
+    Dead rows may hold anything: those that `apply` gets, those of the result, and those of their gradients.
+    """
+    traffic = spare(Traffic.of(group_sizes))
+    with jax.named_scope("exchange"):
+        gates = spare(traffic.send_numbers(gates, buffers.per_peer, buffers.receive))
+    lengths = buffers.send, buffers.landing(transport)
     if lengths[1] < buffers.receive:
         with jax.named_scope("exchange"):
-            return in_rounds(apply, module, rows, traffic, lengths[1])
+            return in_rounds(apply, module, rows, gates, traffic, lengths[1])
     padded = functools.partial(padded_all_to_all, rows_per_peer=buffers.per_peer, axis_name=EXPERT_AXIS)
     carry: Callable[..., Array] = padded if transport == "padded" else send
-    results = apply(module, _move(carry, lengths, rows, traffic.there, traffic.back), traffic.group_sizes)
+    arrived = spare(_move(carry, lengths, rows, traffic.there, traffic.back))
+    results = apply(module, arrived, gates, traffic.group_sizes)
     return _move(carry, lengths[::-1], results, traffic.back, traffic.there)

@@ -8,7 +8,8 @@ from jaxtyping import Array, Bool, Float, Int
 from moe.layers import exchange, parts
 from moe.layers.experts import fused_form
 from moe.ops import cards
-from moe.ops.dispatch import Permutation, combine, dispatch
+from moe.ops.dispatch import Permutation, collect, combine, dispatch
+from moe.ops.remat import spare
 from moe.routing.capacity import sort_by_expert
 
 
@@ -29,7 +30,7 @@ def mix_on_device(
     tokens, experts, weights, kept = (array.reshape(-1, array.shape[-1]) for array in (x, experts, weights, kept))
     with jax.named_scope("dispatch"):
         order, starts = sort_by_expert(experts.ravel(), kept.ravel(), num_experts)
-        plan = Permutation.from_order(order, jnp.diff(starts), kept, rows=buffers.send, is_sparse=sparse)
+        plan = spare(Permutation.from_order(order, jnp.diff(starts), kept, rows=buffers.send, is_sparse=sparse))
 
     if peers == 1 and (mix := fused_form(module, x.dtype, cards.expected_platform())):
         with jax.named_scope("experts"):
@@ -39,10 +40,26 @@ def mix_on_device(
         rows = dispatch(tokens, plan)
     if peers == 1:
         rows = _run_experts(module, rows, plan.group_sizes)
-    else:
-        rows = exchange.apply_across_devices(_run_experts, module, rows, plan.group_sizes, buffers, transport)
+        with jax.named_scope("combine"):
+            return combine(rows, weights, plan).reshape(x.shape)
+
+    # Gated where the experts are, or the gates' gradient would need their output to come back a second time.
+    gates = plan.per_row(weights)[:, 0]
+    rows = exchange.apply_across_devices(_run_gated, module, rows, gates, plan.group_sizes, buffers, transport)
     with jax.named_scope("combine"):
-        return combine(rows, weights, plan).reshape(x.shape)
+        return collect(rows, plan).reshape(x.shape)
+
+
+def _run_gated(
+    module: nnx.Module, rows: Float[Array, "m d"], gates: Float[Array, " m"], group_sizes: Int[Array, " experts"]
+) -> Float[Array, "m d"]:
+    plan = Permutation.identity(group_sizes, len(rows), in_place=True)
+    if mix := fused_form(module, rows.dtype, cards.expected_platform()):
+        with jax.named_scope("experts"):
+            return mix(rows, gates[:, None], plan).astype(rows.dtype)
+    # A user's module is spared whatever an exchange leaves in dead rows, and in their gradients.
+    results = _run_experts(module, jnp.where(plan.live, rows, 0), group_sizes)
+    return (jnp.where(plan.live, results, 0) * gates[:, None]).astype(rows.dtype)
 
 
 @jax.named_scope("experts")

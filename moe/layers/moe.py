@@ -18,6 +18,7 @@ from moe.layers import exchange, parallel, parts
 from moe.layers.experts import MLP, Experts, traits_of
 from moe.layers.mixture import mix_on_device
 from moe.layers.tensor_train import TensorTrainExperts
+from moe.ops.remat import spare
 from moe.routing import drop as drop_rules
 from moe.routing.capacity import check_capacity_factor, expert_capacity
 from moe.routing.routers import ROUTERS, ExpertChoiceRouter
@@ -271,7 +272,7 @@ class MoE(nnx.Module):
         )
         sizes: dict[str, Any] = {"num_experts": self.num_experts, "peers": peers, "buffers": buffers}
         on_device = functools.partial(mix_on_device, **sizes, transport=self.transport, sparse=self._experts_choose)
-        choices = routing.experts, routing.weights, routing.kept
+        choices = spare((routing.experts, routing.weights, routing.kept))
         layout = {"sequence_parallel": self.sequence_parallel, "splits": traits_of(self.experts).splits}
         return parallel.apply(on_device, self.experts, x, *choices, **layout)
 

@@ -8,7 +8,12 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from moe.ops.all_to_all import Slices, ragged_all_to_all
+from moe.ops.blank import blank
 from moe.sharding import EXPERT_AXIS
+
+# XLA's kernel starts one block of 128 threads for each slice, and a few dozen cannot fill the links.
+SLICES = 512
+_FEWEST_ROWS = 4  # In a slice of a full buffer.
 
 
 def _starts(sizes: Array, axis: int) -> Array:
@@ -47,6 +52,26 @@ class Traffic(NamedTuple):
     def back(self) -> Slices:
         return Traffic(*(x.swapaxes(0, 1) for x in (self.sizes, self.at_receiver, self.at_sender))).there
 
+    def send_numbers(self, values: Float[Array, " send"], per_peer: int, length: int) -> Float[Array, " length"]:
+        """One number for each row, to where that row lands. So few bytes go faster in a dense all-to-all."""
+        me = lax.axis_index(EXPERT_AXIS)
+        place = jnp.arange(per_peer)
+        is_sent = place < self.sizes[me].sum(1, keepdims=True)
+        by_receiver = _take_where(is_sent, values, self.at_sender[me, :, :1] + place)
+        by_sender = lax.all_to_all(by_receiver, EXPERT_AXIS, 0, 0)
+
+        sizes, landing = self.sizes[:, me], self.at_receiver[:, me]
+        source = per_peer * jnp.arange(len(sizes))[:, None] + _starts(sizes, 1)
+        row = jnp.arange(length)
+        # Slices land by expert, then by sender.
+        slice_of_row = jnp.searchsorted(landing.T.ravel()[1:], row, side="right", method="scan_unrolled")
+        return _take_where(row < sizes.sum(), by_sender.ravel(), row + (source - landing).T.ravel()[slice_of_row])
+
+
+def _take_where(is_wanted: Array, values: Float[Array, " n"], index: Array) -> Array:
+    """Zero elsewhere."""
+    return jnp.take(values, jnp.where(is_wanted, index, values.size), mode="fill", fill_value=0)
+
 
 def late_zeros(shape: tuple[int, ...], dtype: DTypeLike, sizes: Int[Array, "..."]) -> Array:
     """Zeros that depend on `sizes`. XLA would make constant ones for every layer at once, at the step's start."""
@@ -54,6 +79,10 @@ def late_zeros(shape: tuple[int, ...], dtype: DTypeLike, sizes: Int[Array, "..."
 
 
 def send(rows: Float[Array, "n d"], slices: Slices, into: Float[Array, "m d"] | int) -> Float[Array, "m d"]:
-    """`into` is the buffer to land in, or the length of a new one."""
-    output = late_zeros((into, rows.shape[1]), rows.dtype, slices.send_sizes) if isinstance(into, int) else into
-    return ragged_all_to_all(rows, output, *slices, axis_name=EXPERT_AXIS)
+    """`into` is the buffer to land in, or the length of a new one, whose other rows may hold anything."""
+    output = blank(into, after=rows) if isinstance(into, int) else into
+    count = slices.send_sizes.size
+    # XLA shares the work evenly among neighbouring slices only in powers of two.
+    wanted = 1 << (-(-SLICES // count) - 1).bit_length()
+    affordable = min(len(rows), len(output)) // (_FEWEST_ROWS * count)
+    return ragged_all_to_all(rows, output, *slices.split(max(1, min(wanted, affordable))), axis_name=EXPERT_AXIS)

@@ -22,6 +22,7 @@ from moe.model.attention import Attention
 from moe.model.block import Batch, Block
 from moe.model.rotary import Rotary
 from moe.model.vocabulary import Embedding, Head
+from moe.ops.remat import Remat, recomputed
 from moe.routing.stats import Stats, stack_layers
 from moe.routing.types import Routing
 
@@ -42,7 +43,8 @@ class Transformer(nnx.Module):
       attention_sinks: A learned logit per head that joins each softmax and carries no value.
       tie_embeddings: The embedding also makes the logits.
       attention: "native", "cudnn", "triton", "blockwise" or "strips"; by default chosen by platform, type and length.
-      remat: Recompute each block during the backward pass, to save memory.
+      remat: Recompute each block during the backward pass, to save memory. "selective" keeps the routing, the rows
+        that came from other devices and what the kernels save, so that no exchange or expert runs twice.
       scan_blocks: Compile repeating blocks once, as a loop. That costs a copy of their weights, and suits `remat`.
       sequence_parallel: Between blocks, split activations along the sequence over the mesh's `tensor` axis.
       dtype: The type of the activations; by default float32. Parameters, routing and logits are float32.
@@ -71,7 +73,7 @@ class Transformer(nnx.Module):
         tie_embeddings: bool = False,
         norm_epsilon: float = 1e-6,
         attention: str | None = None,
-        remat: bool = False,
+        remat: Remat = False,
         scan_blocks: bool = False,
         sequence_parallel: bool = False,
         dtype: DTypeLike | None = None,
@@ -80,7 +82,9 @@ class Transformer(nnx.Module):
         d_hidden = 4 * d_model if d_hidden is None else d_hidden
         check_counts(vocab_size=vocab_size, d_model=d_model, num_layers=num_layers)
         check_counts(moe_every=moe_every, d_hidden=d_hidden)
-        check_flags(remat=remat, scan_blocks=scan_blocks, sequence_parallel=sequence_parallel)
+        if not isinstance(remat, bool) and remat != "selective":
+            raise UsageError(f"remat must be true, false or 'selective', got {remat!r}.")
+        check_flags(scan_blocks=scan_blocks, sequence_parallel=sequence_parallel)
         check_flags(dense_bias=dense_bias, tie_embeddings=tie_embeddings)
         check_positive(norm_epsilon=norm_epsilon)
         if isinstance(moe, MoE):
@@ -263,7 +267,8 @@ def _run(model: Transformer, batch: Batch, want: str) -> tuple[Any, Any]:
         def apply(block: Block, x: Array, key: Array | None) -> Any:
             return block(x, batch, key, want == "routing")
 
-        apply, blocks, keys = jax.checkpoint(apply) if model.remat else apply, list(model.blocks), batch.keys
+        apply = recomputed(apply, model.remat)
+        blocks, keys = list(model.blocks), batch.keys
         start, end, period = _repeats(blocks) if model.scan_blocks else (0, 0, 1)
         x, first = _in_turn(apply, blocks[:start], enter(model, batch), keys[:start])
         x, middle = _scanned(apply, blocks[start:end], x, keys[start:end], period) if end else (x, [])

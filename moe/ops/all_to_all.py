@@ -22,6 +22,21 @@ class Slices(NamedTuple):
     output_offsets: Int[Array, " slices"]
     recv_sizes: Int[Array, " slices"]
 
+    def split(self, parts: int) -> "Slices":
+        """The same rows, with each slice cut into `parts` nearly equal ones."""
+
+        def cuts(sizes: Int[Array, " slices"]) -> Int[Array, "slices parts+1"]:
+            sizes = sizes[:, None]
+            return jnp.minimum(-(-sizes // parts) * jnp.arange(parts + 1), sizes)
+
+        sent, received = cuts(self.send_sizes), cuts(self.recv_sizes)
+        return Slices(
+            input_offsets=(self.input_offsets[:, None] + sent[:, :-1]).ravel(),
+            send_sizes=jnp.diff(sent).ravel(),
+            output_offsets=(self.output_offsets[:, None] + sent[:, :-1]).ravel(),
+            recv_sizes=jnp.diff(received).ravel(),
+        )
+
 
 class _Peers(NamedTuple):
     """The keyword arguments of a collective, in hashable form."""

@@ -30,7 +30,7 @@ class Problem:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class BackEnd:
-    """A row of a table. Its code is the module of its name, in the op's package.
+    """A row of a table. Its code is the module of its name's first word, in the op's package.
 
     Attributes:
       platform: The only one that it runs on.
@@ -133,10 +133,14 @@ class Table:
     def _refuse(self, row: BackEnd, reason: str) -> None:
         raise UsageError(f"{self.argument}={row.name!r} {reason}. Leave it unset, or use {row.instead!r}.")
 
-    def module(self, row: BackEnd) -> ModuleType:
+    def function(self, row: BackEnd, name: str) -> Callable:
+        function = getattr(self._module(row), name)
+        return functools.partial(function, interpret=True) if row.is_interpreted else function
+
+    def _module(self, row: BackEnd) -> ModuleType:
         """Imported late: Pallas takes a second, and a JAX may lack its GPU parts."""
         try:
-            return importlib.import_module(f"{self.package}.{row.name.removesuffix('_interpret')}")
+            return importlib.import_module(f"{self.package}.{row.name.partition('_')[0]}")
         except ImportError as error:
             raise UsageError(
                 f"{self.argument}={row.name!r} is not available in JAX {jax.__version__}: {error}. Use {row.instead!r}."

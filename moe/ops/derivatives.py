@@ -9,6 +9,7 @@ from jaxtyping import Array, PyTree
 
 from moe.ops import primitive
 from moe.ops.primitive import Target
+from moe.ops.remat import spare
 
 
 def _moving(tangents: PyTree) -> tuple[list[bool], list[Array]]:
@@ -65,6 +66,8 @@ def with_kernels(
     backward: Callable[[Target, PyTree, PyTree, PyTree, PyTree], PyTree],
     outline: Callable[[PyTree], tuple[PyTree, PyTree]],
     inputs: PyTree,
+    *,
+    spares: bool = False,
 ) -> PyTree:
     """`plain(inputs)`, with its value and gradient from two kernels. All other derivatives are those of `plain`.
 
@@ -72,6 +75,7 @@ def with_kernels(
       forward: `(target, inputs, saves)` to the result and, if `saves`, what the backward pass needs besides.
       backward: `(target, inputs, saved, out_grad, wanted)` to a tree like `inputs`, with the `wanted` gradients.
       outline: From `inputs`, arrays of the types of the result and of what is saved.
+      spares: Selective remat keeps what is saved.
     """
 
     @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -92,6 +96,8 @@ def with_kernels(
         moving, parts = _moving(tangents)
         structure = jax.tree.structure(primals[0])
         out, saved = call(True, *primals)
+        if spares:
+            saved = spare(saved)
 
         def run(target: Target, inputs: PyTree, saved: PyTree, out_grad: PyTree) -> list[Array]:
             grads = backward(target, inputs, saved, out_grad, jax.tree.unflatten(structure, moving))

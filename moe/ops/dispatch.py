@@ -17,6 +17,7 @@ class Permutation:
 
     Attributes:
       is_sparse: Nearly all slots are empty, as under expert choice. Visiting each would cost tokens x experts x d.
+      in_place: Each row is a token, and the dead ones may hold anything in results and gradients too.
     """
 
     group_sizes: Int[Array, " experts"]
@@ -24,6 +25,7 @@ class Permutation:
     row_of_slot: Int[Array, "tokens k"]
     kept: Bool[Array, "tokens k"]
     is_sparse: bool = dataclasses.field(default=False, metadata={"static": True})
+    in_place: bool = dataclasses.field(default=False, metadata={"static": True})
 
     @classmethod
     def from_order(
@@ -35,10 +37,10 @@ class Permutation:
         return cls(group_sizes, order[:rows], inverse.reshape(kept.shape), kept, is_sparse)
 
     @classmethod
-    def identity(cls, group_sizes: Int[Array, " experts"], rows: int) -> "Permutation":
+    def identity(cls, group_sizes: Int[Array, " experts"], rows: int, *, in_place: bool = False) -> "Permutation":
         """For rows that are already sorted: each is a token with one slot."""
         index = jnp.arange(rows, dtype=jnp.int32)
-        return cls(group_sizes, index, index[:, None], index[:, None] < group_sizes.sum())
+        return cls(group_sizes, index, index[:, None], index[:, None] < group_sizes.sum(), in_place=in_place)
 
     @property
     def token_of_row(self) -> Int[Array, " rows"]:
@@ -71,17 +73,25 @@ def sum_over_slots(rows: Float[Array, "rows d"], gates: Array, plan: Permutation
     return sum(terms, start=jnp.zeros((), gates.dtype)).astype(rows.dtype)
 
 
+def _gather(plan: Permutation, x: Float[Array, "tokens d"]) -> Float[Array, "rows d"]:
+    return take(x, plan.token_of_row)
+
+
+def _gather_back(plan: Permutation, rows: Float[Array, "rows d"]) -> Float[Array, "tokens d"]:
+    return sum_over_slots(rows, jnp.ones(plan.kept.shape, jnp.float32), plan)
+
+
 def dispatch(x: Float[Array, "tokens d"], plan: Permutation) -> Float[Array, "rows d"]:
     if plan.is_sparse:
-        return jnp.where(plan.live, take(x, plan.token_of_row), 0)
+        return jnp.where(plan.live, _gather(plan, x), 0)
+    return with_transpose("dispatch", _gather, _gather_back, plan, x)
 
-    def gather(plan: Permutation, x: Array) -> Array:
-        return take(x, plan.token_of_row)
 
-    def gather_back(plan: Permutation, grad: Array) -> Array:
-        return sum_over_slots(grad, jnp.ones(plan.kept.shape, jnp.float32), plan)
-
-    return with_transpose("dispatch", gather, gather_back, plan, x)
+def collect(rows: Float[Array, "rows d"], plan: Permutation) -> Float[Array, "tokens d"]:
+    """Each token's kept rows, summed in float32. Unlike `combine`, it keeps no row for the backward pass."""
+    if plan.is_sparse:
+        return _gather_back(plan, rows)
+    return with_transpose("collect", _gather_back, _gather, plan, rows)
 
 
 def combine(rows: Float[Array, "rows d"], gates: Float[Array, "tokens k"], plan: Permutation) -> Array:

@@ -12,6 +12,8 @@ from jaxtyping import Array, Float, Int
 from moe import sharding
 from moe.errors import UsageError, check_choice, check_counts, check_flags, check_non_negative
 from moe.ops.hashing import mix
+from moe.ops.remat import spare
+from moe.ops.split_product import split_product
 from moe.routing.capacity import keep_highest
 from moe.routing.types import Routing, RoutingContext
 
@@ -21,7 +23,9 @@ def _top_k(
 ) -> tuple[Float[Array, "batch ... k"], Int[Array, "batch ... k"]]:
     """Left to XLA, `top_k` gathers the whole batch's scores on every device."""
     best, batch = functools.partial(lax.top_k, k=k), sharding.spec("batch")
-    return (jax.shard_map(best, in_specs=batch, out_specs=batch) if sharding.is_split() else best)(scores)
+    if sharding.is_split():
+        return spare(jax.shard_map(best, in_specs=batch, out_specs=batch)(scores))
+    return spare(best(scores))
 
 
 class SelectionBias(nnx.Variable):
@@ -60,11 +64,16 @@ class LinearRouter(nnx.Module):
         self.bias = nnx.Param(jnp.zeros(num_experts, jnp.float32)) if use_bias else None
 
     def _logits(self, x: Float[Array, "b s d_model"], context: RoutingContext) -> Float[Array, "b s experts"]:
-        x = x.astype(jnp.float32)
+        kernel = self.kernel[...].astype(jnp.float32)
         if self.jitter and context.training:
+            x = x.astype(jnp.float32)
             x *= jax.random.uniform(jax.random.fold_in(context.key, 0), x.shape, x.dtype, -1, 1) * self.jitter + 1
         # A GPU would otherwise round to TF32, and pick other experts than a CPU.
-        logits = jnp.matmul(x, self.kernel[...].astype(jnp.float32), precision=lax.Precision.HIGHEST)
+        if x.dtype == jnp.bfloat16:
+            logits = split_product(x, kernel)
+        else:
+            logits = jnp.matmul(x.astype(jnp.float32), kernel, precision=lax.Precision.HIGHEST)
+        logits = spare(logits)
         if self.bias is not None:
             logits += self.bias[...]
         if self.noise and context.training:

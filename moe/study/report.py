@@ -9,7 +9,7 @@ from pathlib import Path
 import filelock
 
 from moe.errors import UsageError
-from moe.files import write_text
+from moe.files import writable_path, write_text
 from moe.study import figures
 from moe.study.document import Block, Heading, Picture, Table, to_html, to_markdown
 from moe.study.folder import DROPLESS, EXCHANGE_DEVICES, SweepFolder
@@ -208,7 +208,7 @@ def write_report(run_dir: str | Path, out: str | Path | None = None) -> str:
     """Writes `results.csv`, `report.md` with its plots, and `report.html`. Returns the findings."""
     folder = SweepFolder(run_dir)
     folder.manifest()
-    out = folder.path if out is None else Path(out).expanduser()
+    out = folder.path if out is None else writable_path("--out", out)
     try:
         out.mkdir(parents=True, exist_ok=True)
         # Read under the lock too, so that the shard which ends last reports every run.

@@ -13,6 +13,7 @@ import pydantic
 from pydantic import Field
 
 from moe.errors import UsageError, suggest
+from moe.files import writable_path
 from moe.training import config_file
 from moe.training.config import Config, Natural, Positive, Section, Text
 from moe.training.warm_start import inherit
@@ -109,6 +110,7 @@ def load_sweep(path: str | Path, overrides: Sequence[str] = ()) -> Sweep:
     """An override is a key of the sweep file, such as `seeds`, or else a config key for every run."""
     path, changes = Path(path).expanduser(), [config_file.parse_override(override) for override in overrides]
     file = _read(path, [change for change in changes if change[0] in _File.model_fields])
+    writable_path("run_dir", file.run_dir or "")
     typed = list(_dotted({key: value for key, value in changes if key not in _File.model_fields}))
     if len(set(file.seeds)) < len(file.seeds):
         raise UsageError(f"{path}: seeds lists a seed twice, which would count one run as two.")

@@ -20,7 +20,7 @@ from moe.model.transformer import Transformer
 from moe.routing.capacity import expert_capacity
 from moe.study.folder import EXCHANGE_DEVICES, capacity_name, read_result, write_result
 from moe.study.provenance import provenance
-from moe.training import accounting, machine, preflight
+from moe.training import accounting, compilation_cache, machine, preflight
 from moe.training.build import build_corpus, build_mesh
 from moe.training.config import Config
 from moe.training.evaluation import evaluate
@@ -67,7 +67,7 @@ def _evaluation(model: Transformer, config: Config, corpus: Corpus, factor: floa
 def work(config: Config, capacities: Sequence[float | None]) -> None:
     run_dir = Path(str(config.run_dir))
     if config.train.compilation_cache:
-        machine.use_compilation_cache()
+        compilation_cache.turn_on()
     result: dict[str, Any] = {"provenance": provenance(), **sizes(config), "evaluations": {}} | read_result(run_dir)
     result.pop("error", None)
     try:

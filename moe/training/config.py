@@ -72,7 +72,9 @@ class MoEConfig(Section):
     balance_weight: NonNegative = key(0.01, "The weight of the balance loss.")
     balance_scope: Text = key("batch", "Balance over the batch (one microbatch) or each sequence.")
     z_weight: NonNegative = key(0.001, "The weight of the router z-loss.")
-    implementation: Text | None = key(None, "Kernels: native, tiled, triton, mosaic or xla. null: by platform.")
+    implementation: Text | None = key(
+        None, "Kernels: native, tiled, triton, triton_separate, mosaic or xla. null: by platform."
+    )
     transport: Text = key("ragged", "The all-to-all between devices: ragged, padded, or rounds for a small buffer.")
 
 
@@ -102,7 +104,9 @@ class ModelConfig(Section):
     tie_embeddings: bool = key(False, "The embedding also makes the logits.")
     norm_epsilon: Positive = key(1e-6, "Of every RMSNorm.")
     attention: Text | None = key(None, "native, cudnn, triton, blockwise or strips. null: by platform and input.")
-    remat: bool = key(False, "Recompute each block in the backward pass, to save memory.")
+    remat: bool | Literal["selective"] = key(
+        False, "Recompute each block in the backward pass. selective: but for its routing, exchanges and experts."
+    )
     scan_blocks: bool | None = key(
         None, "Compile the blocks once, as a loop. null: on GPUs with remat, from 16 blocks on."
     )

@@ -15,6 +15,7 @@ from jaxtyping import Array, Bool, Float
 
 from moe.model.block import Batch, Block
 from moe.model.transformer import Transformer, enter, leave
+from moe.ops.remat import recomputed
 from moe.routing.stats import Stats, stack_layers
 
 # From a module's parameters and their gradient, to the new parameters.
@@ -36,7 +37,7 @@ def _forward(model: Transformer, batch: Batch) -> tuple[Array, Stats, list[Any]]
     x, entry = jax.vjp(lambda ends: enter(ends, batch), ends)
     pull_backs, reports = [entry], []
     for block, key in zip(model.blocks, batch.keys, strict=True):
-        run = jax.checkpoint(apply) if model.remat else apply
+        run = recomputed(apply, model.remat)
         (x, _), pull_back, stats = jax.vjp(
             lambda block, x, run=run, key=key: run(block, x, key), block, x, has_aux=True
         )

@@ -5,6 +5,7 @@ import dataclasses
 import math
 import time
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -49,6 +50,12 @@ class Skips:
         self.total, self.in_a_row = progress["skipped_steps"], progress["skipped_in_a_row"]
 
 
+def _profiled(folder: Path) -> contextlib.AbstractContextManager[None]:
+    if jax.process_count() > 1:  # JAX raises where it finds another host's trace beside its own.
+        folder /= f"process_{jax.process_index()}"
+    return jax.profiler.trace(folder, create_perfetto_trace=True)
+
+
 class Loop:
     def __init__(self, config: Config, program: Program, corpus: Corpus, folder: RunFolder) -> None:
         self._config, self._program, self._corpus, self._folder = config, program, corpus, folder
@@ -78,7 +85,7 @@ class Loop:
                 logs = evaluates or self._is_due(step, train.log_every)
                 saves = self._is_due(step, self._config.checkpoint.every)
                 if max(first_traced, start + 1) == step <= last_traced:
-                    trace.enter_context(jax.profiler.trace(logger.board_folder, create_perfetto_trace=True))
+                    trace.enter_context(_profiled(logger.board_folder))
                 with jax.profiler.StepTraceAnnotation("train", step_num=step):
                     state, metrics = advance(state, batch)
                     if not ahead:

@@ -14,10 +14,10 @@ import jax
 from jax.sharding import Mesh
 
 from moe.diagnostics.deviceless import CHIPS
-from moe.files import cache_folder
-from moe.ops import cards, fused
-from moe.ops.dot import tiles
+from moe.ops import cards, dot, fused
+from moe.ops.triton import tiles
 from moe.training.config import Config
+from moe.training.driver import installed_driver
 from moe.training.kernels import Kernels
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
@@ -33,11 +33,6 @@ def keep_freed_memory() -> None:
         ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
         # Only the main thread's heap can hold on to blocks this large.
         jax.config.update("jax_cpu_enable_async_dispatch", False)
-
-
-def use_compilation_cache() -> None:
-    if not jax.config.values["jax_compilation_cache_dir"]:
-        jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "jax"))
 
 
 @functools.cache
@@ -74,9 +69,15 @@ def quiet_logs() -> None:
 
 
 def idle_gpu_warning() -> str | None:
-    if jax.default_backend() == "cpu" and has_nvidia_gpu():
-        return "An NVIDIA GPU is present, but JAX is on CPU. Install the cuda extra, and leave JAX_PLATFORMS unset."
-    return None
+    if jax.default_backend() != "cpu" or not has_nvidia_gpu():
+        return None
+    warning = "An NVIDIA GPU is present, but JAX is on CPU."
+    for variable, values in (("JAX_PLATFORMS", ("cpu",)), ("CUDA_VISIBLE_DEVICES", ("", "-1"))):
+        if os.environ.get(variable) in values:
+            return f"{warning} {variable}={os.environ[variable]} hides it."
+    if (driver := installed_driver()) is None:
+        return f"{warning} nvidia-smi cannot name its driver, so that is missing, broken or too old."
+    return f"{warning} This machine has {driver}. {driver.advice}"
 
 
 def peak_flops(mesh: Mesh, dtype: str) -> float | None:
@@ -95,7 +96,7 @@ def memory_advice(config: Config) -> str:
     model, moe = config.model, config.model.moe
     dropless = moe is not None and None in (moe.capacity_factor, moe.eval_capacity_factor)
     ways = {
-        "model.remat=true": not model.remat,
+        "model.remat=true": model.remat is not True,
         "model.dtype=bfloat16": model.dtype == "float32",
         "model.moe.transport=rounds": moe and dropless and config.mesh.expert > 1 and moe.transport != "rounds",
         "mesh.sequence_parallel=true": config.mesh.tensor > 1 and not config.mesh.sequence_parallel,
@@ -117,8 +118,9 @@ def describe(config: Config, mesh: Mesh, kernels: Kernels) -> list[str]:
     if kernels.experts not in (None, fused.SEPARATE.name):
         chosen["experts"] += " (fused)"
         del chosen["ragged_dot"]
-    if kernels.ragged_dot == "triton" and any(key.startswith(device.device_kind) for key in tiles.read_tuning()):
-        chosen["ragged_dot"] += f" (with the tiles in {tiles.tuning_file()})"
+    on_triton = kernels.ragged_dot in ("triton", dot.TRITON_SEPARATE.name)
+    if on_triton and any(key.startswith(device.device_kind) for key in tiles.read_tuning()):
+        chosen["ragged_dot" if "ragged_dot" in chosen else "experts"] += f" (with the tiles in {tiles.tuning_file()})"
     axes = [f"{axis}={size}" for axis, size in mesh.shape.items() if size > 1 or axis == "data"]
     if config.mesh.sequence_parallel and config.mesh.tensor > 1:
         axes.append("sequence parallel")

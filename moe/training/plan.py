@@ -8,6 +8,7 @@ import jax
 
 from moe.diagnostics.collectives import Collective, find_collectives
 from moe.diagnostics.deviceless import CHIPS, gpu_devices
+from moe.diagnostics.memory_traffic import bytes_moved
 from moe.errors import UsageError, check_counts
 from moe.training import accounting, machine
 from moe.training.build import build_mesh
@@ -17,7 +18,7 @@ from moe.training.step import Program
 
 # JAX takes this share of a card unless XLA_PYTHON_CLIENT_MEM_FRACTION says otherwise, and it can be raised to about:
 _DEFAULT_SHARE, _LARGEST_SHARE = 0.75, 0.92
-_KERNEL = r"\b(ragged_dot_(?:matmul\w*|outer)|attention_(?:forward|\w+_grad)|mosaic_gpu\w*|__cudnn\$fmha\w*)\b"
+_KERNEL = r"/(\w+)/pallas_call|\"(mosaic_gpu\w*|__cudnn\$fmha\w*)\""
 
 
 class Plan(NamedTuple):
@@ -29,6 +30,7 @@ class Plan(NamedTuple):
     kernels: list[str]
     collectives: list[Collective]
     advice: str
+    hlo: str  # The optimized program.
 
     @property
     def fits(self) -> bool:
@@ -53,6 +55,7 @@ class Plan(NamedTuple):
                 *self.heading,
                 f"Custom calls: {', '.join(self.kernels) or 'none'}",
                 *self._traffic(),
+                f"Memory traffic per device: {bytes_moved(self.hlo) / 2**30:,.1f} GiB read and written in a step",
                 f"Parameters: {self.cost.parameters:,} in all, {self.cost.active_parameters:,} active per token",
                 f"Memory per device: {total / 2**30:.2f} GiB of {self.card_bytes / 2**30:.0f} "
                 f"({self.state_bytes / 2**30:.2f} weights and optimizer, {self.scratch_bytes / 2**30:.2f} temporaries)",
@@ -65,7 +68,7 @@ class Plan(NamedTuple):
 def plan(config: Config, chip: str, devices: int) -> Plan:
     check_counts(devices=devices)
     if config.model.attention == "cudnn":
-        raise UsageError("model.attention=cudnn cannot be compiled without a GPU. Plan with model.attention=blockwise.")
+        raise UsageError("model.attention=cudnn cannot be compiled without a GPU. Plan with model.attention=triton.")
     mesh = build_mesh(config.mesh, gpu_devices(chip, devices))
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
         program = Program(config, mesh)
@@ -78,8 +81,14 @@ def plan(config: Config, chip: str, devices: int) -> Plan:
         scratch_bytes=memory.scratch,
         card_bytes=CHIPS[chip].memory_gib << 30,
         kernels=sorted(
-            {name for line in hlo.splitlines() if " custom-call(" in line for name in re.findall(_KERNEL, line)}
+            {
+                "".join(name)
+                for line in hlo.splitlines()
+                if " custom-call(" in line
+                for name in re.findall(_KERNEL, line)
+            }
         ),
         collectives=find_collectives(hlo, mesh.shape),
         advice=machine.memory_advice(config),
+        hlo=hlo,
     )

@@ -11,6 +11,7 @@ from moe.data import sampler
 from moe.data.corpus import Corpus
 from moe.diagnostics import doctor
 from moe.errors import RunError, UsageError
+from moe.files import writable_path
 from moe.layers.experts import Experts, traits_of
 from moe.model.transformer import Transformer
 from moe.ops import fused
@@ -24,6 +25,7 @@ from moe.training.optimizer import check_optimizer
 
 def check_plan(config: Config) -> None:
     """Keys that contradict each other."""
+    writable_path("run_dir", config.run_dir or "")
     check_optimizer(config)
     if config.model.lora.rank and not config.init_from:
         raise UsageError("model.lora.rank freezes the weights, so it needs init_from to say which.")
@@ -69,16 +71,22 @@ def check_data(corpus: Corpus, config: Config) -> None:
 def kernel_checks(config: Config, model: Transformer, mesh: Mesh) -> list[doctor.Check]:
     """The kernels that this config uses, in its type and at its widths. `model` needs no weights."""
     chosen = chosen_kernels(config, model, jax.default_backend())
-    attention = chosen.attention, model.dtype, model.blocks[0].attention.head_dim
-    checks = [doctor.attention_check(*attention)]
-    if config.model.sliding_window or config.train.document_end is not None:
-        checks.append(doctor.attention_check(*attention, window=300))  # Segments skip blocks the same way.
+    mixer = model.blocks[0].attention
+    features = doctor.Features(
+        odd_length=config.train.seq_len % 2 == 1,
+        segments=config.train.document_end is not None,
+        sinks=mixer.sinks is not None,
+    )
+    checks = [
+        doctor.attention_check(chosen.attention, model.dtype, mixer.head_dim, features._replace(window=has_window))
+        for has_window in sorted({block.attention.window is not None for block in model.blocks})
+    ]
     if chosen.experts and chosen.ragged_dot:
         layer = model.moe_layers[0]
         d_model, d_hidden = layer.d_model, layer.d_hidden // config.mesh.tensor
         if chosen.experts != fused.SEPARATE.name and isinstance(layer.experts, Experts):
-            activation = layer.experts.activation
-            checks.append(doctor.experts_check(chosen.experts, model.dtype, d_model, d_hidden, activation))
+            network = d_model, d_hidden, layer.experts.activation, layer.experts.down.bias is not None
+            checks.append(doctor.experts_check(chosen.experts, model.dtype, *network))
         else:
             widths = dict.fromkeys([(d_model, d_hidden), (d_hidden, d_model)])
             checks += [doctor.ragged_dot_check(chosen.ragged_dot, model.dtype, *pair) for pair in widths]
@@ -93,7 +101,8 @@ def verify_kernels(config: Config, model: Transformer, mesh: Mesh) -> int:
     with jax.set_mesh(None):
         for result in map(doctor.run_check, checks):
             if not result.passed:
-                raise RunError(f"A kernel gives wrong results here, so training has not started.\n{result}")
+                fault = "cannot run" if result.error else "gives wrong results"
+                raise RunError(f"A kernel {fault} here, so training has not started.\n{result}")
     return len(checks)
 
 

@@ -18,36 +18,21 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding
 
 from moe.errors import UsageError
+from moe.training import launchers, machine
 
-# The variables in which a launcher gives the count of processes, this one's id, and its id on its host.
-LAUNCHERS = {
-    "slurm": [("SLURM_NTASKS", "SLURM_PROCID", "SLURM_LOCALID")],
-    "mpi": [
-        ("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_LOCAL_RANK"),
-        ("PMI_SIZE", "PMI_RANK", "MPI_LOCALRANKID"),
-    ],
-}
 HEARTBEAT_SECONDS = 20
-
-
-def from_launcher(name: str) -> tuple[int, int, int]:
-    for variables in LAUNCHERS[name]:
-        if all(os.environ.get(variable, "").isdecimal() for variable in variables):
-            count, index, local = (int(os.environ[variable]) for variable in variables)
-            return count, index, local
-    start = "srun" if name == "slurm" else "mpirun"
-    raise UsageError(f"--cluster {name} needs {', '.join(LAUNCHERS[name][0])}. Start the command with {start}.")
 
 
 def connect(coordinator: str | None, count: int | None, index: int | None, cluster: str | None) -> None:
     """Joins the other processes, if any argument is given. Call it before JAX touches a device."""
     if (coordinator, count, index, cluster) == (None,) * 4:
         return
-    local = None
+    cards = None
     if cluster is not None:
         if (count, index) != (None, None):
             raise UsageError("--cluster sets --num-processes and --process-id. Give one or the others.")
-        count, index, local = from_launcher(cluster)
+        count, index, local_id = launchers.find_place(cluster)
+        cards = launchers.own_cards(cluster, local_id, len(machine.usable_cards())) or None
     if coordinator is None or count is None or index is None:
         raise UsageError("Several processes need --coordinator, with --cluster or --num-processes and --process-id.")
     if not (address := re.fullmatch(r"\S+:(\d+)", coordinator)) or not 0 < int(address[1]) < 1 << 16:
@@ -59,7 +44,7 @@ def connect(coordinator: str | None, count: int | None, index: int | None, clust
         coordinator,
         count,
         index,
-        local_device_ids=local,
+        local_device_ids=cards,
         cluster_detection_method="deactivate",  # JAX's own can query outside services.
         coordinator_bind_address=os.environ.get("JAX_COORDINATOR_BIND_ADDRESS", coordinator),
         heartbeat_timeout_seconds=HEARTBEAT_SECONDS,

@@ -8,10 +8,10 @@ from jax.sharding import Mesh
 
 from moe import __version__
 from moe.data.tokenizer import read_tokenizer
-from moe.errors import RunError, UsageError, counted, is_out_of_memory, warn
+from moe.errors import RunError, UsageError, counted, first_line, is_out_of_memory, warn
 from moe.files import printable
 from moe.model.generation import generate
-from moe.training import accounting, lora_base, machine, preflight, processes
+from moe.training import accounting, compilation_cache, lora_base, machine, preflight, processes
 from moe.training.build import build_corpus, build_mesh, with_vocabulary
 from moe.training.checkpoints import Found
 from moe.training.config import Config, flatten
@@ -26,7 +26,8 @@ from moe.training.warm_start import Source, inherit
 def train(config: Config) -> dict[str, Any]:
     """Trains, or resumes from the newest whole checkpoint in `run_dir`, and returns what `summary.json` holds."""
     if config.train.compilation_cache:
-        machine.use_compilation_cache()
+        compilation_cache.turn_on()
+    compilation_cache.turn_off_unless_shared()
     mesh = build_mesh(config.mesh, jax.devices())
     try:
         with jax.set_mesh(mesh):
@@ -35,9 +36,8 @@ def train(config: Config) -> dict[str, Any]:
                 return run.to_the_end()
     except Exception as error:
         if is_out_of_memory(error):
-            cause = str(error).strip().partition("\n")[0][:200]
             resuming = "To change the type, microbatches or capacity of a run under way, start anew with init_from."
-            raise RunError(f"Out of memory. {machine.memory_advice(config)} {resuming}\n{cause}") from error
+            raise RunError(f"Out of memory. {machine.memory_advice(config)} {resuming}\n{first_line(error)}") from error
         if isinstance(error, OSError):
             raise RunError(f"Cannot go on in {config.run_dir}: {error}. Its checkpoints are untouched.") from error
         raise

@@ -3,13 +3,15 @@ import jax.numpy as jnp
 import pytest
 
 from moe import cli
-from moe.diagnostics import doctor, tune
+from moe.diagnostics import doctor, tune, workloads
 from moe.errors import RunError
-from moe.ops import all_to_all
+from moe.ops import all_to_all, attention
 from moe.ops.attention import strips
 from moe.ops.dot import tiled, triton
-from moe.ops.dot.tiles import Tiles
 from moe.ops.fused import native
+from moe.ops.triton.tiles import Tiles
+from moe.training.build import abstract_model, with_vocabulary
+from moe.training.preflight import kernel_checks
 from moe.training.run import train
 from tests.helpers import ON_GPU, make_mesh
 from tests.training.small import small_config
@@ -49,6 +51,11 @@ def test_a_wrong_gradient_stops_the_doctor_and_the_trainer(plant, capsys, tmp_pa
     assert not (tmp_path / "metrics.jsonl").exists()
 
 
+@on_cpu
+def test_the_fused_triton_kernels_pass_in_the_interpreter():
+    assert doctor.run_check(doctor.experts_check("triton_interpret", "bfloat16", use_bias=True)).passed
+
+
 def test_a_wrong_weight_gradient_of_ragged_dot(plant):
     plant(tiled, "outer", lambda out: out.at[2].set(0))
     result = str(doctor.run_check(doctor.ragged_dot_check("tiled", "float32")))
@@ -83,10 +90,28 @@ def test_attention_that_gives_nan_or_crashes(plant, damage, detail):
 def test_the_tile_sweep_never_picks_a_wrong_kernel(monkeypatch):
     right, healthy = Tiles(32, 32, 16, 4, 2), triton.outer
     monkeypatch.setattr(triton, "outer", lambda *a, **k: healthy(*a, **k) * (k["tiles"] == right))
-    results = list(tune.sweep(rows=64, groups=2, k=32, n=48, dtype="float32", candidates=[right], interpret=not ON_GPU))
+    load = workloads.Load(rows=64, groups=2, d_model=32, d_hidden=48, dtype="float32", interpret=not ON_GPU)
+    results = [tune.sweep(workload, "float32", [right]) for workload in list(workloads.of_ragged_dot(load))[:3]]
     assert [(result.key.partition("/")[2], result.rejected) for result in results] == [
         ("matmul/float32/32x48", 0),
         ("matmul_transposed/float32/48x32", 0),
         ("outer/float32/32x48", 1),
     ]
     assert results[2].tiles == right
+
+
+@pytest.mark.parametrize("ignored", ["mask", "segment_ids", "sinks", "window"])
+def test_attention_that_ignores_an_argument(ignored, monkeypatch):
+    healthy = attention.causal_attention
+    monkeypatch.setattr(attention, "causal_attention", lambda *a, **k: healthy(*a, **k | {ignored: None}))
+    check = next(check for check in doctor.all_checks() if "(window, segments, padding, sinks)" in check.name)
+    assert "is off by" in doctor.run_check(check).detail
+
+
+def test_a_config_is_checked_with_its_own_attention_and_biases(tmp_path):
+    keys = "train.seq_len=15", "train.document_end=10", "model.attention_sinks=true", "model.moe.use_bias=true"
+    config = with_vocabulary(small_config(tmp_path, *keys, "model.num_layers=2", "model.sliding_window=[4,null]"))
+    plain, windowed, experts = kernel_checks(config, abstract_model(config.model), make_mesh(data=1))
+    assert plain.name.endswith("(odd length, segments, sinks)")
+    assert windowed.name.endswith("(odd length, window, segments, sinks)")
+    assert experts.name.endswith("with biases")

@@ -8,8 +8,13 @@ import pytest
 from flax import nnx
 
 import moe
+from experiments.benchmarks import compiled
+from experiments.benchmarks.cases import FINE_GRAINED
 from moe import sharding
 from moe.diagnostics.collectives import find_collectives
+from moe.diagnostics.hlo import Module
+from moe.diagnostics.memory_traffic import bytes_moved
+from moe.ops.remat import recomputed
 from tests.helpers import compiling_for, needs_gpu_compiler
 
 pytestmark = [needs_gpu_compiler, pytest.mark.xdist_group("compiled layer")]
@@ -46,13 +51,48 @@ def test_dropless_in_rounds_needs_a_fraction_of_the_worst_case():
 
 def test_kernels_scopes_and_collectives():
     hlo = gradient_on_eight_h100s(capacity_factor=1.0).as_text()
-    assert "ragged_dot_outer" in hlo
+    assert "experts_inner_grad" in hlo
     assert all(f"/{scope}/" in hlo for scope in ("route", "dispatch", "exchange", "experts", "combine"))
     found = find_collectives(hlo, {"expert": 8})
     # Only the table of counts is gathered: no weights, activations or routing.
     assert [c.inputs for c in found if c.kind == "all-gather"] == [["s32[1,64]"]]
     # There and back, twice: 4 x 2048 tokens with 4 choices of 1024 bfloat16s, of which an eighth stays at home.
     assert [c.bytes_sent for c in found if c.kind == "ragged-all-to-all"] == [8192 * 4 * 2048 * 7 / 8] * 4
+    assert {c.inputs[2] for c in found if c.kind == "ragged-all-to-all"} == {"s64[512]"}
+    # The gates, and their gradients.
+    assert [c.inputs for c in found if c.kind == "all-to-all"] == [["f32[8,4096]"]] * 2
+
+
+@pytest.mark.parametrize("settings", [{"capacity_factor": 1.0}, {"capacity_factor": None, "transport": "rounds"}])
+def test_no_exchange_buffer_is_filled_or_copied(settings):
+    module = Module(gradient_on_eight_h100s(**settings).as_text())
+    for instruction, computation, _ in module.walk():
+        if instruction.operation.startswith("ragged-all-to-all"):
+            landing = computation[instruction.operands[1]]
+            assert "AllocateBuffer" in landing.attributes or landing.operation == "get-tuple-element"
+        assert instruction.operation != "copy" or instruction.bytes < 8192 * 4 * 2048
+
+
+@pytest.mark.parametrize(("remat", "exchanges", "up_kernels"), [("selective", 4, 1), (True, 5, 2)])
+def test_what_remat_does_again(remat, exchanges, up_kernels):
+    def loss(layer, x):
+        return (recomputed(lambda layer, x: x + layer(x)[0], remat)(layer, x) ** 2).sum()
+
+    with compiling_for("h100", expert=2) as array:
+        layer = placed(lambda: moe.MoE(64, 32, 8, 2, rngs=nnx.Rngs(0)), array)
+        lowered = jax.jit(jax.grad(loss, (0, 1))).lower(layer, array((2, 256, 64), "bfloat16", ["expert"]))
+    hlo = lowered.compile().as_text()
+    assert sum(c.kind == "ragged-all-to-all" for c in find_collectives(hlo, {"expert": 2})) == exchanges
+    calls = [step.attributes for step, *_ in Module(hlo).walk() if step.operation == "custom-call"]
+    assert sum("/experts_up/" in call for call in calls) == up_kernels
+    assert sum("/experts_down/" in call for call in calls) == 1
+    assert any("rematted_computation" in line and " sort(" in line for line in hlo.splitlines()) == (remat is True)
+
+
+def test_a_fine_grained_layer_moves_and_keeps_little():
+    assert bytes_moved(compiled.stack_of_layers(FINE_GRAINED, 1).as_text()) < 6 * 2**30
+    # Its input and two projections are 264 MiB.
+    assert 264 < compiled.kept_bytes(FINE_GRAINED) / 2**20 < 0.35 * 1024
 
 
 def test_padded_transport_compiles_without_the_ragged_collective():

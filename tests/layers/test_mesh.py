@@ -13,6 +13,7 @@ from jax.sharding import PartitionSpec as P
 import moe
 from moe.layers.exchange import buffer_rows
 from moe.layers.traffic import Traffic
+from moe.ops import blank
 from tests.helpers import make_mesh
 from tests.layers.cases import CASES, D_MODEL, make_inputs, make_layer, run_layer
 from tests.my_parts import LinearExperts
@@ -78,6 +79,26 @@ def test_through_the_real_collective(name, transport):
     want = on_one_device(name)
     with real_primitive(), jax.set_mesh(make_mesh(data=2, expert=4)):
         assert_same(run(CASES[name] | {"transport": transport}), want)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"implementation": "triton_interpret", "use_bias": True},
+        {"router": "expert_choice"},
+        {"experts": LinearExperts, "capacity_factor": None, "transport": "rounds"},
+    ],
+    ids=["fused", "expert choice", "a user's experts in rounds"],
+)
+def test_nothing_comes_of_what_a_blank_buffer_holds(settings, monkeypatch):
+    """On a GPU it holds whatever was there before."""
+    want = run(settings)
+    monkeypatch.setattr(blank, "_stand_in", lambda length, after: jnp.full((length, after.shape[1]), jnp.nan))
+    jax.clear_caches()
+    with jax.set_mesh(make_mesh(expert=4)):
+        got = run(settings)
+    jax.clear_caches()
+    assert_same(got, want)
 
 
 def all_to_expert_five(x, context):

@@ -46,8 +46,11 @@ def test_token_losses_and_routing_agree_with_the_logits_and_stats():
 
 def test_remat_changes_no_count_and_no_gradient_even_with_noise():
     noisy = {"router": functools.partial(moe.TopKRouter, noise=1.0), "drop": "random"}
-    got, want = (loss_and_gradient(make_model(1, noisy, remat=remat)) for remat in (True, False))
-    chex.assert_trees_all_close(got, want, atol=1e-6)
+    results = [loss_and_gradient(make_model(1, noisy, remat=remat)) for remat in (False, True, "selective")]
+    chex.assert_trees_all_close(*results, atol=1e-6)
+    with jax.set_mesh(make_mesh(expert=2)):
+        on_a_mesh = jax.device_get(loss_and_gradient(make_model(1, noisy, remat="selective")))
+    chex.assert_trees_all_close(on_a_mesh, jax.device_get(results[0]), atol=1e-5)
 
 
 def test_an_explicit_mesh():

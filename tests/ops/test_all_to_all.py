@@ -41,6 +41,20 @@ def test_the_example_in_jax_documentation():
     assert on_devices(exchange, 2)(*map(jnp.array, DOCUMENTED)).tolist() == [[1, 3, 0, 0], [2, 2, 4, 0]]
 
 
+@given(st.lists(st.integers(0, 30), min_size=1, max_size=5), st.integers(1, 9))
+def test_split_slices_carry_the_same_rows_in_the_same_order(sizes, parts):
+    def rows(slices):
+        sources, sizes, targets, _ = map(np.asarray, slices)
+        return [(sources[i] + row, targets[i] + row) for i, size in enumerate(sizes) for row in range(size)]
+
+    sizes = np.array(sizes)
+    whole = Slices(100 * np.arange(sizes.size), sizes, 1000 - 50 * np.arange(sizes.size), sizes[::-1])
+    split = whole.split(parts)
+    assert rows(split) == rows(whole)
+    assert split.send_sizes.max() == -(-sizes.max() // parts)
+    assert split.recv_sizes.reshape(-1, parts).tolist() == split.send_sizes.reshape(-1, parts)[::-1].tolist()
+
+
 def test_axis_index_groups():
     arguments = [jnp.array(x)[jnp.array([0, 0, 1, 1])] for x in DOCUMENTED]
     arguments[0] *= jnp.array([[1], [10], [1], [10]])

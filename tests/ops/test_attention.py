@@ -8,10 +8,8 @@ from moe.errors import UsageError
 from moe.ops import cross_entropy as cross_entropy_module
 from moe.ops.attention import causal_attention
 from moe.ops.cross_entropy import logit_terms
-from tests.helpers import NATIVE, ON_GPU, compiling_for, needs_gpu_compiler
+from tests.helpers import NATIVE, ON_GPU, TRITON, compiling_for, needs_gpu_compiler
 from tests.ops.test_dot_compiled import NO_SPILLS
-
-TRITON = "triton" if ON_GPU else "triton_interpret"
 
 
 def with_gradients(f, grad, *inputs):
@@ -77,10 +75,10 @@ def test_blocks_that_are_wholly_masked_are_never_read(implementation):
 
 
 @pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
-@pytest.mark.parametrize("window", [None, 100])
-def test_cudnn_equals_blockwise(window):
+@pytest.mark.parametrize(("seq", "window"), [(512, None), (511, 100)])
+def test_cudnn_equals_blockwise(seq, window):
     inputs = [
-        jax.random.normal(jax.random.key(i), (2, 512, heads, 64), "bfloat16") for i, heads in enumerate((4, 2, 2))
+        jax.random.normal(jax.random.key(i), (2, seq, heads, 64), "bfloat16") for i, heads in enumerate((4, 2, 2))
     ]
     got, want = (causal_attention(*inputs, window=window, implementation=name) for name in ("cudnn", "blockwise"))
     np.testing.assert_allclose(got.astype("float32"), want.astype("float32"), atol=0.03)
@@ -138,6 +136,25 @@ def test_cross_entropy(chunk_logits, monkeypatch):
 
     got = with_gradients(lambda *inputs: cross_entropy(*inputs, targets), *arrays)
     chex.assert_trees_all_close(got, with_gradients(plain, *arrays), atol=1e-5)
+
+
+def test_chunked_cross_entropy_in_bfloat16_and_its_second_derivative(monkeypatch):
+    rng = np.random.default_rng(0)
+    grad, head, hidden = (rng.standard_normal(shape, np.float32) for shape in [(3, 17), (5, 20), (3, 17, 5)])
+    targets = rng.integers(-2, 22, (3, 17))
+
+    def results():
+        curvature = jax.hessian(lambda head: cross_entropy(head, hidden, targets).sum())(head)
+        narrow = with_gradients(
+            lambda *inputs: cross_entropy(*inputs, targets), grad, head, hidden.astype(jnp.bfloat16)
+        )
+        return curvature, narrow
+
+    whole = results()
+    monkeypatch.setattr(cross_entropy_module, "CHUNK_LOGITS", 300)
+    curvature, narrow = results()
+    np.testing.assert_allclose(curvature, whole[0], atol=1e-4)
+    chex.assert_trees_all_close(narrow, whole[1], atol=0.05, rtol=0.02)
 
 
 @needs_gpu_compiler

@@ -13,10 +13,9 @@ from jax.sharding import PartitionSpec as P
 from moe.errors import UsageError
 from moe.ops import cards, dot, ragged_dot
 from moe.ops.back_ends import Problem
-from tests.helpers import NATIVE, ON_GPU, ON_HOPPER, make_mesh
+from tests.helpers import NATIVE, ON_GPU, ON_HOPPER, TRITON, make_mesh
 from tests.ops.loops import ragged_dot as by_loop
 
-TRITON = "triton" if ON_GPU else "triton_interpret"
 MOSAIC = "mosaic" if ON_HOPPER else "mosaic_interpret"
 has_mosaic = pytest.mark.skipif(not ON_HOPPER and jax.__version_info__ < (0, 11, 2), reason="no Mosaic interpreter")
 BACK_ENDS = [

@@ -6,7 +6,7 @@ import jax
 import pytest
 
 from moe.errors import UsageError
-from moe.ops.dot import tiles
+from moe.ops.triton import tiles
 from tests.helpers import compiling_for, needs_gpu_compiler
 from tests.ops.test_dot import with_gradients
 

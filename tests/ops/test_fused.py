@@ -7,11 +7,12 @@ import pytest
 
 from moe.errors import UsageError
 from moe.ops import activations, fused
-from tests.helpers import NATIVE
+from moe.ops.dispatch import Permutation
+from tests.helpers import NATIVE, TRITON
 from tests.ops import loops
-from tests.ops.trials import experts_trial, make_network, make_plan
+from tests.ops.trials import assert_close, experts_trial, make_network, make_plan, normal, with_gradients
 
-FUSED = [*NATIVE, "tiled"]
+FUSED = [*NATIVE, "tiled", TRITON]
 
 
 def trial(implementation, dtype="float32", tokens=40, width=7, hidden=19, activation="swiglu", **options):
@@ -41,6 +42,30 @@ def test_half_precision(implementation, dtype):
     trial(implementation, dtype)
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_triton_at_random_shapes(seed):
+    rng = np.random.default_rng(seed)
+    sizes = [int(np.exp(rng.uniform(0, np.log(largest + 1)))) for largest in (300, 150, 150, 9, 4)]
+    experts_trial(rng, TRITON, "float32", *sizes, "swiglu", use_bias=seed == 0)
+
+
+@pytest.mark.parametrize("implementation", FUSED)
+def test_rows_in_place_whose_dead_ones_hold_nan(implementation):
+    rng, sizes, live = np.random.default_rng(0), [70, 0, 3], 73
+    kernels = [normal(rng, "float32", 3, *shape) for shape in [(5, 9), (5, 9), (9, 5)]]
+    x, grad, gates = (normal(rng, "float32", 200, width) for width in (5, 5, 1))
+    x[live:] = grad[live:] = gates[live:] = np.nan
+    plan = Permutation.identity(jnp.array(sizes), 200, in_place=True)
+
+    def mix(kernels, x, gates):
+        return fused.mix(make_network("swiglu", kernels), x, gates, plan, implementation)
+
+    y, kernel_grads, x_grad, gates_grad = with_gradients(mix, grad, kernels, x, gates)
+    chosen, biases = np.repeat(range(3), sizes)[:, None], [np.zeros(kernel.shape[::2]) for kernel in kernels]
+    want = loops.experts("swiglu", kernels, biases, x[:live], gates[:live], chosen, chosen >= 0, grad[:live])
+    assert_close((y[:live], kernel_grads, x_grad[:live], gates_grad[:live]), (*want[:2], *want[3:]), "float32")
+
+
 def one_unit(activation, values, implementation):
     """The activation itself and its slope, through a network of 1 x 1 matrices."""
     everywhere = np.ones((len(values), 1), bool)
@@ -51,7 +76,7 @@ def one_unit(activation, values, implementation):
 
 
 @pytest.mark.parametrize("activation", activations.ACTIVATIONS)
-@pytest.mark.parametrize("implementation", NATIVE)
+@pytest.mark.parametrize("implementation", [*NATIVE, TRITON])
 def test_activations_over_the_whole_range_and_at_nan(implementation, activation):
     values = np.float32([*np.linspace(-12, 12, 1000), -1e15, -200, -88, 88, 200, 1e15, np.nan])
     got, slope = one_unit(activation, values, implementation)

@@ -41,14 +41,19 @@ def test_two_processes_stop_together_mend_a_checkpoint_and_match_one(pair, tmp_p
     (code, leader), (other_code, follower) = finish(first), finish(second)
     (stop,) = {int(re.search(r"saved step (\d+)", log)[1]) for log in (leader, follower)}
     assert (code, other_code, "Devices: 4 x cpu" in leader, "Devices" in follower) == (143, 143, True, False)
+    assert "compilation cache" not in leader
     assert column(run_dir, "step") == list(range(1, stop + 1))
 
     # Only the second process reads these files.
     shards = list(run_dir.glob(f"checkpoints/{stop}/optimizer/ocdbt.process_1/d/*"))
     assert [shard.write_bytes(b"") for shard in shards]
     more = f"train.steps={stop + 1}", "train.sample_tokens=2", "train.check_kernels=true"
-    (code, leader), (other_code, _) = map(finish, pair(run_dir, *steps, *more))
+    more += (f"train.profile_steps=[{stop},{stop + 1}]",)
+    own_cache = f"import jax; jax.config.update('jax_compilation_cache_dir', '{tmp_path / 'cache'}')"
+    (code, leader), (other_code, _) = map(finish, pair(run_dir, *steps, *more, code=own_cache))
     assert (code, other_code, f"set aside as {stop}.damaged" in leader) == (0, 0, True), leader
+    assert "The compilation cache is off" in leader
+    assert len(list(run_dir.glob("tensorboard/process_[01]/**/perfetto_trace.json.gz"))) == 2
 
     for folder in (run_dir, tmp_path / "one"):
         train(small_config(folder, *steps, f"train.steps={stop + 3}"))
@@ -88,22 +93,6 @@ def test_processes_with_different_configs_do_not_train(tmp_path, monkeypatch):
     monkeypatch.setattr(processes, "gather", lambda facts: [facts, facts and facts | {"seed": 1}])
     with pytest.raises(UsageError, match=r"Process 1 differs from process 0 in seed\."):
         train(small_config(tmp_path))
-
-
-@pytest.mark.parametrize(
-    ("cluster", "variables"),
-    [("slurm", "SLURM_NTASKS SLURM_PROCID SLURM_LOCALID"), ("mpi", "PMI_SIZE PMI_RANK MPI_LOCALRANKID")],
-)
-def test_a_launcher_gives_the_numbers_and_jax_detects_nothing(cluster, variables, monkeypatch):
-    calls = []
-    monkeypatch.setattr(processes.jax.distributed, "initialize", lambda *a, **k: calls.append((a, k)))
-    for variable, value in zip(variables.split(), ("16", "11", "3"), strict=True):
-        monkeypatch.setenv(variable, value)
-    processes.connect(None, None, None, None)
-    processes.connect("127.0.0.1:9", None, None, cluster)
-    ((arguments, options),) = calls
-    assert (arguments, options["local_device_ids"]) == (("127.0.0.1:9", 16, 11), 3)
-    assert (options["cluster_detection_method"], options["coordinator_bind_address"]) == ("deactivate", "127.0.0.1:9")
 
 
 @pytest.mark.parametrize(

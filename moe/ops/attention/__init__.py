@@ -45,7 +45,8 @@ _TRITON = BackEnd(
     platform="cuda",
     takes=lambda problem: problem.head_dim <= 128,
     needs="heads of up to 128",
-    is_default=lambda problem: not problem.is_plain,
+    # It also stands in for cuDNN on cards that are only compiled for.
+    is_default=lambda problem: not problem.is_plain or (_cudnn_takes(problem) and not problem.is_exported),
     instead="blockwise",
 )
 _STRIPS = BackEnd(
@@ -118,8 +119,7 @@ def _attend(inputs: Inputs, implementation: str | None, problem: Problem) -> Res
     def kernel(name: str, target: Target) -> Callable:
         compiled_for = dataclasses.replace(problem, platform=target.platform, is_exported=target.is_exported)
         row = BACK_ENDS.without(_CUDNN.name).choose(implementation, compiled_for)
-        function = getattr(BACK_ENDS.module(row), name)
-        return functools.partial(function, interpret=True) if row.is_interpreted else function
+        return BACK_ENDS.function(row, name)
 
     def forward(target: Target, inputs: Inputs, saves: bool) -> tuple[Results, Results]:
         results = kernel("forward", target)(inputs)

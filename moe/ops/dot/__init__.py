@@ -21,6 +21,8 @@ from moe.ops.primitive import Target
 from moe.ops.varying import match_varying, zeros_like
 
 _TRITON = BackEnd(name="triton", platform="cuda", is_default=lambda _: True, instead="tiled")
+# The same ragged dot. Experts that name it forgo the fused kernels.
+TRITON_SEPARATE = BackEnd(name="triton_separate", platform="cuda", instead="tiled")
 _MOSAIC = BackEnd(
     name="mosaic",
     platform="cuda",
@@ -35,6 +37,7 @@ BACK_ENDS = Table(
     (
         native_back_end(instead="tiled"),
         _TRITON,
+        TRITON_SEPARATE,
         _MOSAIC,
         BackEnd(name="xla", is_default=lambda problem: problem.platform == "tpu", instead="tiled"),
         BackEnd(name="tiled", is_default=lambda _: True, instead="xla"),
@@ -102,12 +105,10 @@ Factors = dict[str, Array]
 
 
 def _run(row: BackEnd, wanted: str, factors: Factors, group_sizes: Array) -> Array:
-    module = BACK_ENDS.module(row)
-    options = {"interpret": True} if row.is_interpreted else {}
     if wanted == "rhs":
-        return module.outer(factors["lhs"], factors["out"], group_sizes, **options)
+        return BACK_ENDS.function(row, "outer")(factors["lhs"], factors["out"], group_sizes)
     rows = factors["lhs" if wanted == "out" else "out"]
-    return module.matmul(rows, factors["rhs"], group_sizes, transpose_rhs=wanted == "lhs", **options)
+    return BACK_ENDS.function(row, "matmul")(rows, factors["rhs"], group_sizes, transpose_rhs=wanted == "lhs")
 
 
 def _outline(wanted: str, factors: Factors, group_sizes: Array) -> Array:

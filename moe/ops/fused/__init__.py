@@ -7,7 +7,7 @@ A back end is a module with two functions, on the types of `network.py`:
 """
 
 import functools
-from types import ModuleType
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -25,13 +25,16 @@ from moe.ops.varying import match_varying
 
 # Not fused: a step at a time, on any back end of ragged dot.
 SEPARATE = BackEnd(name="separate", is_default=lambda _: True, instead="tiled")
+_TRITON = BackEnd(name="triton", platform="cuda", is_default=lambda _: True, instead=dot.TRITON_SEPARATE.name)
 BACK_ENDS = Table(
     "implementation",
     __name__,
     (
         native_back_end(instead="tiled"),
+        _TRITON,
         BackEnd(name="tiled", is_default=lambda problem: problem.platform == "cpu", instead="xla"),
         SEPARATE,
+        _TRITON.interpreted(),
     ),
 )
 
@@ -68,19 +71,20 @@ def mix(
 def _mix(inputs: Inputs, implementation: str | None) -> Float[Array, "tokens d"]:
     dtype = inputs.x.dtype.name
 
-    def back_end(target: Target) -> ModuleType:
-        return BACK_ENDS.module(choose(implementation, Problem(target.platform, dtype, target.is_exported)))
+    def kernel(name: str, target: Target) -> Callable:
+        row = choose(implementation, Problem(target.platform, dtype, target.is_exported))
+        return BACK_ENDS.function(row, name)
 
     def forward(target: Target, inputs: Inputs, saves: bool) -> tuple[Array, Saved]:
-        return back_end(target).forward(inputs, saves)
+        return kernel("forward", target)(inputs, saves)
 
     def backward(target: Target, inputs: Inputs, saved: Saved, y_grad: Array, wanted: Inputs) -> Inputs:
-        return back_end(target).backward(inputs, saved, y_grad, wanted)
+        return kernel("backward", target)(inputs, saved, y_grad, wanted)
 
     def run(inputs: Inputs) -> Array:
         plain = functools.partial(separate.mix, implementation=implementation)
         # Outside our own rules, so that JAX itself sums the gradient of a weight that `shard_map` replicates.
-        return with_kernels("experts", plain, forward, backward, separate.outline, match_varying(inputs))
+        return with_kernels("experts", plain, forward, backward, separate.outline, match_varying(inputs), spares=True)
 
     like_x = jax.P(*jax.typeof(inputs.x).sharding.spec[:1])
     return sharding.with_auto_axes(run, like_x)(inputs)

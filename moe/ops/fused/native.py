@@ -37,7 +37,7 @@ def forward(inputs: Inputs, saves: bool) -> tuple[Float[Array, "tokens d"], Save
     gate = up if network.activation.is_gated else _NOTHING
     shapes = [x.shape, up, gate, (rows, x.shape[1])]
     y, *saved, _ = call("experts_forward", _operands(inputs), shapes, _options(network.activation))
-    return y.astype(x.dtype), saved[: len(network.inner)]
+    return y.astype(x.dtype), [projection.astype(x.dtype) for projection in saved[: len(network.inner)]]
 
 
 def backward(inputs: Inputs, saved: Saved, y_grad: Float[Array, "tokens d"], wanted: Inputs) -> Inputs:
@@ -45,6 +45,7 @@ def backward(inputs: Inputs, saved: Saved, y_grad: Float[Array, "tokens d"], wan
     parts = zip(_six_parts(network), _six_parts(wanted.network), strict=True)
     shapes = [part.shape if part is not None and is_wanted else _NOTHING for part, is_wanted in parts]
     shapes += [x.shape, gates.shape, (plan.slot_of_row.size, x.shape[1])]
+    saved = [projection.astype(jnp.float32) for projection in saved]
     operands = [*_operands(inputs), saved[0], saved[-1], y_grad]
     *weight_grads, x_grad, gates_grad, _ = call("experts_backward", operands, shapes, _options(network.activation))
 

@@ -53,5 +53,5 @@ class Inputs(NamedTuple):
     plan: Permutation
 
 
-# What the backward pass keeps beside the inputs: each inner projection of each row, in at least float32.
+# What the backward pass keeps beside the inputs: each inner projection of each row, in the type of x.
 Saved = list[Float[Array, "rows d_hidden"]]

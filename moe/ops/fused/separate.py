@@ -7,7 +7,6 @@ from jaxtyping import Array, Float, Int
 from moe.ops.dispatch import combine, dispatch
 from moe.ops.dot import ragged_dot
 from moe.ops.fused.network import Inputs, Projection, Saved
-from moe.ops.precision import wide_type
 from moe.ops.varying import zeros_like
 
 
@@ -33,7 +32,7 @@ def outline(inputs: Inputs) -> tuple[Float[Array, "tokens d"], Saved]:
     """Zeros in place of what a forward pass returns."""
     network, x, _, plan = inputs
     shape = plan.slot_of_row.size, network.d_hidden
-    return zeros_like(x, x.shape), [zeros_like(x, shape, wide_type(x)) for _ in network.inner]
+    return zeros_like(x, x.shape), [zeros_like(x, shape) for _ in network.inner]
 
 
 # For a program that was traced for a platform with a fused kernel, and is then compiled for one without.

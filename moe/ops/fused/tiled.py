@@ -66,7 +66,8 @@ def backward(inputs: Inputs, saved: Saved, y_grad: Float[Array, "tokens d"], wan
         gathered = jnp.where(tile.live, take(x, tile.peek(tokens)), 0)
         out_grad = jnp.where(tile.live, take(y_grad, tile.peek(tokens)), 0)
         tile_gates = tile.read(row_gates)
-        hidden, pull_back = jax.vjp(gated, tile_gates, *map(tile.read, saved))
+        projections = [tile.read(projection).astype(wide_type(x)) for projection in saved]
+        hidden, pull_back = jax.vjp(gated, tile_gates, *projections)
         gate_grad, *parts = pull_back(_project_back(network.down, tile, out_grad))
         if network.down.bias is not None:
             gate_grad += wide_dot("md,d->m", out_grad, network.down.bias[tile.group])[:, None]

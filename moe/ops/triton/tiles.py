@@ -24,6 +24,16 @@ class Tiles(NamedTuple):
     warps: int
     stages: int
 
+    def fit(self, rows: int, columns: int, depth: int) -> "Tiles":
+        """Shrunk to a small problem. Tensor cores need at least 16."""
+
+        def shrunk(tile: int, size: int) -> int:
+            return min(tile, max(16, 1 << (size - 1).bit_length()))
+
+        return self._replace(
+            rows=shrunk(self.rows, rows), columns=shrunk(self.columns, columns), depth=shrunk(self.depth, depth)
+        )
+
 
 # By card and bytes per element. Chosen to compile without register spills, not by timing.
 _TABLE = {
@@ -34,6 +44,8 @@ _TABLE = {
 _SAME_CHIP = {"A800": "A100", "H200": "H100", "H800": "H100", "B300": "B200"}
 # Within the 99 KiB of shared memory that consumer cards have.
 _ANY_CARD = {2: Tiles(64, 128, 32, 4, 3), 4: Tiles(64, 64, 16, 4, 2)}
+# Kernels that hold this many arrays of a tile's size in registers get that much narrower a tile.
+_TILES_HELD = {"up": 2, "inner_grad": 2, "hidden_grad": 4}
 
 
 def tuning_file() -> Path:
@@ -75,4 +87,5 @@ def choose_tiles(product: str, dtype: jax.typing.DTypeLike, k: int, n: int) -> T
         return tuned
     kind = device_kind()
     chip = next((_SAME_CHIP.get(name, name) for name in (*_TABLE, *_SAME_CHIP) if is_card(name, kind)), "")
-    return _TABLE.get(chip, _ANY_CARD)[min(max(jnp.dtype(dtype).itemsize, 2), 4)]
+    tiles = _TABLE.get(chip, _ANY_CARD)[min(max(jnp.dtype(dtype).itemsize, 2), 4)]
+    return tiles._replace(columns=tiles.columns // _TILES_HELD.get(product, 1))

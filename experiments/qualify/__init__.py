@@ -1,0 +1,1 @@
+"""Qualifying a machine: the checks and measurements that need a GPU, in one command."""

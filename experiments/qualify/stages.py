@@ -1,0 +1,85 @@
+"""What each stage runs. Commands start in the root of the clone, and write only under `out`."""
+
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+Command = list[str]
+_MOE = [sys.executable, "-m", "moe"]
+# Small enough for any CPU, on the GPU's own kernels in Pallas's interpreter.
+_SMOKE_MODEL = [
+    *("model.d_model=16", "model.num_layers=1", "model.num_heads=2", "model.num_kv_heads=2"),
+    *("model.moe.num_experts=4", "model.moe.d_hidden=16", "model.moe.implementation=triton_interpret"),
+    *("train.batch_size=2", "train.seq_len=16", "train.eval_tokens=64"),
+]
+
+
+class Setup(NamedTuple):
+    out: Path
+    config: Path
+    overrides: list[str]
+    smoke: bool
+
+    @property
+    def keys(self) -> list[str]:
+        """The config and its overrides, as every command takes them."""
+        return [str(self.config), *(_SMOKE_MODEL if self.smoke else []), *self.overrides]
+
+
+def doctor(setup: Setup) -> list[Command]:
+    """Values and gradients of every kernel, against NumPy."""
+    return [[*_MOE, "doctor", *(setup.keys if setup.smoke else [])]]
+
+
+def tests(setup: Setup) -> list[Command]:
+    """The tests of the GPU kernels and of the exchange."""
+    files = [f"tests/ops/test_{name}.py" for name in ("dot", "fused", "attention", "all_to_all", "split_product")]
+    chosen = "triton or mosaic or cudnn or all_to_all or split_product"
+    if setup.smoke:
+        chosen = "triton and only_the_gradients"
+    pytest = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-n", "0" if setup.smoke else "4"]
+    return [[*pytest, *files, "-k", f"({chosen}) and not compile"]]
+
+
+def tune(setup: Setup) -> list[Command]:
+    """The tile sweep, whose result the later stages use."""
+    return [[*_MOE, "tune", *setup.keys, *(["--candidates", "0"] if setup.smoke else [])]]
+
+
+def benchmark(setup: Setup) -> list[Command]:
+    """Ragged dot, the layer and the step, beside PyTorch if it is installed."""
+    command = [sys.executable, "-m", "experiments.benchmarks", "--no-compile"]
+    if setup.smoke:
+        return [
+            [*command, "--sizes=smoke", "--suites=op", "--rounds=1", "--turn=0", f"--out={setup.out / 'benchmark'}"]
+        ]
+    # A process for each suite, so that one which fails or fills the card leaves the others alone.
+    return [
+        [*command, f"--suites={suite}", "--rounds=5", "--turn=0.1", f"--out={setup.out / 'benchmark' / suite}"]
+        for suite in ("layer", "op", "step")
+    ]
+
+
+def train(setup: Setup) -> list[Command]:
+    """A real training run, with a profile."""
+    steps = 4 if setup.smoke else 300
+    keys = [
+        f"run_dir={setup.out / 'train'}",
+        f"train.steps={steps}",
+        f"train.profile_steps=[{steps // 2},{steps // 2 + 2}]",
+        f"optimizer.warmup_steps={steps // 4}",
+        "train.sample_tokens=0",
+    ]
+    return [[*_MOE, "train", *setup.keys, *keys]]
+
+
+def sweep(setup: Setup) -> list[Command]:
+    """A short comparison of a tight capacity with none."""
+    keys = [*_SMOKE_MODEL, "train.steps=2"] if setup.smoke else []
+    return [[*_MOE, "sweep", str(Path(__file__).with_name("sweep.yaml")), f"run_dir={setup.out / 'sweep'}", *keys]]
+
+
+STAGES: dict[str, Callable[[Setup], list[Command]]] = {
+    stage.__name__: stage for stage in (doctor, tests, tune, benchmark, train, sweep)
+}

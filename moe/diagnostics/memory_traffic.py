@@ -1,0 +1,65 @@
+"""The bytes that a compiled program reads from device memory and writes to it.
+
+A kernel reads each operand once and writes each result once, so nothing stays in cache between kernels, and everything
+does within one. Slices and gathers read what they pick, and updates in place touch only the update.
+"""
+
+import collections
+
+from moe.diagnostics.hlo import Computation, Instruction, Module, size_in_bytes
+
+_FREE = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "after-all", "opt-barrier", "add-dependency"}
+_PICKS = ("gather", "slice", "dynamic-slice")
+_UPDATE_OPERAND = {"dynamic-update-slice": 1, "scatter": 2}
+_CACHE_BYTES = 50 << 20  # An H100's L2. A gather from anything smaller fetches no row twice.
+
+
+def _written(instruction: Instruction, body: Computation) -> int:
+    if instruction.operation in ("tuple", "bitcast"):
+        return sum(_written(body[name], body) for name in instruction.operands)
+    if instruction.operation in _UPDATE_OPERAND:
+        return body[instruction.operands[_UPDATE_OPERAND[instruction.operation]]].bytes
+    return instruction.bytes
+
+
+def _read(root: Instruction, body: Computation) -> float:
+    # For each array, the share of it that each slice or gather takes. The key None stands for plain uses.
+    uses: dict[str, dict[str | None, float]] = collections.defaultdict(dict, {root.name: {None: 1.0}})
+    total = 0.0
+    for instruction in reversed(body.values()):
+        own = uses[instruction.name]
+        share = sum(own.values())
+        if instruction.operation == "parameter":
+            is_gathered = any(use and body[use].operation == "gather" for use in own)
+            total += instruction.bytes * (share if is_gathered and instruction.bytes > _CACHE_BYTES else min(share, 1))
+        for place, name in enumerate(instruction.operands):
+            passed = own
+            if place == 0 and instruction.operation in _PICKS:
+                passed = {instruction.name: share * instruction.bytes / max(body[name].bytes, 1)}
+            elif place == 0 and instruction.operation in _UPDATE_OPERAND:
+                passed = {}
+            for use, part in passed.items():
+                uses[name][use] = max(part, uses[name].get(use, 0))
+    return total
+
+
+def _moved(instruction: Instruction, computation: Computation, module: Module) -> float:
+    if instruction.operation in _FREE or '"AllocateBuffer"' in instruction.attributes:
+        return 0
+    if instruction.operation == "fusion":
+        body = module.computations[instruction.callees[0]]
+        root = next(reversed(body.values()))
+        return _read(root, body) + _written(root, body)
+    if instruction.operation.startswith("ragged-all-to-all"):  # At an even load, it fills the smaller buffer.
+        return 2 * min(computation[name].bytes for name in instruction.operands[:2])
+    read = sum(computation[name].bytes for name in set(instruction.operands))
+    if "__cublas" in instruction.attributes:  # Its second result is scratch space.
+        return read + size_in_bytes(instruction.shapes[0])
+    return read + instruction.bytes
+
+
+def bytes_moved(hlo: str) -> int:
+    module = Module(hlo)
+    return round(
+        sum(runs * _moved(instruction, computation, module) for instruction, computation, runs in module.walk())
+    )

@@ -1,0 +1,164 @@
+"""The six Triton kernels of the fused operation. None reads or writes a dead row."""
+
+import dataclasses
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import Ref
+from jax.experimental import pallas as pl
+from jaxtyping import Array, Float, Int
+
+from moe.ops.activations import Activation
+from moe.ops.fused.network import Projection, Saved
+from moe.ops.precision import wide_type
+from moe.ops.triton import products
+from moe.ops.triton.access import Rows, store
+from moe.ops.triton.products import Launch, RowTile
+from moe.ops.triton.tiles import Tiles, choose_tiles
+from moe.ops.varying import shaped_like
+
+Hidden = Float[Array, "rows d_hidden"]
+Gates = Float[Array, " rows"]
+
+
+@jax.custom_jvp
+def _normal_cdf(x: Array) -> Array:
+    """Pallas Triton has no erf. This is Abramowitz and Stegun's 26.2.17, which is within 7.5e-8."""
+    t = 1 / (1 + 0.2316419 * jnp.abs(x))
+    series = t * (0.319381530 + t * (-0.356563782 + t * (1.781477937 + t * (-1.821255978 + t * 1.330274429))))
+    tail = _normal_pdf(x) * series
+    return jnp.where(x < 0, tail, 1 - tail)
+
+
+def _normal_pdf(x: Array) -> Array:
+    return jnp.exp(-0.5 * x * x) / math.sqrt(2 * math.pi)
+
+
+_normal_cdf.defjvps(lambda tangent, _, x: tangent * _normal_pdf(x))
+
+
+def _activate(activation: Activation, *projections: Array) -> Array:
+    match activation.name, projections:
+        case "gelu", (up,):
+            return up * _normal_cdf(up)
+        case "geglu", (up, gate):
+            return up * gate * _normal_cdf(gate)
+    return activation(*projections)
+
+
+def _project(tile: RowTile, rows: Rows, projections: tuple[Projection, ...]) -> list[Array]:
+    totals = tile.multiply(rows, [kernel for kernel, _ in projections])
+    pairs = zip(totals, projections, strict=True)
+    return [total if bias is None else total + tile.per_column(bias) for total, (_, bias) in pairs]
+
+
+@dataclasses.dataclass(frozen=True)
+class Kernels:
+    """Each method is one launch over rows in these groups. `tiles` replaces the tuned sizes of all of them."""
+
+    group_sizes: Int[Array, " experts"]
+    activation: Activation
+    interpret: bool = False
+    tiles: Tiles | None = None
+
+    def _launch(self, product: str, like: Array, k: int, n: int, shape: tuple[int, int, int]) -> Launch:
+        """`k` and `n` name the tuning. `shape` holds the rows, columns and depth of the whole product."""
+        tiles = self.tiles or choose_tiles(product, like.dtype, k, n)
+        return Launch(f"experts_{product}", tiles.fit(*shape), self.interpret)
+
+    def _launch_over(self, product: str, rows: Rows, columns: int) -> Launch:
+        return self._launch(product, rows.matrix, rows.width, columns, (rows.length, columns, rows.width))
+
+    def up(self, x: Rows, inner: tuple[Projection, ...], saves: bool = True) -> tuple[Hidden, Saved]:
+        """The hidden units and, if `saves`, the projections that they come from."""
+
+        def body(tile: RowTile, x: Rows, inner: tuple[Projection, ...], results: tuple[Ref, list[Ref]]) -> None:
+            hidden, saved = results
+            projections = _project(tile, x, inner)
+            for ref, projection in zip(saved, projections, strict=False):
+                tile.store(ref, projection)
+            tile.store(hidden, _activate(self.activation, *projections))
+
+        shape = x.length, inner[0].kernel.shape[2]
+        hidden = shaped_like(x.matrix, shape)
+        results = hidden, [hidden for _ in inner if saves]
+        return products.over_rows(
+            self._launch_over("up", x, shape[1]), body, self.group_sizes, shape, results, x, inner
+        )
+
+    def down(self, hidden: Hidden, down: Projection, gates: Gates) -> Float[Array, "rows d"]:
+        """Each row's result, times its gate."""
+
+        def body(tile: RowTile, hidden: Rows, down: Projection, gates: Ref, out: Ref) -> None:
+            tile.store(out, _project(tile, hidden, (down,))[0] * tile.per_row(gates))
+
+        shape = len(hidden), down.kernel.shape[2]
+        launch = self._launch_over("down", Rows(hidden), shape[1])
+        out = shaped_like(hidden, shape)
+        return products.over_rows(launch, body, self.group_sizes, shape, out, Rows(hidden), down, gates)
+
+    def hidden_grad(
+        self, y_grad: Rows, down: Float[Array, "experts d_hidden d"], saved: Saved, gates: Gates
+    ) -> tuple[list[Hidden], Hidden, Gates]:
+        """The projections' gradients, the hidden units times their gate, and the gates' gradient without a bias."""
+
+        def body(tile: RowTile, y_grad: Rows, down: Ref, saved: list[Ref], gates: Ref, results: tuple) -> None:
+            projection_grads, gated_hidden, gate_grads = results
+            (grad,) = tile.multiply(y_grad, [down], transposed=True)
+            projections = [tile.load(ref).astype(grad.dtype) for ref in saved]
+            hidden, pull_back = jax.vjp(lambda *parts: _activate(self.activation, *parts), *projections)
+            gate = tile.per_row(gates).astype(grad.dtype)
+            store(gate_grads, (tile.start, tile.column_tile), (grad * hidden).sum(1, keepdims=True), tile.end)
+            tile.store(gated_hidden, gate * hidden)
+            for ref, projection_grad in zip(projection_grads, pull_back(gate * grad), strict=True):
+                tile.store(ref, projection_grad)
+
+        rows, d_hidden = saved[0].shape
+        launch = self._launch_over("hidden_grad", y_grad, d_hidden)
+        hidden = shaped_like(saved[0], (rows, d_hidden))
+        # A part for each tile of columns. Atomic sums would differ from run to run.
+        parts = shaped_like(gates, (rows, pl.cdiv(d_hidden, launch.tiles.columns)), wide_type(saved[0]))
+        results = [hidden for _ in saved], hidden, parts
+        projection_grads, gated_hidden, gate_grads = products.over_rows(
+            launch, body, self.group_sizes, (rows, d_hidden), results, y_grad, down, saved, gates
+        )
+        return projection_grads, gated_hidden, gate_grads.sum(1)
+
+    def input_grad(
+        self, grads: list[Hidden], inner: list[Float[Array, "experts d d_hidden"]]
+    ) -> Float[Array, "rows d"]:
+        """Each projection's gradient by its transposed kernel, summed."""
+
+        def body(tile: RowTile, grads: list[Ref], inner: list[Ref], out: Ref) -> None:
+            total = None
+            for grad, kernel in zip(grads, inner, strict=True):
+                total = tile.multiply(Rows(grad), [kernel], transposed=True, onto=total)
+            tile.store(out, *total or ())
+
+        shape = len(grads[0]), inner[0].shape[1]
+        launch = self._launch_over("input_grad", Rows(grads[0]), shape[1])
+        return products.over_rows(launch, body, self.group_sizes, shape, shaped_like(grads[0], shape), grads, inner)
+
+    def inner_grad(self, x: Rows, grads: list[Hidden]) -> list[Float[Array, "experts d d_hidden"]]:
+        return self._outer("inner_grad", x, [Rows(grad) for grad in grads])
+
+    def down_grad(self, gated_hidden: Hidden, y_grad: Rows) -> Float[Array, "experts d_hidden d"]:
+        return self._outer("down_grad", Rows(gated_hidden), [y_grad])[0]
+
+    def _outer(self, product: str, left: Rows, rights: list[Rows]) -> list[Array]:
+        k, n = left.width, rights[0].width
+        return products.outer(
+            self._launch(product, left.matrix, k, n, (k, n, left.length)), left, rights, self.group_sizes
+        )
+
+    def bias_term(self, y_grad: Rows, bias: Float[Array, "experts d"]) -> Gates:
+        """What the down projection's bias adds to the gates' gradient."""
+
+        def body(tile: RowTile, y_grad: Rows, bias: Ref, out: Ref) -> None:
+            tile.store(out, *tile.multiply(y_grad, [bias], transposed=True))
+
+        shape = y_grad.length, 1
+        out = shaped_like(y_grad.matrix, shape, wide_type(bias))
+        launch = self._launch_over("bias_term", y_grad, 1)
+        return products.over_rows(launch, body, self.group_sizes, shape, out, y_grad, bias[:, None])[:, 0]

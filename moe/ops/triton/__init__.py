@@ -1,0 +1,1 @@
+"""What the Pallas Triton kernels of ragged dot and of the fused operation share."""

@@ -1,0 +1,78 @@
+"""Reading and writing tiles that may reach past the end of an array, or of a group's rows."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Ref
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import triton as plgpu
+from jaxtyping import Array, Bool, Float, Int
+
+Index = Int[Array, ""] | int
+Shape = tuple[int, int]
+
+
+def _span(start: Index, size: int) -> Int[Array, " size"]:
+    return start + jnp.arange(size, dtype=jnp.int32)
+
+
+def _mask(ref: Ref, row: Index, column: Index, shape: Shape, row_end: Index | None) -> Bool[Array, "h w"] | None:
+    """Axes that tiles divide get no mask, which keeps accesses vectorised."""
+    height, width = shape
+    rows, columns = ref.shape[-2:]
+    mask = None
+    if row_end is not None or rows % height:
+        mask = (_span(row, height) < (rows if row_end is None else row_end))[:, None]
+    if columns % width:
+        inside = (_span(column, width) < columns)[None, :]
+        mask = inside if mask is None else mask & inside
+    return None if mask is None else jnp.broadcast_to(mask, shape)
+
+
+def load(ref: Ref, corner: tuple[Index, ...], shape: Shape, row_end: Index | None = None) -> Float[Array, "h w"]:
+    """A tile of the last two axes, with zeros outside."""
+    *group, row, column = corner
+    mask = _mask(ref, row, column, shape, row_end)
+    window = ref.at[*group, pl.ds(row, shape[0]), pl.ds(column, shape[1])]
+    return plgpu.load(window, mask=mask, other=None if mask is None else 0.0)
+
+
+def store(ref: Ref, corner: tuple[Index, ...], value: Float[Array, "h w"], row_end: Index | None = None) -> None:
+    *group, row, column = corner
+    height, width = value.shape
+    window = ref.at[*group, pl.ds(row, height), pl.ds(column, width)]
+    plgpu.store(window, value.astype(ref.dtype), mask=_mask(ref, row, column, (height, width), row_end))
+
+
+def load_vector(ref: Ref, corner: tuple[Index, ...], size: int, end: Index) -> Array:
+    """A run of the last axis, with zeros from `end` on."""
+    *group, start = corner
+    return plgpu.load(ref.at[*group, pl.ds(start, size)], mask=_span(start, size) < end, other=0)
+
+
+class Rows(NamedTuple):
+    """`matrix[index]`, gathered as it is read. Arrays outside a kernel, and references inside."""
+
+    matrix: Float[Array, "tokens width"]
+    index: Int[Array, " rows"] | None = None  # None: the rows are in order already.
+
+    @property
+    def length(self) -> int:
+        return (self.matrix if self.index is None else self.index).shape[0]
+
+    @property
+    def width(self) -> int:
+        return self.matrix.shape[1]
+
+    def reader(self, start: Index, end: Index, shape: Shape) -> Callable[[Index], Float[Array, "h w"]]:
+        """From a column to the tile there. The index is read once, for all of them."""
+        if self.index is None:
+            return lambda column: load(self.matrix, (start, column), shape, end)
+        index = load_vector(self.index, (start,), shape[0], end)
+
+        def gather(column: Index) -> Float[Array, "h w"]:
+            window = self.matrix.at[index[:, None], _span(column, shape[1])[None, :]]
+            return plgpu.load(window, mask=_mask(self.matrix, start, column, shape, end), other=0.0)
+
+        return gather

@@ -1,0 +1,62 @@
+"""The fused Triton kernels, compiled down to machine code for GPUs that are not there."""
+
+import re
+
+import jax
+import pytest
+
+from moe.diagnostics import deviceless
+from moe.ops import fused
+from moe.ops.dispatch import Permutation
+from tests.helpers import compiling_for, needs_gpu_compiler
+from tests.ops.test_dot_compiled import NO_SPILLS
+from tests.ops.trials import make_network
+
+KERNELS = {"up", "down", "hidden_grad", "input_grad", "inner_grad", "down_grad"}
+RTX_4090 = deviceless.Chip("NVIDIA GeForce RTX 4090", 8, 128, 99, 24, 165)
+
+
+def compiled_kernels(chip, dtype, width, hidden, activation, use_bias=False, in_place=False, tokens=8192, wanted=None):
+    def run(network, x, gates, plan, grad):
+        y, pull_back = jax.vjp(lambda *inputs: fused.mix(*inputs, plan), network, x, gates)
+        return y, pull_back(grad)[wanted or slice(None)]
+
+    shapes = [(width, hidden)] * (2 if activation.endswith("glu") else 1) + [(hidden, width)]
+    slots = tokens, 1 if in_place else 4
+    with compiling_for(chip) as array:
+        biases = [array((16, shape[1]), dtype) for shape in shapes] if use_bias else None
+        network = make_network(activation, [array((16, *shape), dtype) for shape in shapes], biases)
+        indices = array((16,), "int32"), array((tokens * slots[1],), "int32"), array(slots, "int32")
+        plan = Permutation(*indices, array(slots, "bool"), in_place=in_place)
+        x = array((tokens, width), dtype)
+        compiled = jax.jit(run).lower(network, x, array(slots, "float32"), plan, x).compile(NO_SPILLS)
+    return set(re.findall(r"/experts_(\w+)/pallas_call", compiled.as_text()))
+
+
+@needs_gpu_compiler
+@pytest.mark.parametrize("chip", ["a100", "h100", "b200", "rtx4090"])
+@pytest.mark.parametrize(
+    ("dtype", "width", "hidden", "activation", "use_bias"),
+    [("bfloat16", 1536, 256, "swiglu", False), ("float32", 200, 328, "geglu", True)],
+)
+def test_they_are_the_default_and_do_not_spill(chip, dtype, width, hidden, activation, use_bias, monkeypatch):
+    monkeypatch.setitem(deviceless.CHIPS, "rtx4090", RTX_4090)
+    assert compiled_kernels(chip, dtype, width, hidden, activation, use_bias) - {"bias_term"} == KERNELS
+
+
+@needs_gpu_compiler
+@pytest.mark.parametrize(
+    ("dtype", "width", "hidden", "activation", "options"),
+    [
+        ("bfloat16", 2880, 2880, "clamped_swiglu", {"use_bias": True, "in_place": True}),
+        ("float16", 1000, 520, "gelu", {}),
+        ("bfloat16", 3, 7, "relu", {"tokens": 5}),
+    ],
+)
+def test_other_activations_and_shapes(dtype, width, hidden, activation, options):
+    assert compiled_kernels("h100", dtype, width, hidden, activation, **options) >= KERNELS
+
+
+@needs_gpu_compiler
+def test_frozen_weights_cost_no_kernel():
+    assert compiled_kernels("h100", "bfloat16", 64, 64, "swiglu", wanted=1) == KERNELS - {"inner_grad", "down_grad"}
