@@ -65,16 +65,22 @@ def _in_turn(layers: list[moe.MoE], x: Array) -> tuple[Array, Array]:
     return x, aux_loss
 
 
-def stack_of_layers(case: Case, depth: int, implementation: str | None = None) -> jax.stages.Compiled:
-    return forward_and_backward(_in_turn, functools.partial(_layers, case, depth, implementation))
+def moved_bytes(case: Case, implementation: str | None = None) -> int:
+    return bytes_moved(
+        forward_and_backward(_in_turn, functools.partial(_layers, case, 1, implementation)).as_text() or ""
+    )
 
 
-def kept_bytes(case: Case, implementation: str = "triton") -> int:
-    """What JAX keeps of one layer for the backward pass, but for its weights."""
-    layers, x = jax.eval_shape(functools.partial(_layers, case, 1, implementation))
-    kept = jax.eval_shape(lambda *inputs: jax.vjp(_in_turn, *inputs)[1], layers, x)
-    weights = {array.shape for array in jax.tree.leaves(layers)}
-    return sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(kept) if array.shape not in weights)
+def growth_bytes(case: Case, implementation: str | None = None) -> float:
+    """Of the temporaries, with each further layer. Only the gradients' sums are results, since XLA would hide what it
+    keeps in the space for whole ones."""
+
+    def sums(layers: list[moe.MoE], x: Array) -> list[Array]:
+        (y, aux_loss), pull_back = jax.vjp(_in_turn, layers, x)
+        return [grad.sum() for grad in jax.tree.leaves(pull_back((y, aux_loss)))]
+
+    two, four = (_on_one_h100(sums, functools.partial(_layers, case, depth, implementation)) for depth in (2, 4))
+    return (temporaries(four) - temporaries(two)) / 2
 
 
 def temporaries(compiled: jax.stages.Compiled) -> int:
@@ -86,10 +92,8 @@ def temporaries(compiled: jax.stages.Compiled) -> int:
 def _of_layer(case: Case) -> Iterator[Figure]:
     for implementation in ("triton", "triton_separate"):
         figure = functools.partial(Figure, f"Layer, {case}", f"`{implementation}`")
-        one, two, four = (stack_of_layers(case, depth, implementation) for depth in (1, 2, 4))
-        yield figure("GiB moved", bytes_moved(one.as_text() or "") / _GIB)
-        yield figure("GiB kept for the backward pass", kept_bytes(case, implementation) / _GIB)
-        yield figure("GiB of temporaries for each further layer", (temporaries(four) - temporaries(two)) / 2 / _GIB)
+        yield figure("GiB moved", moved_bytes(case, implementation) / _GIB)
+        yield figure("GiB of temporaries for each further layer", growth_bytes(case, implementation) / _GIB)
 
 
 def _of_loss(tokens: int, width: int, vocab_size: int) -> Iterator[Figure]:

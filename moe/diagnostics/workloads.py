@@ -98,7 +98,7 @@ class _Plain:
 
 
 def _gathered(rows: Rows) -> Float[Array, "rows d"]:
-    return rows.matrix if rows.index is None else rows.matrix[rows.index]
+    return rows.matrix if rows.order is None else rows.matrix[rows.order]
 
 
 def of_fused_experts(load: Load, activation: Activation) -> Iterator[Workload]:
@@ -109,7 +109,8 @@ def of_fused_experts(load: Load, activation: Activation) -> Iterator[Workload]:
         def truth(sizes: Array, *operands: PyTree) -> PyTree:
             return getattr(_Plain(sizes, activation), product)(*operands)
 
-        return Workload(product, k, n, 2 * products * load.rows * k * n, run, truth, (load.group_sizes(), *operands))
+        flops = 2 * products * load.rows * k * n
+        return Workload(product, k, n, flops, run, truth, (load.group_sizes(), *operands), activation.name)
 
     d, h, count = load.d_model, load.d_hidden, 2 if activation.is_gated else 1
     x, gates = load.inputs(0), load.normal(1, load.rows).astype(jnp.float32)

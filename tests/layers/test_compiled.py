@@ -13,7 +13,6 @@ from experiments.benchmarks.cases import FINE_GRAINED
 from moe import sharding
 from moe.diagnostics.collectives import find_collectives
 from moe.diagnostics.hlo import Module
-from moe.diagnostics.memory_traffic import bytes_moved
 from moe.ops.remat import recomputed
 from tests.helpers import compiling_for, needs_gpu_compiler
 
@@ -89,10 +88,11 @@ def test_what_remat_does_again(remat, exchanges, up_kernels):
     assert any("rematted_computation" in line and " sort(" in line for line in hlo.splitlines()) == (remat is True)
 
 
+@pytest.mark.slow
 def test_a_fine_grained_layer_moves_and_keeps_little():
-    assert bytes_moved(compiled.stack_of_layers(FINE_GRAINED, 1).as_text()) < 6 * 2**30
+    assert compiled.moved_bytes(FINE_GRAINED) < 6 * 2**30
     # Its input and two projections are 264 MiB.
-    assert 264 < compiled.kept_bytes(FINE_GRAINED) / 2**20 < 0.35 * 1024
+    assert 264 < compiled.growth_bytes(FINE_GRAINED) / 2**20 < 0.35 * 1024
 
 
 def test_padded_transport_compiles_without_the_ragged_collective():

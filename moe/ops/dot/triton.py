@@ -1,12 +1,11 @@
 """Ragged products as Pallas Triton kernels, for NVIDIA GPUs from Ampere on."""
 
 import jax.numpy as jnp
-from jax import Ref
 from jax.experimental import pallas as pl
 from jaxtyping import Array, Float, Int
 
 from moe.ops.triton import products
-from moe.ops.triton.access import Rows
+from moe.ops.triton.access import Ref, Rows
 from moe.ops.triton.products import Launch, RowTile
 from moe.ops.triton.tiles import Tiles, choose_tiles
 from moe.ops.varying import shaped_like

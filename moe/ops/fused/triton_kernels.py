@@ -5,7 +5,6 @@ import math
 
 import jax
 import jax.numpy as jnp
-from jax import Ref
 from jax.experimental import pallas as pl
 from jaxtyping import Array, Float, Int
 
@@ -13,7 +12,7 @@ from moe.ops.activations import Activation
 from moe.ops.fused.network import Projection, Saved
 from moe.ops.precision import wide_type
 from moe.ops.triton import products
-from moe.ops.triton.access import Rows, store
+from moe.ops.triton.access import Ref, Rows, store
 from moe.ops.triton.products import Launch, RowTile
 from moe.ops.triton.tiles import Tiles, choose_tiles
 from moe.ops.varying import shaped_like
@@ -64,7 +63,7 @@ class Kernels:
 
     def _launch(self, product: str, like: Array, k: int, n: int, shape: tuple[int, int, int]) -> Launch:
         """`k` and `n` name the tuning. `shape` holds the rows, columns and depth of the whole product."""
-        tiles = self.tiles or choose_tiles(product, like.dtype, k, n)
+        tiles = self.tiles or choose_tiles(product, like.dtype, k, n, self.activation.name)
         return Launch(f"experts_{product}", tiles.fit(*shape), self.interpret)
 
     def _launch_over(self, product: str, rows: Rows, columns: int) -> Launch:
@@ -130,15 +129,16 @@ class Kernels:
     ) -> Float[Array, "rows d"]:
         """Each projection's gradient by its transposed kernel, summed."""
 
-        def body(tile: RowTile, grads: list[Ref], inner: list[Ref], out: Ref) -> None:
-            total = None
+        def body(tile: RowTile, grads: list[Rows], inner: list[Ref], out: Ref) -> None:
+            total: list[Array] = []
             for grad, kernel in zip(grads, inner, strict=True):
-                total = tile.multiply(Rows(grad), [kernel], transposed=True, onto=total)
-            tile.store(out, *total or ())
+                total = tile.multiply(grad, [kernel], transposed=True, onto=total)
+            tile.store(out, *total)
 
         shape = len(grads[0]), inner[0].shape[1]
-        launch = self._launch_over("input_grad", Rows(grads[0]), shape[1])
-        return products.over_rows(launch, body, self.group_sizes, shape, shaped_like(grads[0], shape), grads, inner)
+        rows = [Rows(grad) for grad in grads]
+        launch = self._launch_over("input_grad", rows[0], shape[1])
+        return products.over_rows(launch, body, self.group_sizes, shape, shaped_like(grads[0], shape), rows, inner)
 
     def inner_grad(self, x: Rows, grads: list[Hidden]) -> list[Float[Array, "experts d d_hidden"]]:
         return self._outer("inner_grad", x, [Rows(grad) for grad in grads])

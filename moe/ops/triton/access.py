@@ -3,18 +3,23 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
-from jax import Ref
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plgpu
 from jaxtyping import Array, Bool, Float, Int
 
+Ref = Array | jax.Ref  # The same trees hold arrays outside a kernel, and references inside.
 Index = Int[Array, ""] | int
 Shape = tuple[int, int]
 
 
 def _span(start: Index, size: int) -> Int[Array, " size"]:
     return start + jnp.arange(size, dtype=jnp.int32)
+
+
+def _read(ref: Ref, index: tuple, mask: Bool[Array, "..."] | None) -> Array:
+    return plgpu.load(ref.at[index], mask=mask, other=None if mask is None else 0)  # type: ignore[arg-type]
 
 
 def _mask(ref: Ref, row: Index, column: Index, shape: Shape, row_end: Index | None) -> Bool[Array, "h w"] | None:
@@ -33,33 +38,33 @@ def _mask(ref: Ref, row: Index, column: Index, shape: Shape, row_end: Index | No
 def load(ref: Ref, corner: tuple[Index, ...], shape: Shape, row_end: Index | None = None) -> Float[Array, "h w"]:
     """A tile of the last two axes, with zeros outside."""
     *group, row, column = corner
-    mask = _mask(ref, row, column, shape, row_end)
-    window = ref.at[*group, pl.ds(row, shape[0]), pl.ds(column, shape[1])]
-    return plgpu.load(window, mask=mask, other=None if mask is None else 0.0)
+    window = *group, pl.ds(row, shape[0]), pl.ds(column, shape[1])
+    return _read(ref, window, _mask(ref, row, column, shape, row_end))
 
 
 def store(ref: Ref, corner: tuple[Index, ...], value: Float[Array, "h w"], row_end: Index | None = None) -> None:
     *group, row, column = corner
     height, width = value.shape
     window = ref.at[*group, pl.ds(row, height), pl.ds(column, width)]
-    plgpu.store(window, value.astype(ref.dtype), mask=_mask(ref, row, column, (height, width), row_end))
+    mask = _mask(ref, row, column, (height, width), row_end)
+    plgpu.store(window, value.astype(ref.dtype), mask=mask)  # type: ignore[arg-type]
 
 
 def load_vector(ref: Ref, corner: tuple[Index, ...], size: int, end: Index) -> Array:
     """A run of the last axis, with zeros from `end` on."""
     *group, start = corner
-    return plgpu.load(ref.at[*group, pl.ds(start, size)], mask=_span(start, size) < end, other=0)
+    return _read(ref, (*group, pl.ds(start, size)), _span(start, size) < end)
 
 
 class Rows(NamedTuple):
-    """`matrix[index]`, gathered as it is read. Arrays outside a kernel, and references inside."""
+    """`matrix[order]`, gathered as it is read."""
 
     matrix: Float[Array, "tokens width"]
-    index: Int[Array, " rows"] | None = None  # None: the rows are in order already.
+    order: Int[Array, " rows"] | None = None  # None: the rows are in order already.
 
     @property
     def length(self) -> int:
-        return (self.matrix if self.index is None else self.index).shape[0]
+        return (self.matrix if self.order is None else self.order).shape[0]
 
     @property
     def width(self) -> int:
@@ -67,12 +72,12 @@ class Rows(NamedTuple):
 
     def reader(self, start: Index, end: Index, shape: Shape) -> Callable[[Index], Float[Array, "h w"]]:
         """From a column to the tile there. The index is read once, for all of them."""
-        if self.index is None:
+        if self.order is None:
             return lambda column: load(self.matrix, (start, column), shape, end)
-        index = load_vector(self.index, (start,), shape[0], end)
+        index = load_vector(self.order, (start,), shape[0], end)
 
         def gather(column: Index) -> Float[Array, "h w"]:
-            window = self.matrix.at[index[:, None], _span(column, shape[1])[None, :]]
-            return plgpu.load(window, mask=_mask(self.matrix, start, column, shape, end), other=0.0)
+            window = index[:, None], _span(column, shape[1])[None, :]
+            return _read(self.matrix, window, _mask(self.matrix, start, column, shape, end))
 
         return gather

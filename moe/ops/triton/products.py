@@ -5,13 +5,13 @@ import functools
 from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
-from jax import Ref, lax
+from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plgpu
 from jaxtyping import Array, Float, Int, PyTree
 
 from moe.ops.precision import wide_type
-from moe.ops.triton.access import Index, Rows, load, load_vector, store
+from moe.ops.triton.access import Index, Ref, Rows, load, load_vector, store
 from moe.ops.triton.tiles import Tiles
 from moe.ops.varying import shaped_like
 

@@ -46,6 +46,7 @@ _SAME_CHIP = {"A800": "A100", "H200": "H100", "H800": "H100", "B300": "B200"}
 _ANY_CARD = {2: Tiles(64, 128, 32, 4, 3), 4: Tiles(64, 64, 16, 4, 2)}
 # Kernels that hold this many arrays of a tile's size in registers get that much narrower a tile.
 _TILES_HELD = {"up": 2, "inner_grad": 2, "hidden_grad": 4}
+_ACTIVATING, _SHORT_ACTIVATIONS = ("up", "hidden_grad"), ("swiglu", "relu")
 
 
 def tuning_file() -> Path:
@@ -82,10 +83,14 @@ def save_tuning(best: dict[str, Tiles]) -> Path:
     return path
 
 
-def choose_tiles(product: str, dtype: jax.typing.DTypeLike, k: int, n: int) -> Tiles:
+def choose_tiles(product: str, dtype: jax.typing.DTypeLike, k: int, n: int, activation: str = "swiglu") -> Tiles:
     if tuned := read_tuning().get(tuning_key(product, dtype, k, n)):
         return tuned
     kind = device_kind()
     chip = next((_SAME_CHIP.get(name, name) for name in (*_TABLE, *_SAME_CHIP) if is_card(name, kind)), "")
     tiles = _TABLE.get(chip, _ANY_CARD)[min(max(jnp.dtype(dtype).itemsize, 2), 4)]
-    return tiles._replace(columns=tiles.columns // _TILES_HELD.get(product, 1))
+    # Unaligned rows, and an activation that is long or masked, need the registers that the widest tiles would take.
+    is_unaligned = k % 16 or n % 16
+    has_long_end = product in _ACTIVATING and (n % 128 or activation not in _SHORT_ACTIVATIONS)
+    columns = min(tiles.columns, 128) if is_unaligned or has_long_end else tiles.columns
+    return tiles._replace(columns=columns // _TILES_HELD.get(product, 1))
