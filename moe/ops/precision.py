@@ -1,10 +1,11 @@
 """Products that accumulate in at least float32."""
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
 
-def wide_type(x: Array) -> jnp.dtype:
+def wide_type(x: Array | jax.Ref) -> jnp.dtype:
     return jnp.promote_types(x.dtype, jnp.float32)
 
 

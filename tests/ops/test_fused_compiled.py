@@ -49,6 +49,7 @@ def test_they_are_the_default_and_do_not_spill(chip, dtype, width, hidden, activ
     ("dtype", "width", "hidden", "activation", "options"),
     [
         ("bfloat16", 2880, 2880, "clamped_swiglu", {"use_bias": True, "in_place": True}),
+        ("bfloat16", 2048, 768, "swiglu", {}),
         ("float16", 777, 333, "gelu", {}),
         ("bfloat16", 3, 7, "relu", {"tokens": 5}),
     ],

@@ -27,8 +27,14 @@ def matmul(
 
     def body(tile: RowTile, lhs: Rows, rhs: Ref, out: Ref) -> None:
         is_live = tile.group < rhs.shape[0]
-        pl.when(is_live)(lambda: tile.store(out, *tile.multiply(lhs, [rhs], transposed=transpose_rhs)))
-        pl.when(~is_live)(lambda: tile.store(out, jnp.zeros(tile.tiles[:2], out.dtype)))
+
+        @pl.when(is_live)
+        def _() -> None:
+            tile.store(out, tile.multiply_back([lhs], [rhs]) if transpose_rhs else tile.multiply(lhs, [rhs])[0])
+
+        @pl.when(~is_live)
+        def _() -> None:
+            tile.store(out, jnp.zeros(tile.tiles[:2], out.dtype))
 
     with_dead_rows = jnp.append(group_sizes, m - group_sizes.sum())
     launch = Launch(f"ragged_dot_{product}", tiles, interpret)

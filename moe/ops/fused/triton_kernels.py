@@ -104,7 +104,7 @@ class Kernels:
 
         def body(tile: RowTile, y_grad: Rows, down: Ref, saved: list[Ref], gates: Ref, results: tuple) -> None:
             projection_grads, gated_hidden, gate_grads = results
-            (grad,) = tile.multiply(y_grad, [down], transposed=True)
+            grad = tile.multiply_back([y_grad], [down])
             projections = [tile.load(ref).astype(grad.dtype) for ref in saved]
             hidden, pull_back = jax.vjp(lambda *parts: _activate(self.activation, *parts), *projections)
             gate = tile.per_row(gates).astype(grad.dtype)
@@ -130,10 +130,7 @@ class Kernels:
         """Each projection's gradient by its transposed kernel, summed."""
 
         def body(tile: RowTile, grads: list[Rows], inner: list[Ref], out: Ref) -> None:
-            total: list[Array] = []
-            for grad, kernel in zip(grads, inner, strict=True):
-                total = tile.multiply(grad, [kernel], transposed=True, onto=total)
-            tile.store(out, *total)
+            tile.store(out, tile.multiply_back(grads, inner))
 
         shape = len(grads[0]), inner[0].shape[1]
         rows = [Rows(grad) for grad in grads]
@@ -156,7 +153,7 @@ class Kernels:
         """What the down projection's bias adds to the gates' gradient."""
 
         def body(tile: RowTile, y_grad: Rows, bias: Ref, out: Ref) -> None:
-            tile.store(out, *tile.multiply(y_grad, [bias], transposed=True))
+            tile.store(out, tile.multiply_back([y_grad], [bias]))
 
         shape = y_grad.length, 1
         out = shaped_like(y_grad.matrix, shape, wide_type(bias))

@@ -42,19 +42,15 @@ def _tile_of(program: Array, row_tiles: int, column_tiles: int) -> tuple[Array, 
     return first + lax.rem(within, height), lax.div(within, height)
 
 
-def _add_products(
-    totals: Totals, operands: Callable[[Array], tuple[Array, list[Array]]], steps: Index, axes: tuple[int, int]
-) -> Totals:
-    """At each step, `operands` gives one left tile, and a right one for each total."""
+def _dot(left: Array, right: Array, axes: tuple[int, int]) -> Array:
     contraction = (((axes[0],), (axes[1],)), ((), ()))
+    return lax.dot_general(left, right, contraction, preferred_element_type=wide_type(left))
 
-    def add(step: Array, totals: Totals) -> Totals:
-        left, rights = operands(step)
-        terms = [lax.dot_general(left, right, contraction, preferred_element_type=wide_type(left)) for right in rights]
-        return list(map(jnp.add, totals, terms))
 
+def _accumulate(add: Callable[[Array, Totals], Totals], steps: Index, count: int, like: Ref, tiles: Tiles) -> Totals:
+    zeros = [jnp.zeros(tiles[:2], wide_type(like)) for _ in range(count)]
     # A weakly typed bound gives invalid Triton IR.
-    return lax.fori_loop(jnp.int32(0), jnp.asarray(steps, jnp.int32), add, totals)
+    return lax.fori_loop(jnp.int32(0), jnp.asarray(steps, jnp.int32), add, zeros)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,21 +67,34 @@ class RowTile:
     def column(self) -> Int[Array, ""]:
         return self.column_tile * self.tiles.columns
 
-    def multiply(
-        self, rows: Rows, matrices: Sequence[Ref], *, transposed: bool = False, onto: Totals | None = None
-    ) -> Totals:
+    def _reader(self, rows: Rows) -> Callable[[Index], Array]:
+        return rows.reader(self.start, self.end, (self.tiles.rows, self.tiles.depth))
+
+    def multiply(self, rows: Rows, matrices: Sequence[Ref]) -> Totals:
         """Its rows by its group's matrix in each of `matrices`."""
-        height, width, depth = self.tiles[:3]
-        read = rows.reader(self.start, self.end, (height, depth))
+        _, width, depth = self.tiles[:3]
+        read = self._reader(rows)
 
-        def operands(step: Array) -> tuple[Array, list[Array]]:
-            corner, shape = (step * depth, self.column), (depth, width)
-            if transposed:
-                corner, shape = corner[::-1], shape[::-1]
-            return read(step * depth), [load(matrix, (self.group, *corner), shape) for matrix in matrices]
+        def add(step: Array, totals: Totals) -> Totals:
+            left = read(step * depth)
+            rights = [load(matrix, (self.group, step * depth, self.column), (depth, width)) for matrix in matrices]
+            return [total + _dot(left, right, (1, 0)) for total, right in zip(totals, rights, strict=True)]
 
-        totals = onto or [jnp.zeros((height, width), wide_type(rows.matrix)) for _ in matrices]
-        return _add_products(totals, operands, pl.cdiv(rows.width, depth), (1, int(transposed)))
+        return _accumulate(add, pl.cdiv(rows.width, depth), len(matrices), rows.matrix, self.tiles)
+
+    def multiply_back(self, rows: Sequence[Rows], matrices: Sequence[Ref]) -> Float[Array, "tile_rows tile_columns"]:
+        """The sum over pairs of its rows by the transpose of its group's matrix."""
+        _, width, depth = self.tiles[:3]
+        readers = list(map(self._reader, rows))
+
+        def add(step: Array, totals: Totals) -> Totals:
+            (total,) = totals
+            for read, matrix in zip(readers, matrices, strict=True):
+                right = load(matrix, (self.group, self.column, step * depth), (width, depth))
+                total += _dot(read(step * depth), right, (1, 1))
+            return [total]
+
+        return _accumulate(add, pl.cdiv(rows[0].width, depth), 1, rows[0].matrix, self.tiles)[0]
 
     def load(self, ref: Ref) -> Float[Array, "tile_rows tile_columns"]:
         return load(ref, (self.start, self.column), self.tiles[:2], self.end)
@@ -145,14 +154,15 @@ def outer(launch: Launch, left: Rows, rights: list[Rows], group_sizes: Int[Array
         row, column = row_tile * height, column_tile * width
         start, end = offsets[group], offsets[group + 1]
 
-        def operands(step: Array) -> tuple[Array, list[Array]]:
+        def add(step: Array, totals: Totals) -> Totals:
             first = start + step * depth
+            left_tile = left.reader(first, end, (depth, height))(row)
             right_tiles = [right.reader(first, end, (depth, width))(column) for right in rights]
-            return left.reader(first, end, (depth, height))(row), right_tiles
+            return [total + _dot(left_tile, tile, (0, 0)) for total, tile in zip(totals, right_tiles, strict=True)]
 
         steps = lax.div(end - start + depth - 1, jnp.int32(depth))
-        zeros = [jnp.zeros((height, width), wide_type(left.matrix)) for _ in rights]
-        for result, total in zip(results, _add_products(zeros, operands, steps, (0, 0)), strict=True):
+        totals = _accumulate(add, steps, len(rights), left.matrix, launch.tiles)
+        for result, total in zip(results, totals, strict=True):
             store(result, (group, row, column), total)
 
     results = [shaped_like(left.matrix, (group_sizes.size, left.width, right.width)) for right in rights]

@@ -89,6 +89,8 @@ def choose_tiles(product: str, dtype: jax.typing.DTypeLike, k: int, n: int, acti
     kind = device_kind()
     chip = next((_SAME_CHIP.get(name, name) for name in (*_TABLE, *_SAME_CHIP) if is_card(name, kind)), "")
     tiles = _TABLE.get(chip, _ANY_CARD)[min(max(jnp.dtype(dtype).itemsize, 2), 4)]
+    if product == "input_grad":  # Each of its steps holds two pairs of operands in shared memory.
+        tiles = tiles._replace(depth=max(16, tiles.depth // 2))
     # Unaligned rows, and an activation that is long or masked, need the registers that the widest tiles would take.
     is_unaligned = k % 16 or n % 16
     has_long_end = product in _ACTIVATING and (n % 128 or activation not in _SHORT_ACTIVATIONS)
