@@ -47,7 +47,7 @@ class Experts(FeedForward):
       activation: "swiglu", "clamped_swiglu", "geglu", "gelu" or "relu".
       activation_options: For "clamped_swiglu", its `limit` and `alpha`; by default gpt-oss's 7.0 and 1.702.
       dtype: The type to compute in; by default that of the rows. Parameters are float32.
-      implementation: One of `ragged_dot`'s. "native" and "tiled" run the whole network as one fused operation.
+      implementation: One of `ragged_dot`'s. "native", "triton" and "tiled" run the network as one operation.
     """
 
     traits: ClassVar[ExpertTraits] = ExpertTraits(fused=True, splits=True, lora=True, export=True)

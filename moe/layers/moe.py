@@ -32,7 +32,7 @@ class MoE(nnx.Module):
     """Sends each token to `top_k` of `num_experts` feed-forward networks, and drops what exceeds their capacity.
 
     Returns the mixture alone: add the residual yourself. Under `jax.set_mesh` it uses the axes `data`, `fsdp`,
-    `expert` and `tensor`; the result is the same on any mesh.
+    `expert` and `tensor`; for equal router scores, the result is the same on any mesh.
 
     Args:
       capacity_factor: Slots per expert, as a multiple of an even share. `None` is dropless.
