@@ -66,7 +66,6 @@ def main(argv: Sequence[str]) -> None:
         parser.error("--rounds must be at least 1")
     # PyTorch needs room on the card too.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.5")
     if not has_nvidia_gpu():  # Or JAX, on missing CUDA's libraries, turns off the GPU compiler too.
         jax.config.update("jax_platforms", "cpu")
     if arguments.keep_freed_memory:
@@ -93,7 +92,7 @@ def _time(suites: list[str], arguments: argparse.Namespace, command: str) -> Non
             results += (played := list(play(suite, match, arguments.rounds, arguments.turn)))
             print(*map(table_row, played), sep="\n", flush=True)
             del match  # Its arrays would stay on the card while the next match is set up.
-        write_report(results, setting, arguments.out)
+            write_report(results, setting, arguments.out)
     print(f"\n{against_pytorch(results)}\n\nWritten to {arguments.out}")
 
 

@@ -43,6 +43,7 @@ def step(sizes: Sizes, compiles: bool) -> Iterator[Match]:
     for case in sizes.steps:
         ours, flops = jax_contenders.step(case)
         yield Match(str(case), flops, {OURS: ours} | _torch("step", case, jax_contenders.step_config(case), compiles))
+        del ours
 
 
 def growth(sizes: Sizes, compiles: bool) -> Iterator[Match]:
@@ -50,6 +51,7 @@ def growth(sizes: Sizes, compiles: bool) -> Iterator[Match]:
     flops = 3 * case.product_flops
     counts = {f"{n} experts": our_layer(dataclasses.replace(case, experts=n)) for n in sizes.expert_counts}
     yield Match("more experts, equal active FLOPs", flops, counts)
+    del counts
 
     scaled = {n: dataclasses.replace(case, batch=n * case.batch) for n in (1, 3, 10)}
     yield Match("more tokens", flops, {f"{c.tokens} tokens": our_layer(c)._replace(work=n) for n, c in scaled.items()})

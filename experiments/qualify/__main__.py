@@ -18,7 +18,7 @@ from experiments.qualify.stages import STAGES, Command, Setup
 
 ROOT = Path(__file__).parents[2]
 STAGE_SECONDS, TOTAL_SECONDS = 470, 1170
-_RESERVED_SECONDS = 90  # For each stage still to come, so that one which hangs starves no other.
+_RESERVED_SECONDS = 170  # For each stage still to come, so that one which hangs starves no other.
 # In a process of its own, since this one must leave the cards free.
 _PROBE = """
 import jax
@@ -62,7 +62,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m experiments.qualify", description=__doc__)
     parser.add_argument("overrides", nargs="*", metavar="key=value", help="of the config, such as for a smaller card")
     parser.add_argument("--stage", action="append", choices=STAGES, help="may be repeated; default: all")
-    parser.add_argument("--config", type=Path, default=ROOT / "configs/one_gpu.yaml", help="to tune for and train")
+    parser.add_argument("--config", type=Path, help="to tune for and train; default: one_gpu.yaml on one card")
     parser.add_argument("--smoke", action="store_true", help="tiny sizes that run on a CPU, and measure nothing")
     parser.add_argument("--out", type=Path, default=Path("runs/qualify"), help="default: %(default)s")
     return parser
@@ -71,10 +71,11 @@ def _parser() -> argparse.ArgumentParser:
 def main(argv: Sequence[str]) -> int:
     start, parser = time.monotonic(), _parser()
     arguments = parser.parse_intermixed_args(argv)
-    setup = Setup(arguments.out.resolve(), arguments.config.resolve(), arguments.overrides, arguments.smoke)
+    config = arguments.config and arguments.config.resolve()
+    setup = Setup(arguments.out.resolve(), config, arguments.overrides, arguments.smoke)
     if stray := [word for word in setup.overrides if "=" not in word]:
         parser.error(f"{stray[0]} is no key=value. Name a stage with --stage, and a file with --config.")
-    if not setup.config.is_file():
+    if config and not config.is_file():
         parser.error(f"--config {arguments.config} is no file.")
     # Stages clear their own folders, which must be nobody else's.
     mark = setup.out / ".qualify"

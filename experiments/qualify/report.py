@@ -41,7 +41,7 @@ def _findings(out: Path, stage: str, passed: bool) -> str:
     log = (out / f"{stage}.log").read_text(errors="replace").splitlines()
     lines = [line for line in log if line.strip()]
     if stage == "benchmark":
-        pages = sorted(out.glob("benchmark/**/results.md"))
+        pages = sorted(out.glob("benchmark/*/results.md"))
         # Each page is shown from its setting on, without its title and picture.
         parts = [re.sub(r"(?m)^(# |!\[).*\n", "", page.read_text()).replace("## ", "### ") for page in pages]
         return "\n".join(parts if passed else [*parts, _quoted(lines[-_LAST_LINES:])])

@@ -17,14 +17,15 @@ _SMOKE_MODEL = [
 
 class Setup(NamedTuple):
     out: Path
-    config: Path
+    config: Path | None
     overrides: list[str]
     smoke: bool
 
     @property
     def keys(self) -> list[str]:
         """The config and its overrides, as every command takes them."""
-        return [str(self.config), *(_SMOKE_MODEL if self.smoke else []), *self.overrides]
+        config = [str(self.config)] if self.config else ["configs/one_gpu.yaml", "mesh.data=1"]
+        return [*config, *(_SMOKE_MODEL if self.smoke else []), *self.overrides]
 
 
 def doctor(setup: Setup) -> list[Command]:
@@ -50,15 +51,10 @@ def tune(setup: Setup) -> list[Command]:
 def benchmark(setup: Setup) -> list[Command]:
     """Ragged dot, the layer and the step, beside PyTorch if it is installed."""
     command = [sys.executable, "-m", "experiments.benchmarks", "--no-compile"]
-    if setup.smoke:
-        return [
-            [*command, "--sizes=smoke", "--suites=op", "--rounds=1", "--turn=0", f"--out={setup.out / 'benchmark'}"]
-        ]
+    command += ["--sizes=smoke", "--rounds=1", "--turn=0"] if setup.smoke else ["--rounds=5", "--turn=0.1"]
     # A process for each suite, so that one which fails or fills the card leaves the others alone.
-    return [
-        [*command, f"--suites={suite}", "--rounds=5", "--turn=0.1", f"--out={setup.out / 'benchmark' / suite}"]
-        for suite in ("layer", "op", "step")
-    ]
+    suites = "layer", "op", "step"
+    return [[*command, f"--suites={suite}", f"--out={setup.out / 'benchmark' / suite}"] for suite in suites]
 
 
 def train(setup: Setup) -> list[Command]:
@@ -81,5 +77,5 @@ def sweep(setup: Setup) -> list[Command]:
 
 
 STAGES: dict[str, Callable[[Setup], list[Command]]] = {
-    stage.__name__: stage for stage in (doctor, tests, tune, benchmark, train, sweep)
+    stage.__name__: stage for stage in (doctor, tests, tune, train, sweep, benchmark)
 }

@@ -34,7 +34,7 @@ class Workload(NamedTuple):
     run: Callable[..., PyTree]  # (tiles, *operands)
     truth: Callable[..., PyTree]  # (*operands), on no Triton kernel.
     operands: tuple[PyTree, ...]
-    activation: str = "swiglu"
+    activation: str | None = None
 
 
 class Tuned(NamedTuple):
@@ -78,8 +78,8 @@ def _working(workload: Workload, candidates: Sequence[Tiles]) -> Iterator[tuple[
 
 
 def sweep(workload: Workload, dtype: str, candidates: Sequence[Tiles] = CANDIDATES) -> Tuned:
-    problem = workload.product, dtype, workload.k, workload.n
-    current = choose_tiles(*problem, workload.activation)
+    problem = workload.product, dtype, workload.k, workload.n, workload.activation
+    current = choose_tiles(*problem)
     tried = list(dict.fromkeys([current, *candidates]))
     if not (working := dict(_working(workload, tried))):
         raise RunError(f"No tile size gives a correct {workload.product} here. Run `moe doctor`.")

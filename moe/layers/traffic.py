@@ -82,7 +82,9 @@ def send(rows: Float[Array, "n d"], slices: Slices, into: Float[Array, "m d"] | 
     """`into` is the buffer to land in, or the length of a new one, whose other rows may hold anything."""
     output = blank(into, after=rows) if isinstance(into, int) else into
     count = slices.send_sizes.size
+    most = min(len(rows), len(output)) // _FEWEST_ROWS
+    parts = 1
     # XLA shares the work evenly among neighbouring slices only in powers of two.
-    wanted = 1 << (-(-SLICES // count) - 1).bit_length()
-    affordable = min(len(rows), len(output)) // (_FEWEST_ROWS * count)
-    return ragged_all_to_all(rows, output, *slices.split(max(1, min(wanted, affordable))), axis_name=EXPERT_AXIS)
+    while count * parts < SLICES and 2 * count * parts <= most:
+        parts *= 2
+    return ragged_all_to_all(rows, output, *slices.split(parts), axis_name=EXPERT_AXIS)

@@ -11,10 +11,15 @@ from jaxtyping import Array, Float
 from moe.errors import check_choice, check_options, check_positive
 
 
+def _at_most(x: Array, limit: float) -> Array:
+    """Triton's minimum and maximum would hide a NaN."""
+    return jnp.where(x > limit, limit, x)
+
+
 def _clamped_swiglu(up: Array, gate: Array, *, limit: float = 7.0, alpha: float = 1.702) -> Array:
     """As in gpt-oss."""
-    gate = jnp.minimum(gate, limit)
-    return gate * jax.nn.sigmoid(alpha * gate) * (jnp.clip(up, -limit, limit) + 1)
+    gate = _at_most(gate, limit)
+    return gate * jax.nn.sigmoid(alpha * gate) * (jnp.where(up < -limit, -limit, _at_most(up, limit)) + 1)
 
 
 _gelu = functools.partial(jax.nn.gelu, approximate=False)
@@ -23,7 +28,7 @@ ACTIVATIONS: dict[str, Callable[..., Array]] = {
     "clamped_swiglu": _clamped_swiglu,
     "geglu": lambda up, gate: _gelu(gate) * up,
     "gelu": lambda up: _gelu(up),
-    "relu": lambda up: jax.nn.relu(up),
+    "relu": lambda up: jnp.where(up <= 0, 0, up),
 }
 
 

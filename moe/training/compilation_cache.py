@@ -41,12 +41,13 @@ def turn_off_unless_shared() -> None:
     """
     if jax.process_count() == 1:
         return
-    folder = _folder() if jax.config.values["jax_enable_compilation_cache"] else None
+    was_on = jax.config.values["jax_enable_compilation_cache"]
+    folder = _folder() if was_on else None
     jax.config.update("jax_enable_compilation_cache", False)
     folders = processes.gather(folder)
     is_one_bucket = len(set(folders)) == 1 and "://" in (folder or "")
     if not any(folders) or is_one_bucket or _is_shared(folder):
-        jax.config.update("jax_enable_compilation_cache", True)
+        jax.config.update("jax_enable_compilation_cache", was_on)
     elif processes.is_leader():
         warn("The compilation cache is off, since not all processes see the same one. Share XDG_CACHE_HOME to use it.")
     compilation_cache.reset_cache()  # JAX reads its settings once.

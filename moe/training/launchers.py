@@ -48,8 +48,11 @@ def _processes_on_this_host(launcher: str) -> int | None:
 
 def own_cards(launcher: str, local_id: int, visible: int) -> list[int]:
     """Which of the `visible` cards this process takes."""
-    # Where the launcher has bound cards to the process, it numbers them from 0 whatever its id is.
-    if visible <= 1 or visible == _number("SLURM_GPUS_PER_TASK"):
+    if not visible:  # There are none, or they could not be counted.
+        return [local_id]
+    # Slurm numbers the cards that it binds to a process from 0, whatever that one's id is. It may write "a100:2".
+    is_bound = launcher == "slurm" and os.environ.get("SLURM_GPUS_PER_TASK", "").rpartition(":")[2] == str(visible)
+    if visible == 1 or is_bound:
         return list(range(visible))
     neighbours = _processes_on_this_host(launcher)
     share = visible // (neighbours or visible)

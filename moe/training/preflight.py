@@ -86,7 +86,7 @@ def kernel_checks(config: Config, model: Transformer, mesh: Mesh) -> list[doctor
         d_model, d_hidden = layer.d_model, layer.d_hidden // config.mesh.tensor
         if chosen.experts != fused.SEPARATE.name and isinstance(layer.experts, Experts):
             network = d_model, d_hidden, layer.experts.activation, layer.experts.down.bias is not None
-            checks.append(doctor.experts_check(chosen.experts, model.dtype, *network))
+            checks.append(doctor.experts_check(chosen.experts, model.dtype, *network, in_place=bool(chosen.transport)))
         else:
             widths = dict.fromkeys([(d_model, d_hidden), (d_hidden, d_model)])
             checks += [doctor.ragged_dot_check(chosen.ragged_dot, model.dtype, *pair) for pair in widths]

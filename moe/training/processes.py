@@ -32,7 +32,7 @@ def connect(coordinator: str | None, count: int | None, index: int | None, clust
         if (count, index) != (None, None):
             raise UsageError("--cluster sets --num-processes and --process-id. Give one or the others.")
         count, index, local_id = launchers.find_place(cluster)
-        cards = launchers.own_cards(cluster, local_id, len(machine.usable_cards())) or None
+        cards = launchers.own_cards(cluster, local_id, len(machine.usable_cards()))
     if coordinator is None or count is None or index is None:
         raise UsageError("Several processes need --coordinator, with --cluster or --num-processes and --process-id.")
     if not (address := re.fullmatch(r"\S+:(\d+)", coordinator)) or not 0 < int(address[1]) < 1 << 16:

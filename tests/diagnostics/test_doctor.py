@@ -53,7 +53,7 @@ def test_a_wrong_gradient_stops_the_doctor_and_the_trainer(plant, capsys, tmp_pa
 
 @on_cpu
 def test_the_fused_triton_kernels_pass_in_the_interpreter():
-    assert doctor.run_check(doctor.experts_check("triton_interpret", "bfloat16", use_bias=True)).passed
+    assert doctor.run_check(doctor.experts_check("triton_interpret", "bfloat16", use_bias=True, in_place=True)).passed
 
 
 def test_a_wrong_weight_gradient_of_ragged_dot(plant):

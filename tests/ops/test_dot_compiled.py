@@ -63,6 +63,12 @@ def test_kernels_pick_up_saved_tiles_and_the_compiler_rejects_bad_ones(tuning_fi
         compile_products("h100", "bfloat16", 1024, 4096, 256)
 
 
+def test_tiles_tuned_for_one_matrix_are_not_used_for_two(tuning_file):
+    wide = tiles.Tiles(128, 256, 64, 8, 3)
+    tiles.save_tuning({tiles.tuning_key("up", "bfloat16", 512, 512, "gelu"): wide})
+    assert [tiles.choose_tiles("up", "bfloat16", 512, 512, name) == wide for name in ("gelu", "geglu")] == [True, False]
+
+
 @pytest.mark.parametrize(
     "text",
     [

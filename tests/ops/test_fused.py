@@ -1,5 +1,7 @@
 """The fused expert operation: one suite over its back ends, and over the separate steps."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -83,6 +85,13 @@ def test_activations_over_the_whole_range_and_at_nan(implementation, activation)
     want = loops.ACTIVATIONS[activation](*[values.astype(np.float64)] * (2 if activation.endswith("glu") else 1))
     np.testing.assert_allclose(got, want, rtol=1e-6, atol=2e-6)
     assert np.isfinite(slope[:-1]).all()
+
+
+@pytest.mark.parametrize("activation", activations.ACTIVATIONS)
+def test_no_activation_takes_a_minimum_or_maximum_which_in_triton_hides_nan(activation):
+    function = activations.Activation.checked(activation, None)
+    traced = jax.make_jaxpr(function)(*[jnp.ones(2)] * (2 if function.is_gated else 1))
+    assert not re.search(r"= (min|max|clamp) ", str(traced))
 
 
 @pytest.mark.parametrize("implementation", FUSED)

@@ -73,7 +73,9 @@ def test_a_gpu_that_jax_does_not_use_is_explained(nvidia_smi, monkeypatch):
         ("SLURM_LOCALID=1 SLURM_STEP_TASKS_PER_NODE=8(x2),2 SLURM_NODEID=2", 4, [2, 3], ""),
         ("SLURM_LOCALID=0 SLURM_STEP_TASKS_PER_NODE=3", 8, [0, 1], "2 GPUs of 8 on this host will idle"),
         ("SLURM_LOCALID=0", 8, [0], "each takes one"),
-        ("MPI_LOCALRANKID=1 MPI_LOCALNRANKS=2", 4, [2, 3], ""),
+        ("SLURM_LOCALID=3 SLURM_STEP_TASKS_PER_NODE=4 SLURM_GPUS_PER_TASK=a100:2", 2, [0, 1], ""),
+        ("SLURM_LOCALID=3", 0, [3], ""),
+        ("MPI_LOCALRANKID=1 MPI_LOCALNRANKS=2 SLURM_GPUS_PER_TASK=4", 4, [2, 3], ""),
     ],
 )
 def test_each_process_takes_its_share_of_the_cards(variables, visible, cards, warning, monkeypatch, capsys):
@@ -83,7 +85,7 @@ def test_each_process_takes_its_share_of_the_cards(variables, visible, cards, wa
     monkeypatch.setattr(os, "environ", {"SLURM_NTASKS": "16", "SLURM_PROCID": "11", "PMI_SIZE": "16", "PMI_RANK": "11"})
     os.environ.update(word.split("=") for word in variables.split())
     processes.connect(None, None, None, None)
-    processes.connect("127.0.0.1:9", None, None, "slurm" if "SLURM" in variables else "mpi")
+    processes.connect("127.0.0.1:9", None, None, "slurm" if "SLURM_LOCALID" in variables else "mpi")
     ((arguments, options),) = calls
     assert (arguments, options["local_device_ids"]) == (("127.0.0.1:9", 16, 11), cards)
     assert (options["cluster_detection_method"], options["coordinator_bind_address"]) == ("deactivate", "127.0.0.1:9")
@@ -97,14 +99,15 @@ def test_more_processes_than_cards(monkeypatch):
         launchers.own_cards("slurm", 0, 4)
 
 
-@pytest.mark.parametrize("is_shared", [True, False])
-def test_a_compilation_cache_that_another_host_lacks_is_turned_off(is_shared, monkeypatch, capsys):
+@pytest.mark.parametrize(("was_on", "is_shared"), [(True, True), (True, False), (False, True)])
+def test_a_compilation_cache_that_another_host_lacks_is_turned_off(was_on, is_shared, monkeypatch, capsys):
     """The other host uses the same path. Only its answer to the leader's mark differs."""
     monkeypatch.setattr(jax, "process_count", lambda: 2)
     monkeypatch.setattr(processes, "gather", lambda mine: [mine, is_shared if mine is True else mine])
     try:
+        jax.config.update("jax_enable_compilation_cache", was_on)
         compilation_cache.turn_off_unless_shared()
-        assert jax.config.jax_enable_compilation_cache == is_shared
+        assert jax.config.jax_enable_compilation_cache == (was_on and is_shared)
     finally:
         jax.config.update("jax_enable_compilation_cache", True)
         compilation_cache.compilation_cache.reset_cache()

@@ -32,10 +32,11 @@ _ATTENTION_CASES = {
     "bfloat16": [Features(odd_length=True), Features(window=True, segments=True, padding=True, sinks=True)],
     "float16": [Features(window=True)],
 }
+# The activation, whether there are biases, and whether the rows are in place.
 _EXPERTS_CASES = {
-    "float32": [("swiglu", False), ("relu", True)],
-    "bfloat16": [("swiglu", False), ("geglu", True)],
-    "float16": [("gelu", False), ("clamped_swiglu", True)],
+    "float32": [("swiglu", False, False), ("relu", True, True)],
+    "bfloat16": [("swiglu", False, False), ("geglu", True, True)],
+    "float16": [("gelu", False, True), ("clamped_swiglu", True, False)],
 }
 
 
@@ -48,10 +49,9 @@ def _checks_in(dtype: str, mesh: Mesh) -> list[Check]:
     products = _runnable(dot.BACK_ENDS.without(dot.TRITON_SEPARATE.name), dtype)
     checks = [ragged_dot_check(name, dtype) for name in products]
     for name in _runnable(fused.BACK_ENDS.without(fused.SEPARATE.name), dtype):
-        for activation, use_bias in _EXPERTS_CASES[dtype]:
-            checks.append(
-                experts_check(name, dtype, activation=Activation.checked(activation, None), use_bias=use_bias)
-            )
+        for activation, use_bias, in_place in _EXPERTS_CASES[dtype]:
+            checked = Activation.checked(activation, None)
+            checks.append(experts_check(name, dtype, activation=checked, use_bias=use_bias, in_place=in_place))
     for features in _ATTENTION_CASES[dtype]:
         is_plain = not (features.segments or features.padding or features.sinks)
         checks += [attention_check(name, dtype, features=features) for name in _runnable(ATTENTION, dtype, is_plain)]

@@ -11,7 +11,7 @@ from moe.ops.dispatch import Permutation
 from moe.ops.fused.network import Network, Projection
 
 _SWIGLU = Activation.checked("swiglu", None)
-_TOKENS, _EXPERTS = 500, 4
+_TOKENS, _EXPERTS, _DEAD_ROWS = 500, 4, 150
 
 
 def ragged_dot_check(implementation: str, dtype: str, k: int = 200, n: int = 328) -> Check:
@@ -60,6 +60,16 @@ def _experts_truth(
     return want
 
 
+def _before_dead_rows(network: Network, x: jax.Array, gates: jax.Array, sizes: jax.Array, name: str) -> jax.Array:
+    def then_nan(rows: jax.Array) -> jax.Array:
+        return jnp.pad(rows, [(0, _DEAD_ROWS), (0, 0)], constant_values=jnp.nan)
+
+    plan = Permutation.identity(sizes, _TOKENS + _DEAD_ROWS, in_place=True)
+    y = fused.mix(network, then_nan(x), then_nan(gates), plan, name)
+    # The product puts NaN in the dead rows of the gradient too.
+    return (y * then_nan(jnp.ones_like(x)))[:_TOKENS]
+
+
 def experts_check(
     implementation: str,
     dtype: str,
@@ -67,11 +77,16 @@ def experts_check(
     d_hidden: int = 136,
     activation: Activation = _SWIGLU,
     use_bias: bool = False,
+    in_place: bool = False,
 ) -> Check:
+    """`in_place` is for rows as an exchange leaves them: sorted, and then dead ones that hold anything."""
+
     def compute() -> Pairs:
         rng = np.random.default_rng(0)
         experts = rng.choice([0, 2, 3], (_TOKENS, 2), p=[0.7, 0.29, 0.01])
         kept = rng.random(experts.shape) < 0.9
+        if in_place:
+            experts, kept = np.sort(experts[:, :1], axis=0), np.ones((_TOKENS, 1), bool)
         stack = 2 if activation.is_gated else 1, _EXPERTS
         grad, gates, down = draw(dtype, (_TOKENS, d_model), experts.shape, (_EXPERTS, d_hidden, d_model))
         # Projections that every type holds exactly, so that rounding moves none across an activation's kink.
@@ -84,11 +99,14 @@ def experts_check(
             return Projection(kernel, bias if use_bias else None)
 
         def mix(x: jax.Array, gates: jax.Array, inner: jax.Array, down: jax.Array, *biases: jax.Array) -> jax.Array:
-            order = jnp.argsort(np.where(kept, experts, _EXPERTS).ravel())
             sizes = jnp.asarray(np.bincount(experts[kept], minlength=_EXPERTS))
-            plan = Permutation.from_order(order, sizes, jnp.asarray(kept), rows=kept.size)
             network = Network(tuple(map(projection, inner, biases[0])), projection(down, biases[1]), activation)
-            return fused.mix(network, x, gates.astype(jnp.float32), plan, implementation)
+            gates = gates.astype(jnp.float32)
+            if in_place:
+                return _before_dead_rows(network, x, gates, sizes, implementation)
+            order = jnp.argsort(np.where(kept, experts, _EXPERTS).ravel())
+            plan = Permutation.from_order(order, sizes, jnp.asarray(kept), rows=kept.size)
+            return fused.mix(network, x, gates, plan, implementation)
 
         names = "input", "gates'", "inner weight", "down weight", "inner bias", "down bias"
         found = pairs(names, with_gradients(mix, dtype, *arrays), _experts_truth(activation, experts, kept, *arrays))
@@ -97,4 +115,6 @@ def experts_check(
     name = f"experts {implementation} {d_model}x{d_hidden} {activation.name}"
     if use_bias:
         name += " with biases"
+    if in_place:
+        name += ", after an exchange"
     return Check(name, dtype, compute, f"model.moe.implementation={fused.BACK_ENDS[implementation].instead}")

@@ -53,8 +53,10 @@ def tuning_file() -> Path:
     return Path(os.environ.get("MOE_TILES") or cache_folder() / "tiles.json").expanduser()
 
 
-def tuning_key(product: str, dtype: jax.typing.DTypeLike, k: int, n: int) -> str:
-    return f"{device_kind()}/{product}/{jnp.dtype(dtype).name}/{k}x{n}"
+def tuning_key(product: str, dtype: jax.typing.DTypeLike, k: int, n: int, activation: str | None = None) -> str:
+    """Fused kernels name their activation, which decides how many matrices and registers they need."""
+    key = f"{device_kind()}/{product}/{jnp.dtype(dtype).name}/{k}x{n}"
+    return f"{key}/{activation}" if activation else key
 
 
 def read_tuning() -> dict[str, Tiles]:
@@ -83,8 +85,8 @@ def save_tuning(best: dict[str, Tiles]) -> Path:
     return path
 
 
-def choose_tiles(product: str, dtype: jax.typing.DTypeLike, k: int, n: int, activation: str = "swiglu") -> Tiles:
-    if tuned := read_tuning().get(tuning_key(product, dtype, k, n)):
+def choose_tiles(product: str, dtype: jax.typing.DTypeLike, k: int, n: int, activation: str | None = None) -> Tiles:
+    if tuned := read_tuning().get(tuning_key(product, dtype, k, n, activation)):
         return tuned
     kind = device_kind()
     chip = next((_SAME_CHIP.get(name, name) for name in (*_TABLE, *_SAME_CHIP) if is_card(name, kind)), "")
