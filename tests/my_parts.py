@@ -19,6 +19,16 @@ class CosineRouter(nnx.Module):
         return moe.Routing(experts, weights, jnp.ones(experts.shape, bool), probs=probs)
 
 
+class KeyedRouter(nnx.Module):
+    def __init__(self, d_model, num_experts, top_k, *, rngs):
+        self.key = nnx.Param(jax.random.normal(rngs.params(), (d_model, num_experts)))
+        self.count = nnx.Param(jnp.zeros(num_experts))
+
+    def __call__(self, x, context):
+        weights, experts = jax.lax.top_k(jax.nn.softmax(x @ self.key[...] + self.count[...]), context.top_k)
+        return moe.Routing(experts, weights, jnp.ones(experts.shape, bool))
+
+
 class LinearExperts(nnx.Module):
     def __init__(self, d_model, d_hidden, num_experts, *, rngs):
         self.kernel = nnx.Param(0.1 * jax.random.normal(rngs.params(), (num_experts, d_model, d_model)))

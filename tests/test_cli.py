@@ -122,7 +122,7 @@ def test_plan(tmp_path):
         "Devices: 8 x NVIDIA A100",
         "Mesh: data=2, expert=4",
         "experts=triton (fused)",
-        "Custom calls: experts_down, experts_down_grad,",
+        "attention_query_grad, experts_down, experts_down_grad,",
         "GiB read and written in a step",
         "in 4 ragged-all-to-all over expert",
     ):

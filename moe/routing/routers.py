@@ -140,10 +140,10 @@ class TopKRouter(LinearRouter):
             preference = _limit_to_groups(preference, self.expert_groups, self.top_groups)
         return self._choose(logits, log_scores, preference, self.normalize)
 
-    def update_balance(self, requested: Int[Array, " experts"]) -> None:
+    def update_balance(self, requested: Int[Array, "*layers experts"]) -> None:
         """`bias += bias_update_rate * sign(mean load - load)`, compared in integers. The bias steers selection only."""
         if self.selection_bias is not None:
-            floor, remainder = jnp.divmod(requested.sum(), self.num_experts)
+            floor, remainder = jnp.divmod(requested.sum(-1, keepdims=True), self.num_experts)
             direction = jnp.where(requested == floor, jnp.sign(remainder), jnp.sign(floor - requested))
             self.selection_bias[...] += self.bias_update_rate * direction.astype(jnp.float32)
 

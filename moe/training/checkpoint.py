@@ -67,8 +67,15 @@ def shape_of(about: Mapping[str, Any]) -> tuple[int, ...]:
     return tuple(json.loads(about["type"][about["type"].index("[") :]))
 
 
-def is_random_stream(name: str) -> bool:
-    return name.endswith((".key", ".count"))
+def without_random_streams(arrays: Mapping[str, Mapping[str, Any]]) -> dict[str, Mapping[str, Any]]:
+    """Of the arrays in a record. A stream is a pair of uint32 arrays: a user's weights may have either name too."""
+
+    def is_stream(name: str) -> bool:
+        owner, _, last = name.rpartition(".")
+        types = [arrays.get(f"{owner}.{part}", {}).get("type", "") for part in ("key", "count")]
+        return last in ("key", "count") and all(found.startswith("uint32") for found in types)
+
+    return {name: about for name, about in arrays.items() if not is_stream(name)}
 
 
 def _digest(record: Mapping[str, Any]) -> str:
@@ -124,10 +131,11 @@ def _misfits(record: Mapping[str, Any], tree: str, abstract: Any) -> list[str]:
     """How the arrays that were saved differ from those of `abstract`, which may leave random streams out."""
     saved = {name: about["type"] for name, about in record["arrays"][tree].items()}
     wanted = {name: _type(x) for name, x in _to_stored(abstract).items()}
+    weights = without_random_streams(record["arrays"][tree])
     return [
         f"{name} was {saved.get(name, 'absent')} and is {wanted.get(name, 'absent')}"
         for name in saved | wanted
-        if saved.get(name) != wanted.get(name) and (name in wanted or not is_random_stream(name))
+        if saved.get(name) != wanted.get(name) and (name in wanted or name in weights)
     ]
 
 

@@ -105,10 +105,10 @@ class Loop:
                 if logs:
                     logger.write(self._row(step, metrics, (paused - since) / (step - logged)) | held_out)
                     logged, since = step, paused
-                if self._config.checkpoint.keep_best and held_out.get("val_loss", math.inf) < best:
-                    best, saves = held_out["val_loss"], True
+                if is_best := self._config.checkpoint.keep_best and held_out.get("val_loss", math.inf) < best:
+                    best = held_out["val_loss"]
                 # Weights that keep failing must not push the good checkpoints out.
-                if (saves and not self.skips.in_a_row) or signal or step == train.steps:
+                if (saves and not self.skips.in_a_row) or is_best or signal or step == train.steps:
                     logger.flush()
                     checkpoints.save(step, state.as_trees(), self.skips.progress() | held_out)
                 if signal and step < train.steps:

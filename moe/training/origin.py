@@ -29,11 +29,8 @@ class RunOrigin:
             raise UsageError(f"{path} has no checkpoint to start from. The run's steps are {list(steps)}.")
         self.location = str(self.run.checkpoints.path(self.step or max(steps)))
         self.identity = checkpoint.read_record(Path(self.location))["arrays"]["model"]
-        self.shapes = {
-            name: checkpoint.shape_of(about)
-            for name, about in self.identity.items()
-            if not checkpoint.is_random_stream(name)
-        }
+        weights = checkpoint.without_random_streams(self.identity)
+        self.shapes = {name: checkpoint.shape_of(about) for name, about in weights.items()}
 
     def read(self, targets: Mapping[str, jax.ShapeDtypeStruct]) -> dict[str, jax.Array]:
         return self.run.read_model(dict(targets), self.step)

@@ -22,13 +22,17 @@ from moe.training.config import Config, flatten
 # What may change between the parts of one run. The data is compared by its hashes, not its keys.
 _FREE_KEYS = (
     "run_dir",
-    "mesh.",
-    "checkpoint.",
+    "mesh",
+    "checkpoint",
     *(f"model.{key}" for key in ("remat", "scan_blocks", "attention", "moe.implementation", "moe.transport")),
     *(f"train.{key}" for key in ("steps", "log_every", "eval_every", "eval_tokens", "sample_tokens")),
     *(f"train.{key}" for key in ("profile_steps", "check_kernels", "compilation_cache", "max_skips_in_a_row")),
 )
 _OUR_NAMES = ("config.yaml", "metrics.jsonl", "summary.json", "checkpoints", hub.KEPT, *hub.COMPANIONS)
+
+
+def _is_among(key: str, keys_and_sections: tuple[str, ...]) -> bool:
+    return any(key == name or key.startswith(f"{name}.") for name in keys_and_sections)
 
 
 class RunFolder:
@@ -97,13 +101,13 @@ class RunFolder:
             return False
         before, now = flatten(self.config()), flatten(config)
         same_data = manifest.get("data") == corpus.hashes
-        free = (*_FREE_KEYS, *["data."] * same_data)
+        free = (*_FREE_KEYS, *["data"] * same_data)
         # A LoRA run checks its base by content, so that may move.
         free += ("init_from",) * (config.init_from is None or config.model.lora.rank is not None)
         changes = [
             f"{key} was {before[key]!r} and is {now[key]!r}"
             for key in now
-            if key in before and before[key] != now[key] and not key.startswith(free)
+            if key in before and before[key] != now[key] and not _is_among(key, free)
         ]
         changes += ["model.moe was switched on or off"] * (before.keys() != now.keys())
         changes += ["the text at data.path differs"] * (not same_data)

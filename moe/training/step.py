@@ -161,10 +161,11 @@ class Program:
         descend = self._descend_by_block if self._config.optimizer.name == "lomo" else self._descend
         descended, metrics = descend(state, windows)
         model = self.model(descended)
-        model.update_balance(metrics.stats)
-        for layer in model.moe_layers:
-            if hasattr(layer.experts, "after_step") and not state.frozen:
-                layer.experts.after_step()
+        if not state.frozen:  # Under LoRA, routers and experts stay as they are.
+            model.update_balance(metrics.stats)
+            for layer in model.moe_layers:
+                if hasattr(layer.experts, "after_step"):
+                    layer.experts.after_step()
         new = State(*split_weights(model), descended.optimizer)
         return _if(metrics.finite, new, state._replace(params=descended.params)), metrics
 

@@ -35,17 +35,21 @@ def test_no_expert_exceeds_capacity_and_every_assignment_is_counted(rule, seed, 
 
 @functools.cache
 def there_and_back(transport):
-    def trip(rows, sizes):
-        buffers = exchange.Buffers(send=12, per_peer=12, receive=48)
-        return exchange.apply_across_devices(lambda _, x, __: x, None, rows, sizes, buffers, transport)
+    def trip(rows, gates, sizes):
+        buffers = exchange.Buffers(send=12, per_peer=12, receive=48, round=15)
+        return exchange.apply_across_devices(gated, None, rows, gates, sizes, buffers, transport)
+
+    def gated(_, rows, gates, __):
+        return rows * gates[:, None]
 
     split = jax.P("expert")
     return jax.jit(jax.shard_map(trip, mesh=make_mesh(expert=4), in_specs=split, out_specs=split, check_vma=False))
 
 
 @given(st.sampled_from(exchange.TRANSPORTS), st.integers(0, 2**16), st.sampled_from([0.01, 1]))
-def test_the_exchange_there_and_back_is_the_identity(transport, seed, evenness):
+def test_the_exchange_there_and_back_pairs_each_row_with_its_gate(transport, seed, evenness):
     rng = np.random.default_rng(seed)
     sizes = rng.multinomial(rng.integers(0, 13, 4), rng.dirichlet([evenness] * 8)).astype(np.int32)
     rows, live = np.float32(rng.normal(size=(48, 2))), (np.arange(12) < sizes.sum(1, keepdims=True)).reshape(48, 1)
-    np.testing.assert_array_equal(there_and_back(transport)(rows, sizes.ravel()), np.where(live, rows, 0))
+    got = there_and_back(transport)(rows, rows[:, 0], sizes.ravel())
+    np.testing.assert_array_equal(np.where(live, got, 0), np.where(live, rows * rows[:, :1], 0))

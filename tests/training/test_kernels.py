@@ -58,7 +58,8 @@ def test_the_banner_names_the_kernels_in_the_step(overrides, line, native_calls)
 
 
 def test_on_a_gpu():
-    assert chosen("gpu", "train.document_end=10") == Kernels("triton", "separate", "triton")
+    assert chosen("gpu", "train.document_end=10") == Kernels("triton", "triton", "triton")
+    assert chosen("gpu", "model.moe.implementation=triton_separate")[1:3] == ("separate", "triton_separate")
     assert chosen("gpu", TENSOR_TRAIN, "model.moe.experts_options.implementation=tiled").ragged_dot == "tiled"
     with pytest.raises(UsageError, match=r"In model\.moe: implementation='native' needs a CPU, and JAX is on cuda"):
         chosen("gpu", "model.moe.implementation=native")

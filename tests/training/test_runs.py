@@ -68,8 +68,13 @@ def test_the_held_out_loss_is_that_of_the_loaded_model_on_the_last_twentieth(fin
     assert (summary["val_tokens"], summary["causal"], stats.drop_rate) == (144, True, 0)
 
 
-def test_the_best_step_can_be_loaded(finished):
-    chex.assert_trees_all_equal(weights(finished, step="best"), weights(finished, step=6))
+def test_the_best_step_is_saved_and_loaded_though_it_was_skipped(finished, tmp_path, poison, monkeypatch):
+    evaluate = Loop.evaluate
+    monkeypatch.setattr(Loop, "evaluate", lambda *given: evaluate(*given) | {"val_loss": 1 + abs(given[2] - 3)})
+    poison(3)
+    train(small_config(tmp_path, "train.eval_every=1", "checkpoint.keep=1"))
+    assert RunFolder(tmp_path).checkpoints.steps() == [3, 6]
+    chex.assert_trees_all_close(weights(tmp_path, step="best"), weights(finished, step=2), atol=1e-5 * ON_GPU, rtol=0)
 
 
 def test_resuming_is_exact(finished, interrupted):
@@ -109,6 +114,7 @@ def test_hundreds_of_steps_on_eight_devices(tmp_path):
     ("override", "message"),
     [
         ("model.moe.capacity_factor=2", "model.moe.capacity_factor was 1.0 and is 2.0.*Set run_dir"),
+        ("model.attention_sinks=true", "model.attention_sinks was False and is True"),
         ("model.moe=null", "switched on or off"),
         ("data.path=null", "text at data.path differs"),
         ("train.steps=3", "at step 6, past train.steps=3"),
@@ -189,6 +195,13 @@ def test_a_damaged_step_is_set_aside_and_with_none_whole_nothing_is_touched(fini
     assert "It is set aside as 4.damaged" in capsys.readouterr().err
     assert sorted(path.name for path in (run_dir / "checkpoints").iterdir()) == ["4.damaged", "6", "6.damaged"]
     assert column(run_dir, "loss") == pytest.approx(column(finished, "loss"), abs=1e-5 * ON_GPU, rel=0)
+
+
+def test_a_users_weights_named_as_a_random_streams_are_taken_over(tmp_path):
+    keys = "model.moe.router=tests.my_parts:KeyedRouter", "model.moe.router_options={}", "train.steps=1"
+    train(small_config(tmp_path / "a", *keys))
+    train(small_config(tmp_path / "b", *keys, f"init_from={tmp_path / 'a'}", "seed=5", "optimizer.learning_rate=1e-30"))
+    chex.assert_trees_all_close(*(weights(tmp_path / name, allow_import=True) for name in "ab"), atol=1e-20)
 
 
 def test_a_new_run_starts_from_anothers_weights(finished, tmp_path):

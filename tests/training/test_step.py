@@ -24,13 +24,21 @@ def make_program():
         yield lambda *overrides: Program(small_config("unused", *overrides), mesh)
 
 
-def test_one_microbatch_four_times_gives_the_gradient_of_that_one(make_program):
-    program = make_program(NO_NOISE)
+def test_four_microbatches_give_the_gradient_of_the_whole_batch(make_program):
+    """Without the balance loss, which looks at one microbatch."""
+    program = make_program(NO_NOISE, "model.moe.balance_weight=0")
     state = program.initialize(0)
-    once, four = (jax.jit(program.gradients)(state, np.repeat(WINDOWS, n, 0)) for n in (1, 4))
-    chex.assert_trees_all_close(four[:2], once[:2], atol=1e-6)
-    assert four[3].requested.tolist() == (4 * once[3].requested).tolist()
-    assert four[3].drop_rate == once[3].drop_rate > 0
+    whole, four = (jax.jit(program.gradients)(state, WINDOWS.reshape(count, -1, 17)) for count in (1, 4))
+    chex.assert_trees_all_close(four[:2], whole[:2], atol=1e-6)
+    assert four[3].requested.tolist() == whole[3].requested.tolist()
+    assert four[3].drop_rate == whole[3].drop_rate > 0
+
+
+def test_lora_leaves_the_selection_bias_alone(make_program):
+    program = make_program("model.lora.rank=2")
+    state, metrics = program.step(program.initialize(0), WINDOWS)
+    assert metrics.stats.max_violation[0] > 0
+    assert not program.model(state).moe_layers[0].router.selection_bias[...].any()
 
 
 def test_a_step_donates_its_state_draws_afresh_and_moves_the_bias_once(make_program):
