@@ -66,7 +66,8 @@ def main(argv: Sequence[str]) -> None:
         parser.error("--rounds must be at least 1")
     # PyTorch needs room on the card too.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    if not has_nvidia_gpu():  # Or JAX, on missing CUDA's libraries, turns off the GPU compiler too.
+    # Or JAX, on missing CUDA's libraries, turns off the GPU compiler too.
+    if "compiled" in arguments.suites and not has_nvidia_gpu():
         jax.config.update("jax_platforms", "cpu")
     if arguments.keep_freed_memory:
         keep_freed_memory()

@@ -66,14 +66,15 @@ def _in_turn(layers: list[moe.MoE], x: Array) -> tuple[Array, Array]:
 
 
 def moved_bytes(case: Case, implementation: str | None = None) -> int:
-    return bytes_moved(
-        forward_and_backward(_in_turn, functools.partial(_layers, case, 1, implementation)).as_text() or ""
-    )
+    compiled = forward_and_backward(_in_turn, functools.partial(_layers, case, 1, implementation))
+    return bytes_moved(compiled.as_text() or "")
 
 
 def growth_bytes(case: Case, implementation: str | None = None) -> float:
-    """Of the temporaries, with each further layer. Only the gradients' sums are results, since XLA would hide what it
-    keeps in the space for whole ones."""
+    """Of the temporaries, with each further layer.
+
+    The results are the gradients' sums. Given whole gradients to return, XLA hides what a layer keeps in their space.
+    """
 
     def sums(layers: list[moe.MoE], x: Array) -> list[Array]:
         (y, aux_loss), pull_back = jax.vjp(_in_turn, layers, x)

@@ -20,7 +20,7 @@ def blank(length: int, *, after: Float[Array, "n d"]) -> Float[Array, "length d"
     """
 
     def allocate(target: Target, after: Array) -> Array:
-        if target.platform != "cuda":
+        if target.platform != "cuda" or target.is_exported:
             return _stand_in(length, after)
         result = shaped_like(after, (length, after.shape[1]))
         return jax.ffi.ffi_call("AllocateBuffer", result, custom_call_api_version=1, vmap_method="broadcast_all")(after)

@@ -105,7 +105,7 @@ class ModelConfig(Section):
     norm_epsilon: Positive = key(1e-6, "Of every RMSNorm.")
     attention: Text | None = key(None, "native, cudnn, triton, blockwise or strips. null: by platform and input.")
     remat: bool | Literal["selective"] = key(
-        False, "Recompute each block in the backward pass. selective: but for its routing, exchanges and experts."
+        False, "Recompute each block in the backward pass. selective: keep its routing, exchanges and experts."
     )
     scan_blocks: bool | None = key(
         None, "Compile the blocks once, as a loop. null: on GPUs with remat, from 16 blocks on."

@@ -82,9 +82,8 @@ class Kernels:
         shape = x.length, inner[0].kernel.shape[2]
         hidden = shaped_like(x.matrix, shape)
         results = hidden, [hidden for _ in inner if saves]
-        return products.over_rows(
-            self._launch_over("up", x, shape[1]), body, self.group_sizes, shape, results, x, inner
-        )
+        launch = self._launch_over("up", x, shape[1])
+        return products.over_rows(launch, body, self.group_sizes, shape, results, x, inner)
 
     def down(self, hidden: Hidden, down: Projection, gates: Gates) -> Float[Array, "rows d"]:
         """Each row's result, times its gate."""
@@ -145,9 +144,8 @@ class Kernels:
 
     def _outer(self, product: str, left: Rows, rights: list[Rows]) -> list[Array]:
         k, n = left.width, rights[0].width
-        return products.outer(
-            self._launch(product, left.matrix, k, n, (k, n, left.length)), left, rights, self.group_sizes
-        )
+        launch = self._launch(product, left.matrix, k, n, (k, n, left.length))
+        return products.outer(launch, left, rights, self.group_sizes)
 
     def bias_term(self, y_grad: Rows, bias: Float[Array, "experts d"]) -> Gates:
         """What the down projection's bias adds to the gates' gradient."""
