@@ -51,6 +51,8 @@ def _train(arguments: argparse.Namespace) -> int:
     """Train a model, or resume its run."""
     _start(arguments)
     config = _config(arguments)
+    if not machine.has_nvidia_gpu():
+        native.build.start_building()
     from moe.training.run import train
 
     with contextlib.nullcontext() if processes.is_leader() else contextlib.redirect_stdout(io.StringIO()):

@@ -74,6 +74,8 @@ class _Run:
             passed = preflight.verify_kernels(config, self.program.abstract_model, self.mesh)
             print(f"Kernel checks: {passed} passed", flush=True)
 
+        if jax.default_backend() == "cpu":  # A GPU times kernels as it compiles, and must be left alone for that.
+            self.program.start_compiling()
         start, state = self._resume() if resumes else (0, self._start())
         base = lora_base.describe(self.source) if self.source and config.model.lora.rank else None
         self.folder.begin(config, self.corpus, start, base)

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
@@ -87,10 +88,18 @@ class Program:
         self.step = jax.jit(self._step, donate_argnums=0, out_shardings=(layout, whole))
         # Some mistakes, in a user's own router say, show only when it is called. The trace is kept for compiling.
         self.step.trace(self.abstract_state, self.abstract_batch)
+        self._compiling: Future[jax.stages.Compiled] | None = None
+
+    def start_compiling(self) -> None:
+        """On other cores, while the caller makes or loads the weights."""
+        self._compiling = ThreadPoolExecutor(1).submit(self._lowered().compile)
+
+    def _lowered(self) -> jax.stages.Lowered:
+        return self.step.lower(self.abstract_state, self.abstract_batch)
 
     @functools.cached_property
     def compiled_step(self) -> jax.stages.Compiled:
-        return self.step.lower(self.abstract_state, self.abstract_batch).compile()
+        return self._compiling.result() if self._compiling else self._lowered().compile()
 
     def memory(self) -> Memory:
         analysis = self.compiled_step.memory_analysis()

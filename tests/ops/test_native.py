@@ -67,6 +67,14 @@ def test_random_shapes_and_wild_indices_under_address_sanitizer(cpu, first_seed)
     assert "AddressSanitizer" not in done.stderr
 
 
+def test_building_ahead_is_silent_about_a_missing_compiler(monkeypatch, tmp_path):
+    failures = []
+    monkeypatch.setattr("threading.excepthook", failures.append)
+    monkeypatch.setenv("CXX", str(tmp_path / "none"))
+    build.start_building().join()
+    assert not failures
+
+
 @pytest.fixture
 def small_source(tmp_path, monkeypatch):
     """A library that builds in no time, by a compiler that counts its builds."""

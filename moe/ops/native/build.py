@@ -1,10 +1,12 @@
 """Compiles the C++ beside this file into the cache, once for each compiler, CPU and jaxlib."""
 
+import contextlib
 import hashlib
 import os
 import platform
 import shlex
 import subprocess
+import threading
 from pathlib import Path
 
 import jax
@@ -71,3 +73,15 @@ def build() -> Path:
             return draft.replace(folder / f"{_digest(draft.read_bytes())}.so")
     except OSError as error:
         raise BuildError(f"{folder} cannot be used ({error.strerror}). Point XDG_CACHE_HOME elsewhere") from error
+
+
+def start_building() -> threading.Thread:
+    """On another core, while the caller prepares. Its first use of the kernels waits, and reports any failure."""
+
+    def attempt() -> None:
+        with contextlib.suppress(BuildError):
+            build()
+
+    thread = threading.Thread(target=attempt)
+    thread.start()
+    return thread
