@@ -10,7 +10,6 @@ from moe.layers.experts import Experts
 from moe.layers.moe import MoE
 from moe.layers.tensor_train import TensorTrainExperts
 from moe.layers.traits import ExpertTraits
-from moe.model.generation import generate
 from moe.model.lora import add_lora, merge_lora
 from moe.model.pruning import prune_experts
 from moe.model.transformer import Transformer
@@ -27,6 +26,7 @@ from moe.routing.types import Routing, RoutingContext
 
 if TYPE_CHECKING:
     from moe.evaluation.documents import evaluate
+    from moe.evaluation.generating import generate
     from moe.evaluation.ranking import rank_experts
     from moe.evaluation.tasks import lm_eval_model
     from moe.sources.opening import load
@@ -44,6 +44,7 @@ _LATER = {
     "Run": "moe.sources.run",
     "WandbCallback": "moe.training.trackers",
     "evaluate": "moe.evaluation.documents",
+    "generate": "moe.evaluation.generating",
     "lm_eval_model": "moe.evaluation.tasks",
     "load": "moe.sources.opening",
     "rank_experts": "moe.evaluation.ranking",

@@ -75,3 +75,23 @@ def count_compiles():
     jax.monitoring.register_event_duration_secs_listener(listener)
     yield events
     jax.monitoring.unregister_event_duration_listener(listener)
+
+
+@pytest.fixture
+def plant(monkeypatch):
+    """Passes a function's result through `damage`."""
+
+    def patch(module, name, damage):
+        healthy = getattr(module, name)
+        monkeypatch.setattr(module, name, lambda *args, **kwargs: damage(healthy(*args, **kwargs)))
+        jax.clear_caches()
+
+    yield patch
+    jax.clear_caches()
+
+
+@pytest.fixture
+def no_races(capsys):
+    """Mosaic's interpreter looks for them. On JAX 0.11 it only prints what it finds."""
+    yield
+    assert "RACE DETECTED" not in capsys.readouterr().out

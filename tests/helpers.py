@@ -14,7 +14,9 @@ ON_GPU = jax.default_backend() == "gpu"
 ON_HOPPER = ON_GPU and jax.devices()[0].compute_capability.startswith("9")
 NATIVE = () if ON_GPU else ("native",)  # For lists of back ends.
 TRITON = "triton" if ON_GPU else "triton_interpret"
+MOSAIC = "mosaic" if ON_HOPPER else "mosaic_interpret"
 
+has_mosaic = pytest.mark.skipif(not ON_HOPPER and jax.__version_info__ < (0, 11, 2), reason="no Mosaic interpreter")
 needs_gpu_compiler = pytest.mark.gpu_compiler
 
 
@@ -25,6 +27,11 @@ def slow_if(condition, *values):
 
 def exhaustive_if(condition, *values):
     return pytest.param(*values, marks=[pytest.mark.exhaustive] if condition else [])
+
+
+def on_mosaic(*values):
+    """A case of a parametrised test, which is slow in the interpreter."""
+    return pytest.param(MOSAIC, *values, marks=[has_mosaic] if ON_HOPPER else [has_mosaic, pytest.mark.slow])
 
 
 def make_mesh(explicit=False, **axes):

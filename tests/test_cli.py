@@ -8,9 +8,8 @@ import jax
 import pytest
 
 from moe import cli
-from moe.ops.triton import tiles
 from moe.runtime import hardware
-from tests.helpers import ON_GPU, TRITON, needs_gpu_compiler
+from tests.helpers import ON_GPU, needs_gpu_compiler
 from tests.training.small import SMALL, column
 
 ROOT = Path(__file__).parents[1]
@@ -118,21 +117,6 @@ def test_the_cards_that_jax_would_use(tmp_path, monkeypatch):
     assert hardware.usable_cards() == ["0"]
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3, 5")
     assert hardware.usable_cards() == ["3", "5"]
-
-
-@pytest.mark.parametrize(
-    ("keys", "products"),
-    [
-        ((), ["up", "down", "hidden_grad", "input_grad", "inner_grad", "down_grad"]),
-        (("model.lora.rank=2",), ["matmul", "matmul_transposed", "outer"]),
-    ],
-)
-def test_tune_saves_what_it_timed(keys, products, tmp_path, monkeypatch, capsys):
-    monkeypatch.setenv("MOE_TILES", str(tmp_path / "tiles.json"))
-    assert ON_GPU or cli.main(["tune"]) == 2
-    assert cli.main(["tune", *SMALL, *keys, f"model.moe.implementation={TRITON}", "--candidates=0"]) == 0
-    assert [key.split("/")[1] for key in tiles.read_tuning()] == products
-    assert capsys.readouterr().out.count("TFLOP/s") == len(products)
 
 
 @needs_gpu_compiler

@@ -9,9 +9,9 @@ import jax
 from moe import __version__, doctor
 from moe.cli import shared
 from moe.config.building import abstract_model, build_mesh
+from moe.doctor import passes, verification
 from moe.ops import native
 from moe.runtime import hardware
-from moe.training.kernel_checks import kernel_checks
 
 USAGE = shared.CONFIG_USAGE
 add_arguments = shared.add_config
@@ -24,12 +24,16 @@ def run(arguments: argparse.Namespace) -> int:
 
     if arguments.words:
         config = resolve(shared.given_config(arguments))
-        checks = kernel_checks(config, abstract_model(config.model), build_mesh(config.mesh, jax.devices()))
+        with jax.set_mesh(build_mesh(config.mesh, jax.devices())):
+            packed = [config.train.document_end is not None]
+            checks = [
+                use.check for use in verification.uses(abstract_model(config.model), config.train.seq_len, packed)
+            ]
     else:
         checks = doctor.all_checks()
     _introduce()
     failures = 0
-    for result in map(doctor.run_check, checks):
+    for result in map(passes.run_and_remember, checks):
         print(result, flush=True)
         failures += not result.passed
     print(f"{failures} of {len(checks)} checks failed." if failures else f"All {len(checks)} checks passed.")

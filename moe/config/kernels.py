@@ -4,14 +4,17 @@ import warnings
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 
 from moe.config.schema import Config, ModelConfig
 from moe.errors import UsageError
-from moe.layers.experts import fused_form, implementation_of
+from moe.layers.experts import Experts, fused_form, implementation_of, traits_of
 from moe.layers.moe import MoE
+from moe.model.attention import BaseAttention
 from moe.model.transformer import Transformer
 from moe.ops import attention, cards, dot, fused
 from moe.ops.back_ends import Problem, Table
+from moe.ops.transports import transport_in_use
 
 
 class Kernels(NamedTuple):
@@ -33,34 +36,44 @@ def _choose(section: str, table: Table, name: str | None, problem: Problem) -> s
         raise UsageError(f"In {section}: {error}") from error
 
 
-def _of_experts(layer: MoE, dtype: str, platform: str) -> tuple[str, str]:
-    implementation = implementation_of(layer.experts)
-    problem = Problem(platform, dtype)
-    product = _choose("model.moe", dot.BACK_ENDS, implementation, problem)
-    if fused_form(layer.experts, dtype, platform) is None:
-        return fused.SEPARATE.name, product
-    return fused.choose(implementation, problem).name, product
+def of_attention(mixer: BaseAttention, dtype: str, platform: str, seq_len: int, has_segments: bool) -> str:
+    is_plain = mixer.sinks is None and not has_segments
+    problem = Problem(platform, dtype, seq=seq_len, head_dim=mixer.head_dim, is_plain=is_plain)
+    return _choose("model", attention.BACK_ENDS, mixer.implementation, problem)
+
+
+def products_of(layer: MoE, dtype: str, platform: str, tensor_devices: int) -> list[tuple[Table, Problem]]:
+    """What a device's experts compute in a model of `dtype`: the fused operation, or a ragged dot each way."""
+    experts = layer.experts
+    dtype = jnp.dtype(getattr(experts, "dtype", None) or layer.dtype or dtype).name
+    d_hidden = layer.d_hidden // tensor_devices if traits_of(experts).splits else layer.d_hidden
+    widths = layer.d_model, d_hidden
+    if isinstance(experts, Experts) and fused_form(experts, dtype, platform):
+        return [(fused.BACK_ENDS, Problem(platform, dtype, widths=widths, activation=experts.activation.name))]
+    return [(dot.BACK_ENDS, Problem(platform, dtype, widths=way)) for way in dict.fromkeys([widths, widths[::-1]])]
 
 
 def chosen_kernels(config: Config, model: Transformer, platform: str) -> Kernels:
     """Those of the training step. `model` needs no weights. Refuses a named kernel that cannot run on `platform`."""
-    platform = cards.platform_name(platform)
-    mixer = model.blocks[0].attention
-    is_plain = mixer.sinks is None and config.train.document_end is None
-    problem = Problem(platform, model.dtype, seq=config.train.seq_len, head_dim=mixer.head_dim, is_plain=is_plain)
-    name = _choose("model", attention.BACK_ENDS, mixer.implementation, problem)
+    platform, train = cards.platform_name(platform), config.train
+    name = of_attention(model.blocks[0].attention, model.dtype, platform, train.seq_len, train.document_end is not None)
     if not model.moe_layers:
         return Kernels(name)
     layer = model.moe_layers[0]
-    experts, ragged_dot = _of_experts(layer, model.dtype, platform)
-    return Kernels(name, experts, ragged_dot, layer.transport if config.mesh.expert > 1 else None)
+    implementation = implementation_of(layer.experts)
+    if implementation is not None:
+        _choose("model.moe", dot.BACK_ENDS, implementation, Problem(platform, model.dtype))
+    table, problem = products_of(layer, model.dtype, platform, config.mesh.tensor)[0]
+    chosen = table.choose(implementation, problem).name
+    experts = chosen if table is fused.BACK_ENDS else fused.SEPARATE.name
+    return Kernels(name, experts, chosen, transport_in_use(layer.transport) if config.mesh.expert > 1 else None)
 
 
 def _cannot_run_here(table: Table, name: object) -> bool:
     if name not in table.names:
         return False
     row = table[str(name)]
-    return row.platform not in (None, cards.platform_name(jax.default_backend())) or bool(row.why_missing())
+    return bool(row.why_not_on(cards.platform_name(jax.default_backend())) or row.why_missing())
 
 
 def runnable_here(model: ModelConfig) -> ModelConfig:

@@ -215,7 +215,9 @@ class TrainConfig(Section):
     profile_steps: tuple[Count, Count] | None = key(
         None, "[first, last]: steps to write a profiler trace of.", RESUME | Policy.NOT_FROM_TRUNK
     )
-    check_kernels: bool | None = key(None, "Run the short moe doctor before training. null: on GPUs.", RESUME)
+    check_kernels: bool | None = key(
+        None, "Check the kernels first. null: on GPUs, those that have not passed before.", RESUME
+    )
     compilation_cache: bool = key(
         True, "Commands keep compiled programs on disk. In Python, JAX's own setting holds.", RESUME
     )

@@ -1,46 +1,68 @@
-"""Tuning the Triton kernels that a config's experts run on."""
+"""Tuning the GPU kernels that a config's experts run on: first Triton's tiles, then Triton against Mosaic."""
 
 from collections.abc import Iterator, Sequence
 
 import jax
 
 from moe.config.building import abstract_model, mesh_shape
+from moe.config.kernels import products_of
 from moe.config.schema import Config
-from moe.diagnostics import tune
-from moe.errors import UsageError
-from moe.layers.experts import Experts, fused_form, implementation_of
-from moe.ops.triton.tiles import Tiles, save_tuning
+from moe.diagnostics import contest, tune
+from moe.diagnostics.load import Load
+from moe.errors import RunError, UsageError
+from moe.layers.experts import Experts, implementation_of
+from moe.ops import dot, fused
+from moe.ops.activations import Activation
+from moe.ops.back_ends import TRITON
+from moe.ops.tiling import Tiles
+from moe.ops.tuning import Tuning, save_tuning
 
 
-def tune_kernels(config: Config, candidates: Sequence[Tiles]) -> Iterator[tune.Tuned]:
+def _sweep_tiles(load: Load, activation: Activation | None, candidates: Sequence[Tiles]) -> Iterator[tune.Tuned | str]:
+    from moe.diagnostics import workloads  # It needs Pallas Triton.
+
+    for workload in workloads.of_fused_experts(load, activation) if activation else workloads.of_ragged_dot(load):
+        try:
+            tuned = tune.sweep(workload, load.dtype, candidates)
+        except RunError as error:  # Mosaic may still be right.
+            yield str(error)
+        else:
+            save_tuning(Tuning(tiles={tuned.key: tuned.tiles}))
+            yield tuned
+
+
+def tune_kernels(config: Config, candidates: Sequence[Tiles]) -> Iterator[tune.Tuned | contest.Contest | str]:
     """Each result is saved as soon as it is found."""
-    from moe.diagnostics import workloads  # Pallas takes a second to import.
-
     model, train = abstract_model(config.model), config.train
     if not model.moe_layers:
         raise UsageError("model.moe is null, so there are no experts to tune for.")
     layer = model.moe_layers[0]
-    interpret = implementation_of(layer.experts) == "triton_interpret"
+    implementation = implementation_of(layer.experts)
+    interpret = implementation is not None and dot.BACK_ENDS[implementation].is_interpreted
     if jax.default_backend() != "gpu" and not interpret:
         raise UsageError(f"moe tune times GPU kernels, and JAX is on {jax.default_backend()}.")
 
     mesh = mesh_shape(config.mesh, max(jax.device_count(), config.mesh.fewest_devices), "gpu")
     batch = train.batch_size // train.microbatches
     tokens = max(1, batch * train.seq_len // (mesh["data"] * mesh["fsdp"] * mesh["expert"]))
-    load = workloads.Load(
-        rows=tokens * layer.top_k,
-        groups=max(1, layer.num_experts // mesh["expert"]),
-        d_model=layer.d_model,
-        d_hidden=layer.d_hidden // mesh["tensor"],
-        dtype=config.model.dtype,
-        tokens=tokens if mesh["expert"] == 1 else None,
-        interpret=interpret,
-    )
-    if isinstance(layer.experts, Experts) and fused_form(layer.experts, load.dtype, "cuda"):
-        kernels = workloads.of_fused_experts(load, layer.experts.activation)
-    else:
-        kernels = workloads.of_ragged_dot(load)
-    for workload in kernels:
-        tuned = tune.sweep(workload, load.dtype, candidates)
-        save_tuning({tuned.key: tuned.tiles})
-        yield tuned
+    groups = max(1, layer.num_experts // mesh["expert"])
+    for table, problem in products_of(layer, model.dtype, "cuda", mesh["tensor"]):
+        k, n = problem.widths
+        load = Load(
+            tokens=tokens,
+            slots=layer.top_k,
+            groups=groups,
+            d_model=k,
+            d_hidden=n,
+            dtype=problem.dtype,
+            interpret=interpret,
+        )
+        is_fused = table is fused.BACK_ENDS and isinstance(layer.experts, Experts)
+        activation = layer.experts.activation if is_fused else None
+        if not TRITON.why_not(problem):
+            yield from _sweep_tiles(load, activation, candidates)
+        result = contest.hold(table, problem, load, activation)
+        yield result
+        if result.winner is None:
+            raise RunError(f"No GPU back end of {table.op} is right here. Run `moe doctor`.")
+        save_tuning(Tuning(fastest={result.key: result.winner}))

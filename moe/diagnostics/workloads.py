@@ -6,46 +6,20 @@ from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Float, Int, PyTree
 
+from moe.diagnostics.load import Load
 from moe.diagnostics.tune import Workload
 from moe.ops.activations import Activation
 from moe.ops.dot import tiled, triton
 from moe.ops.fused.network import Projection
 from moe.ops.fused.triton_kernels import Kernels
+from moe.ops.tiling import Tiles
 from moe.ops.triton.access import Rows
-from moe.ops.triton.tiles import Tiles
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Load:
-    """What the experts of one device get in one call."""
-
-    rows: int
-    groups: int
-    d_model: int
-    d_hidden: int
-    dtype: str
-    tokens: int | None = None  # Those that the rows are gathered from, unless they arrive in order.
-    interpret: bool = False
-
-    def group_sizes(self) -> Int[Array, " groups"]:
-        rng = np.random.default_rng(0)
-        return jnp.asarray(rng.multinomial(self.rows, rng.dirichlet(np.full(self.groups, 20.0))), jnp.int32)
-
-    def normal(self, seed: int, *shape: int) -> Float[Array, "..."]:
-        return jax.random.normal(jax.random.key(seed), shape, self.dtype)
-
-    def inputs(self, seed: int) -> Rows:
-        if self.tokens is None:
-            return Rows(self.normal(seed, self.rows, self.d_model))
-        index = np.random.default_rng(0).integers(0, self.tokens, self.rows, np.int32)
-        return Rows(self.normal(seed, self.tokens, self.d_model), jnp.asarray(index))
 
 
 def of_ragged_dot(load: Load) -> Iterator[Workload]:
-    """The three products of a ragged dot and its gradients, on the way up and on the way down."""
+    """The three products of a ragged dot and its gradients."""
 
     def workload(product: str, k: int, n: int, left: Array, right: Array) -> Workload:
         function = "outer" if product == "outer" else "matmul"
@@ -57,11 +31,11 @@ def of_ragged_dot(load: Load) -> Iterator[Workload]:
         truth = functools.partial(getattr(tiled, function), **options)
         return Workload(product, k, n, 2 * load.rows * k * n, run, truth, (left, right, load.group_sizes()))
 
-    for k, n in dict.fromkeys([(load.d_model, load.d_hidden), (load.d_hidden, load.d_model)]):
-        lhs, rhs, grad = load.normal(0, load.rows, k), load.normal(1, load.groups, k, n), load.normal(2, load.rows, n)
-        yield workload("matmul", k, n, lhs, rhs)
-        yield workload("matmul_transposed", n, k, grad, rhs)
-        yield workload("outer", k, n, lhs, grad)
+    k, n = load.d_model, load.d_hidden
+    lhs, rhs, grad = load.normal(0, load.rows, k), load.normal(1, load.groups, k, n), load.normal(2, load.rows, n)
+    yield workload("matmul", k, n, lhs, rhs)
+    yield workload("matmul_transposed", n, k, grad, rhs)
+    yield workload("outer", k, n, lhs, grad)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -113,7 +87,8 @@ def of_fused_experts(load: Load, activation: Activation) -> Iterator[Workload]:
         return Workload(product, k, n, flops, run, truth, (load.group_sizes(), *operands), activation.name)
 
     d, h, count = load.d_model, load.d_hidden, 2 if activation.is_gated else 1
-    x, gates = load.inputs(0), load.normal(1, load.rows).astype(jnp.float32)
+    x = Rows(load.normal(0, load.tokens, d), load.plan().token_of_row)
+    gates = load.normal(1, load.rows).astype(jnp.float32)
     hidden = [load.normal(2 + index, load.rows, h) for index in range(count)]
     inner = [load.normal(4 + index, load.groups, d, h) * d**-0.5 for index in range(count)]
     down = load.normal(6, load.groups, h, d) * h**-0.5

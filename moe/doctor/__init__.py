@@ -7,11 +7,11 @@ from moe.doctor.attention import Features, attention_check
 from moe.doctor.check import Check, Result, run_check
 from moe.doctor.exchange import exchange_check
 from moe.doctor.products import experts_check, ragged_dot_check
-from moe.layers.exchange import TRANSPORTS
 from moe.ops import cards, dot, fused
 from moe.ops.activations import Activation
 from moe.ops.attention import BACK_ENDS as ATTENTION
 from moe.ops.back_ends import Problem, Table
+from moe.ops.transports import TRANSPORTS
 from moe.sharding import EXPERT_AXIS
 
 __all__ = [
@@ -32,11 +32,11 @@ _ATTENTION_CASES = {
     "bfloat16": [Features(odd_length=True), Features(window=True, segments=True, padding=True, sinks=True)],
     "float16": [Features(window=True)],
 }
-# The activation, whether there are biases, and whether the rows are in place.
+# The activation, and whether there are biases.
 _EXPERTS_CASES = {
-    "float32": [("swiglu", False, False), ("relu", True, True)],
-    "bfloat16": [("swiglu", False, False), ("geglu", True, True)],
-    "float16": [("gelu", False, True), ("clamped_swiglu", True, False)],
+    "float32": [("swiglu", False), ("relu", True)],
+    "bfloat16": [("swiglu", False), ("geglu", True)],
+    "float16": [("gelu", False), ("clamped_swiglu", True)],
 }
 
 
@@ -49,14 +49,14 @@ def _checks_in(dtype: str, mesh: Mesh) -> list[Check]:
     products = _runnable(dot.BACK_ENDS.without(dot.TRITON_SEPARATE.name), dtype)
     checks = [ragged_dot_check(name, dtype) for name in products]
     for name in _runnable(fused.BACK_ENDS.without(fused.SEPARATE.name), dtype):
-        for activation, use_bias, in_place in _EXPERTS_CASES[dtype]:
+        for activation, use_bias in _EXPERTS_CASES[dtype]:
             checked = Activation.checked(activation, None)
-            checks.append(experts_check(name, dtype, activation=checked, use_bias=use_bias, in_place=in_place))
+            checks.append(experts_check(name, dtype, activation=checked, use_bias=use_bias))
     for features in _ATTENTION_CASES[dtype]:
         is_plain = not (features.segments or features.padding or features.sinks)
         checks += [attention_check(name, dtype, features=features) for name in _runnable(ATTENTION, dtype, is_plain)]
     if mesh.size > 1:
-        checks += [exchange_check(name, dtype, mesh) for name in TRANSPORTS]
+        checks += [exchange_check(name, dtype, mesh) for name in TRANSPORTS.names]
     return checks
 
 

@@ -77,5 +77,7 @@ def attention_check(implementation: str, dtype: str, head_dim: int = 64, feature
             del found["the sinks' gradient"]
         return found
 
-    name = f"attention {implementation} ({features})" if any(features) else f"attention {implementation}"
+    name = f"attention {implementation}, heads of {head_dim}"
+    if any(features):
+        name += f" ({features})"
     return Check(name, dtype, compute, f"model.attention={attention.BACK_ENDS[implementation].instead}")

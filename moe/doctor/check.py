@@ -1,5 +1,6 @@
 """A check, its result, and what the checks of all ops share."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -8,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
 
-from moe.errors import collective_advice, first_line
+from moe.errors import RunError, collective_advice, first_line
+from moe.runtime.isolation import isolated
 
 Pairs = dict[str, tuple[jax.Array, np.ndarray]]  # What was computed and what is true, by name.
 
@@ -18,27 +20,33 @@ class Check(NamedTuple):
     dtype: str
     compute: Callable[[], Pairs]
     remedy: str  # The setting that avoids this kernel.
+    can_hang: bool = False  # It then runs in a process with a time limit, so `compute` must pickle.
 
 
 class Result(NamedTuple):
     check: Check
     passed: bool
     detail: str
-    error: Exception | None = None  # If the kernel did not run at all.
+    fault: str = "gives wrong results"
+    advice: str | None = None  # In place of the check's remedy.
 
     def __str__(self) -> str:
         line = f"{'ok    ' if self.passed else 'FAILED'}  {self.check.name}, {self.check.dtype}: {self.detail}"
         if self.passed:
             return line
-        advice = self.error and collective_advice(self.error)
-        return f"{line}\n        {advice or f'To avoid it, set {self.check.remedy}'}"
+        return f"{line}\n        {self.advice or f'To avoid it, set {self.check.remedy}'}"
+
+
+def _errors(check: Check) -> dict[str, float]:
+    return {name: _error(got, want) for name, (got, want) in check.compute().items()}
 
 
 def run_check(check: Check) -> Result:
     try:
-        errors = {name: _error(got, want) for name, (got, want) in check.compute().items()}
+        errors = isolated(functools.partial(_errors, check)) if check.can_hang else _errors(check)
     except Exception as error:  # A kernel that cannot compile or launch is a finding like any other.
-        return Result(check, False, f"{type(error).__name__}: {first_line(error)}", error)
+        detail = first_line(error) if isinstance(error, RunError) else f"{type(error).__name__}: {first_line(error)}"
+        return Result(check, False, detail, "cannot run", collective_advice(error))
     # GPUs multiply float32 as TF32 by default, which has the precision of float16.
     limit = {"bfloat16": 3e-2, "float16": 5e-3}.get(check.dtype, 5e-3 if jax.default_backend() != "cpu" else 1e-4)
     if wrong := [f"{name} is off by {error:.1e}" for name, error in errors.items() if not error <= limit]:

@@ -1,33 +1,65 @@
 """The checks of ragged dot and of the fused experts."""
 
+import functools
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from moe.doctor.check import Check, Pairs, draw, pairs, with_gradients
-from moe.ops import dot, fused
+from moe.ops import cards, dot, fused
 from moe.ops.activations import Activation
+from moe.ops.back_ends import BackEnd
 from moe.ops.dispatch import Permutation
 from moe.ops.fused.network import Network, Projection
+from moe.ops.mosaic.layout import TILE
 
 _SWIGLU = Activation.checked("swiglu", None)
-_TOKENS, _EXPERTS, _DEAD_ROWS = 500, 4, 150
+_GROUP_SIZES = (600, 0, 1, 299)  # Several tiles, none, and less than one.
+_DEAD_ROWS = 200
+_TILES_PER_CORE = 3
+
+
+def _group_sizes(row: BackEnd, k: int, n: int) -> np.ndarray:
+    """A persistent kernel gets enough groups and rows for each multiprocessor to go on from tile to tile."""
+    sizes = np.array(_GROUP_SIZES)
+    if not row.is_persistent or row.is_interpreted:
+        return sizes
+    tiles = _TILES_PER_CORE * cards.multiprocessors()
+    across = -(-min(k, n) // (2 * TILE))
+    groups = np.tile(sizes, -(-tiles // (sizes.size * across * -(-max(k, n) // TILE))))
+    return groups * -(-tiles * TILE // (across * groups.sum()))
+
+
+def _runs(sizes: np.ndarray) -> list[slice]:
+    return list(map(slice, sizes.cumsum() - sizes, sizes.cumsum()))
+
+
+def _multiply(rows: np.ndarray, matrices: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    return np.concatenate([rows[run] @ matrix for run, matrix in zip(_runs(sizes), matrices, strict=True)])
+
+
+def _outer(left: np.ndarray, right: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    return np.stack([left[run].T @ right[run] for run in _runs(sizes)])
+
+
+def _ragged_dot_pairs(implementation: str, dtype: str, k: int, n: int) -> Pairs:
+    sizes = _group_sizes(dot.BACK_ENDS[implementation], k, n)
+    rows = sizes.sum() + _DEAD_ROWS
+    lhs, rhs, grad = draw(dtype, (rows, k), (len(sizes), k, n), (rows, n))
+    lhs[-_DEAD_ROWS:] = grad[-_DEAD_ROWS:] = np.nan
+    products = _multiply(lhs, rhs, sizes), _multiply(grad, rhs.mT, sizes)
+    want = *(np.pad(product, [(0, _DEAD_ROWS), (0, 0)]) for product in products), _outer(lhs, grad, sizes)
+    got = with_gradients(lambda lhs, rhs: dot.ragged_dot(lhs, rhs, sizes, implementation), dtype, grad, lhs, rhs)
+    return pairs(("input", "weight"), got, want)
 
 
 def ragged_dot_check(implementation: str, dtype: str, k: int = 200, n: int = 328) -> Check:
-    def compute() -> Pairs:
-        sizes, rows = np.array([300, 0, 1, 129, 70]), 700
-        lhs, rhs, grad = draw(dtype, (rows, k), (len(sizes), k, n), (rows, n))
-        lhs[sizes.sum() :] = grad[sizes.sum() :] = np.nan
-        out, lhs_grad, rhs_grad = np.zeros(grad.shape), np.zeros(lhs.shape), np.zeros(rhs.shape)
-        for group, run in enumerate(map(slice, sizes.cumsum() - sizes, sizes.cumsum())):
-            out[run], lhs_grad[run] = lhs[run] @ rhs[group], grad[run] @ rhs[group].T
-            rhs_grad[group] = lhs[run].T @ grad[run]
-        got = with_gradients(lambda lhs, rhs: dot.ragged_dot(lhs, rhs, sizes, implementation), dtype, grad, lhs, rhs)
-        return pairs(("input", "weight"), got, (out, lhs_grad, rhs_grad))
-
-    other = dot.BACK_ENDS[implementation].instead
-    return Check(f"ragged_dot {implementation} {k}x{n}", dtype, compute, f"model.moe.implementation={other}")
+    row = dot.BACK_ENDS[implementation]
+    compute = functools.partial(_ragged_dot_pairs, implementation, dtype, k, n)
+    remedy = f"model.moe.implementation={row.instead}"
+    return Check(f"ragged_dot {implementation} {k}x{n}", dtype, compute, remedy, can_hang=row.is_persistent)
 
 
 def _activated(activation: Activation, projections: list[np.ndarray]) -> tuple[np.ndarray, list[np.ndarray]]:
@@ -36,38 +68,74 @@ def _activated(activation: Activation, projections: list[np.ndarray]) -> tuple[n
     return np.asarray(hidden), [np.asarray(slope) for slope in pull_back(np.ones(hidden.shape, np.float32))]
 
 
-def _experts_truth(
-    activation: Activation, experts: np.ndarray, kept: np.ndarray, grad: np.ndarray, *inputs: np.ndarray
-) -> list[np.ndarray]:
-    x, gates, inner, down, inner_bias, down_bias = inputs
-    want = [np.zeros(array.shape) for array in (x, *inputs)]
-    y, x_grad, gates_grad, inner_grad, down_grad, inner_bias_grad, down_bias_grad = want
-    for expert, choice in np.ndindex(_EXPERTS, experts.shape[1]):
-        own = kept[:, choice] & (experts[:, choice] == expert)
-        gate = gates[own, choice, None]
-        hidden, slopes = _activated(activation, list(x[own] @ inner[:, expert] + inner_bias[:, expert, None]))
-        out = hidden @ down[expert] + down_bias[expert]
-        y[own] += gate * out
-        gates_grad[own, choice] = (out * grad[own]).sum(1)
-        out_grad = gate * grad[own]
-        down_grad[expert] += hidden.T @ out_grad
-        down_bias_grad[expert] += out_grad.sum(0)
-        for index, slope in enumerate(slopes):
-            projection_grad = out_grad @ down[expert].T * slope
-            inner_grad[index, expert] += x[own].T @ projection_grad
-            inner_bias_grad[index, expert] += projection_grad.sum(0)
-            x_grad[own] += projection_grad @ inner[index, expert].T
-    return want
+class _Assignments(NamedTuple):
+    """Two slots for each token. `order` lists them by expert, the dropped ones last."""
+
+    sizes: np.ndarray
+    order: np.ndarray
+    kept: np.ndarray
+
+    @classmethod
+    def at_random(cls, sizes: np.ndarray) -> "_Assignments":
+        order = np.random.default_rng(0).permutation((sizes.sum() + _DEAD_ROWS) // 2 * 2)
+        return cls(sizes, order, (np.argsort(order) < sizes.sum()).reshape(-1, 2))
+
+    def by_token(self, rows: np.ndarray) -> np.ndarray:
+        slots = np.zeros((self.kept.size, rows.shape[1]))
+        slots[self.order[: len(rows)]] = rows
+        return slots.reshape(*self.kept.shape, -1)
 
 
-def _before_dead_rows(network: Network, x: jax.Array, gates: jax.Array, sizes: jax.Array, name: str) -> jax.Array:
-    def then_nan(rows: jax.Array) -> jax.Array:
-        return jnp.pad(rows, [(0, _DEAD_ROWS), (0, 0)], constant_values=jnp.nan)
+def _experts_truth(activation: Activation, plan: _Assignments, *arrays: np.ndarray) -> list[np.ndarray]:
+    grad, x, gates, inner, down, inner_bias, down_bias = arrays
+    sizes, slots = plan.sizes, plan.order[: plan.sizes.sum()]
+    rows, grad, gate = x[slots // 2], grad[slots // 2], gates.ravel()[slots, None]
+    ones = np.ones_like(gate)
+    weights = zip(inner, inner_bias, strict=True)
+    hidden, slopes = _activated(activation, [_multiply(rows, w, sizes) + b.repeat(sizes, 0) for w, b in weights])
+    out = _multiply(hidden, down, sizes) + down_bias.repeat(sizes, 0)
+    hidden_grad = _multiply(gate * grad, down.mT, sizes)
+    grads = [hidden_grad * slope for slope in slopes]
+    rows_grad = np.sum([_multiply(part, w.mT, sizes) for part, w in zip(grads, inner, strict=True)], axis=0)
+    return [
+        plan.by_token(gate * out).sum(1),
+        plan.by_token(rows_grad).sum(1),
+        plan.by_token((out * grad).sum(1, keepdims=True))[..., 0],
+        np.stack([_outer(rows, part, sizes) for part in grads]),
+        _outer(gate * hidden, grad, sizes),
+        np.stack([_outer(ones, part, sizes)[:, 0] for part in grads]),
+        _outer(gate, grad, sizes)[:, 0],
+    ]
 
-    plan = Permutation.identity(sizes, _TOKENS + _DEAD_ROWS, in_place=True)
-    y = fused.mix(network, then_nan(x), then_nan(gates), plan, name)
-    # The product puts NaN in the dead rows of the gradient too.
-    return (y * then_nan(jnp.ones_like(x)))[:_TOKENS]
+
+def _experts_pairs(
+    implementation: str, dtype: str, d_model: int, d_hidden: int, activation: Activation, use_bias: bool
+) -> Pairs:
+    rng = np.random.default_rng(0)
+    plan = _Assignments.at_random(_group_sizes(fused.BACK_ENDS[implementation], d_model, d_hidden))
+    tokens, experts = len(plan.kept), len(plan.sizes)
+    stack = 2 if activation.is_gated else 1, experts
+    grad, gates, down = draw(dtype, (tokens, d_model), plan.kept.shape, (experts, d_hidden, d_model))
+    # Projections that every type holds exactly, so that rounding moves none across an activation's kink.
+    x = rng.integers(-1, 2, (tokens, d_model)).astype(float)
+    inner = rng.integers(-1, 2, (*stack, d_model, d_hidden)) / 2 ** round(np.log2(d_model) / 2)
+    biases = [use_bias * rng.integers(-2, 3, shape) / 4 for shape in [(*stack, d_hidden), (experts, d_model)]]
+    # As an exchange may leave them.
+    x[~plan.kept.any(1)] = grad[~plan.kept.any(1)] = np.nan
+    arrays = grad, x, gates, inner, down, *biases
+
+    def projection(kernel: jax.Array, bias: jax.Array) -> Projection:
+        return Projection(kernel, bias if use_bias else None)
+
+    def mix(x: jax.Array, gates: jax.Array, inner: jax.Array, down: jax.Array, *biases: jax.Array) -> jax.Array:
+        network = Network(tuple(map(projection, inner, biases[0])), projection(down, biases[1]), activation)
+        sizes, order, kept = map(jnp.asarray, plan)
+        permutation = Permutation.from_order(order, sizes, kept, rows=kept.size)
+        return fused.mix(network, x, gates.astype(jnp.float32), permutation, implementation)
+
+    names = "input", "gates'", "inner weight", "down weight", "inner bias", "down bias"
+    found = pairs(names, with_gradients(mix, dtype, *arrays), _experts_truth(activation, plan, *arrays))
+    return {name: pair for name, pair in found.items() if use_bias or "bias" not in name}
 
 
 def experts_check(
@@ -77,44 +145,10 @@ def experts_check(
     d_hidden: int = 136,
     activation: Activation = _SWIGLU,
     use_bias: bool = False,
-    in_place: bool = False,
 ) -> Check:
-    """`in_place` is for rows as an exchange leaves them: sorted, and then dead ones that hold anything."""
-
-    def compute() -> Pairs:
-        rng = np.random.default_rng(0)
-        experts = rng.choice([0, 2, 3], (_TOKENS, 2), p=[0.7, 0.29, 0.01])
-        kept = rng.random(experts.shape) < 0.9
-        if in_place:
-            experts, kept = np.sort(experts[:, :1], axis=0), np.ones((_TOKENS, 1), bool)
-        stack = 2 if activation.is_gated else 1, _EXPERTS
-        grad, gates, down = draw(dtype, (_TOKENS, d_model), experts.shape, (_EXPERTS, d_hidden, d_model))
-        # Projections that every type holds exactly, so that rounding moves none across an activation's kink.
-        x = rng.integers(-1, 2, (_TOKENS, d_model)).astype(float)
-        inner = rng.integers(-1, 2, (*stack, d_model, d_hidden)) / 2 ** round(np.log2(d_model) / 2)
-        biases = [use_bias * rng.integers(-2, 3, shape) / 4 for shape in [(*stack, d_hidden), (_EXPERTS, d_model)]]
-        arrays = grad, x, gates, inner, down, *biases
-
-        def projection(kernel: jax.Array, bias: jax.Array) -> Projection:
-            return Projection(kernel, bias if use_bias else None)
-
-        def mix(x: jax.Array, gates: jax.Array, inner: jax.Array, down: jax.Array, *biases: jax.Array) -> jax.Array:
-            sizes = jnp.asarray(np.bincount(experts[kept], minlength=_EXPERTS))
-            network = Network(tuple(map(projection, inner, biases[0])), projection(down, biases[1]), activation)
-            gates = gates.astype(jnp.float32)
-            if in_place:
-                return _before_dead_rows(network, x, gates, sizes, implementation)
-            order = jnp.argsort(np.where(kept, experts, _EXPERTS).ravel())
-            plan = Permutation.from_order(order, sizes, jnp.asarray(kept), rows=kept.size)
-            return fused.mix(network, x, gates, plan, implementation)
-
-        names = "input", "gates'", "inner weight", "down weight", "inner bias", "down bias"
-        found = pairs(names, with_gradients(mix, dtype, *arrays), _experts_truth(activation, experts, kept, *arrays))
-        return {name: pair for name, pair in found.items() if use_bias or "bias" not in name}
-
+    row = fused.BACK_ENDS[implementation]
     name = f"experts {implementation} {d_model}x{d_hidden} {activation.name}"
     if use_bias:
         name += " with biases"
-    if in_place:
-        name += ", after an exchange"
-    return Check(name, dtype, compute, f"model.moe.implementation={fused.BACK_ENDS[implementation].instead}")
+    compute = functools.partial(_experts_pairs, implementation, dtype, d_model, d_hidden, activation, use_bias)
+    return Check(name, dtype, compute, f"model.moe.implementation={row.instead}", can_hang=row.is_persistent)

@@ -11,8 +11,8 @@ from moe.data import kinds, readers
 from moe.data.kinds import Reading
 from moe.data.places import DataFile
 from moe.errors import UsageError, warn
+from moe.evaluation.generating import generate
 from moe.files import open_file, read_text
-from moe.model.generation import generate
 from moe.sources.chat import ChatTemplate
 from moe.sources.named import NamedModel
 from moe.sources.text import TextFormat

@@ -92,6 +92,7 @@ def report(
     files = sources.find_files("DATA", data, subject.reading)
     if not copying.are_tokens(files, subject.reading):
         subject.check_reads_text()
+    subject.verify_kernels(seq_len, packed=[False, True])
     subject.warn_of_leaks(capacities)
 
     groups = [[file] for file in files] if by_file else [files]

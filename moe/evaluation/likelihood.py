@@ -19,7 +19,7 @@ from moe.model.transformer import Transformer
 from moe.routing.capacity import Capacity
 from moe.runtime import processes
 
-_SHORTEST = 32
+SHORTEST = 32
 _LOGITS_AT_ONCE = 64  # Positions.
 
 
@@ -73,7 +73,7 @@ def likelihoods(model: Transformer, requests: Sequence[Request], batch_size: int
 
     def width(index: int) -> int:
         """A power of two, since each is compiled."""
-        return max(_SHORTEST, 1 << (len(requests[index].tokens) - 2).bit_length())
+        return max(SHORTEST, 1 << (len(requests[index].tokens) - 2).bit_length())
 
     devices = sharding.shard_count("batch")
     size = -(-batch_size // devices) * devices

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from jaxtyping import ArrayLike, Int
 
+from moe.doctor.verification import verify_kernels
 from moe.errors import UsageError
 from moe.evaluation.documents import evaluate
 from moe.evaluation.scoring import at_capacity
@@ -36,6 +37,7 @@ def rank_experts(
     elif options:
         raise UsageError(f"{min(options)}= is for files, and data is an array of token ids.")
     else:
+        verify_kernels(model, data.shape[-1], packed=[False])
         requests = np.asarray(at_capacity(model, None).token_losses(data, data)[1].requested)
     return [_ranked(own, group_size(layer)) for own, layer in zip(requests, model.moe_layers, strict=True)]
 

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING
 
 import jax
@@ -15,6 +15,7 @@ from moe.config.loading import to_config
 from moe.config.overrides import Overrides, as_changes, with_keys
 from moe.config.schema import DataConfig
 from moe.data.kinds import Reading
+from moe.doctor.verification import verify_kernels
 from moe.errors import UsageError, warn
 from moe.evaluation import leaks
 from moe.hf import hub
@@ -52,6 +53,10 @@ class Subject:
     check_reads_text: Callable[[], None]
     leak: Callable[[Sequence[Capacity]], str | None]
     chat_template: Callable[[], ChatTemplate]
+
+    def verify_kernels(self, seq_len: int, packed: Collection[bool]) -> None:
+        with jax.set_mesh(self.mesh):
+            verify_kernels(self.outline, seq_len, packed)
 
     def warn_of_leaks(self, capacities: Sequence[Capacity]) -> None:
         if leak := self.leak(capacities):

@@ -11,6 +11,7 @@ import jax
 from moe.config.capacity import as_written
 from moe.config.overrides import Overrides
 from moe.errors import RunError, UsageError, check_counts, first_line, import_extra, is_out_of_memory, suggest
+from moe.evaluation import likelihood
 from moe.evaluation.subject import Place, Subject, checked_capacities, subject_of
 from moe.model.transformer import Transformer
 from moe.routing.capacity import Capacity
@@ -41,6 +42,7 @@ def _adapters(
         seq_len = (declared_context(folder) if folder else None) or subject.seq_len
     check_counts(seq_len=seq_len, batch_size=batch_size)
     subject.check_reads_text()
+    subject.verify_kernels(likelihood.SHORTEST, packed=[False])
     subject.warn_of_leaks(capacities)
     with jax.set_mesh(subject.mesh):
         model = subject.open()

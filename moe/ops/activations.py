@@ -1,11 +1,13 @@
 """The activations of feed-forward networks. Those that end in "glu" take two projections."""
 
 import functools
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Float
 
 from moe.errors import check_choice, check_options, check_positive
@@ -32,6 +34,22 @@ ACTIVATIONS: dict[str, Callable[..., Array]] = {
 }
 
 
+@jax.custom_jvp
+def _normal_cdf(x: Array) -> Array:
+    """Pallas has no erfc on GPUs. This is Abramowitz and Stegun's 26.2.17, which is within 7.5e-8."""
+    t = 1 / (1 + 0.2316419 * jnp.abs(x))
+    series = t * (0.319381530 + t * (-0.356563782 + t * (1.781477937 + t * (-1.821255978 + t * 1.330274429))))
+    tail = _normal_pdf(x) * series
+    return jnp.where(x < 0, tail, 1 - tail)
+
+
+def _normal_pdf(x: Array) -> Array:
+    return jnp.exp(-0.5 * x * x) / math.sqrt(2 * math.pi)
+
+
+_normal_cdf.defjvps(lambda tangent, _, x: tangent * _normal_pdf(x))
+
+
 class Activation(NamedTuple):
     name: str
     options: tuple[tuple[str, float], ...]
@@ -49,3 +67,27 @@ class Activation(NamedTuple):
 
     def __call__(self, *projections: Float[Array, "... d_hidden"]) -> Float[Array, "... d_hidden"]:
         return ACTIVATIONS[self.name](*projections, **dict(self.options))
+
+    def in_kernel(self, *projections: Float[Array, "rows columns"]) -> Float[Array, "rows columns"]:
+        """The same, in operations that GPU kernels have."""
+        match self.name, projections:
+            case "gelu", (up,):
+                return up * _normal_cdf(up)
+            case "geglu", (up, gate):
+                return up * gate * _normal_cdf(gate)
+        return self(*projections)
+
+    def in_kernel_with_gradients(self, grad: Array, *projections: Array) -> tuple[Array, list[Array]]:
+        """Where a value is used twice, JAX sums its gradients by `add_any`. Mosaic lacks that, so it becomes `add`."""
+
+        def differentiate(grad: Array, *projections: Array) -> tuple[Array, ...]:
+            hidden, pull_back = jax.vjp(self.in_kernel, *projections)
+            return hidden, *pull_back(grad)
+
+        with jax.disable_jit():  # No equation then hides inside another.
+            traced = jax.make_jaxpr(differentiate)(grad, *projections)
+        equations = [
+            eqn.replace(primitive=lax.add_p) if eqn.primitive.name == "add_any" else eqn for eqn in traced.eqns
+        ]
+        hidden, *grads = jax.core.eval_jaxpr(traced.jaxpr.replace(eqns=equations), traced.consts, grad, *projections)
+        return hidden, grads

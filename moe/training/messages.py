@@ -12,10 +12,14 @@ from moe.errors import UsageError, counted
 from moe.hf.matching import matching_config
 from moe.model.accounting import Cost
 from moe.model.transformer import Transformer
-from moe.ops import dot, fused
-from moe.ops.triton import tiles
+from moe.ops import fused
+from moe.ops.tuning import read_tuning, tuning_file
 from moe.routing.capacity import loosest
 from moe.runs.folder import Row
+
+
+def _is_tuned(card: str) -> bool:
+    return any(key.startswith(card) for found in read_tuning() for key in found)
 
 
 def about_the_machine(config: Config, mesh: Mesh, kernels: Kernels) -> list[str]:
@@ -26,9 +30,8 @@ def about_the_machine(config: Config, mesh: Mesh, kernels: Kernels) -> list[str]
     if kernels.experts not in (None, fused.SEPARATE.name):
         chosen["experts"] += " (fused)"
         del chosen["ragged_dot"]
-    on_triton = kernels.ragged_dot in ("triton", dot.TRITON_SEPARATE.name)
-    if on_triton and any(key.startswith(device.device_kind) for key in tiles.read_tuning()):
-        chosen["ragged_dot" if "ragged_dot" in chosen else "experts"] += f" (with the tiles in {tiles.tuning_file()})"
+    if device.platform == "gpu" and kernels.experts and _is_tuned(device.device_kind):
+        chosen["ragged_dot" if "ragged_dot" in chosen else "experts"] += f" (with the tuning in {tuning_file()})"
     axes = [f"{axis}={size}" for axis, size in mesh.shape.items() if size > 1 or axis == "data"]
     if config.mesh.sequence_parallel and config.mesh.tensor > 1:
         axes.append("sequence parallel")

@@ -3,7 +3,7 @@
 from jax.sharding import Mesh
 
 from moe.config.building import build_corpus
-from moe.config.kernels import chosen_kernels
+from moe.config.kernels import Kernels, chosen_kernels
 from moe.config.schema import ResolvedConfig
 from moe.model import accounting
 from moe.runs.folder import RunFolder
@@ -42,7 +42,7 @@ class Setup:
 
         self.program = Program(config, mesh, optimizer, self.branched_at)
         model = self.program.abstract_model
-        self.kernels = chosen_kernels(config, model, mesh.devices.flat[0].platform)
+        self.kernels()  # Refuses one that is named, and cannot run here.
         self.cost = accounting.cost(model, config.train.seq_len)
         self.step_tokens = config.train.batch_size * config.train.seq_len
         self.corpus = build_corpus(config)
@@ -52,3 +52,7 @@ class Setup:
             check_tokenizer("branch_from", self.trunk, self.corpus.tokenizer_file)
         elif config.init_from and is_new:
             self.warm_start = WarmStart(config, model, self.corpus.tokenizer_file)
+
+    def kernels(self) -> Kernels:
+        """They change if one fails its check."""
+        return chosen_kernels(self.config, self.program.abstract_model, self.mesh.devices.flat[0].platform)

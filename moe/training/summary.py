@@ -10,7 +10,7 @@ from moe import __version__
 from moe.data.tokenizer import read_tokenizer
 from moe.files import printable
 from moe.model import accounting
-from moe.model.generation import can_generate, generate
+from moe.model.generation import Prompt, Sampling, can_generate, continuations, for_decoding
 from moe.model.transformer import Transformer
 from moe.runs.folder import Row
 from moe.training import epochs
@@ -45,7 +45,7 @@ def summarise(setup: Setup, loop: Loop, leak: str | None) -> Row:
         "data": corpus.hashes | {"train": len(corpus.train), "held_out": len(corpus.held_out.tokens)},
         "device": setup.mesh.devices.flat[0].device_kind,
         "mesh": dict(setup.mesh.shape),
-        "kernels": setup.kernels.in_use(),
+        "kernels": setup.kernels().in_use(),
         "versions": {"ragged-moe": __version__, "jax": jax.__version__},
         "causal": not leak,
         "leak": leak,
@@ -58,14 +58,14 @@ def sample(setup: Setup, model: Transformer) -> str | None:
     if not train.sample_tokens or not corpus.held_out.text_bytes or not can_generate(model):
         return None
     model.set_capacity(None)
+    model = for_decoding(model, None)
+    sampling = Sampling(temperature=0.8, top_k=None, top_p=None, vocab_size=corpus.vocab_size)
     half = max(1, min(train.seq_len // 2, train.sample_tokens))
     # Held-out text fills the first prompt, so that every round has one shape.
     ids = corpus.held_out.tokens[np.arange(half)].tolist()
     for round_ in range(math.ceil(train.sample_tokens / half)):
-        seed = setup.config.seed + round_
-        (new,) = generate(
-            model, [ids[-half:]], max_new_tokens=half, temperature=0.8, vocab_size=corpus.vocab_size, seed=seed
-        )
+        prompt = Prompt(np.array(ids[-half:]), group_length=1, is_complete=lambda _: False)
+        (new,) = continuations(model, [prompt], half, sampling, setup.config.seed + round_, batch_size=1)
         ids += new
     ids = ids[: half + train.sample_tokens]
     if (file := setup.folder.tokenizer_file) is None:

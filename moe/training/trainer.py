@@ -10,6 +10,7 @@ from moe.config.keys import flatten
 from moe.config.loading import FileOrMapping, load_config
 from moe.config.overrides import Overrides
 from moe.config.schema import ResolvedConfig
+from moe.doctor.verification import verify_kernels
 from moe.errors import RunError, UsageError, first_line, is_out_of_memory, warn
 from moe.evaluation.leaks import leak_of_run
 from moe.runs import checkpoint
@@ -19,7 +20,6 @@ from moe.sources.run import Run
 from moe.training import epochs, messages, preflight, start, summary
 from moe.training.callbacks import Callback, Event, Moment
 from moe.training.hooks import Hooks, checked_callbacks, named_callbacks
-from moe.training.kernel_checks import verify_kernels
 from moe.training.loop import Loop
 from moe.training.optimizer import GivenOptimizer, replaced_keys
 from moe.training.recorders import MetricsFile, ProgressBar
@@ -83,8 +83,8 @@ def train_resolved(
 def _train(setup: Setup, callbacks: Sequence[Callback]) -> None:
     resumes = setup.folder.is_resumed_by(setup.config, setup.corpus)
     _check_that_processes_agree(setup, resumes)
-    leak = _introduce(setup)
     _check_kernels(setup)
+    leak = _introduce(setup)
     if jax.default_backend() == "cpu":  # A GPU times kernels as it compiles, and must be left alone for that.
         setup.program.start_compiling()
     checkpoint.orbax()  # Now, and not when the first checkpoint is due.
@@ -122,7 +122,7 @@ def _check_that_processes_agree(setup: Setup, resumes: bool) -> None:
 def _introduce(setup: Setup) -> str | None:
     """Returns why the model is not causal, if it is not."""
     config = setup.config
-    lines = messages.about_the_machine(config, setup.mesh, setup.kernels)
+    lines = messages.about_the_machine(config, setup.mesh, setup.kernels())
     lines += messages.about_the_run(config, setup.cost, setup.corpus)
     lines += messages.about_the_export(setup.program.abstract_model)
     processes.say("\n".join(lines))
@@ -139,10 +139,10 @@ def _introduce(setup: Setup) -> str | None:
 
 
 def _check_kernels(setup: Setup) -> None:
-    wanted = setup.config.train.check_kernels
-    if wanted or (wanted is None and jax.default_backend() == "gpu"):
-        passed = verify_kernels(setup.config, setup.program.abstract_model, setup.mesh)
-        processes.say(f"Kernel checks: {passed} passed")
+    train = setup.config.train
+    if train.check_kernels is not False:
+        packed = [train.document_end is not None]
+        verify_kernels(setup.program.abstract_model, train.seq_len, packed, afresh=bool(train.check_kernels))
 
 
 def _begin(setup: Setup, callbacks: Sequence[Callback], resumes: bool) -> tuple[Loop, Hooks]:

@@ -5,31 +5,19 @@ import pytest
 from moe import cli, doctor
 from moe.config.building import abstract_model
 from moe.diagnostics import tune, workloads
+from moe.diagnostics.load import Load
+from moe.doctor import verification
 from moe.errors import RunError
 from moe.ops import all_to_all, attention
 from moe.ops.attention import strips
 from moe.ops.dot import tiled, triton
 from moe.ops.fused import native
-from moe.ops.triton.tiles import Tiles
-from moe.training.kernel_checks import kernel_checks
+from moe.ops.tiling import Tiles
 from moe.training.resolving import resolve
 from tests.helpers import ON_GPU, make_mesh
 from tests.training.small import small_config, train
 
 on_cpu = pytest.mark.skipif(ON_GPU, reason="plants its fault in the CPU path")
-
-
-@pytest.fixture
-def plant(monkeypatch):
-    """Passes a function's result through `damage`."""
-
-    def patch(module, name, damage):
-        healthy = getattr(module, name)
-        monkeypatch.setattr(module, name, lambda *args, **kwargs: damage(healthy(*args, **kwargs)))
-        jax.clear_caches()
-
-    yield patch
-    jax.clear_caches()
 
 
 @pytest.mark.exhaustive
@@ -48,14 +36,14 @@ def test_a_wrong_gradient_stops_the_doctor_and_the_trainer(plant, capsys, tmp_pa
     out = capsys.readouterr().out
     assert "FAILED  experts native 96x128 swiglu, float32: the gates' gradient is off" in out
     assert "set model.moe.implementation=tiled" in out
-    with pytest.raises(RunError, match=r"training has not started.\nFAILED"):
-        train(small_config(tmp_path, "train.check_kernels=true"))
+    with pytest.raises(RunError, match=r"gives wrong results here.\nFAILED"):
+        train(small_config(tmp_path, "train.check_kernels=true", "model.moe.implementation=native"))
     assert not (tmp_path / "metrics.jsonl").exists()
 
 
 @on_cpu
 def test_the_fused_triton_kernels_pass_in_the_interpreter():
-    assert doctor.run_check(doctor.experts_check("triton_interpret", "bfloat16", use_bias=True, in_place=True)).passed
+    assert doctor.run_check(doctor.experts_check("triton_interpret", "bfloat16", use_bias=True)).passed
 
 
 def test_a_wrong_weight_gradient_of_ragged_dot(plant):
@@ -92,8 +80,8 @@ def test_attention_that_gives_nan_or_crashes(plant, damage, detail):
 def test_the_tile_sweep_never_picks_a_wrong_kernel(monkeypatch):
     right, healthy = Tiles(32, 32, 16, 4, 2), triton.outer
     monkeypatch.setattr(triton, "outer", lambda *a, **k: healthy(*a, **k) * (k["tiles"] == right))
-    load = workloads.Load(rows=64, groups=2, d_model=32, d_hidden=48, dtype="float32", interpret=not ON_GPU)
-    results = [tune.sweep(workload, "float32", [right]) for workload in list(workloads.of_ragged_dot(load))[:3]]
+    load = Load(tokens=32, slots=2, groups=2, d_model=32, d_hidden=48, dtype="float32", interpret=not ON_GPU)
+    results = [tune.sweep(workload, "float32", [right]) for workload in workloads.of_ragged_dot(load)]
     assert [(result.key.partition("/")[2], result.rejected) for result in results] == [
         ("matmul/float32/32x48", 0),
         ("matmul_transposed/float32/48x32", 0),
@@ -111,9 +99,9 @@ def test_attention_that_ignores_an_argument(ignored, monkeypatch):
 
 
 def test_a_config_is_checked_with_its_own_attention_and_biases(tmp_path):
-    keys = "train.seq_len=15", "train.document_end=10", "model.attention_sinks=true", "model.moe.use_bias=true"
-    config = resolve(small_config(tmp_path, *keys, "model.num_layers=2", "model.sliding_window=[4,null]"))
-    plain, windowed, experts = kernel_checks(config, abstract_model(config.model), make_mesh(data=1))
+    keys = "model.attention_sinks=true", "model.moe.use_bias=true", "model.sliding_window=[4,null]"
+    model = abstract_model(resolve(small_config(tmp_path, *keys, "model.num_layers=2")).model)
+    windowed, plain, experts = (use.check for use in verification.uses(model, seq_len=15, packed=[True]))
     assert plain.name.endswith("(odd length, segments, sinks)")
     assert windowed.name.endswith("(odd length, window, segments, sinks)")
     assert experts.name.endswith("with biases")

@@ -13,16 +13,16 @@ from jax.sharding import PartitionSpec as P
 from moe.errors import UsageError
 from moe.ops import cards, dot, ragged_dot
 from moe.ops.back_ends import Problem
-from tests.helpers import NATIVE, ON_GPU, ON_HOPPER, TRITON, make_mesh
+from tests.helpers import NATIVE, ON_GPU, TRITON, make_mesh, on_mosaic
 from tests.ops.loops import ragged_dot as by_loop
 
-MOSAIC = "mosaic" if ON_HOPPER else "mosaic_interpret"
-has_mosaic = pytest.mark.skipif(not ON_HOPPER and jax.__version_info__ < (0, 11, 2), reason="no Mosaic interpreter")
+pytestmark = pytest.mark.usefixtures("no_races")
 BACK_ENDS = [
     *((name, "float32") for name in (None, *NATIVE, "tiled", "xla", TRITON)),
-    pytest.param(MOSAIC, "bfloat16", marks=has_mosaic),
+    on_mosaic("bfloat16"),
 ]
 HALF_PRECISION = [(name, dtype) for name in (*NATIVE, "tiled", "xla", TRITON) for dtype in ("bfloat16", "float16")]
+HALF_PRECISION.append(on_mosaic("float16"))
 TOLERANCE = {"float32": 1e-5, "bfloat16": 8e-3, "float16": 1e-3}
 
 CASES = {
@@ -174,4 +174,4 @@ for name in "triton_interpret", "mosaic_interpret":
 """
     lines = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout.splitlines()
     assert lines[0] == "[[6.]]"
-    assert ["is not available in JAX" in line for line in lines[1:]] == [True, True]
+    assert ["is not available: " in line for line in lines[1:]] == [True, True]

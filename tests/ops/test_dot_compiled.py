@@ -6,7 +6,9 @@ import jax
 import pytest
 
 from moe.errors import UsageError
-from moe.ops.triton import tiles
+from moe.ops.tiling import Tiles
+from moe.ops.triton.tiles import choose_tiles
+from moe.ops.tuning import Tuning, save_tuning, tuning_key
 from tests.helpers import compiling_for, needs_gpu_compiler
 from tests.ops.test_dot import with_gradients
 
@@ -53,20 +55,20 @@ def tuning_file(tmp_path, monkeypatch):
 @needs_gpu_compiler
 @pytest.mark.parametrize(
     ("too_large", "message"),
-    [(tiles.Tiles(128, 128, 256, 8, 8), "(?i)shared memory"), (tiles.Tiles(128, 256, 16, 4, 2), "spill")],
+    [(Tiles(128, 128, 256, 8, 8), "(?i)shared memory"), (Tiles(128, 256, 16, 4, 2), "spill")],
 )
 def test_kernels_pick_up_saved_tiles_and_the_compiler_rejects_bad_ones(tuning_file, too_large, message):
     with compiling_for("h100"):
-        tiles.save_tuning({tiles.tuning_key("matmul", "bfloat16", 4096, 256): too_large})
-        assert tiles.choose_tiles("outer", "bfloat16", 4096, 256) != too_large
+        save_tuning(Tuning({tuning_key("matmul", "bfloat16", 4096, 256): too_large}))
+        assert choose_tiles("outer", "bfloat16", 4096, 256) != too_large
     with pytest.raises(jax.errors.JaxRuntimeError, match=message):
         compile_products("h100", "bfloat16", 1024, 4096, 256)
 
 
 def test_tiles_tuned_for_one_matrix_are_not_used_for_two(tuning_file):
-    wide = tiles.Tiles(128, 256, 64, 8, 3)
-    tiles.save_tuning({tiles.tuning_key("up", "bfloat16", 512, 512, "gelu"): wide})
-    assert [tiles.choose_tiles("up", "bfloat16", 512, 512, name) == wide for name in ("gelu", "geglu")] == [True, False]
+    wide = Tiles(128, 256, 64, 8, 3)
+    save_tuning(Tuning({tuning_key("up", "bfloat16", 512, 512, "gelu"): wide}))
+    assert [choose_tiles("up", "bfloat16", 512, 512, name) == wide for name in ("gelu", "geglu")] == [True, False]
 
 
 @pytest.mark.parametrize(
@@ -75,10 +77,10 @@ def test_tiles_tuned_for_one_matrix_are_not_used_for_two(tuning_file):
         "",
         "[]",
         '{"format_version": 2, "tiles": {}}',
-        json.dumps({"format_version": 1, "tiles": {"a": tiles.Tiles(100, 64, 64, 4, 3)._asdict()}}),
+        json.dumps({"format_version": 1, "tiles": {"a": Tiles(100, 64, 64, 4, 3)._asdict()}}),
     ],
 )
 def test_a_damaged_tuning_file_is_named(tuning_file, text):
     tuning_file.write_text(text)
     with pytest.raises(UsageError, match=r"tiles\.json"):
-        tiles.choose_tiles("matmul", "bfloat16", 64, 64)
+        choose_tiles("matmul", "bfloat16", 64, 64)

@@ -9,16 +9,21 @@ import pytest
 
 from moe.errors import UsageError
 from moe.ops import activations, fused
-from moe.ops.dispatch import Permutation
-from tests.helpers import NATIVE, TRITON, slow_if
+from tests.helpers import MOSAIC, NATIVE, TRITON, has_mosaic, on_mosaic, slow_if
 from tests.ops import loops
-from tests.ops.trials import assert_close, experts_trial, make_network, make_plan, normal, with_gradients
+from tests.ops.trials import experts_trial, make_network, make_plan, with_gradients
 
-FUSED = [*NATIVE, "tiled", TRITON]
+pytestmark = pytest.mark.usefixtures("no_races")
+IN_FLOAT32 = [*NATIVE, "tiled", TRITON]
+FUSED = [*IN_FLOAT32, on_mosaic()]
 
 
-def trial(implementation, dtype="float32", tokens=40, width=7, hidden=19, activation="swiglu", **options):
-    options = {"use_bias": True} | options
+def widest_type(implementation):
+    return "float16" if implementation == MOSAIC else "float32"
+
+
+def trial(implementation, dtype=None, tokens=40, width=7, hidden=19, activation="swiglu", **options):
+    dtype, options = dtype or widest_type(implementation), {"use_bias": True} | options
     experts_trial(np.random.default_rng(1), implementation, dtype, tokens, width, hidden, 5, 3, activation, **options)
 
 
@@ -28,7 +33,9 @@ def test_every_activation_with_biases(implementation, activation):
     trial(implementation, activation=activation)
 
 
-@pytest.mark.parametrize("implementation", [slow_if("interpret" in name, name) for name in [*FUSED, "xla"]])
+@pytest.mark.parametrize(
+    "implementation", [*(slow_if("interpret" in name, name) for name in [*IN_FLOAT32, "xla"]), on_mosaic()]
+)
 def test_over_many_blocks_of_rows_and_hidden_units(implementation):
     tokens = 300 if "interpret" in implementation else 900  # Its blocks have at most 128 rows.
     trial(implementation, tokens=tokens, width=67, hidden=290, use_bias=False)
@@ -52,21 +59,25 @@ def test_triton_at_random_shapes(seed):
     experts_trial(rng, TRITON, "float32", *sizes, "swiglu", use_bias=seed == 0)
 
 
+@has_mosaic
+@pytest.mark.slow
+def test_mosaic_where_consumers_share_wide_tiles(monkeypatch):
+    monkeypatch.setattr("moe.ops.mosaic.products._LONG_SUM", 0)
+    trial(MOSAIC, tokens=100, width=256, hidden=256, activation="gelu", use_bias=False)
+
+
 @pytest.mark.parametrize("implementation", FUSED)
-def test_rows_in_place_whose_dead_ones_hold_nan(implementation):
-    rng, sizes, live = np.random.default_rng(0), [70, 0, 3], 73
-    kernels = [normal(rng, "float32", 3, *shape) for shape in [(5, 9), (5, 9), (9, 5)]]
-    x, grad, gates = (normal(rng, "float32", 200, width) for width in (5, 5, 1))
-    x[live:] = grad[live:] = gates[live:] = np.nan
-    plan = Permutation.identity(jnp.array(sizes), 200, in_place=True)
+def test_nothing_kept(implementation):
+    dtype, kept = widest_type(implementation), np.zeros((40, 3), bool)
+    kernels, x = (
+        [jnp.ones((5, *shape), dtype) for shape in [(7, 19), (7, 19), (19, 7)]],
+        jnp.full((40, 7), np.nan, dtype),
+    )
 
     def mix(kernels, x, gates):
-        return fused.mix(make_network("swiglu", kernels), x, gates, plan, implementation)
+        return fused.mix(make_network("swiglu", kernels), x, gates, make_plan(0 * kept, kept, 5), implementation)
 
-    y, kernel_grads, x_grad, gates_grad = with_gradients(mix, grad, kernels, x, gates)
-    chosen, biases = np.repeat(range(3), sizes)[:, None], [np.zeros(kernel.shape[::2]) for kernel in kernels]
-    want = loops.experts("swiglu", kernels, biases, x[:live], gates[:live], chosen, chosen >= 0, grad[:live])
-    assert_close((y[:live], kernel_grads, x_grad[:live], gates_grad[:live]), (*want[:2], *want[3:]), "float32")
+    assert not any(result.any() for result in jax.tree.leaves(with_gradients(mix, x, kernels, x, np.float32(kept))))
 
 
 def one_unit(activation, values, implementation):
@@ -95,7 +106,7 @@ def test_no_activation_takes_a_minimum_or_maximum_which_in_triton_hides_nan(acti
     assert not re.search(r"= (min|max|clamp) ", str(traced))
 
 
-@pytest.mark.parametrize("implementation", FUSED)
+@pytest.mark.parametrize("implementation", IN_FLOAT32)
 def test_only_the_gradients_asked_for(implementation):
     rng, kept = np.random.default_rng(0), np.ones((9, 2), bool)
     kernels, x = list(rng.standard_normal((3, 2, 4, 4), np.float32)), rng.standard_normal((9, 4), np.float32)

@@ -143,8 +143,8 @@ except moe.UsageError as error:
     done = python("-c", program, CXX="no-such-compiler")
     results, refusal = done.stdout.splitlines()
     assert results == "[[6.]] 12.0"
-    assert refusal.startswith("implementation='native' cannot be built: there is no C++ compiler")
-    assert done.stderr.count("Install g++") == done.stderr.count("tiled") == 1
+    assert refusal.startswith("implementation='native' is not available: there is no C++ compiler")
+    assert done.stderr.count("Install g++") == done.stderr.count("Going without the native kernels") == 1
 
 
 def test_float64_goes_to_the_plain_kernels():

@@ -19,7 +19,7 @@ from moe.ops import cards
 from moe.ops.attention import cudnn, plain, strips
 from moe.ops.attention.mask import Visibility, reach
 from moe.ops.attention.types import Inputs, Results
-from moe.ops.back_ends import HALF_PRECISION, BackEnd, Problem, Table, native_back_end
+from moe.ops.back_ends import HALF_PRECISION, TRITON, BackEnd, Problem, Table, native_back_end
 from moe.ops.derivatives import with_kernels
 from moe.ops.precision import wide_type
 from moe.ops.primitive import Target
@@ -40,9 +40,8 @@ _CUDNN = BackEnd(
     is_default=lambda _: cards.live_compute_capability() is not None,
     instead="blockwise",
 )
-_TRITON = BackEnd(
-    name="triton",
-    platform="cuda",
+_TRITON = dataclasses.replace(
+    TRITON,
     takes=lambda problem: problem.head_dim <= 128,
     needs="heads of up to 128",
     # It also stands in for cuDNN on cards that are only compiled for.
@@ -55,6 +54,7 @@ _STRIPS = BackEnd(
     instead="blockwise",
 )
 BACK_ENDS = Table(
+    "attention",
     "attention",
     __name__,
     (

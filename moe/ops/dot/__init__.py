@@ -6,6 +6,7 @@ A back end is a module with two functions:
     outer(lhs[m, k], rhs[m, n], group_sizes) -> [g, k, n]                   (lhs.T @ rhs over each group's rows)
 """
 
+import dataclasses
 import functools
 
 import jax
@@ -16,33 +17,25 @@ from jaxtyping import Array, ArrayLike, Float, Int
 from moe import sharding
 from moe.errors import UsageError
 from moe.ops import primitive
-from moe.ops.back_ends import HALF_PRECISION, BackEnd, Problem, Table, native_back_end
+from moe.ops.back_ends import MOSAIC, MOSAIC_INTERPRETED, TRITON, BackEnd, Problem, Table, native_back_end
 from moe.ops.primitive import Target
 from moe.ops.varying import match_varying, zeros_like
 
-_TRITON = BackEnd(name="triton", platform="cuda", is_default=lambda _: True, instead="tiled")
 # The same ragged dot. Experts that name it forgo the fused kernels.
-TRITON_SEPARATE = BackEnd(name="triton_separate", platform="cuda", instead="tiled")
-_MOSAIC = BackEnd(
-    name="mosaic",
-    platform="cuda",
-    capabilities=(9, 10),
-    takes=lambda problem: problem.dtype in HALF_PRECISION,
-    needs="bfloat16 or float16",
-    instead="triton",
-)
+TRITON_SEPARATE = dataclasses.replace(TRITON, name="triton_separate", is_default=lambda _: False)
 BACK_ENDS = Table(
+    "ragged_dot",
     "implementation",
     __name__,
     (
         native_back_end(instead="tiled"),
-        _TRITON,
+        TRITON,
         TRITON_SEPARATE,
-        _MOSAIC,
+        MOSAIC,
         BackEnd(name="xla", is_default=lambda problem: problem.platform == "tpu", instead="tiled"),
         BackEnd(name="tiled", is_default=lambda _: True, instead="xla"),
-        _TRITON.interpreted(),
-        _MOSAIC.interpreted(),
+        TRITON.interpreted(),
+        MOSAIC_INTERPRETED,
     ),
 )
 
@@ -60,8 +53,9 @@ def ragged_dot(
 
     Args:
       implementation: `None` picks by the platform being compiled for: "native" on CPU, "triton" on CUDA from Ampere
-        on, "xla" on TPU, otherwise "tiled". "mosaic" is for Hopper GPUs. "triton_interpret" and "mosaic_interpret" run
-        those kernels slowly on any device. A named implementation runs or raises.
+        on, "xla" on TPU, otherwise "tiled". Hopper GPUs take "mosaic" where `moe tune` found it faster, or JAX has no
+        Triton. "triton_interpret" and "mosaic_interpret" run those kernels slowly on any device. A named
+        implementation runs or raises.
     """
     BACK_ENDS.check_name(implementation)
     lhs, rhs, group_sizes = jnp.asarray(lhs), jnp.asarray(rhs), jnp.asarray(group_sizes)
@@ -121,14 +115,13 @@ def _outline(wanted: str, factors: Factors, group_sizes: Array) -> Array:
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def _product(wanted: str, implementation: str | None, factors: Factors, group_sizes: Array) -> Array:
     like = _outline(wanted, factors, group_sizes)
+    widths = (like if wanted == "rhs" else factors["rhs"]).shape[1:]
     dtype = like.dtype.name
 
     def run(target: Target, factors: Factors, group_sizes: Array) -> Array:
-        row = BACK_ENDS.choose(implementation, Problem(target.platform, dtype, target.is_exported))
+        row = BACK_ENDS.choose(implementation, Problem(target.platform, dtype, target.is_exported, widths))
         return _run(row, wanted, factors, group_sizes)
 
-    if implementation is not None and BACK_ENDS[implementation].is_interpreted:
-        return run(Target("any"), factors, group_sizes)  # The interpreter has effects, which tracing must see.
     twin = functools.partial(_product, wanted, implementation)
     return primitive.kernel("ragged_dot", run, twin, factors, group_sizes, like=like)
 

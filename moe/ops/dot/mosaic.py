@@ -1,50 +1,13 @@
-"""Ragged products on JAX's own Mosaic GPU kernels for Hopper, padded and masked to keep our contract."""
+"""Ragged products as Pallas Mosaic GPU kernels, for Hopper."""
 
-import contextlib
-import types
-from collections.abc import Callable
-from typing import Any
-
-import jax
 import jax.numpy as jnp
-from jax.experimental.pallas import mosaic_gpu as plgpu
-from jax.experimental.pallas.ops.gpu import ragged_dot_mgpu, transposed_ragged_dot_mgpu
 from jaxtyping import Array, Float, Int
 
-from moe.errors import UsageError
+from moe.ops.dispatch import take
 from moe.ops.dot.xla import zero_dead_rows
-
-_BLOCK, _DEPTH = 128, 64
-_OPTIONS: dict[str, Any] = {
-    "block_m": _BLOCK,
-    "block_n": _BLOCK,
-    "block_k": _DEPTH,
-    "max_concurrent_steps": 4,
-    "grid_block_n": 4,
-}
-_H100_CORES = 132
-
-
-def _pad(x: Array, *multiples: int) -> Array:
-    return jnp.pad(x, [(0, -size % multiple) for size, multiple in zip(x.shape, multiples, strict=True)])
-
-
-def _tracing(interpret: bool) -> contextlib.AbstractContextManager[object]:
-    if not interpret:
-        return contextlib.nullcontext()
-    if jax.__version_info__ < (0, 11, 2):
-        raise UsageError(f"implementation='mosaic_interpret' needs JAX 0.11.2 or later, not {jax.__version__}.")
-    return plgpu.force_gpu_interpret_mode()  # type: ignore[attr-defined]
-
-
-def _transposed_kernel(interpret: bool) -> Callable[..., Array]:
-    """It asks the default device for its core count. Where that is a CPU, a private copy of it is told the count."""
-    kernel = transposed_ragged_dot_mgpu.transposed_ragged_dot
-    if hasattr(jax.devices()[0], "core_count"):
-        return kernel
-    card = types.SimpleNamespace(core_count=2 if interpret else _H100_CORES)
-    jax_with_card = types.SimpleNamespace(**vars(jax) | {"devices": lambda: [card]})
-    return types.FunctionType(kernel.__code__, kernel.__globals__ | {"jax": jax_with_card})
+from moe.ops.mosaic.layout import Layout, narrowed, widened
+from moe.ops.mosaic.pipeline import Term
+from moe.ops.mosaic.products import Products, gathered
 
 
 def matmul(
@@ -55,20 +18,18 @@ def matmul(
     transpose_rhs: bool,
     interpret: bool = False,
 ) -> Float[Array, "m n"]:
-    rows, columns = lhs.shape[0], rhs.shape[1 if transpose_rhs else 2]
-    lhs = _pad(lhs, _BLOCK, _DEPTH)
-    rhs = _pad(rhs, 1, _BLOCK, _DEPTH) if transpose_rhs else _pad(rhs, 1, _DEPTH, _BLOCK)
-    with _tracing(interpret):
-        out = ragged_dot_mgpu.ragged_dot(lhs, rhs, group_sizes=group_sizes, transpose_rhs=transpose_rhs, **_OPTIONS)
-    # The kernel leaves dead rows unwritten.
-    return zero_dead_rows(out[:rows, :columns], group_sizes)
+    layout = Layout.of(group_sizes, len(lhs))
+    name = "ragged_dot_matmul_transposed" if transpose_rhs else "ragged_dot_matmul"
+    term = Term(gathered(lhs, layout.row_of_place), [widened(rhs)])
+    (out,) = Products(layout, interpret).over_rows(name, [term], transposed=transpose_rhs)
+    out = take(out, layout.place_of(jnp.arange(len(lhs))))
+    return zero_dead_rows(out[:, : rhs.shape[1 if transpose_rhs else 2]], group_sizes)
 
 
 def outer(
     lhs: Float[Array, "m k"], rhs: Float[Array, "m n"], group_sizes: Int[Array, " g"], *, interpret: bool = False
 ) -> Float[Array, "g k n"]:
-    # The kernel masks by multiplying, which would let a dead row's NaN through.
-    left, right = (_pad(zero_dead_rows(x, group_sizes), _DEPTH, _BLOCK) for x in (lhs, rhs))
-    with _tracing(interpret):
-        out = _transposed_kernel(interpret)(left, right, group_sizes=group_sizes, **_OPTIONS)
-    return out[:, : lhs.shape[1], : rhs.shape[1]]
+    layout = Layout.of(group_sizes, len(lhs))
+    left, right = (gathered(x, layout.row_of_place) for x in (lhs, rhs))
+    (out,) = Products(layout, interpret).outer("ragged_dot_outer", left, [right])
+    return narrowed(out, (group_sizes.size, lhs.shape[1], rhs.shape[1]))

@@ -4,10 +4,11 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jaxtyping import Array, Float, Int
 
+from moe.ops.tiling import Tiles
 from moe.ops.triton import products
 from moe.ops.triton.access import Ref, Rows
 from moe.ops.triton.products import Launch, RowTile
-from moe.ops.triton.tiles import Tiles, choose_tiles
+from moe.ops.triton.tiles import choose_tiles
 from moe.ops.varying import shaped_like
 
 

@@ -6,16 +6,16 @@ A back end is a module with two functions, on the types of `network.py`:
     backward(inputs, saved, y_grad, wanted) -> Inputs   (gradients; a leaf that is not `wanted` is ignored)
 """
 
+import dataclasses
 import functools
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from moe import sharding
-from moe.ops import dot
-from moe.ops.back_ends import BackEnd, Problem, Table, native_back_end
+from moe.ops import cards, dot
+from moe.ops.back_ends import MOSAIC, MOSAIC_INTERPRETED, TRITON, BackEnd, Problem, Table, native_back_end
 from moe.ops.derivatives import with_kernels
 from moe.ops.dispatch import Permutation
 from moe.ops.fused import separate
@@ -25,16 +25,19 @@ from moe.ops.varying import match_varying
 
 # Not fused: a step at a time, on any back end of ragged dot.
 SEPARATE = BackEnd(name="separate", is_default=lambda _: True, instead="tiled")
-_TRITON = BackEnd(name="triton", platform="cuda", is_default=lambda _: True, instead=dot.TRITON_SEPARATE.name)
+_TRITON = dataclasses.replace(TRITON, instead=dot.TRITON_SEPARATE.name)
 BACK_ENDS = Table(
+    "experts",
     "implementation",
     __name__,
     (
         native_back_end(instead="tiled"),
         _TRITON,
+        MOSAIC,
         BackEnd(name="tiled", is_default=lambda problem: problem.platform == "cpu", instead="xla"),
         SEPARATE,
         _TRITON.interpreted(),
+        MOSAIC_INTERPRETED,
     ),
 )
 
@@ -50,8 +53,8 @@ def fuses(implementation: str | None, platform: str, dtype: jax.typing.DTypeLike
     """Whether to call `mix`, rather than take the steps one by one."""
     if implementation is not None:
         return implementation in BACK_ENDS.names
-    problem = Problem(platform, jnp.dtype(dtype).name)
-    return any(row.is_default(problem) for row in BACK_ENDS.without(SEPARATE.name).suited(problem))
+    # A CPU has `tiled` if nothing else, and to ask would build the native kernels.
+    return platform == "cpu" or BACK_ENDS.choose(None, Problem(platform, jnp.dtype(dtype).name)) is not SEPARATE
 
 
 def mix(
@@ -67,24 +70,41 @@ def mix(
     return _mix(Inputs(network, x, gates, plan), implementation)
 
 
+def _traced_for_mosaic(implementation: str | None, problem: Problem) -> bool:
+    """Mosaic saves its rows padded, and their shape must be known before the platform is certain."""
+    if implementation is None:
+        return problem.platform == "cuda" and BACK_ENDS.choose(None, problem) is MOSAIC
+    return dot.BACK_ENDS[implementation].module == MOSAIC.name
+
+
 @functools.partial(jax.jit, static_argnums=1)
 def _mix(inputs: Inputs, implementation: str | None) -> Float[Array, "tokens d"]:
-    dtype = inputs.x.dtype.name
+    network, x = inputs.network, inputs.x
+    widths = x.shape[1], network.d_hidden
+    expected = Problem(cards.expected_platform(), x.dtype.name, widths=widths, activation=network.activation.name)
+    is_padded = _traced_for_mosaic(implementation, expected)
+    outline = functools.partial(separate.outline, is_padded=is_padded)
 
-    def kernel(name: str, target: Target) -> Callable:
-        row = choose(implementation, Problem(target.platform, dtype, target.is_exported))
-        return BACK_ENDS.function(row, name)
+    def back_end(target: Target) -> BackEnd:
+        problem = dataclasses.replace(expected, platform=target.platform, is_exported=target.is_exported)
+        row = choose(implementation, problem)
+        return row if (row.module == MOSAIC.name) == is_padded else SEPARATE
 
     def forward(target: Target, inputs: Inputs, saves: bool) -> tuple[Array, Saved]:
-        return kernel("forward", target)(inputs, saves)
+        # A program that was traced for a fused kernel may be compiled for a platform without it.
+        if (row := back_end(target)) is SEPARATE:
+            return separate.mix(inputs), outline(inputs)[1]
+        return BACK_ENDS.function(row, "forward")(inputs, saves)
 
     def backward(target: Target, inputs: Inputs, saved: Saved, y_grad: Array, wanted: Inputs) -> Inputs:
-        return kernel("backward", target)(inputs, saved, y_grad, wanted)
+        if (row := back_end(target)) is SEPARATE:
+            return jax.vjp(separate.mix, inputs)[1](y_grad)[0]
+        return BACK_ENDS.function(row, "backward")(inputs, saved, y_grad, wanted)
 
     def run(inputs: Inputs) -> Array:
         plain = functools.partial(separate.mix, implementation=implementation)
         # Outside our own rules, so that JAX itself sums the gradient of a weight that `shard_map` replicates.
-        return with_kernels("experts", plain, forward, backward, separate.outline, match_varying(inputs), spares=True)
+        return with_kernels("experts", plain, forward, backward, outline, match_varying(inputs), spares=True)
 
     like_x = jax.P(*jax.typeof(inputs.x).sharding.spec[:1])
     return sharding.with_auto_axes(run, like_x)(inputs)

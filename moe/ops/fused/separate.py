@@ -1,12 +1,12 @@
 """The fused operation as separate steps. It defines the result, and gives the derivatives that no kernel does."""
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from moe.ops.dispatch import combine, dispatch
 from moe.ops.dot import ragged_dot
 from moe.ops.fused.network import Inputs, Projection, Saved
+from moe.ops.mosaic.layout import padded_shape
 from moe.ops.varying import zeros_like
 
 
@@ -28,19 +28,10 @@ def mix(inputs: Inputs, implementation: str | None = None) -> Float[Array, "toke
     return combine(project(network.down, hidden, plan.group_sizes, implementation), gates, plan)
 
 
-def outline(inputs: Inputs) -> tuple[Float[Array, "tokens d"], Saved]:
+def outline(inputs: Inputs, is_padded: bool = False) -> tuple[Float[Array, "tokens d"], Saved]:
     """Zeros in place of what a forward pass returns."""
     network, x, _, plan = inputs
     shape = plan.slot_of_row.size, network.d_hidden
+    if is_padded:
+        shape = padded_shape(shape, plan.group_sizes.size)
     return zeros_like(x, x.shape), [zeros_like(x, shape) for _ in network.inner]
-
-
-# For a program that was traced for a platform with a fused kernel, and is then compiled for one without.
-
-
-def forward(inputs: Inputs, saves: bool) -> tuple[Float[Array, "tokens d"], Saved]:
-    return mix(inputs), outline(inputs)[1]
-
-
-def backward(inputs: Inputs, saved: Saved, y_grad: Float[Array, "tokens d"], wanted: Inputs) -> Inputs:
-    return jax.vjp(mix, inputs)[1](y_grad)[0]

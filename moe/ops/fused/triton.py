@@ -14,18 +14,14 @@ from moe.ops.triton.access import Rows
 
 
 def _rows(x: Float[Array, "tokens d"], plan: Permutation) -> Rows:
-    return Rows(x) if plan.in_place else Rows(x, plan.token_of_row.astype(jnp.int32))
-
-
-def _tokens(rows: Float[Array, "rows d"], plan: Permutation) -> Float[Array, "tokens d"]:
-    return rows if plan.in_place else collect(rows, plan)
+    return Rows(x, plan.token_of_row.astype(jnp.int32))
 
 
 def forward(inputs: Inputs, saves: bool, interpret: bool = False) -> tuple[Float[Array, "tokens d"], Saved]:
     network, x, gates, plan = inputs
     kernels = Kernels(plan.group_sizes, network.activation, interpret)
     hidden, saved = kernels.up(_rows(x, plan), network.inner, saves)
-    return _tokens(kernels.down(hidden, network.down, plan.per_row(gates)[:, 0]), plan), saved
+    return collect(kernels.down(hidden, network.down, plan.per_row(gates)[:, 0]), plan), saved
 
 
 def backward(
@@ -37,7 +33,7 @@ def backward(
     out_grad = _rows(y_grad, plan)
     row_gates = plan.per_row(gates)
     grads, gated_hidden, gate_grads = kernels.hidden_grad(out_grad, network.down.kernel, saved, row_gates[:, 0])
-    x_grad = _tokens(kernels.input_grad(grads, [inner.kernel for inner in network.inner]), plan)
+    x_grad = collect(kernels.input_grad(grads, [inner.kernel for inner in network.inner]), plan)
 
     # A bias is a kernel of one row, whose input is 1 on the way up and the gate on the way down.
     kernel_grads = kernels.inner_grad(_rows(x, plan), grads)

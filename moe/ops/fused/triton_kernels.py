@@ -1,49 +1,23 @@
 """The six Triton kernels of the fused operation. None reads or writes a dead row."""
 
 import dataclasses
-import math
 
 import jax
-import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jaxtyping import Array, Float, Int
 
 from moe.ops.activations import Activation
 from moe.ops.fused.network import Projection, Saved
 from moe.ops.precision import wide_type
+from moe.ops.tiling import Tiles
 from moe.ops.triton import products
 from moe.ops.triton.access import Ref, Rows, store
 from moe.ops.triton.products import Launch, RowTile
-from moe.ops.triton.tiles import Tiles, choose_tiles
+from moe.ops.triton.tiles import choose_tiles
 from moe.ops.varying import shaped_like
 
 Hidden = Float[Array, "rows d_hidden"]
 Gates = Float[Array, " rows"]
-
-
-@jax.custom_jvp
-def _normal_cdf(x: Array) -> Array:
-    """Pallas Triton has no erf. This is Abramowitz and Stegun's 26.2.17, which is within 7.5e-8."""
-    t = 1 / (1 + 0.2316419 * jnp.abs(x))
-    series = t * (0.319381530 + t * (-0.356563782 + t * (1.781477937 + t * (-1.821255978 + t * 1.330274429))))
-    tail = _normal_pdf(x) * series
-    return jnp.where(x < 0, tail, 1 - tail)
-
-
-def _normal_pdf(x: Array) -> Array:
-    return jnp.exp(-0.5 * x * x) / math.sqrt(2 * math.pi)
-
-
-_normal_cdf.defjvps(lambda tangent, _, x: tangent * _normal_pdf(x))
-
-
-def _activate(activation: Activation, *projections: Array) -> Array:
-    match activation.name, projections:
-        case "gelu", (up,):
-            return up * _normal_cdf(up)
-        case "geglu", (up, gate):
-            return up * gate * _normal_cdf(gate)
-    return activation(*projections)
 
 
 def _project(tile: RowTile, rows: Rows, projections: tuple[Projection, ...]) -> list[Array]:
@@ -77,7 +51,7 @@ class Kernels:
             projections = _project(tile, x, inner)
             for ref, projection in zip(saved, projections, strict=False):
                 tile.store(ref, projection)
-            tile.store(hidden, _activate(self.activation, *projections))
+            tile.store(hidden, self.activation.in_kernel(*projections))
 
         shape = x.length, inner[0].kernel.shape[2]
         hidden = shaped_like(x.matrix, shape)
@@ -105,7 +79,7 @@ class Kernels:
             projection_grads, gated_hidden, gate_grads = results
             grad = tile.multiply_back([y_grad], [down])
             projections = [tile.load(ref).astype(grad.dtype) for ref in saved]
-            hidden, pull_back = jax.vjp(lambda *parts: _activate(self.activation, *parts), *projections)
+            hidden, pull_back = jax.vjp(self.activation.in_kernel, *projections)
             gate = tile.per_row(gates).astype(grad.dtype)
             store(gate_grads, (tile.start, tile.column_tile), (grad * hidden).sum(1, keepdims=True), tile.end)
             tile.store(gated_hidden, gate * hidden)

@@ -1,6 +1,5 @@
 """Reading and writing tiles that may reach past the end of an array, or of a group's rows."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -9,8 +8,9 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plgpu
 from jaxtyping import Array, Bool, Float, Int
 
+from moe.ops.tiling import Index
+
 Ref = Array | jax.Ref  # The same trees hold arrays outside a kernel, and references inside.
-Index = Int[Array, ""] | int
 Shape = tuple[int, int]
 
 
@@ -70,14 +70,14 @@ class Rows(NamedTuple):
     def width(self) -> int:
         return self.matrix.shape[1]
 
-    def reader(self, start: Index, end: Index, shape: Shape) -> Callable[[Index], Float[Array, "h w"]]:
-        """From a column to the tile there. The index is read once, for all of them."""
-        if self.order is None:
-            return lambda column: load(self.matrix, (start, column), shape, end)
-        index = load_vector(self.order, (start,), shape[0], end)
+    def tokens(self, start: Index, end: Index, height: int) -> Int[Array, " height"] | None:
+        """What `read` gathers for these rows."""
+        return None if self.order is None else load_vector(self.order, (start,), height, end)
 
-        def gather(column: Index) -> Float[Array, "h w"]:
-            window = index[:, None], _span(column, shape[1])[None, :]
-            return _read(self.matrix, window, _mask(self.matrix, start, column, shape, end))
-
-        return gather
+    def read(
+        self, tokens: Int[Array, " h"] | None, corner: tuple[Index, Index], shape: Shape, end: Index
+    ) -> Float[Array, "h w"]:
+        if tokens is None:
+            return load(self.matrix, corner, shape, end)
+        window = tokens[:, None], _span(corner[1], shape[1])[None, :]
+        return _read(self.matrix, window, _mask(self.matrix, *corner, shape, end))

@@ -11,12 +11,9 @@ from jax.experimental.pallas import triton as plgpu
 from jaxtyping import Array, Float, Int, PyTree
 
 from moe.ops.precision import wide_type
-from moe.ops.triton.access import Index, Ref, Rows, load, load_vector, store
-from moe.ops.triton.tiles import Tiles
+from moe.ops.tiling import Index, Tiles, in_bands, loop, row_tiles
+from moe.ops.triton.access import Ref, Rows, load, load_vector, store
 from moe.ops.varying import shaped_like
-
-# Programs start in bands of this many row tiles, so that those running together share operands in L2.
-_BAND = 8
 
 Totals = list[Float[Array, "tile_rows tile_columns"]]
 
@@ -35,22 +32,13 @@ class Launch:
         return call(*operands)[0]
 
 
-def _tile_of(program: Array, row_tiles: int, column_tiles: int) -> tuple[Array, Array]:
-    first = lax.div(program, jnp.int32(_BAND * column_tiles)) * _BAND
-    within = program - first * column_tiles
-    height = jnp.minimum(row_tiles - first, _BAND)
-    return first + lax.rem(within, height), lax.div(within, height)
-
-
 def _dot(left: Array, right: Array, axes: tuple[int, int]) -> Array:
     contraction = (((axes[0],), (axes[1],)), ((), ()))
     return lax.dot_general(left, right, contraction, preferred_element_type=wide_type(left))
 
 
-def _accumulate(add: Callable[[Array, Totals], Totals], steps: Index, count: int, like: Ref, tiles: Tiles) -> Totals:
-    zeros = [jnp.zeros(tiles[:2], wide_type(like)) for _ in range(count)]
-    # A weakly typed bound gives invalid Triton IR.
-    return lax.fori_loop(jnp.int32(0), jnp.asarray(steps, jnp.int32), add, zeros)
+def _zeros(count: int, like: Ref, tiles: Tiles) -> Totals:
+    return [jnp.zeros(tiles[:2], wide_type(like)) for _ in range(count)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,7 +56,10 @@ class RowTile:
         return self.column_tile * self.tiles.columns
 
     def _reader(self, rows: Rows) -> Callable[[Index], Array]:
-        return rows.reader(self.start, self.end, (self.tiles.rows, self.tiles.depth))
+        """From a column to the tile there. The tokens are read once, for all of them."""
+        shape = self.tiles.rows, self.tiles.depth
+        tokens = rows.tokens(self.start, self.end, self.tiles.rows)
+        return lambda column: rows.read(tokens, (self.start, column), shape, self.end)
 
     def multiply(self, rows: Rows, matrices: Sequence[Ref]) -> Totals:
         """Its rows by its group's matrix in each of `matrices`."""
@@ -80,7 +71,7 @@ class RowTile:
             rights = [load(matrix, (self.group, step * depth, self.column), (depth, width)) for matrix in matrices]
             return [total + _dot(left, right, (1, 0)) for total, right in zip(totals, rights, strict=True)]
 
-        return _accumulate(add, pl.cdiv(rows.width, depth), len(matrices), rows.matrix, self.tiles)
+        return loop(pl.cdiv(rows.width, depth), add, _zeros(len(matrices), rows.matrix, self.tiles))
 
     def multiply_back(self, rows: Sequence[Rows], matrices: Sequence[Ref]) -> Float[Array, "tile_rows tile_columns"]:
         """The sum over pairs of its rows by the transpose of its group's matrix."""
@@ -94,7 +85,7 @@ class RowTile:
                 total += _dot(read(step * depth), right, (1, 1))
             return [total]
 
-        return _accumulate(add, pl.cdiv(rows[0].width, depth), 1, rows[0].matrix, self.tiles)[0]
+        return loop(pl.cdiv(rows[0].width, depth), add, _zeros(1, rows[0].matrix, self.tiles))[0]
 
     def load(self, ref: Ref) -> Float[Array, "tile_rows tile_columns"]:
         return load(ref, (self.start, self.column), self.tiles[:2], self.end)
@@ -110,17 +101,6 @@ class RowTile:
         return load_vector(ref, (self.group, self.column), self.tiles.columns, ref.shape[1])[None, :]
 
 
-def _schedule(group_sizes: Int[Array, " g"], rows: int, tile_rows: int) -> Int[Array, "tiles 3"]:
-    """Group, first row and the group's end, per tile. Spare tiles start past their end."""
-    ends = jnp.cumsum(group_sizes)
-    tiles = -(-group_sizes // tile_rows)
-    tile_ends = jnp.cumsum(tiles)
-    tile = jnp.arange(pl.cdiv(rows, tile_rows) + group_sizes.size)
-    group = jnp.searchsorted(tile_ends[:-1], tile, side="right", method="compare_all")
-    start = (ends - group_sizes)[group] + (tile - (tile_ends - tiles)[group]) * tile_rows
-    return jnp.stack([group, start, ends[group]], axis=1).astype(jnp.int32)
-
-
 def over_rows(
     launch: Launch,
     body: Callable[..., None],
@@ -132,10 +112,10 @@ def over_rows(
     """Runs `body(tile, *operands, results)` on each `RowTile` of `shape`. Dead rows are neither read nor written."""
     rows, columns = shape
     column_tiles = pl.cdiv(columns, launch.tiles.columns)
-    schedule = _schedule(group_sizes, rows, launch.tiles.rows)
+    schedule = jnp.stack(row_tiles(group_sizes, rows, launch.tiles.rows), axis=1)
 
     def kernel(schedule: Ref, *refs: PyTree) -> None:
-        row_tile, column_tile = _tile_of(pl.program_id(0), schedule.shape[0], column_tiles)
+        row_tile, column_tile = in_bands(pl.program_id(0), schedule.shape[0], column_tiles)
         group, start, end = (schedule[row_tile, field] for field in range(3))
         pl.when(start < end)(functools.partial(body, RowTile(launch.tiles, group, start, end, column_tile), *refs))
 
@@ -150,18 +130,25 @@ def outer(launch: Launch, left: Rows, rights: list[Rows], group_sizes: Int[Array
 
     def kernel(offsets: Ref, left: Rows, rights: list[Rows], results: list[Ref]) -> None:
         group = lax.div(pl.program_id(0), jnp.int32(per_group))
-        row_tile, column_tile = _tile_of(pl.program_id(0) - group * per_group, *grid)
+        row_tile, column_tile = in_bands(pl.program_id(0) - group * per_group, *grid)
         row, column = row_tile * height, column_tile * width
         start, end = offsets[group], offsets[group + 1]
 
-        def add(step: Array, totals: Totals) -> Totals:
+        def tokens_from(first: Array) -> list[Array | None]:
+            return [rows.tokens(first, end, depth) for rows in (left, *rights)]
+
+        def add(step: Array, carry: tuple[Totals, list[Array | None]]) -> tuple[Totals, list[Array | None]]:
+            totals, (left_tokens, *right_tokens) = carry
             first = start + step * depth
-            left_tile = left.reader(first, end, (depth, height))(row)
-            right_tiles = [right.reader(first, end, (depth, width))(column) for right in rights]
-            return [total + _dot(left_tile, tile, (0, 0)) for total, tile in zip(totals, right_tiles, strict=True)]
+            left_tile = left.read(left_tokens, (first, row), (depth, height), end)
+            pairs = zip(rights, right_tokens, strict=True)
+            right_tiles = [right.read(tokens, (first, column), (depth, width), end) for right, tokens in pairs]
+            totals = [total + _dot(left_tile, tile, (0, 0)) for total, tile in zip(totals, right_tiles, strict=True)]
+            # A step ahead: Triton would spend one of its stages on tokens that are read in the step that uses them.
+            return totals, tokens_from(first + depth)
 
         steps = lax.div(end - start + depth - 1, jnp.int32(depth))
-        totals = _accumulate(add, steps, len(rights), left.matrix, launch.tiles)
+        totals, _ = loop(steps, add, (_zeros(len(rights), left.matrix, launch.tiles), tokens_from(start)))
         for result, total in zip(results, totals, strict=True):
             store(result, (group, row, column), total)
 

@@ -1,39 +1,11 @@
 """Tile sizes for the Triton kernels: a table per architecture, overridden by what `moe tune` saved."""
 
-import json
-import os
-from pathlib import Path
-from typing import NamedTuple
-
 import jax
 import jax.numpy as jnp
 
-from moe.errors import UsageError
-from moe.files import cache_folder, write_text
 from moe.ops.cards import device_kind, is_card
-
-FORMAT_VERSION = 1
-
-
-class Tiles(NamedTuple):
-    """One program computes `rows x columns` of the output, summing `depth` terms at a time."""
-
-    rows: int
-    columns: int
-    depth: int
-    warps: int
-    stages: int
-
-    def fit(self, rows: int, columns: int, depth: int) -> "Tiles":
-        """Shrunk to a small problem. Tensor cores need at least 16."""
-
-        def shrunk(tile: int, size: int) -> int:
-            return min(tile, max(16, 1 << (size - 1).bit_length()))
-
-        return self._replace(
-            rows=shrunk(self.rows, rows), columns=shrunk(self.columns, columns), depth=shrunk(self.depth, depth)
-        )
-
+from moe.ops.tiling import Tiles
+from moe.ops.tuning import read_tuning, tuning_key
 
 # By card and bytes per element. Chosen to compile without register spills, not by timing.
 _TABLE = {
@@ -49,44 +21,8 @@ _TILES_HELD = {"up": 2, "inner_grad": 2, "hidden_grad": 4}
 _ACTIVATING, _SHORT_ACTIVATIONS = ("up", "hidden_grad"), ("swiglu", "relu")
 
 
-def tuning_file() -> Path:
-    return Path(os.environ.get("MOE_TILES") or cache_folder() / "tiles.json").expanduser()
-
-
-def tuning_key(product: str, dtype: jax.typing.DTypeLike, k: int, n: int, activation: str | None = None) -> str:
-    """Fused kernels name their activation, which decides how many matrices and registers they need."""
-    key = f"{device_kind()}/{product}/{jnp.dtype(dtype).name}/{k}x{n}"
-    return f"{key}/{activation}" if activation else key
-
-
-def read_tuning() -> dict[str, Tiles]:
-    path = tuning_file()
-    if not path.exists():
-        return {}
-    try:
-        saved = json.loads(path.read_bytes())
-        if saved["format_version"] != FORMAT_VERSION:
-            raise ValueError(f"format version {saved['format_version']} is unknown")
-        tuning = {key: Tiles(**tiles) for key, tiles in saved["tiles"].items()}
-        for key, tiles in tuning.items():
-            if any(type(size) is not int or size < 1 for size in tiles) or any(s & (s - 1) for s in tiles[:4]):
-                raise ValueError(f"{key} needs powers of two")
-    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-        raise UsageError(f"Cannot use the tile sizes in {path} ({error!r}). Delete it and run `moe tune`.") from error
-    return tuning
-
-
-def save_tuning(best: dict[str, Tiles]) -> Path:
-    """Adds `best` to the saved tuning."""
-    path = tuning_file()
-    tiles = {key: value._asdict() for key, value in (read_tuning() | best).items()}
-    path.parent.mkdir(parents=True, exist_ok=True)
-    write_text(path, json.dumps({"format_version": FORMAT_VERSION, "tiles": tiles}, indent=1))
-    return path
-
-
 def choose_tiles(product: str, dtype: jax.typing.DTypeLike, k: int, n: int, activation: str | None = None) -> Tiles:
-    if tuned := read_tuning().get(tuning_key(product, dtype, k, n, activation)):
+    if tuned := read_tuning().tiles.get(tuning_key(product, dtype, k, n, activation)):
         return tuned
     kind = device_kind()
     chip = next((_SAME_CHIP.get(name, name) for name in (*_TABLE, *_SAME_CHIP) if is_card(name, kind)), "")

@@ -1,0 +1,138 @@
+"""Before a model computes anything on a GPU: check the very kernels that it will use, and replace those that fail."""
+
+import itertools
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
+
+import jax
+
+from moe import sharding
+from moe.config import kernels
+from moe.doctor import passes
+from moe.doctor.attention import Features, attention_check
+from moe.doctor.check import Check, Result, run_check
+from moe.doctor.exchange import exchange_check
+from moe.doctor.products import experts_check, ragged_dot_check
+from moe.errors import RunError, note, warn
+from moe.layers.experts import Experts, implementation_of
+from moe.layers.moe import MoE
+from moe.model.transformer import Transformer
+from moe.ops import attention, cards, dot, fused
+from moe.ops.back_ends import Table
+from moe.ops.transports import TRANSPORTS, transport_in_use
+from moe.runtime import processes
+
+_TABLES = {table.op: table for table in (attention.BACK_ENDS, fused.BACK_ENDS, dot.BACK_ENDS, TRANSPORTS)}
+# The links between cards differ from job to job, so the exchange's passes last only as long as the process.
+_exchanges_passed: set[tuple[str, str, jax.sharding.Mesh]] = set()
+
+
+class Use(NamedTuple):
+    """A back end that a model runs on, and its check."""
+
+    table: Table
+    back_end: str
+    is_named: bool
+    check: Check
+
+
+class _Failure(NamedTuple):
+    """In a form that processes can tell each other."""
+
+    op: str
+    back_end: str
+    is_named: bool
+    fault: str
+    report: str
+
+
+def _of_attention(model: Transformer, seq_len: int, packed: Collection[bool]) -> Iterator[Use]:
+    for block, has_segments in itertools.product(model.blocks, packed):
+        mixer = block.attention
+        name = kernels.of_attention(mixer, model.dtype, cards.expected_platform(), seq_len, has_segments)
+        features = Features(seq_len % 2 == 1, mixer.window is not None, has_segments, sinks=mixer.sinks is not None)
+        check = attention_check(name, model.dtype, mixer.head_dim, features)
+        yield Use(attention.BACK_ENDS, name, mixer.implementation is not None, check)
+
+
+def _of_layer(layer: MoE, dtype: str) -> Iterator[Use]:
+    is_named = implementation_of(layer.experts) is not None
+    for table, problem in kernels.products_of(
+        layer, dtype, cards.expected_platform(), sharding.shard_count("d_hidden")
+    ):
+        name = table.choose(implementation_of(layer.experts), problem).name
+        if table is fused.BACK_ENDS and isinstance(experts := layer.experts, Experts):
+            use_bias = experts.down.bias is not None
+            check = experts_check(name, problem.dtype, *problem.widths, experts.activation, use_bias)
+        else:
+            check = ragged_dot_check(name, problem.dtype, *problem.widths)
+        yield Use(table, name, is_named, check)
+    if sharding.shard_count("num_experts") > 1:
+        name = transport_in_use(layer.transport)
+        check = exchange_check(name, dtype, jax.sharding.get_mesh())
+        yield Use(TRANSPORTS, name, layer.transport is not None, check)
+
+
+def uses(model: Transformer, seq_len: int = 0, packed: Collection[bool] = ()) -> list[Use]:
+    """In the model's type and at its widths, on the current mesh. It needs no weights.
+
+    Args:
+      packed: Whether attention gets segments, in each way that it will be called. Generation uses no kernel for it.
+    """
+    found = [*_of_attention(model, seq_len, packed)]
+    for layer in model.moe_layers:
+        found += _of_layer(layer, model.dtype)
+    return list({(use.check.name, use.check.dtype, use.is_named): use for use in found}.values())
+
+
+def is_on_gpu() -> bool:
+    return cards.expected_platform() == "cuda"
+
+
+def _result(use: Use, afresh: bool) -> Result | None:
+    """None for a check that has passed before."""
+    check, is_exchange = use.check, use.table is TRANSPORTS
+    on_mesh = check.name, check.dtype, jax.sharding.get_mesh()
+    if not afresh and (on_mesh in _exchanges_passed if is_exchange else passes.has_passed(check)):
+        return None
+    if processes.is_leader():
+        note(f"Checking {check.name}, {check.dtype}")
+    with jax.set_mesh(None):
+        result = run_check(check) if is_exchange else passes.run_and_remember(check)
+    if is_exchange and result.passed:
+        _exchanges_passed.add(on_mesh)
+    return result
+
+
+def _failures(in_use: list[Use], afresh: bool) -> list[_Failure]:
+    """Those of all processes on the mesh, which must go on with the same kernels."""
+    failures = [
+        _Failure(use.table.op, use.back_end, use.is_named, result.fault, str(result))
+        for use in in_use
+        if (result := _result(use, afresh)) and not result.passed
+    ]
+    mesh = jax.sharding.get_mesh()
+    if mesh.empty or not mesh.is_multi_process:
+        return failures
+    return [_Failure(*failure) for theirs in processes.gather(failures) for failure in theirs]
+
+
+def verify_kernels(
+    model: Transformer, seq_len: int = 0, packed: Collection[bool] = (), *, afresh: bool = False
+) -> None:
+    """On a GPU, runs those checks of `uses` that have not passed here before. `afresh` runs all, on any device.
+
+    A default that fails gives way to the next, which is then checked too. One that the user named raises.
+    """
+    if not afresh and not is_on_gpu():
+        return
+    while failures := _failures(uses(model, seq_len, packed), afresh):
+        if named := next((failure for failure in failures if failure.is_named), None):
+            raise RunError(
+                f"The {named.op} back end that you named, {named.back_end}, {named.fault} here.\n{named.report}"
+            )
+        for failure in {(failure.op, failure.back_end): failure for failure in failures}.values():
+            if processes.is_leader():
+                what = f"The default {failure.op} back end, {failure.back_end}, {failure.fault} here"
+                warn(f"{what}, so it gives way to the next.\n{failure.report}")
+            _TABLES[failure.op].give_up(failure.back_end)

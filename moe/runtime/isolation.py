@@ -1,0 +1,63 @@
+"""Making a call in a process of its own. A kernel that never returns can be stopped in no other way."""
+
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+import jax
+
+from moe.errors import RunError, first_line
+from moe.runtime import setup
+
+T = TypeVar("T")
+
+SECONDS = 300  # Starting, compiling and NumPy's share included.
+
+
+def _environment() -> dict[str, str]:
+    """For the same code on the same card, most of whose memory this process may hold."""
+    device = jax.local_devices()[0]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    if device.platform == "cpu":
+        return environment | {"JAX_PLATFORMS": "cpu"}
+    return environment | {"JAX_CUDA_VISIBLE_DEVICES": str(device.local_hardware_id)}
+
+
+def isolated(call: Callable[[], T]) -> T:
+    """`call` and its result must pickle. If it raises, crashes or runs out of time, that is a `RunError`."""
+    with tempfile.TemporaryDirectory(prefix="moe-") as folder:
+        file = Path(folder, "call")
+        file.write_bytes(pickle.dumps(call))
+        command = [sys.executable, "-P", "-m", __name__, str(file), str(SECONDS)]
+        done = subprocess.run(command, env=_environment(), capture_output=True, text=True, errors="replace")
+        if done.returncode == -signal.SIGALRM:
+            raise RunError(f"It had not ended after {SECONDS} seconds, and may have deadlocked.")
+        if done.returncode:
+            last_words = done.stderr.strip().rpartition("\n")[2]
+            raise RunError(f"Its process ended with code {done.returncode}. {last_words}")
+        result, failure = pickle.loads(file.read_bytes())
+    if failure:
+        raise RunError(failure)
+    return result
+
+
+def _serve(file: Path, seconds: int) -> None:
+    # The alarm is this process's own, so it frees the card even if the caller was killed.
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    signal.alarm(seconds)
+    setup.quiet_logs()
+    try:
+        outcome = pickle.loads(file.read_bytes())(), None
+    except Exception as error:  # As text, since XLA's errors do not pickle.
+        outcome = None, f"{type(error).__name__}: {first_line(error)}"
+    file.write_bytes(pickle.dumps(outcome))
+
+
+if __name__ == "__main__":
+    _serve(Path(sys.argv[1]), int(sys.argv[2]))
