@@ -1,6 +1,7 @@
 """The runner of `make qualify`, on stand-in stages. CI also runs the real ones at smoke size."""
 
 import sys
+import types
 
 import pytest
 
@@ -12,9 +13,12 @@ def stand_in(code):
     return lambda setup: [[sys.executable, "-c", code]]
 
 
+PROBE = qualify._probe
+
+
 @pytest.fixture(autouse=True)
 def no_gpu(monkeypatch):
-    monkeypatch.setattr(qualify, "_PROBE", "print('1 x cpu'); raise SystemExit('JAX finds no GPU.')")
+    monkeypatch.setattr(qualify, "_probe", lambda _: qualify.Machine("1 x cpu", 0, "JAX finds no GPU.", 1000))
 
 
 def test_a_stage_that_fails_or_hangs_stops_no_other_and_can_be_run_again_alone(tmp_path, monkeypatch):
@@ -53,3 +57,25 @@ def test_mistakes(words, message, tmp_path, monkeypatch, capsys):
         qualify.main(words)
     assert message in capsys.readouterr().err
     assert [path.name for path in tmp_path.iterdir()] == ["train"]
+
+
+def test_a_disk_without_room_for_the_checkpoint_is_refused_at_once(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(qualify, "_probe", lambda keys: PROBE(keys)._replace(cards=1))
+    monkeypatch.setattr(qualify.shutil, "disk_usage", lambda _: types.SimpleNamespace(free=16e9))
+    with pytest.raises(SystemExit, match="2"):
+        qualify.main(["--out", str(tmp_path / "new" / "out")])
+    assert "16.0 GB free, and these stages need 17.0" in capsys.readouterr().err  # 1,246M parameters, and 2 GB.
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(("cards", "status"), [(1, "skipped"), (8, "passed")])
+def test_the_expert_mesh_needs_several_cards(cards, status, tmp_path, monkeypatch):
+    commands = []
+    monkeypatch.setattr(qualify, "_probe", lambda _: qualify.Machine("cards", cards, None, 10**18))
+    monkeypatch.setattr(qualify, "_OTHER_BYTES", 0)
+    monkeypatch.setattr(qualify, "_run", lambda command, *_: commands.append(command) or "passed")
+    monkeypatch.setattr("experiments.qualify.report._training", lambda _: "")
+    assert qualify.main(["--stage=mesh", "--out", str(tmp_path)]) == 0
+    assert f"| mesh | {status} |" in (tmp_path / "report.md").read_text()
+    wanted = {"mesh.expert=8", "train.steps=100", "train.eval_every=50"}
+    assert [wanted <= set(command) for command in commands] == ([True] if cards > 1 else [])

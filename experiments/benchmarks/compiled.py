@@ -91,7 +91,7 @@ def temporaries(compiled: jax.stages.Compiled) -> int:
 
 
 def _of_layer(case: Case) -> Iterator[Figure]:
-    for implementation in ("triton", "triton_separate"):
+    for implementation in ("triton", "mosaic", "triton_separate"):
         figure = functools.partial(Figure, f"Layer, {case}", f"`{implementation}`")
         yield figure("GiB moved", moved_bytes(case, implementation) / _GIB)
         yield figure("GiB of temporaries for each further layer", growth_bytes(case, implementation) / _GIB)

@@ -2,7 +2,7 @@
 
 import functools
 import importlib.util
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -12,12 +12,16 @@ from jaxtyping import Array, Float
 
 import moe
 from experiments.benchmarks.cases import Case, Contender, Packing
+from moe import doctor
 from moe.config.building import build_mesh
 from moe.config.schema import Config
+from moe.doctor import passes
+from moe.errors import warn
 from moe.layers.experts import MLP
 from moe.model import accounting
-from moe.ops import native
+from moe.ops import cards, native
 from moe.ops.attention import causal_attention
+from moe.ops.back_ends import MOSAIC, TRITON, Problem
 from moe.training.resolving import resolve
 from moe.training.step import Program
 
@@ -44,12 +48,24 @@ def _forward_and_backward(f: Callable[..., Array], inputs: tuple[Any, ...], grad
     return _contender(lambda: jax.block_until_ready(compiled(inputs, grad, *fixed)), compiled)
 
 
+def _rival_back_ends(make_check: Callable[..., doctor.Check], dtype: str, k: int, n: int) -> Iterator[str]:
+    """Triton and Mosaic, on a card that has both. Each only if it passes its check, since a fault may never return."""
+    problem = Problem(cards.expected_platform(), dtype)
+    if not any(row.why_not(problem) for row in (TRITON, MOSAIC)):
+        for row in (TRITON, MOSAIC):
+            check = make_check(row.name, dtype, k, n)
+            if passes.has_passed(check) or (result := passes.run_and_remember(check)).passed:
+                yield row.name
+            else:
+                warn(f"{row.name} is left out.\n{result}")
+
+
 def op(case: Case) -> dict[str, Contender]:
     arrays, sizes = case.op_inputs()
     lhs, rhs, grad = (jnp.asarray(x, case.dtype) for x in arrays)
     ops: dict[str, Any] = {OURS: moe.ops.ragged_dot, "jax.lax.ragged_dot": jax.lax.ragged_dot}
-    if jax.default_backend() == "gpu" and jax.devices()[0].compute_capability.startswith("9."):
-        ops[f"{OURS}, mosaic"] = functools.partial(moe.ops.ragged_dot, implementation="mosaic")
+    for name in _rival_back_ends(doctor.ragged_dot_check, case.dtype, *rhs.shape[1:]):
+        ops[f"{OURS}, {name}"] = functools.partial(moe.ops.ragged_dot, implementation=name)
     if importlib.util.find_spec("tokamax"):
         ops["Tokamax"] = importlib.import_module("tokamax").ragged_dot
     contenders = {name: _forward_and_backward(f, (lhs, rhs), grad, jnp.asarray(sizes)) for name, f in ops.items()}
@@ -93,7 +109,9 @@ def layer(case: Case) -> dict[str, Contender]:
     one_hot = _forward_and_backward(one_hot_moe, (capped, x), grad)
     mlp = jax.tree.map(lambda w: w.astype(case.dtype), MLP(case.width, case.top_k * case.hidden, rngs=nnx.Rngs(0)))
     ours = {OURS: our_layer(case)}
-    if jax.default_backend() == "gpu":
+    for name in _rival_back_ends(doctor.experts_check, case.dtype, case.width, case.hidden):
+        ours[f"{OURS}, {name}"] = our_layer(case, implementation=name)
+    if jax.default_backend() == "gpu" and not TRITON.why_missing():
         ours[f"{OURS}, separate kernels"] = our_layer(case, implementation="triton_separate")
     return ours | {
         "one-hot einsum, factor 1.25": one_hot._replace(work=1 - float(capped(x)[1].drop_rate)),

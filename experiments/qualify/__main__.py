@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import json
 import os
 import shlex
 import shutil
@@ -11,23 +12,39 @@ import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TextIO
+from typing import NamedTuple, TextIO
 
-from experiments.qualify.report import Outcome, write_report
+from experiments.qualify.report import SKIPPED, Outcome, write_report
 from experiments.qualify.stages import STAGES, Command, Setup
 
 ROOT = Path(__file__).parents[2]
-STAGE_SECONDS, TOTAL_SECONDS = 470, 1170
+STAGE_SECONDS, TOTAL_SECONDS = 470, 1770
 _RESERVED_SECONDS = 170  # For each stage still to come, so that one which hangs starves no other.
-# In a process of its own, since this one must leave the cards free.
-_PROBE = """
-import jax
-from moe.runtime import hardware, setup
-setup.quiet_logs()
-print(f"{jax.device_count()} x {jax.devices()[0].device_kind}, JAX {jax.__version__}")
-if jax.default_backend() != "gpu":
-    raise SystemExit(hardware.idle_gpu_warning() or "JAX finds no GPU.")
-"""
+_OTHER_BYTES = 2 * 10**9  # Beside the largest checkpoint: profiles, logs and the small runs.
+
+
+class Machine(NamedTuple):
+    """What `probe.py` prints."""
+
+    description: str
+    cards: int
+    why_no_card: str | None
+    checkpoint_bytes: int
+
+
+def _probe(keys: list[str]) -> Machine:
+    command = [sys.executable, "-m", "experiments.qualify.probe", *keys]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
+    if done.returncode:
+        _parser().error(done.stderr.strip().rpartition("\n")[2])
+    return Machine(**json.loads(done.stdout))
+
+
+def _check_disk(out: Path, needed: int) -> None:
+    free = shutil.disk_usage(next(folder for folder in (out, *out.parents) if folder.exists())).free
+    if free < needed:
+        sizes = f"{free / 1e9:.1f} GB free, and these stages need {needed / 1e9:.1f}"
+        _parser().error(f"The disk of {out} has {sizes}. Make room, or choose another --out.")
 
 
 def _run(command: Command, log: TextIO, environment: dict[str, str], deadline: float) -> str:
@@ -54,7 +71,7 @@ def run_stage(stage: str, setup: Setup, seconds: float, machine: str) -> Outcome
         statuses = [_run(command, log, environment, start + seconds) for command in STAGES[stage](setup)]
     for checkpoints in list((setup.out / stage).glob("**/checkpoints")):  # Gigabytes, which prove nothing more.
         shutil.rmtree(checkpoints)
-    status = next((status for status in statuses if status != "passed"), "passed")
+    status = next((status for status in statuses if status != "passed"), "passed" if statuses else SKIPPED)
     return Outcome(status, time.monotonic() - start, machine)
 
 
@@ -81,14 +98,16 @@ def main(argv: Sequence[str]) -> int:
     mark = setup.out / ".qualify"
     if setup.out.exists() and not mark.exists() and (setup.out.is_file() or any(setup.out.iterdir())):
         parser.error(f"--out {arguments.out} holds something else. Choose a new folder.")
-    probe = subprocess.run([sys.executable, "-c", _PROBE], capture_output=True, text=True, cwd=ROOT)
-    if probe.returncode and not setup.smoke:
-        parser.error(f"{probe.stderr.strip().splitlines()[-1]} To try the stages on a CPU, add --smoke.")
-    machine = probe.stdout.strip() + (", at smoke size" if setup.smoke else "")
+    stages = [stage for stage in STAGES if stage in (arguments.stage or STAGES)]
+    found = _probe(setup.keys)
+    if not found.cards and not setup.smoke:
+        parser.error(f"{found.why_no_card} To try the stages on a CPU, add --smoke.")
+    _check_disk(setup.out, (0 if setup.smoke else _OTHER_BYTES) + (found.checkpoint_bytes if "train" in stages else 0))
+    setup = setup._replace(cards=found.cards)
+    machine = found.description + (", at smoke size" if setup.smoke else "")
     setup.out.mkdir(parents=True, exist_ok=True)
     mark.touch()
 
-    stages = [stage for stage in STAGES if stage in (arguments.stage or STAGES)]
     failures = 0
     for done, stage in enumerate(stages, 1):
         left = TOTAL_SECONDS - (time.monotonic() - start) - _RESERVED_SECONDS * (len(stages) - done)
@@ -97,7 +116,7 @@ def main(argv: Sequence[str]) -> int:
         print(f"{outcome.status}, {outcome.seconds:.0f} s", flush=True)
         outcome.save(setup.out, stage)
         report = write_report(setup.out)
-        failures += outcome.status != "passed"
+        failures += outcome.status not in ("passed", SKIPPED)
     print(f"The report is {report}")
     return int(failures > 0)
 

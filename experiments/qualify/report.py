@@ -9,7 +9,9 @@ from typing import NamedTuple
 from experiments.qualify.stages import STAGES
 from moe.files import read_json, write_json, write_text
 
+SKIPPED = "skipped"  # The machine has too few cards for the stage.
 _LAST_LINES = 25
+_SHOWN = "step", "parameters", "mesh", "kernels", "val_bits_per_byte", "drop_rate", "tokens_per_second", "tflops", "mfu"
 
 
 class Outcome(NamedTuple):
@@ -25,12 +27,10 @@ def _quoted(lines: list[str]) -> str:
     return textwrap.indent("\n".join(lines), "    ")
 
 
-def _training(out: Path) -> str:
-    summary = read_json(out / "train" / "summary.json")
-    names = "step", "parameters", "kernels", "val_bits_per_byte", "drop_rate", "tokens_per_second", "tflops", "mfu"
-    rows = [f"| `{name}` | {_cell(summary[name])} |" for name in names if name in summary]
-    table = "\n".join(["| In `summary.json` | Value |", "|---|--:|", *rows])
-    return f"{table}\n\nThe profile is under `train/tensorboard`."
+def _training(run: Path) -> str:
+    summary = read_json(run / "summary.json")
+    rows = [f"| `{name}` | {_cell(summary[name])} |" for name in _SHOWN if name in summary]
+    return "\n".join(["| In `summary.json` | Value |", "|---|--:|", *rows])
 
 
 def _cell(value: object) -> str:
@@ -46,7 +46,9 @@ def _findings(out: Path, stage: str, passed: bool) -> str:
         parts = [re.sub(r"(?m)^(# |!\[).*\n", "", page.read_text()).replace("## ", "### ") for page in pages]
         return "\n".join(parts if passed else [*parts, _quoted(lines[-_LAST_LINES:])])
     if stage == "train" and passed:
-        return _training(out)
+        return f"{_training(out / stage)}\n\nThe profile is under `train/tensorboard`."
+    if stage == "mesh" and passed:
+        return _training(out / stage)
     if stage == "sweep" and passed:
         return "See [its report](sweep/report.md).\n\n" + _quoted(lines[-4:])
     return _quoted(lines if stage in ("doctor", "tune") else lines[-_LAST_LINES:])

@@ -20,6 +20,7 @@ class Setup(NamedTuple):
     config: Path | None
     overrides: list[str]
     smoke: bool
+    cards: int = 0
 
     @property
     def keys(self) -> list[str]:
@@ -36,15 +37,16 @@ def doctor(setup: Setup) -> list[Command]:
 def tests(setup: Setup) -> list[Command]:
     """The tests of the GPU kernels and of the exchange."""
     files = [f"tests/ops/test_{name}.py" for name in ("dot", "fused", "attention", "all_to_all", "split_product")]
-    chosen = "triton or mosaic or cudnn or all_to_all or split_product"
+    # Mosaic's come last and apart, since a fault in them may never return.
+    parts = ["triton or cudnn or all_to_all or split_product", "mosaic"]
     if setup.smoke:
-        chosen = "triton and only_the_gradients"
+        parts = ["triton and only_the_gradients"]
     pytest = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-n", "0" if setup.smoke else "4"]
-    return [[*pytest, *files, "-k", f"({chosen}) and not compile"]]
+    return [[*pytest, *files, "-k", f"({chosen}) and not compile"] for chosen in parts]
 
 
 def tune(setup: Setup) -> list[Command]:
-    """The tile sweep, whose result the later stages use."""
+    """Triton's tiles, then Triton against Mosaic. The later stages use the result."""
     return [[*_MOE, "tune", *setup.keys, *(["--candidates", "0"] if setup.smoke else [])]]
 
 
@@ -65,9 +67,29 @@ def train(setup: Setup) -> list[Command]:
         f"train.steps={steps}",
         f"train.profile_steps=[{steps // 2},{steps // 2 + 2}]",
         f"optimizer.warmup_steps={steps // 4}",
+        f"checkpoint.every={steps}",
         "train.sample_tokens=0",
     ]
     return [[*_MOE, "train", *setup.keys, *keys]]
+
+
+def mesh(setup: Setup) -> list[Command]:
+    """Training with the experts split over all cards, and an evaluation in the middle. It needs two or more."""
+    pretends = setup.smoke and setup.cards < 2
+    devices = 2 if pretends else setup.cards
+    if devices < 2:
+        return []
+    steps = 2 if setup.smoke else 100
+    keys = [
+        *(_SMOKE_MODEL if setup.smoke else ["model.d_model=512", "model.dtype=bfloat16", "model.moe.d_hidden=256"]),
+        f"run_dir={setup.out / 'mesh'}",
+        *("mesh.data=1", f"mesh.expert={devices}", f"model.moe.num_experts={4 * devices}"),
+        "model.moe.transport=ragged",  # Named, so that it fails and does not give way.
+        *(f"train.batch_size={4 * devices}", f"train.steps={steps}", f"train.eval_every={steps // 2}"),
+        *(f"optimizer.warmup_steps={steps // 4}", "optimizer.learning_rate=0.002", "train.sample_tokens=0"),
+    ]
+    on_cpu = ["env", "JAX_PLATFORMS=cpu", f"JAX_NUM_CPU_DEVICES={devices}"] if pretends else []
+    return [[*on_cpu, *_MOE, "train", "configs/tiny.yaml", *keys]]
 
 
 def sweep(setup: Setup) -> list[Command]:
@@ -77,5 +99,5 @@ def sweep(setup: Setup) -> list[Command]:
 
 
 STAGES: dict[str, Callable[[Setup], list[Command]]] = {
-    stage.__name__: stage for stage in (doctor, tests, tune, train, sweep, benchmark)
+    stage.__name__: stage for stage in (doctor, tests, tune, train, mesh, sweep, benchmark)
 }

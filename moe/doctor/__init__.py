@@ -61,6 +61,7 @@ def _checks_in(dtype: str, mesh: Mesh) -> list[Check]:
 
 
 def all_checks() -> list[Check]:
-    """Everything that can run on the devices present."""
+    """Everything that can run on the devices present. What can hang comes last."""
     mesh = Mesh(jax.devices(), (EXPERT_AXIS,))
-    return [check for dtype in ("float32", "bfloat16", "float16") for check in _checks_in(dtype, mesh)]
+    checks = [check for dtype in ("float32", "bfloat16", "float16") for check in _checks_in(dtype, mesh)]
+    return sorted(checks, key=lambda check: check.can_hang)

@@ -9,7 +9,7 @@ import pytest
 
 from moe.errors import UsageError
 from moe.ops import activations, fused
-from tests.helpers import MOSAIC, NATIVE, TRITON, has_mosaic, on_mosaic, slow_if
+from tests.helpers import MOSAIC, NATIVE, TRITON, on_mosaic, slow_if
 from tests.ops import loops
 from tests.ops.trials import experts_trial, make_network, make_plan, with_gradients
 
@@ -59,11 +59,10 @@ def test_triton_at_random_shapes(seed):
     experts_trial(rng, TRITON, "float32", *sizes, "swiglu", use_bias=seed == 0)
 
 
-@has_mosaic
-@pytest.mark.slow
-def test_mosaic_where_consumers_share_wide_tiles(monkeypatch):
+@pytest.mark.parametrize("implementation", [on_mosaic()])
+def test_where_consumers_share_wide_tiles(implementation, monkeypatch):
     monkeypatch.setattr("moe.ops.mosaic.products._LONG_SUM", 0)
-    trial(MOSAIC, tokens=100, width=256, hidden=256, activation="gelu", use_bias=False)
+    trial(implementation, tokens=100, width=256, hidden=256, activation="gelu", use_bias=False)
 
 
 @pytest.mark.parametrize("implementation", FUSED)
