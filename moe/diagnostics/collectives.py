@@ -53,7 +53,8 @@ def _first_group(attributes: str, count: int) -> list[int]:
     return list(range(count))
 
 
-def find_collectives(hlo: str, mesh_shape: Mapping[str, int]) -> list[Collective]:
+def find_collectives(hlo: str, mesh_shape: Mapping[str, int], exchange_fill: float = 1) -> list[Collective]:
+    """A ragged all-to-all counts as `exchange_fill` times its smaller buffer: the program cannot tell its load."""
     found = []
     for instruction, computation, runs in Module(hlo).walk():
         if (kind := instruction.operation.removesuffix("-start")) not in _SENT:
@@ -63,7 +64,6 @@ def find_collectives(hlo: str, mesh_shape: Mapping[str, int]) -> list[Collective
         places = np.unravel_index(group, list(mesh_shape.values()))
         axes = tuple(axis for axis, place in zip(mesh_shape, places, strict=True) if np.ptp(place))
         sizes = [size_in_bytes(shape) for shape in inputs]
-        # A ragged exchange carries at most its smaller buffer, if the load is even.
-        size = min(sizes[:2]) if kind == "ragged-all-to-all" else sum(sizes)
+        size = exchange_fill * min(sizes[:2]) if kind == "ragged-all-to-all" else sum(sizes)
         found.append(Collective(kind, axes, inputs, runs, size * _SENT[kind](len(group)) * runs))
     return found

@@ -43,23 +43,22 @@ def _read(root: Instruction, body: Computation) -> float:
     return total
 
 
-def _moved(instruction: Instruction, computation: Computation, module: Module) -> float:
+def _moved(instruction: Instruction, computation: Computation, module: Module, exchange_fill: float) -> float:
     if instruction.operation in _FREE or '"AllocateBuffer"' in instruction.attributes:
         return 0
     if instruction.operation == "fusion":
         body = module.computations[instruction.callees[0]]
         root = next(reversed(body.values()))
         return _read(root, body) + _written(root, body)
-    if instruction.operation.startswith("ragged-all-to-all"):  # At an even load, it fills the smaller buffer.
-        return 2 * min(computation[name].bytes for name in instruction.operands[:2])
+    if instruction.operation.startswith("ragged-all-to-all"):
+        return 2 * exchange_fill * min(computation[name].bytes for name in instruction.operands[:2])
     read = sum(computation[name].bytes for name in set(instruction.operands))
     if "__cublas" in instruction.attributes:  # Its second result is scratch space.
         return read + size_in_bytes(instruction.shapes[0])
     return read + instruction.bytes
 
 
-def bytes_moved(hlo: str) -> int:
+def bytes_moved(hlo: str, exchange_fill: float = 1) -> int:
+    """A ragged all-to-all counts as `exchange_fill` times its smaller buffer. Any other kernel's buffers are full."""
     module = Module(hlo)
-    return round(
-        sum(runs * _moved(instruction, computation, module) for instruction, computation, runs in module.walk())
-    )
+    return round(sum(runs * _moved(step, within, module, exchange_fill) for step, within, runs in module.walk()))

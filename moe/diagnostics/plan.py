@@ -31,6 +31,7 @@ class Plan(NamedTuple):
     card_bytes: int
     kernels: list[str]
     collectives: list[Collective]
+    moved_bytes: int  # To and from one device's memory, in a step.
     advice: str
     hlo: str  # The optimized program.
 
@@ -44,7 +45,8 @@ class Plan(NamedTuple):
             groups[f"{collective.kind} over {' x '.join(collective.axes)}"].append(collective)
         totals = [(sum(c.bytes_sent for c in same), sum(c.runs for c in same), name) for name, same in groups.items()]
         lines = [f"  {sent / 2**20:>11,.1f} MiB in {runs} {name}" for sent, runs, name in sorted(totals, reverse=True)]
-        return ["Collectives, with what one device sends in a step:", *lines] if lines else ["Collectives: none"]
+        heading = "Collectives, with what one device sends in a step under even routing:"
+        return [heading, *lines] if lines else ["Collectives: none"]
 
     def __str__(self) -> str:
         total = self.state_bytes + self.scratch_bytes
@@ -58,7 +60,7 @@ class Plan(NamedTuple):
                 *self.heading,
                 f"Custom calls: {', '.join(self.kernels) or 'none'}",
                 *self._traffic(),
-                f"Memory traffic per device: {bytes_moved(self.hlo) / 2**30:,.1f} GiB read and written in a step",
+                f"Memory traffic per device: {self.moved_bytes / 2**30:,.1f} GiB read and written in a step",
                 f"Parameters: {self.cost.parameters:,} in all, {self.cost.active_parameters:,} active per token",
                 f"Memory per device: {total / 2**30:.2f} GiB of {self.card_bytes / 2**30:.0f} "
                 f"({self.state_bytes / 2**30:.2f} weights and optimizer, {self.scratch_bytes / 2**30:.2f} temporaries)",
@@ -77,7 +79,11 @@ def plan(config: Config, chip: str, devices: int) -> Plan:
         program = Program(config, mesh)
         kernels = chosen_kernels(config, program.abstract_model, "cuda")
         memory = program.memory()
-        hlo = program.largest_step.as_text() or ""
+        largest, train = program.largest_step, config.train
+        capacity = next(capacity for capacity, step in program.compiled_steps.items() if step is largest)
+        microbatch = train.batch_size // train.microbatches
+        fill = accounting.exchange_fill(program.abstract_model, capacity, microbatch, train.seq_len)
+    hlo = largest.as_text() or ""
     calls = (line for line in hlo.splitlines() if " custom-call(" in line)
     return Plan(
         heading=messages.about_the_machine(config, mesh, kernels),
@@ -86,7 +92,8 @@ def plan(config: Config, chip: str, devices: int) -> Plan:
         scratch_bytes=memory.scratch,
         card_bytes=CHIPS[chip].memory_gib << 30,
         kernels=sorted({"".join(name) for call in calls for name in re.findall(_KERNEL, call)}),
-        collectives=find_collectives(hlo, mesh.shape),
+        collectives=find_collectives(hlo, mesh.shape, fill),
+        moved_bytes=bytes_moved(hlo, fill),
         advice=messages.memory_advice(config),
         hlo=hlo,
     )

@@ -1,49 +1,97 @@
 """The check of the exchange between devices."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
+from jaxtyping import Array, Float
 
-from moe.doctor.check import Check, Pairs, draw, pairs, with_gradients
+from moe.doctor.check import Check, Pairs, draw, pairs
 from moe.layers import exchange
+from moe.layers.buffers import buffer_rows
+from moe.ops.dispatch import Choices
 from moe.sharding import EXPERT_AXIS
 
-_LOCAL_EXPERTS, _PER_PEER = 2, 64
+_LOCAL_EXPERTS, _SLOTS, _WIDTH = 2, 2, 128
+_TRAINING_TOKENS, _EVALUATION_TOKENS = 128, 192  # On each device. They differ, and so then do the programs' buffers.
 
 
-def _multiply_by_number(_: nnx.Module, x: jax.Array, gates: jax.Array, group_sizes: jax.Array) -> jax.Array:
-    index = jnp.searchsorted(group_sizes.cumsum(), jnp.arange(len(x)), side="right", method="compare_all")
-    number = jax.lax.axis_index(EXPERT_AXIS) * _LOCAL_EXPERTS + index + 1
-    return (x * (number * gates.astype(jnp.float32))[:, None]).astype(x.dtype)
+def _multiply_by_number(_: nnx.Module, x: Float[Array, "tokens d"], choices: Choices) -> Float[Array, "tokens d"]:
+    number = jax.lax.axis_index(EXPERT_AXIS) * _LOCAL_EXPERTS + choices.experts + 1
+    factor = jnp.where(choices.kept, number * choices.gates.astype(jnp.float32), 0).sum(1, keepdims=True)
+    return (x * factor).astype(x.dtype)
+
+
+def _trip(transport: str, x: Float[Array, "tokens d"], choices: Choices) -> Float[Array, "tokens d"]:
+    peers, tokens = jax.lax.axis_size(EXPERT_AXIS), len(x)
+    buffers = buffer_rows(
+        batch=1,
+        seq=tokens,
+        sequences_per_group=1,
+        capacity=tokens * _SLOTS,
+        num_experts=peers * _LOCAL_EXPERTS,
+        slots=_SLOTS,
+        repeats=_SLOTS,
+        peers=peers,
+    )
+    return exchange.apply_across_devices(
+        _multiply_by_number, nnx.Module(), x, choices, local=_LOCAL_EXPERTS, buffers=buffers, transport=transport
+    )
+
+
+def _case(dtype: str, peers: int, tokens: int, seed: int) -> tuple[list[np.ndarray], Choices, list[np.ndarray]]:
+    """The input and the output's gradient, the choices, and the true output and gradients."""
+    rng, shape = np.random.default_rng(seed), (peers * tokens, _SLOTS)
+    experts = rng.integers(0, peers * _LOCAL_EXPERTS, shape, np.int32)
+    # The last device gets more than fits into one round.
+    experts[rng.random(shape) < 0.6] = peers * _LOCAL_EXPERTS - 1
+    kept = rng.random(shape) < 0.9
+    # Shuffled, so that no run passes on what an earlier one left in a buffer.
+    x, grad, gates = map(rng.permutation, draw(dtype, (len(kept), _WIDTH), (len(kept), _WIDTH), shape))
+    numbers = (experts + 1) * kept
+    factor = (numbers * gates).sum(1, keepdims=True)
+    want = [x * factor, grad * factor, numbers * (x * grad).sum(1, keepdims=True)]
+    x, grad, gates = (values.astype(jnp.dtype(dtype)) for values in (x, grad, gates))
+    return [x, grad], Choices(*map(jnp.asarray, (experts, gates, kept))), want
 
 
 def exchange_check(transport: str, dtype: str, mesh: Mesh) -> Check:
-    """Rows and their gates travel to stand-in experts that multiply by their own number, and the rows come back."""
-    peers = mesh.shape[EXPERT_AXIS]
+    """Tokens travel to stand-in experts that multiply by their own number, and come back.
+
+    A run goes from its training step to evaluation and back, and so does this. Each compiled program registers its
+    own buffers with NCCL, so the first can work where the second, or the first again, fails.
+    """
+    peers, split = mesh.shape[EXPERT_AXIS], P(EXPERT_AXIS)
 
     def compute() -> Pairs:
-        experts, rows = peers * _LOCAL_EXPERTS, peers * _PER_PEER
-        rng = np.random.default_rng(0)
-        sizes = rng.integers(1, 32, (peers, experts)) * (rng.random((peers, experts)) < 0.7)
-        # The last device gets more than fits into one round.
-        sizes[:, -1] = 31
-        x, grad, gates = draw(dtype, (peers * rows, 128), (peers * rows, 128), (peers * rows, 1))
-        numbers = np.arange(1, experts + 1)
-        factor = np.concatenate([np.pad(np.repeat(numbers, row), (0, rows - row.sum())) for row in sizes])[:, None]
+        trip = functools.partial(_trip, transport)
+        mapped = jax.shard_map(trip, mesh=mesh, in_specs=split, out_specs=split, check_vma=False)
 
-        def trip(x: jax.Array, gates: jax.Array, sizes: jax.Array) -> jax.Array:
-            live = jnp.arange(rows)[:, None] < sizes.sum()
-            buffers = exchange.Buffers(rows, _PER_PEER, rows, round=rows // 4)
-            arguments = jnp.where(live, x, 0), gates[:, 0], sizes[0], buffers, transport
-            return jnp.where(live, exchange.apply_across_devices(_multiply_by_number, nnx.Module(), *arguments), 0)
+        @jax.jit
+        def step(x: Array, grad: Array, choices: Choices) -> list[Array]:
+            y, pull_back = jax.vjp(lambda x, gates: mapped(x, choices._replace(gates=gates)), x, choices.gates)
+            return [y, *pull_back(grad)]
 
-        mapped = jax.shard_map(trip, mesh=mesh, in_specs=P(EXPERT_AXIS), out_specs=P(EXPERT_AXIS), check_vma=False)
-        got = with_gradients(lambda x, gates: mapped(x, gates, jnp.asarray(sizes)), dtype, grad, x, gates)
-        want = x * factor * gates, grad * factor * gates, (x * factor * grad).sum(1, keepdims=True)
-        return pairs(("input", "gates'"), got, want)
+        @jax.jit
+        def evaluate(x: Array, _: Array, choices: Choices) -> list[Array]:
+            return [mapped(x, choices)]
+
+        runs = {
+            "": (step, _TRAINING_TOKENS),
+            " of a second program": (evaluate, _EVALUATION_TOKENS),
+            " after the second program": (step, _TRAINING_TOKENS),
+        }
+        found: Pairs = {}
+        for seed, (when, (program, tokens)) in enumerate(runs.items()):
+            arrays, choices, want = _case(dtype, peers, tokens, seed)
+            got = jax.block_until_ready(program(*arrays, choices))
+            named = pairs(("input", "gates'")[: len(got) - 1], got, want[: len(got)])
+            found |= {name + when: pair for name, pair in named.items()}
+        return found
 
     other = "model.moe.transport=padded" if transport != "padded" else "model.moe.transport=ragged or mesh.expert=1"
     return Check(f"all-to-all {transport} on {peers} devices", dtype, compute, other)

@@ -1,71 +1,68 @@
-"""The trip of sorted rows to the devices that hold their experts, and back."""
+"""The trip of each token to the devices that hold its kept experts, and of one summed row back from each."""
 
 import functools
-import math
 from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
+from jax import lax
 from jaxtyping import Array, Float, Int
 
+from moe.layers.buffers import Buffers
 from moe.layers.rounds import Apply, in_rounds
 from moe.layers.traffic import Traffic, send
 from moe.ops.all_to_all import Slices, padded_all_to_all
 from moe.ops.derivatives import with_transpose
+from moe.ops.dispatch import Choices, Permutation, collect, dispatch, take, take_where
 from moe.ops.remat import spare
+from moe.routing.capacity import sort_by_expert
 from moe.sharding import EXPERT_AXIS
 
 TRANSPORTS = ("ragged", "padded", "rounds")
-# A round's buffer over an even load. The room spares mild imbalance a second round.
-ROUND_SLACK = 1.25
 
 
-class Buffers(NamedTuple):
-    """The most rows that a device can send in all, send to one peer, receive, and receive in one round."""
+class _Outgoing(NamedTuple):
+    """A device's rows, in the order of `Traffic`: by receiver, then the fullest first."""
 
-    send: int
-    per_peer: int
-    receive: int
-    round: int
-
-    def landing(self, transport: str) -> int:
-        """The rows of the buffer that a device receives into."""
-        return min(self.receive, self.round) if transport == "rounds" else self.receive
+    plan: Permutation  # Pairs each of a token's receivers with a row.
+    slots: Int[Array, "send slots"]  # Where the row's assignments are in the flat choices, and then -1.
 
 
-def buffer_rows(
-    *,
-    batch: int,
-    seq: int,
-    sequences_per_group: int,
-    capacity: int,
-    num_experts: int,
-    slots: int,
-    repeats: int,
-    peers: int,
-    pool: int = 1,
-) -> Buffers:
-    """Bounds that no routing within capacity can exceed, so that the exchange never loses a row.
+def _outgoing(choices: Choices, local: int, buffers: Buffers, sparse: bool) -> _Outgoing:
+    peers, slots = lax.axis_size(EXPERT_AXIS), choices.kept.shape[1]
+    device = jnp.where(choices.kept, choices.experts // local, peers)
+    is_wanted = (device[:, :, None] == jnp.arange(peers)).any(1)
 
-    Args:
-      batch: Sequences on one device. The devices of one expert axis hold consecutive parts of the batch.
-      slots: Assignments per token.
-      repeats: How often one token may be assigned to the same expert.
-      pool: How many neighbouring experts share their slots. A device's experts may get all those of a pool that they
-        are only a part of.
-    """
+    # Each token's receivers come first, so that the sum of what they return visits no more than `slots` rows.
+    nth = jnp.arange(min(slots, peers))
+    receiver = (is_wanted.cumsum(1)[:, None, :] <= nth[:, None]).sum(2)
+    count = (device[:, None, :] == receiver[:, :, None]).sum(2)
+    is_sent = receiver < peers
+    group = receiver * buffers.slots + (buffers.slots - count)
+    order, starts = sort_by_expert(group.ravel(), is_sent.ravel(), peers * buffers.slots)
+    plan = Permutation.from_order(order, jnp.diff(starts), is_sent, rows=buffers.send, is_sparse=sparse)
 
-    def bound(sequences: int, experts: int) -> int:
-        aligned = sequences % sequences_per_group == 0 or sequences_per_group % sequences == 0
-        # A run of sequences that starts in the middle of a group can reach into one more.
-        groups = -(-sequences // sequences_per_group) + (not aligned)
-        pools = max((first + experts - 1) // pool - first // pool + 1 for first in range(0, num_experts, experts))
-        return min(groups * pools * pool * capacity, sequences * seq * min(slots, experts * repeats))
+    # With a token's slots sorted by device, those of one row are a run.
+    first_slot = slots * jnp.arange(len(device))[:, None]
+    by_device = first_slot + jnp.argsort(device, axis=1)
+    run = first_slot + count.cumsum(1) - count
+    start, length = (plan.per_row(x) for x in (run, count))
+    place = jnp.arange(buffers.slots)
+    return _Outgoing(plan, jnp.where(place < length, take(by_device.ravel(), start + place), -1))
 
-    local = num_experts // peers
-    send = bound(batch, num_experts)
-    return Buffers(send, bound(batch, local), bound(batch * peers, local), math.ceil(ROUND_SLACK * send))
+
+def _send_choices(choices: Choices, outgoing: _Outgoing, traffic: Traffic, local: int, buffers: Buffers) -> Choices:
+    """Those of every row that this device receives. Its own experts count from zero, and an empty slot has -1."""
+
+    def carry(values: Array) -> Array:
+        by_row = take_where(outgoing.slots >= 0, values.ravel(), outgoing.slots)
+        return traffic.send_numbers(by_row, buffers.per_peer, buffers.receive.tokens)
+
+    # Counted from one on the way, since an empty slot arrives as zero.
+    numbers = carry(choices.experts % local + 1)
+    return Choices(numbers - 1, carry(choices.gates), numbers > 0)
 
 
 def _move(carry: Callable[..., Array], lengths: tuple[int, int], rows: Array, way: Slices, back: Slices) -> Array:
@@ -84,25 +81,39 @@ def _move(carry: Callable[..., Array], lengths: tuple[int, int], rows: Array, wa
 def apply_across_devices(
     apply: Apply,
     module: nnx.Module,
-    rows: Float[Array, "send d"],
-    gates: Float[Array, " send"],
-    group_sizes: Int[Array, " experts"],
+    tokens: Float[Array, "tokens d"],
+    choices: Choices,
+    *,
+    local: int,
     buffers: Buffers,
     transport: str,
-) -> Float[Array, "send d"]:
-    """`apply(module, rows, gates, group_sizes)` when each device holds only some experts. Runs inside `shard_map`.
+    sparse: bool = False,
+) -> Float[Array, "tokens d"]:
+    """`apply(module, tokens, choices)` when each device holds only `local` experts. Runs inside `shard_map`.
 
-    Dead rows may hold anything: those that `apply` gets, those of the result, and those of their gradients.
+    `apply` gets the tokens that have arrived, fullest first as `Permutation` defines it. Those that keep nothing are
+    dead, and may hold anything: in its input, in its result, and in their gradients.
+
+    Args:
+      sparse: Most slots are empty.
     """
-    traffic = spare(Traffic.of(group_sizes))
+    with jax.named_scope("dispatch"):
+        outgoing = spare(_outgoing(choices, local, buffers, sparse))
+        rows = dispatch(tokens, outgoing.plan)
     with jax.named_scope("exchange"):
-        gates = spare(traffic.send_numbers(gates, buffers.per_peer, buffers.receive))
-    lengths = buffers.send, buffers.landing(transport)
-    if lengths[1] < buffers.receive:
+        traffic = spare(Traffic.of(outgoing.plan.group_sizes))
+        choices = spare(_send_choices(choices, outgoing, traffic, local, buffers))
+
+    room = buffers.landing(transport)
+    if room != buffers.receive:
         with jax.named_scope("exchange"):
-            return in_rounds(apply, module, rows, gates, traffic, lengths[1])
-    padded = functools.partial(padded_all_to_all, rows_per_peer=buffers.per_peer, axis_name=EXPERT_AXIS)
-    carry: Callable[..., Array] = padded if transport == "padded" else send
-    arrived = spare(_move(carry, lengths, rows, traffic.there, traffic.back))
-    results = apply(module, arrived, gates, traffic.group_sizes)
-    return _move(carry, lengths[::-1], results, traffic.back, traffic.there)
+            rows = in_rounds(apply, module, rows, choices, traffic, room)
+    else:
+        padded = functools.partial(padded_all_to_all, rows_per_peer=buffers.per_peer, axis_name=EXPERT_AXIS)
+        carry: Callable[..., Array] = padded if transport == "padded" else send
+        lengths = buffers.send, room.tokens
+        # Gated and summed where the experts are, so the gates' gradient needs no second trip of their output.
+        results = apply(module, spare(_move(carry, lengths, rows, traffic.there, traffic.back)), choices)
+        rows = _move(carry, lengths[::-1], results, traffic.back, traffic.there)
+    with jax.named_scope("combine"):
+        return collect(rows, outgoing.plan)

@@ -10,7 +10,8 @@ from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Bool, Float, Int
 
 from moe import sharding
-from moe.layers import assignment, exchange, parallel
+from moe.layers import assignment, parallel
+from moe.layers.buffers import Buffers, buffer_rows
 from moe.layers.call import Call
 from moe.layers.experts import MLP, HasPenalty, traits_of
 from moe.layers.mixture import mix_on_device
@@ -81,9 +82,9 @@ def _without_padding(
 
 def buffers(
     layer: "MoE", *, batch: int, seq: int, group: int, capacity: int, peers: int, is_replay: bool = False
-) -> exchange.Buffers:
+) -> Buffers:
     """Those of a device that holds `batch` sequences, of which `group` share `capacity` slots of each expert."""
-    return exchange.buffer_rows(
+    return buffer_rows(
         batch=batch,
         seq=seq,
         sequences_per_group=group,

@@ -1,15 +1,19 @@
-"""Counts of parameters, bytes and FLOPs."""
+"""Counts of parameters, bytes, FLOPs and exchanged rows."""
 
+import math
 from typing import NamedTuple
 
 import jax
 from flax import nnx
 from jaxtyping import PyTree
 
+from moe import sharding
 from moe.layers.assignment import capacity
+from moe.layers.forward import buffers
 from moe.layers.moe import MoE
 from moe.layers.tensor_train import TensorTrainExperts
 from moe.model.transformer import Transformer
+from moe.routing.capacity import Capacity, factors_by_layer
 
 
 def _size(module: nnx.Module, kind: type[nnx.Param] = nnx.Param) -> int:
@@ -63,6 +67,39 @@ def most_assignments(layer: MoE, factor: float | None, batch: int, seq: int) -> 
     if layer.router_traits.experts_choose:
         wanted = tokens * layer.num_experts
     return batch // group * min(wanted, layer.num_experts * capacity(layer, tokens, factor))
+
+
+def devices_per_token(layer: MoE, factor: float | None, batch: int, seq: int, peers: int) -> float:
+    """How many of `peers` devices a token travels to on average, its own included, under even routing.
+
+    That is: any set of experts is as likely as any other, and whatever exceeds the capacity is dropped at random.
+    """
+    local, slots = layer.num_experts // peers, layer.slots_per_token
+    real_slots = batch * seq * slots * layer.num_experts / layer.choices
+    kept = min(most_assignments(layer, factor, batch, seq) / real_slots, 1)
+
+    def chance(here: int) -> float:
+        """That so many of a token's slots are for one device's experts."""
+        elsewhere = math.comb(layer.choices - local, slots - here)
+        return math.comb(local, here) * elsewhere / math.comb(layer.choices, slots)
+
+    return peers * sum(chance(here) * (1 - (1 - kept) ** here) for here in range(1, min(local, slots) + 1))
+
+
+def exchange_fill(model: Transformer, factors: Capacity, batch: int, seq: int) -> float:
+    """The rows that even routing sends on the current mesh, over those of each exchange's smaller buffer."""
+    layers, peers = model.moe_layers, sharding.shard_count("num_experts")
+    if not layers:
+        return 0
+    own = batch // sharding.shard_count("batch")
+    sent, room = 0.0, 0
+    for layer, factor in zip(layers, factors_by_layer("capacity_factor", factors, len(layers)), strict=True):
+        group = batch if layer.sequences_per_group == "batch" else layer.sequences_per_group
+        slots = capacity(layer, group * seq, factor)
+        rows = buffers(layer, batch=own, seq=seq, group=group, capacity=slots, peers=peers)
+        sent += own * seq * devices_per_token(layer, factor, batch, seq, peers)
+        room += min(rows.send, rows.landing(layer.transport).tokens)
+    return sent / room
 
 
 def sizes(model: Transformer, optimizer_state: PyTree) -> dict[str, int]:

@@ -22,20 +22,27 @@ class Slices(NamedTuple):
     output_offsets: Int[Array, " slices"]
     recv_sizes: Int[Array, " slices"]
 
-    def split(self, parts: int) -> "Slices":
-        """The same rows, with each slice cut into `parts` nearly equal ones."""
+    def split(self, peers: int, parts: int) -> "Slices":
+        """The same rows in `parts` slices for each peer, which must be no fewer than it has now.
 
-        def cuts(sizes: Int[Array, " slices"]) -> Int[Array, "slices parts+1"]:
-            sizes = sizes[:, None]
-            return jnp.minimum(-(-sizes // parts) * jnp.arange(parts + 1), sizes)
+        A slice is cut the more often the longer it is, so that no piece is far longer than an even share.
+        """
 
-        sent, received = cuts(self.send_sizes), cuts(self.recv_sizes)
-        return Slices(
-            input_offsets=(self.input_offsets[:, None] + sent[:, :-1]).ravel(),
-            send_sizes=jnp.diff(sent).ravel(),
-            output_offsets=(self.output_offsets[:, None] + sent[:, :-1]).ravel(),
-            recv_sizes=jnp.diff(received).ravel(),
-        )
+        def pieces(sizes: Array, *offsets: Array) -> list[Array]:
+            sizes = sizes.reshape(peers, -1)
+            # Each slice may end in a short piece.
+            longest = jnp.maximum(-(-sizes.sum(1, keepdims=True) // (parts - sizes.shape[1] + 1)), 1)
+            counts = -(-sizes // longest)
+            ends, piece = counts.cumsum(1), jnp.arange(parts)
+            owner = (ends[:, None, :-1] <= piece[:, None]).sum(2)
+            size, first, *starts = (
+                jnp.take_along_axis(x.reshape(peers, -1), owner, 1) for x in (sizes, ends - counts, *offsets)
+            )
+            within = jnp.minimum((piece - first) * longest, size)
+            return [x.ravel() for x in (jnp.minimum(size - within, longest), *(x + within for x in starts))]
+
+        send_sizes, input_offsets, output_offsets = pieces(self.send_sizes, self.input_offsets, self.output_offsets)
+        return Slices(input_offsets, send_sizes, output_offsets, *pieces(self.recv_sizes))
 
 
 class _Peers(NamedTuple):

@@ -1,13 +1,22 @@
 """From tokens to rows sorted by expert, and back. Both directions gather, and so do their gradients."""
 
 import dataclasses
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from moe.ops.derivatives import with_gradient, with_transpose
 from moe.ops.precision import wide_type
+
+
+class Choices(NamedTuple):
+    """Each token's assignments. A slot that is not kept may hold any expert."""
+
+    experts: Int[Array, "tokens k"]
+    gates: Float[Array, "tokens k"]
+    kept: Bool[Array, "tokens k"]
 
 
 @jax.tree_util.register_dataclass
@@ -17,6 +26,7 @@ class Permutation:
 
     Attributes:
       is_sparse: Nearly all slots are empty, as under expert choice. Visiting each would cost tokens x experts x d.
+      is_fullest_first: No token keeps more slots than the one before it, and a token's kept slots come first.
       in_place: Each row is a token, and the dead ones may hold anything in results and gradients too.
     """
 
@@ -25,16 +35,24 @@ class Permutation:
     row_of_slot: Int[Array, "tokens k"]
     kept: Bool[Array, "tokens k"]
     is_sparse: bool = dataclasses.field(default=False, metadata={"static": True})
+    is_fullest_first: bool = dataclasses.field(default=False, metadata={"static": True})
     in_place: bool = dataclasses.field(default=False, metadata={"static": True})
 
     @classmethod
     def from_order(
-        cls, order: Int[Array, " slots"], group_sizes: Array, kept: Array, *, rows: int, is_sparse: bool = False
+        cls,
+        order: Int[Array, " slots"],
+        group_sizes: Array,
+        kept: Array,
+        *,
+        rows: int,
+        is_sparse: bool = False,
+        is_fullest_first: bool = False,
     ) -> "Permutation":
         """`order` lists the slots by expert, the dropped ones last. `rows` must be no fewer than the kept ones."""
         # On integers, this is cheaper than a second sort.
         inverse = jnp.zeros_like(order).at[order].set(jnp.arange(order.size, dtype=order.dtype), unique_indices=True)
-        return cls(group_sizes, order[:rows], inverse.reshape(kept.shape), kept, is_sparse)
+        return cls(group_sizes, order[:rows], inverse.reshape(kept.shape), kept, is_sparse, is_fullest_first)
 
     @classmethod
     def identity(cls, group_sizes: Int[Array, " experts"], rows: int, *, in_place: bool = False) -> "Permutation":
@@ -50,8 +68,8 @@ class Permutation:
     def live(self) -> Bool[Array, "rows 1"]:
         return jnp.arange(self.slot_of_row.size)[:, None] < self.group_sizes.sum()
 
-    def per_row(self, gates: Float[Array, "tokens k"]) -> Float[Array, "rows 1"]:
-        return take(gates.ravel(), self.slot_of_row)[:, None]
+    def per_row(self, values: Shaped[Array, "tokens k"]) -> Shaped[Array, "rows 1"]:
+        return take(values.ravel(), self.slot_of_row)[:, None]
 
     def per_slot(self, values: Float[Array, " rows"]) -> Float[Array, "tokens k"]:
         return jnp.where(self.kept, take(values, self.row_of_slot), 0)
@@ -61,16 +79,25 @@ def take(x: Array, index: Array) -> Array:
     return jnp.take(x, index, axis=0, mode="clip")
 
 
+def take_where(is_wanted: Array, x: Array, index: Array) -> Array:
+    """Zero elsewhere."""
+    return jnp.take(x, jnp.where(is_wanted, index, len(x)), axis=0, mode="fill", fill_value=0)
+
+
 def sum_over_slots(rows: Float[Array, "rows d"], gates: Array, plan: Permutation) -> Float[Array, "tokens d"]:
     if plan.is_sparse:
         gated = jnp.where(plan.live, rows, 0) * plan.per_row(gates)
         return jax.ops.segment_sum(gated, plan.token_of_row, gates.shape[0]).astype(rows.dtype)
+    tokens, slots = plan.kept.shape
+
+    def term(k: int) -> Float[Array, "tokens d"]:
+        # Where the fullest come first, the tokens that keep slot k have k + 1 rows each, so only the first few can.
+        most = min(tokens, len(rows) // (k + 1)) if plan.is_fullest_first else tokens
+        gated = gates[:most, k, None] * take(rows, plan.row_of_slot[:most, k])
+        return jnp.pad(jnp.where(plan.kept[:most, k, None], gated, 0), ((0, tokens - most), (0, 0)))
+
     # Slot by slot, so that no [tokens, k, d] array is made.
-    terms = (
-        jnp.where(plan.kept[:, k, None], gates[:, k, None] * take(rows, plan.row_of_slot[:, k]), 0)
-        for k in range(plan.kept.shape[1])
-    )
-    return sum(terms, start=jnp.zeros((), gates.dtype)).astype(rows.dtype)
+    return sum(map(term, range(slots)), start=jnp.zeros((), gates.dtype)).astype(rows.dtype)
 
 
 def _gather(plan: Permutation, x: Float[Array, "tokens d"]) -> Float[Array, "rows d"]:

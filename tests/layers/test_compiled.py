@@ -48,18 +48,28 @@ def test_dropless_in_rounds_needs_a_fraction_of_the_worst_case():
     assert mib(capacity_factor=None, transport="rounds") < 0.35 * mib(capacity_factor=None)
 
 
+def test_the_receiver_sums_without_a_pass_over_its_buffer_for_each_slot():
+    hlo = gradient_on_eight_h100s(capacity_factor=1.0).as_text()
+    steps = [step for body in Module(hlo).computations.values() for step in body.values()]
+    gathers = [step for step in steps if step.operation == "gather" and "/experts/" in step.attributes]
+    buffers = sum(step.bytes for step in gathers if step.shapes[0].endswith(",1024]")) / (8192 * 4 * 2048)
+    # Four slots, forward and backward.
+    assert buffers == pytest.approx(2 * (1 + 1 / 2 + 1 / 3 + 1 / 4), rel=0.01)
+
+
 def test_kernels_scopes_and_collectives():
     hlo = gradient_on_eight_h100s(capacity_factor=1.0).as_text()
     assert "experts_inner_grad" in hlo
     assert all(f"/{scope}/" in hlo for scope in ("route", "dispatch", "exchange", "experts", "combine"))
     found = find_collectives(hlo, {"expert": 8})
     # Only the table of counts is gathered: no weights, activations or routing.
-    assert [c.inputs for c in found if c.kind == "all-gather"] == [["s32[1,64]"]]
-    # There and back, twice: 4 x 2048 tokens with 4 choices of 1024 bfloat16s, of which an eighth stays at home.
+    assert [c.inputs for c in found if c.kind == "all-gather"] == [["s32[1,32]"]]
+    # There and back, twice. Full, that is 4 x 2048 tokens to 4 devices, in 1024 bfloat16s. An eighth stays at home.
     assert [c.bytes_sent for c in found if c.kind == "ragged-all-to-all"] == [8192 * 4 * 2048 * 7 / 8] * 4
     assert {c.inputs[2] for c in found if c.kind == "ragged-all-to-all"} == {"s64[512]"}
-    # The gates, and their gradients.
-    assert [c.inputs for c in found if c.kind == "all-to-all"] == [["f32[8,4096]"]] * 2
+    # The choices, the gates, and the gates' gradients.
+    dense = [shape for c in found if c.kind == "all-to-all" for shape in c.inputs]
+    assert sorted(dense) == ["f32[8,4096,4]", "f32[8,4096,4]", "s32[8,4096,4]"]
 
 
 @pytest.mark.parametrize("settings", [{"capacity_factor": 1.0}, {"capacity_factor": None, "transport": "rounds"}])

@@ -6,13 +6,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
-from hypothesis import given
-from hypothesis import strategies as st
 from jax.sharding import PartitionSpec as P
 
 import moe
-from moe.layers.exchange import buffer_rows
-from moe.layers.traffic import Traffic
 from moe.ops import blank
 from tests.helpers import make_mesh, slow_if
 from tests.layers.cases import CASES, D_MODEL, make_inputs, make_layer, run_layer
@@ -127,21 +123,20 @@ def test_a_users_experts_on_the_full_mesh_in_rounds():
         assert_same(run(settings), want)
 
 
-@given(st.integers(0, 2**16), st.integers(1, 9))
-def test_rounds_carry_each_row_once(seed, buffer):
-    sizes = np.random.default_rng(seed).integers(0, 4, (3, 3, 2)) ** 2
-    at_sender = (np.cumsum(sizes.reshape(3, -1), 1) - sizes.reshape(3, -1)).reshape(sizes.shape)
-    by_receiver = sizes.transpose(1, 2, 0).reshape(3, -1)
-    at_receiver = (np.cumsum(by_receiver, 1) - by_receiver).reshape(3, 2, 3).transpose(2, 0, 1)
+@pytest.mark.parametrize("transport", [slow_if(name != "rounds", name) for name in ("ragged", "padded", "rounds")])
+def test_rows_that_bring_any_number_of_assignments(transport):
+    """There are more choices than devices, and than experts on a device. Half go to one device."""
 
-    def rows(traffic, first=0):
-        sizes, source, target = map(np.asarray, traffic)
-        return [(i, source[i] + j, first + target[i] + j) for i, size in np.ndenumerate(sizes) for j in range(size)]
+    def repeating(x, context):
+        experts = (jnp.abs(x[..., 1:]) * 100).astype(jnp.int32) % 16
+        experts = jnp.where(experts < 8, experts, experts % 2)
+        return moe.Routing(experts, jax.nn.sigmoid(x[..., 1:]), x[..., 1:] > -1)
 
-    whole = Traffic(sizes, at_sender, at_receiver)
-    parts = {first: rows(whole.window(first, buffer), first) for first in range(0, by_receiver.sum(1).max(), buffer)}
-    assert sorted(row for part in parts.values() for row in part) == rows(whole)
-    assert all(first <= target < first + buffer for first, part in parts.items() for *_, target in part)
+    settings = {"router": repeating, "top_k": D_MODEL - 1, "capacity_factor": None, "transport": transport}
+    want = run(settings)
+    assert want[1].kept[:2].sum() > 1.25 * 12 * (D_MODEL - 1)  # More than a round.
+    with jax.set_mesh(make_mesh(expert=4)):
+        assert_same(run(settings), want)
 
 
 def test_groups_that_straddle_devices():
@@ -149,27 +144,6 @@ def test_groups_that_straddle_devices():
     want = run(settings, batch=12)
     with jax.set_mesh(make_mesh(data=3, expert=2)):
         assert_same(run(settings, batch=12), want)
-
-
-@given(st.integers(1, 6), st.integers(1, 6), st.sampled_from([1, 2, 4]), st.integers(1, 5))
-def test_buffers_hold_every_group_that_a_device_touches(batch, sequences_per_group, peers, capacity):
-    sizes = {"batch": batch, "sequences_per_group": sequences_per_group, "capacity": capacity, "peers": peers}
-    buffers = buffer_rows(**sizes, seq=1000, num_experts=4, slots=4, repeats=1)
-
-    def most_groups(run):
-        return max(
-            len({b // sequences_per_group for b in range(i * run, (i + 1) * run)}) for i in range(sequences_per_group)
-        )
-
-    assert buffers.send >= most_groups(batch) * 4 * capacity
-    assert buffers.per_peer >= most_groups(batch) * 4 // peers * capacity
-    assert buffers.receive >= most_groups(batch * peers) * 4 // peers * capacity
-
-
-@pytest.mark.parametrize(("pool", "experts_worth"), [(1, 4), (2, 4), (3, 6), (6, 12), (12, 12)])
-def test_buffers_follow_the_pools_that_a_device_has_a_part_of(pool, experts_worth):
-    sizes = {"batch": 1, "seq": 1000, "sequences_per_group": 1, "capacity": 5, "slots": 2, "repeats": 1}
-    assert buffer_rows(**sizes, num_experts=12, peers=3, pool=pool)[:3] == (60, 5 * experts_worth, 15 * experts_worth)
 
 
 @pytest.mark.slow

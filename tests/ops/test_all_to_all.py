@@ -41,18 +41,19 @@ def test_the_example_in_jax_documentation():
     assert on_devices(exchange, 2)(*map(jnp.array, DOCUMENTED)).tolist() == [[1, 3, 0, 0], [2, 2, 4, 0]]
 
 
-@given(st.lists(st.integers(0, 30), min_size=1, max_size=5), st.integers(1, 9))
-def test_split_slices_carry_the_same_rows_in_the_same_order(sizes, parts):
+@given(st.integers(0, 2**16), st.sampled_from([3, 4, 16]))
+def test_split_slices_carry_the_same_rows_in_the_same_order(seed, parts):
     def rows(slices):
-        sources, sizes, targets, _ = map(np.asarray, slices)
-        return [(sources[i] + row, targets[i] + row) for i, size in enumerate(sizes) for row in range(size)]
+        sources, sizes, targets, _ = (np.reshape(x, (2, -1)) for x in slices)
+        return [(i[0], sources[i] + row, targets[i] + row) for i, size in np.ndenumerate(sizes) for row in range(size)]
 
-    sizes = np.array(sizes)
-    whole = Slices(100 * np.arange(sizes.size), sizes, 1000 - 50 * np.arange(sizes.size), sizes[::-1])
-    split = whole.split(parts)
+    sizes = np.random.default_rng(seed).integers(0, 5, (2, 3)) ** 3
+    whole = Slices(100 * np.arange(6), sizes.ravel(), 1000 - 100 * np.arange(6), sizes[::-1].ravel())
+    split = whole.split(2, parts)
     assert rows(split) == rows(whole)
-    assert split.send_sizes.max() == -(-sizes.max() // parts)
-    assert split.recv_sizes.reshape(-1, parts).tolist() == split.send_sizes.reshape(-1, parts)[::-1].tolist()
+    sent, received = (np.reshape(x, (2, parts)) for x in (split.send_sizes, split.recv_sizes))
+    assert (sent.max(1) <= np.ceil(sizes.sum(1) / (parts - 2))).all()
+    assert received.tolist() == sent[::-1].tolist()
 
 
 def test_axis_index_groups():

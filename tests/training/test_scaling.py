@@ -54,10 +54,18 @@ def test_the_state_is_divided():
 @pytest.mark.exhaustive
 def test_nothing_but_counts_is_gathered_over_the_expert_axis(overrides):
     gathers = [c for c in planned(*overrides).collectives if c.kind == "all-gather"]
-    assert {shape for c in gathers if "expert" in c.axes for shape in c.inputs} == {"s32[1,8]"}
+    assert {shape for c in gathers if "expert" in c.axes for shape in c.inputs} == {"s32[1,4]"}
     # Over fsdp, each weight twice: for the forward pass, and to recompute it.
     weights = sum(c.runs * sum(map(size, c.inputs)) for c in gathers if "fsdp" in c.axes)
     assert weights == pytest.approx(2 * planned().state_bytes / 12, rel=0.05)
+
+
+@needs_gpu_compiler
+@pytest.mark.exhaustive
+def test_the_plan_counts_the_rows_of_even_routing():
+    sent = sum(c.bytes_sent for c in planned().collectives if c.kind == "ragged-all-to-all")
+    # Of the 28 pairs of 8 experts, 6 have none on the other device.
+    assert sent == pytest.approx(5 * LAYERS * ACTIVATIONS * 22 / 28)
 
 
 HLO = """
