@@ -76,7 +76,8 @@ def _costs(study: Study) -> list[Block]:
         "Speed is the median over a run's steps, without compiling. Expert FLOPs cover the forward and backward pass "
         "of the assignments kept in training. Compiled memory is one device's during a step. The exchange buffer is "
         f"what a device would receive into, in one layer, on a mesh of expert={EXCHANGE_DEVICES} where each device "
-        "has this run's microbatch; it is derived from capacity, not measured.",
+        "has this run's microbatch; it is derived from capacity, not measured. A dropless setting's is a worst case, "
+        "unless it has transport=rounds, so a smaller one is no reason to drop tokens.",
         *figures.draw(study, trade_offs.loss_by_flops, trade_offs.loss_by_time),
     ]
 

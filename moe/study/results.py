@@ -56,6 +56,11 @@ class Run:
         return self.summary["data"].get("held_out_sha256", self.summary["data"]["sha256"])
 
     @property
+    def has_outdated_exchange(self) -> bool:
+        """A stored `exchange_bytes` had a row for each assignment, and does not compare with a row for each token."""
+        return "exchange_bytes" in self.result and "receive_bytes" not in self.result
+
+    @property
     def step_tokens(self) -> int:
         return self.config.train.batch_size * self.config.train.seq_len
 
@@ -80,7 +85,7 @@ class Run:
                 "load_imbalance": float(np.mean(load.max(1) / np.maximum(load.mean(1), 1e-9))),
                 "train_drop_rate": float(np.mean([logged["drop_rate"] for logged in self.history])),
                 "expert_flops_per_token": float(kept * result["flops_per_assignment"] / self.step_tokens),
-                "exchange_bytes": result.get("exchange_bytes"),
+                "exchange_bytes": result.get("receive_bytes"),
             }
         if "dense_flops_per_token" in result:  # Format version 1 has none.
             row["flops"] = summary["tokens"] * (result["dense_flops_per_token"] + row.get("expert_flops_per_token", 0))

@@ -5,11 +5,10 @@ from collections.abc import Iterable
 
 from moe.config.capacity import capacities, final_capacity
 from moe.config.parts import imported_parts
+from moe.errors import counted
 from moe.routing.capacity import DROPLESS, loosest
 from moe.study.results import AT_TRAINING, MEASURES, Study, loss_at
 from moe.study.statistics import estimate, leaders
-
-_SAVINGS = {"exchange_bytes": "exchange buffer", "expert_flops_per_token": "expert FLOPs"}
 
 
 def names(settings: Iterable[str]) -> str:
@@ -70,6 +69,11 @@ def findings(study: Study) -> list[str]:
         lines.append(f"At each seed, all settings share one trunk for the first {study.branch_at:,} steps.")
     if any(run.summary["step"] < run.config.train.steps for run in study.finished()):
         lines.append("A callback stopped some runs early. Their figures are those of the step at which they stopped.")
+    if outdated := sum(run.has_outdated_exchange for run in study.finished()):
+        lines.append(
+            f"The exchange buffer of {counted(outdated, 'run')} is left out. It was recorded by a version that sent a "
+            "token once for each expert, and does not compare with this one's."
+        )
     leaks = {name: leak for name in study.settings if (leak := study.leak(name))}
     if leaks:
         reasons = "; ".join(dict.fromkeys(leaks.values()))
@@ -86,11 +90,10 @@ def _described(study: Study, setting: str, column: str) -> str:
     text = (
         f"Its loss differs from that of {names([study.baseline])} by {gap.mean:+.4f} ± {gap.margin:.4f} bits per byte"
     )
-    shares = {
-        words: _cost(study, setting, cost) / _cost(study, study.baseline, cost) for cost, words in _SAVINGS.items()
-    }
-    if needs := [f"{share:.0%} of the {words}" for words, share in shares.items() if not math.isnan(share)]:
-        text += f", and it needs {' and '.join(needs)}"
+    # No word on the exchange's buffer: a dropless baseline's is a worst case, which `transport=rounds` avoids.
+    flops, baseline = (_cost(study, name, "expert_flops_per_token") for name in (setting, study.baseline))
+    if not math.isnan(flops / baseline):
+        text += f", and it needs {flops / baseline:.0%} of the expert FLOPs"
     return f"{text}."
 
 

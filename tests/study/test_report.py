@@ -120,6 +120,20 @@ def test_equivalence_needs_the_whole_interval_within_the_margin(folder, no_plots
     assert report.splitlines()[-1].startswith("To serve dropless")
 
 
+def test_exchange_buffers_of_a_row_per_assignment_are_not_set_beside_new_ones(folder, no_plots):
+    set_losses(folder, dropless=(2, 3), tight=(2, 3.0001), dense=(2, 3))
+    for seed in (0, 1):
+        edit(result(folder, "tight", seed), lambda r: r.update(receive_bytes=2**20))
+    assert "The exchange buffer of 2 runs is left out" in write_report(folder)
+    assert [row["exchange_bytes"] for row in table(folder)[:4]] == [str(2**20)] * 2 + [""] * 2
+
+    for seed in (0, 1):
+        edit(result(folder, "dropless", seed), lambda r: r.update(receive_bytes=2**23))
+    said = write_report(folder)
+    assert "use “tight”" in said
+    assert "exchange buffer" not in said  # The baseline's is a worst case.
+
+
 def test_nothing_looser_than_the_baseline_is_advised(folder, no_plots):
     set_losses(folder, dropless=(2, 3), tight=(2, 3.0001), dense=(2, 3))
     edit(folder / "sweep.json", lambda manifest: manifest.update(baseline="tight"))

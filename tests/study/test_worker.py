@@ -64,9 +64,18 @@ def test_divergence_is_a_result(tmp_path):
     ("factor", "sizes"),
     [
         # 16 tokens x 2 choices / 8 experts. One expert gets that from each of 8 x 8 sequences, as 8 float32s.
-        (1, {"slots_per_expert": 4, "exchange_bytes": 4 * 64 * 32}),
-        ("null", {"exchange_bytes": 16 * 64 * 32}),
+        (1, {"slots_per_expert": 4, "receive_bytes": 4 * 64 * 32}),
+        ("null", {"receive_bytes": 16 * 64 * 32}),
     ],
 )
 def test_sizes_by_hand(factor, sizes):
     assert worker.sizes(small_config("x", "model.moe.num_experts=8", f"model.moe.capacity_factor={factor}")) == sizes
+
+
+@pytest.mark.parametrize(
+    ("keys", "rows_per_token"),
+    [("capacity_factor=null", 8), ("capacity_factor=null transport=rounds", 5), ("capacity_factor=1.25", 5)],
+)
+def test_dropless_needs_a_row_per_token_and_device_and_in_rounds_what_a_capacity_does(keys, rows_per_token):
+    config = small_config("x", *(f"model.moe.{key}" for key in f"num_experts=16 top_k=4 {keys}".split()))
+    assert worker.sizes(config)["receive_bytes"] == rows_per_token * 8 * 16 * 32
