@@ -1,9 +1,11 @@
 """What travels between devices, and the room that it needs, against plain loops."""
 
 import collections
+import functools
 import itertools
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
@@ -12,10 +14,11 @@ from hypothesis import strategies as st
 
 import moe
 from moe import doctor
-from moe.layers import traffic
+from moe.layers import exchange, traffic
 from moe.layers.buffers import Room, buffer_rows
 from moe.layers.traffic import Traffic
 from moe.model.accounting import devices_per_token
+from moe.ops.dispatch import Choices
 from moe.sharding import EXPERT_AXIS
 from tests.helpers import make_mesh, slow_if
 
@@ -48,6 +51,35 @@ def test_a_token_travels_once_to_each_device_that_keeps_it(transport, factor, mo
     assert +sent == want
     assert want.total() / 2 < 0.9 * routing.kept.sum()
     np.testing.assert_allclose(y, moe.MoE(5, 3, 12, 4, factor, rngs=nnx.Rngs(0))(x)[0], atol=1e-5)
+
+
+@functools.cache
+def there_and_back(transport):
+    """On 4 devices with 6 tokens and 2 experts each. An expert multiplies by its number."""
+    sizes = {"batch": 1, "seq": 6, "sequences_per_group": 1, "capacity": 18, "slots": 3, "repeats": 3}
+    buffers = buffer_rows(**sizes, num_experts=8, peers=4)
+
+    def multiply(_, x, choices):
+        number = 2 * jax.lax.axis_index(EXPERT_AXIS) + choices.experts + 1
+        return x * jnp.where(choices.kept, number * choices.gates, 0).sum(1, keepdims=True)
+
+    trip = functools.partial(
+        exchange.apply_across_devices, multiply, None, local=2, buffers=buffers, transport=transport
+    )
+    split = jax.P(EXPERT_AXIS)
+    return jax.jit(jax.shard_map(trip, mesh=make_mesh(expert=4), in_specs=split, out_specs=split, check_vma=False))
+
+
+@given(st.sampled_from(exchange.TRANSPORTS), st.integers(0, 2**16), st.sampled_from([0.01, 1]))
+def test_each_kept_choice_meets_its_token_and_its_gate(transport, seed, evenness):
+    rng = np.random.default_rng(seed)
+    experts = rng.choice(8, (24, 3), p=rng.dirichlet([evenness] * 8)).astype(np.int32)
+    x, gates = (rng.integers(1, 99, shape).astype(np.float32) for shape in ((24, 2), (24, 3)))
+    kept = rng.random((24, 3)) < rng.choice([0, 0.5, 0.9, 1])
+    want = np.zeros_like(x)
+    for token, slot in np.argwhere(kept):
+        want[token] += x[token] * gates[token, slot] * (experts[token, slot] + 1)
+    np.testing.assert_array_equal(there_and_back(transport)(x, Choices(experts, gates, kept)), want)
 
 
 @settings(max_examples=150)
