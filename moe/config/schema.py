@@ -136,8 +136,8 @@ class MoEConfig(Section):
     implementation: Text | None = key(
         None, "Kernels: native, tiled, triton, triton_separate, mosaic or xla. null: by platform.", MACHINE
     )
-    transport: Text = key(
-        "ragged", "The all-to-all between devices: ragged, padded, or rounds for a small buffer.", MACHINE
+    transport: Text | None = key(
+        None, "The all-to-all: ragged, padded, or rounds for a small buffer. null: ragged, if it works.", MACHINE
     )
 
 

@@ -20,7 +20,7 @@ from moe.training.step import Program
 
 # JAX takes this share of a card unless XLA_PYTHON_CLIENT_MEM_FRACTION says otherwise, and it can be raised to about:
 _DEFAULT_SHARE, _LARGEST_SHARE = 0.75, 0.92
-_KERNEL = r"/(\w+)/pallas_call|\"(mosaic_gpu\w*|__cudnn\$fmha\w*)\""
+_KERNEL = r"/(\w+)/(?:pallas_call|mpmd_map)|\"(__cudnn\$fmha\w*)\""
 
 
 class Plan(NamedTuple):

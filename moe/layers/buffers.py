@@ -29,7 +29,7 @@ class Buffers(NamedTuple):
     receive: Room
     round: Room
 
-    def landing(self, transport: str) -> Room:
+    def landing(self, transport: str | None) -> Room:
         """What a device receives into."""
         is_in_rounds = transport == "rounds" and self.round.assignments < self.receive.assignments
         return self.round if is_in_rounds else self.receive

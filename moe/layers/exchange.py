@@ -20,8 +20,6 @@ from moe.ops.remat import spare
 from moe.routing.capacity import sort_by_expert
 from moe.sharding import EXPERT_AXIS
 
-TRANSPORTS = ("ragged", "padded", "rounds")
-
 
 class _Outgoing(NamedTuple):
     """A device's rows, in the order of `Traffic`: by receiver, then the fullest first."""

@@ -16,6 +16,7 @@ from moe.layers.call import Call
 from moe.layers.experts import MLP, HasPenalty, traits_of
 from moe.layers.mixture import mix_on_device
 from moe.ops.remat import spare
+from moe.ops.transports import transport_in_use
 from moe.routing.ledger import Ledger
 from moe.routing.stats import Stats, measure
 from moe.routing.types import Routing, RoutingContext
@@ -114,7 +115,7 @@ def _mix(
             peers=peers,
             is_replay=is_replay,
         ),
-        transport=layer.transport,
+        transport=transport_in_use(layer.transport),
         sparse=layer.router_traits.slot_per_expert,
     )
     choices = spare((final.experts, final.weights, final.kept))

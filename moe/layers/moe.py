@@ -13,10 +13,11 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
 from moe import sharding
 from moe.errors import UsageError, check_choice, check_counts, check_flags, check_non_negative
-from moe.layers import exchange, forward, parts
+from moe.layers import forward, parts
 from moe.layers.call import checked_call
 from moe.layers.experts import MLP, Experts, checked_draw, traits_of
 from moe.layers.tensor_train import TensorTrainExperts
+from moe.ops.transports import TRANSPORTS
 from moe.routing import drop as drop_rules
 from moe.routing.capacity import check_capacity_factor
 from moe.routing.routers import ROUTERS
@@ -55,7 +56,7 @@ class MoE(nnx.Module):
       balance_scope: Whether the balance loss looks at the whole "batch" or at each "sequence". With "step", the trainer
         adds the requests of the step's earlier microbatches to the batch's.
       transport: A "ragged" all-to-all between devices, a "padded" dense one, or ragged ones in "rounds" through a
-        buffer of about an even load. The results are equal.
+        buffer of about an even load. The results are equal. By default "ragged", or "padded" if that failed its check.
       sequence_parallel: The input and output are split along the sequence over the `tensor` axis.
       param_dtype: The type that the parameters are held in, in all parts that the layer builds.
       kernel_init: A Flax initializer for each expert's matrices and a learned router's. By default LeCun's normal.
@@ -90,7 +91,7 @@ class MoE(nnx.Module):
         balance_scope: str = "batch",
         z_weight: float = 0.001,
         implementation: str | None = None,
-        transport: str = "ragged",
+        transport: str | None = None,
         sequence_parallel: bool = False,
         param_dtype: DTypeLike = "float32",
         kernel_init: nnx.Initializer | None = None,
@@ -108,7 +109,7 @@ class MoE(nnx.Module):
         if (shared_gate or shared_d_hidden) and not shared_experts:
             raise UsageError("shared_gate and shared_d_hidden need shared_experts.")
         check_choice("balance_scope", balance_scope, ("batch", "sequence", "step"))
-        check_choice("transport", transport, exchange.TRANSPORTS)
+        TRANSPORTS.check_name(transport)
         if sequences_per_group != "batch":
             check_counts(**{"sequences_per_group, unless 'batch',": sequences_per_group})
         if top_k > num_experts + null_experts:

@@ -27,7 +27,6 @@ class Permutation:
     Attributes:
       is_sparse: Nearly all slots are empty, as under expert choice. Visiting each would cost tokens x experts x d.
       is_fullest_first: No token keeps more slots than the one before it, and a token's kept slots come first.
-      in_place: Each row is a token, and the dead ones may hold anything in results and gradients too.
     """
 
     group_sizes: Int[Array, " experts"]
@@ -36,7 +35,6 @@ class Permutation:
     kept: Bool[Array, "tokens k"]
     is_sparse: bool = dataclasses.field(default=False, metadata={"static": True})
     is_fullest_first: bool = dataclasses.field(default=False, metadata={"static": True})
-    in_place: bool = dataclasses.field(default=False, metadata={"static": True})
 
     @classmethod
     def from_order(
@@ -55,10 +53,10 @@ class Permutation:
         return cls(group_sizes, order[:rows], inverse.reshape(kept.shape), kept, is_sparse, is_fullest_first)
 
     @classmethod
-    def identity(cls, group_sizes: Int[Array, " experts"], rows: int, *, in_place: bool = False) -> "Permutation":
+    def identity(cls, group_sizes: Int[Array, " experts"], rows: int) -> "Permutation":
         """For rows that are already sorted: each is a token with one slot."""
         index = jnp.arange(rows, dtype=jnp.int32)
-        return cls(group_sizes, index, index[:, None], index[:, None] < group_sizes.sum(), in_place=in_place)
+        return cls(group_sizes, index, index[:, None], index[:, None] < group_sizes.sum())
 
     @property
     def token_of_row(self) -> Int[Array, " rows"]:

@@ -16,7 +16,7 @@ from moe.routing.capacity import Capacity, capacity_name
 from moe.study.sweep_file import MARGIN, Sweep
 
 FORMAT_VERSION = 2
-EXCHANGE_DEVICES = 8  # The expert mesh that the column `exchange_bytes` is for.
+EXCHANGE_DEVICES = 8  # The expert mesh that a result's `exchange_bytes` is for.
 
 
 def read_result(run_dir: Path) -> dict[str, Any]:

@@ -37,10 +37,19 @@ def inputs_of(config: Config, corpus: Corpus, start: object) -> Inputs:
     return Inputs(data=corpus.hashes | sets, code=code, start=start)
 
 
+def _without_ragged(config: Config) -> Config:
+    """Stored sweeps count it as the default transport, named or not."""
+    moe = config.model.moe
+    if moe is None or moe.transport != "ragged":
+        return config
+    model = config.model.model_copy(update={"moe": moe.model_copy(update={"transport": None})})
+    return config.model_copy(update={"model": model})
+
+
 def fingerprint(config: Config, inputs: Inputs, place: str | int | None) -> str:
     """`place` is a trunk's last step, or for a branch its trunk's fingerprint."""
     # Defaults are left out, so that a release which adds a key finds the same runs. Files count by their content.
-    keys = config.model_dump(mode="json", exclude_defaults=True, exclude=_NOT_BY_VALUE)
+    keys = _without_ragged(config).model_dump(mode="json", exclude_defaults=True, exclude=_NOT_BY_VALUE)
     if callbacks := _own_callbacks(config):
         keys["callbacks"] = callbacks
     if config.data.version > 1:

@@ -8,6 +8,7 @@ import math
 from pathlib import Path
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from moe.config.capacity import final_capacity
@@ -16,7 +17,7 @@ from moe.config.schema import Config
 from moe.errors import UsageError
 from moe.routing.capacity import DROPLESS, capacity_name
 from moe.runs.folder import Row, RunFolder
-from moe.study.folder import SweepFolder, read_result
+from moe.study.folder import EXCHANGE_DEVICES, SweepFolder, read_result
 from moe.study.statistics import BySeed, Estimate, differences, estimate
 
 AT_TRAINING = "val_bits_per_byte_at_training_capacity"
@@ -56,9 +57,11 @@ class Run:
         return self.summary["data"].get("held_out_sha256", self.summary["data"]["sha256"])
 
     @property
-    def has_outdated_exchange(self) -> bool:
-        """A stored `exchange_bytes` had a row for each assignment, and does not compare with a row for each token."""
-        return "exchange_bytes" in self.result and "receive_bytes" not in self.result
+    def exchange_bytes(self) -> int | None:
+        """Older results count a row for each assignment. No more rows than tokens arrive, which bounds them."""
+        model, stored = self.config.model, self.result.get("exchange_bytes")
+        tokens = EXCHANGE_DEVICES * self.step_tokens // self.config.train.microbatches
+        return stored and min(stored, tokens * model.d_model * jnp.dtype(model.dtype).itemsize)
 
     @property
     def step_tokens(self) -> int:
@@ -85,7 +88,7 @@ class Run:
                 "load_imbalance": float(np.mean(load.max(1) / np.maximum(load.mean(1), 1e-9))),
                 "train_drop_rate": float(np.mean([logged["drop_rate"] for logged in self.history])),
                 "expert_flops_per_token": float(kept * result["flops_per_assignment"] / self.step_tokens),
-                "exchange_bytes": result.get("receive_bytes"),
+                "exchange_bytes": self.exchange_bytes,
             }
         if "dense_flops_per_token" in result:  # Format version 1 has none.
             row["flops"] = summary["tokens"] * (result["dense_flops_per_token"] + row.get("expert_flops_per_token", 0))

@@ -5,7 +5,6 @@ from collections.abc import Iterable
 
 from moe.config.capacity import capacities, final_capacity
 from moe.config.parts import imported_parts
-from moe.errors import counted
 from moe.routing.capacity import DROPLESS, loosest
 from moe.study.results import AT_TRAINING, MEASURES, Study, loss_at
 from moe.study.statistics import estimate, leaders
@@ -69,11 +68,6 @@ def findings(study: Study) -> list[str]:
         lines.append(f"At each seed, all settings share one trunk for the first {study.branch_at:,} steps.")
     if any(run.summary["step"] < run.config.train.steps for run in study.finished()):
         lines.append("A callback stopped some runs early. Their figures are those of the step at which they stopped.")
-    if outdated := sum(run.has_outdated_exchange for run in study.finished()):
-        lines.append(
-            f"The exchange buffer of {counted(outdated, 'run')} is left out. It was recorded by a version that sent a "
-            "token once for each expert, and does not compare with this one's."
-        )
     leaks = {name: leak for name in study.settings if (leak := study.leak(name))}
     if leaks:
         reasons = "; ".join(dict.fromkeys(leaks.values()))

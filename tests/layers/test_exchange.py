@@ -19,6 +19,7 @@ from moe.layers.buffers import Room, buffer_rows
 from moe.layers.traffic import Traffic
 from moe.model.accounting import devices_per_token
 from moe.ops.dispatch import Choices
+from moe.ops.transports import TRANSPORTS
 from moe.sharding import EXPERT_AXIS
 from tests.helpers import make_mesh, slow_if
 
@@ -70,7 +71,7 @@ def there_and_back(transport):
     return jax.jit(jax.shard_map(trip, mesh=make_mesh(expert=4), in_specs=split, out_specs=split, check_vma=False))
 
 
-@given(st.sampled_from(exchange.TRANSPORTS), st.integers(0, 2**16), st.sampled_from([0.01, 1]))
+@given(st.sampled_from(TRANSPORTS.names), st.integers(0, 2**16), st.sampled_from([0.01, 1]))
 def test_each_kept_choice_meets_its_token_and_its_gate(transport, seed, evenness):
     rng = np.random.default_rng(seed)
     experts = rng.choice(8, (24, 3), p=rng.dirichlet([evenness] * 8)).astype(np.int32)
@@ -193,5 +194,5 @@ def test_the_check_finds_a_fault_that_only_a_later_run_has(healthy_exchanges, fa
 
     monkeypatch.setattr(traffic, "ragged_all_to_all", failing)
     result = doctor.run_check(doctor.exchange_check("ragged", "float32", make_mesh(expert=2)))
-    assert (result.passed, result.error) == (False, None)
+    assert (result.passed, result.fault) == (False, "gives wrong results")
     assert all(found in fault for fault in result.detail.split(", "))

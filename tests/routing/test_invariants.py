@@ -9,9 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import moe
-from moe.layers import exchange
 from moe.routing.drop import DROP_RULES
-from tests.helpers import make_mesh
 
 
 @functools.cache
@@ -31,25 +29,3 @@ def test_no_expert_exceeds_capacity_and_every_assignment_is_counted(rule, seed, 
     assert (load.sum(0).tolist(), routing.kept[~mask].any()) == (stats.kept.tolist(), False)
     assert stats.kept.sum() + stats.dropped.sum() == stats.requested.sum() == 2 * mask.sum()
     assert rule == "reroute" or (stats.kept + stats.dropped == stats.requested).all()
-
-
-@functools.cache
-def there_and_back(transport):
-    def trip(rows, gates, sizes):
-        buffers = exchange.Buffers(send=12, per_peer=12, receive=48, round=15)
-        return exchange.apply_across_devices(gated, None, rows, gates, sizes, buffers, transport)
-
-    def gated(_, rows, gates, __):
-        return rows * gates[:, None]
-
-    split = jax.P("expert")
-    return jax.jit(jax.shard_map(trip, mesh=make_mesh(expert=4), in_specs=split, out_specs=split, check_vma=False))
-
-
-@given(st.sampled_from(exchange.TRANSPORTS), st.integers(0, 2**16), st.sampled_from([0.01, 1]))
-def test_the_exchange_there_and_back_pairs_each_row_with_its_gate(transport, seed, evenness):
-    rng = np.random.default_rng(seed)
-    sizes = rng.multinomial(rng.integers(0, 13, 4), rng.dirichlet([evenness] * 8)).astype(np.int32)
-    rows, live = np.float32(rng.normal(size=(48, 2))), (np.arange(12) < sizes.sum(1, keepdims=True)).reshape(48, 1)
-    got = there_and_back(transport)(rows, rows[:, 0], sizes.ravel())
-    np.testing.assert_array_equal(np.where(live, got, 0), np.where(live, rows * rows[:, :1], 0))

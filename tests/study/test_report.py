@@ -120,16 +120,13 @@ def test_equivalence_needs_the_whole_interval_within_the_margin(folder, no_plots
     assert report.splitlines()[-1].startswith("To serve dropless")
 
 
-def test_exchange_buffers_of_a_row_per_assignment_are_not_set_beside_new_ones(folder, no_plots):
+def test_a_stored_exchange_buffer_of_a_row_per_assignment_reads_as_a_row_per_token(folder, no_plots):
     set_losses(folder, dropless=(2, 3), tight=(2, 3.0001), dense=(2, 3))
-    for seed in (0, 1):
-        edit(result(folder, "tight", seed), lambda r: r.update(receive_bytes=2**20))
-    assert "The exchange buffer of 2 runs is left out" in write_report(folder)
-    assert [row["exchange_bytes"] for row in table(folder)[:4]] == [str(2**20)] * 2 + [""] * 2
-
-    for seed in (0, 1):
-        edit(result(folder, "dropless", seed), lambda r: r.update(receive_bytes=2**23))
+    stored = json.loads(result(folder, "dropless", 0).read_text())["exchange_bytes"]
+    # As with two experts on each device, when a token came once for each.
+    edit(result(folder, "dropless", 0), lambda r: r.update(exchange_bytes=2 * stored))
     said = write_report(folder)
+    assert [row["exchange_bytes"] for row in table(folder) if row["setting"] == "dropless"] == [str(stored)] * 2
     assert "use “tight”" in said
     assert "exchange buffer" not in said  # The baseline's is a worst case.
 

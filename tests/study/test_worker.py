@@ -64,8 +64,8 @@ def test_divergence_is_a_result(tmp_path):
     ("factor", "sizes"),
     [
         # 16 tokens x 2 choices / 8 experts. One expert gets that from each of 8 x 8 sequences, as 8 float32s.
-        (1, {"slots_per_expert": 4, "receive_bytes": 4 * 64 * 32}),
-        ("null", {"receive_bytes": 16 * 64 * 32}),
+        (1, {"slots_per_expert": 4, "exchange_bytes": 4 * 64 * 32}),
+        ("null", {"exchange_bytes": 16 * 64 * 32}),
     ],
 )
 def test_sizes_by_hand(factor, sizes):
@@ -78,4 +78,4 @@ def test_sizes_by_hand(factor, sizes):
 )
 def test_dropless_needs_a_row_per_token_and_device_and_in_rounds_what_a_capacity_does(keys, rows_per_token):
     config = small_config("x", *(f"model.moe.{key}" for key in f"num_experts=16 top_k=4 {keys}".split()))
-    assert worker.sizes(config)["receive_bytes"] == rows_per_token * 8 * 16 * 32
+    assert worker.sizes(config)["exchange_bytes"] == rows_per_token * 8 * 16 * 32
