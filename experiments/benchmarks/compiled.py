@@ -123,7 +123,7 @@ def _of_step() -> Iterator[Figure]:
         figure = functools.partial(Figure, "`eight_gpus.yaml`", f"`model.remat={remat}`")
         one, three = (eight_gpus(f"model.remat={remat}", f"model.num_layers={depth}") for depth in (1, 3))
         yield figure("exchanges of rows per layer", (exchanges(three) - exchanges(one)) / 2)
-        yield figure("GiB moved per layer", (bytes_moved(three.hlo) - bytes_moved(one.hlo)) / 2 / _GIB)
+        yield figure("GiB moved per layer", (three.moved_bytes - one.moved_bytes) / 2 / _GIB)
 
 
 def figures() -> Iterator[Figure]:

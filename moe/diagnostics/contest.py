@@ -50,7 +50,7 @@ def _operation(load: Load, activation: Activation | None) -> tuple[Callable[...,
     x, grad = (load.normal(seed, load.tokens, k) for seed in (3, 4))
     gates = load.normal(5, *plan.kept.shape).astype(jnp.float32)
     network = Network(inner, projection(2, n, k), activation)
-    return lambda name, plan, *inputs: fused.mix(*inputs, plan, name), plan, (network, x, gates), grad
+    return lambda name, plan, net, x, gates: fused.mix(net, x, gates, plan, name), plan, (network, x, gates), grad
 
 
 def _race(names: list[str], load: Load, activation: Activation | None) -> tuple[dict[str, float], dict[str, str]]:

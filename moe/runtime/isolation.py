@@ -52,6 +52,7 @@ def _serve(file: Path, seconds: int) -> None:
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
     signal.alarm(seconds)
     setup.quiet_logs()
+    outcome: tuple[object, str | None]
     try:
         outcome = pickle.loads(file.read_bytes())(), None
     except Exception as error:  # As text, since XLA's errors do not pickle.

@@ -14,7 +14,7 @@ from moe import sharding
 from moe.diagnostics.collectives import find_collectives
 from moe.diagnostics.hlo import Module
 from moe.ops.remat import recomputed
-from tests.helpers import compiling_for, needs_gpu_compiler
+from tests.helpers import compiling_for, exhaustive_if, needs_gpu_compiler
 
 pytestmark = [needs_gpu_compiler, pytest.mark.xdist_group("compiled layer")]
 
@@ -82,13 +82,14 @@ def test_no_exchange_buffer_is_filled_or_copied(settings):
         assert instruction.operation != "copy" or instruction.bytes < 8192 * 4 * 2048
 
 
+@pytest.mark.parametrize("implementation", [None, exhaustive_if(True, "mosaic")])
 @pytest.mark.parametrize(("remat", "exchanges", "up_kernels"), [("selective", 4, 1), (True, 5, 2)])
-def test_what_remat_does_again(remat, exchanges, up_kernels):
+def test_what_remat_does_again(remat, exchanges, up_kernels, implementation):
     def loss(layer, x):
         return (recomputed(lambda layer, x: x + layer(x)[0], remat)(layer, x) ** 2).sum()
 
     with compiling_for("h100", expert=2) as array:
-        layer = placed(lambda: moe.MoE(64, 32, 8, 2, rngs=nnx.Rngs(0)), array)
+        layer = placed(lambda: moe.MoE(64, 32, 8, 2, implementation=implementation, rngs=nnx.Rngs(0)), array)
         lowered = jax.jit(jax.grad(loss, (0, 1))).lower(layer, array((2, 256, 64), "bfloat16", ["expert"]))
     hlo = lowered.compile().as_text()
     assert sum(c.kind == "ragged-all-to-all" for c in find_collectives(hlo, {"expert": 2})) == exchanges
@@ -99,10 +100,11 @@ def test_what_remat_does_again(remat, exchanges, up_kernels):
 
 
 @pytest.mark.exhaustive
-def test_a_fine_grained_layer_moves_and_keeps_little():
-    assert compiled.moved_bytes(FINE_GRAINED) < 6 * 2**30
+@pytest.mark.parametrize("implementation", ["triton", "mosaic"])
+def test_a_fine_grained_layer_moves_and_keeps_little(implementation):
+    assert compiled.moved_bytes(FINE_GRAINED, implementation) < 6 * 2**30
     # Its input and two projections are 264 MiB.
-    assert 264 < compiled.growth_bytes(FINE_GRAINED) / 2**20 < 0.35 * 1024
+    assert 264 < compiled.growth_bytes(FINE_GRAINED, implementation) / 2**20 < 0.35 * 1024
 
 
 def test_padded_transport_compiles_without_the_ragged_collective():

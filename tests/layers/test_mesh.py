@@ -10,7 +10,7 @@ from jax.sharding import PartitionSpec as P
 
 import moe
 from moe.ops import blank
-from tests.helpers import make_mesh, slow_if
+from tests.helpers import MOSAIC, has_mosaic, make_mesh, slow_if
 from tests.layers.cases import CASES, D_MODEL, make_inputs, make_layer, run_layer
 from tests.my_parts import LinearExperts
 from tests.real_collective import real_primitive
@@ -78,6 +78,16 @@ def test_through_the_real_collective(name, transport):
         assert_same(run(CASES[name] | {"transport": transport}), want)
 
 
+def blank_buffers_hold_nan(monkeypatch):
+    """On a GPU they hold whatever was there before."""
+
+    def filled(length, after):
+        return jnp.full((length, after.shape[1]), jnp.nan, after.dtype)
+
+    monkeypatch.setattr(blank, "_stand_in", filled)
+    jax.clear_caches()
+
+
 @pytest.mark.parametrize(
     "settings",
     [
@@ -89,14 +99,27 @@ def test_through_the_real_collective(name, transport):
 )
 @pytest.mark.slow
 def test_nothing_comes_of_what_a_blank_buffer_holds(settings, monkeypatch):
-    """On a GPU it holds whatever was there before."""
     want = run(settings)
-    monkeypatch.setattr(blank, "_stand_in", lambda length, after: jnp.full((length, after.shape[1]), jnp.nan))
-    jax.clear_caches()
+    blank_buffers_hold_nan(monkeypatch)
     with jax.set_mesh(make_mesh(expert=4)):
         got = run(settings)
     jax.clear_caches()
     assert_same(got, want)
+
+
+@has_mosaic
+@pytest.mark.exhaustive
+@pytest.mark.usefixtures("no_races")
+@pytest.mark.parametrize("name", ["expert choice", "geglu with biases", "null, dropless"])
+def test_mosaic_takes_the_rows_that_arrive_and_nothing_of_a_blank_buffer(name, monkeypatch):
+    settings = CASES[name] | {"dtype": "float16"}
+    want = run(settings | {"implementation": "tiled"})
+    blank_buffers_hold_nan(monkeypatch)
+    with jax.set_mesh(make_mesh(expert=2)):
+        got = run(settings | {"implementation": MOSAIC})
+    jax.clear_caches()
+    for ours, true in zip(*map(jax.tree.leaves, (got, want)), strict=True):
+        np.testing.assert_allclose(*map(np.float32, (ours, true)), atol=0.005 * np.abs(np.float32(true)).max())
 
 
 def all_to_expert_five(x, context):

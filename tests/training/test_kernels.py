@@ -9,8 +9,8 @@ from moe.errors import UsageError
 from moe.ops import native
 from moe.training import messages, preflight
 from moe.training.step import Program
-from tests.helpers import ON_GPU
-from tests.training.small import small_config
+from tests.helpers import ON_GPU, exhaustive_if, has_mosaic, slow_if
+from tests.training.small import column, small_config, train
 
 pytestmark = pytest.mark.skipif(ON_GPU, reason="is about the defaults on CPU")
 TENSOR_TRAIN = "model.moe.experts=tensor_train"
@@ -56,6 +56,32 @@ def test_the_banner_names_the_kernels_in_the_step(overrides, line, native_calls)
     )
     calls = ("attention_backward", "experts_backward", "matmul")
     assert {name for name in calls if f'kernel = "{name}"' in text} == native_calls
+
+
+@has_mosaic
+@pytest.mark.usefixtures("no_races")
+@pytest.mark.parametrize(
+    "keys",
+    [
+        slow_if(True, "mesh.expert=1"),
+        exhaustive_if(True, "mesh.expert=2 model.remat=selective"),
+        exhaustive_if(True, "mesh.expert=2 model.moe.transport=rounds model.moe.capacity_factor=null"),
+    ],
+)
+def test_a_run_on_mosaic_has_the_losses_of_one_on_tiled(keys, tmp_path):
+    def run(name):
+        # Plain SGD in long strides, so that a gradient of the wrong size shows.
+        sgd = "optimizer.name=sgd", "optimizer.learning_rate=1", "optimizer.warmup_steps=0", "optimizer.clip_norm=null"
+        short = "model.dtype=bfloat16", "train.steps=3", "train.eval_tokens=128"
+        # Each token asks for every expert, so rounding tips no choice.
+        layer = "model.moe.top_k=4", "model.moe.capacity_factor=0.7", f"model.moe.implementation={name}"
+        train(small_config(tmp_path / name, *sgd, *short, *layer, *keys.split()))
+        return [column(tmp_path / name, figure) for figure in ("loss", "grad_norm")]
+
+    (losses, norms), (want_losses, want_norms) = run("mosaic_interpret"), run("tiled")
+    assert losses == pytest.approx(want_losses, abs=2e-3)
+    assert norms == pytest.approx(want_norms, rel=0.01)
+    assert losses[-1] < losses[0] - 0.1
 
 
 def test_on_a_gpu():

@@ -115,11 +115,11 @@ def _outline(wanted: str, factors: Factors, group_sizes: Array) -> Array:
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def _product(wanted: str, implementation: str | None, factors: Factors, group_sizes: Array) -> Array:
     like = _outline(wanted, factors, group_sizes)
-    widths = (like if wanted == "rhs" else factors["rhs"]).shape[1:]
+    _, k, n = (like if wanted == "rhs" else factors["rhs"]).shape
     dtype = like.dtype.name
 
     def run(target: Target, factors: Factors, group_sizes: Array) -> Array:
-        row = BACK_ENDS.choose(implementation, Problem(target.platform, dtype, target.is_exported, widths))
+        row = BACK_ENDS.choose(implementation, Problem(target.platform, dtype, target.is_exported, (k, n)))
         return _run(row, wanted, factors, group_sizes)
 
     twin = functools.partial(_product, wanted, implementation)

@@ -6,12 +6,12 @@ hidden units, so the experts' output is never kept. All that has a row for each 
 
 import jax
 import jax.numpy as jnp
+from jax import Ref
 from jaxtyping import Array, Float
 
 from moe.ops.activations import Activation
 from moe.ops.dispatch import collect
 from moe.ops.fused.network import Inputs, Network, Projection, Saved
-from moe.ops.mosaic.gather import Ref
 from moe.ops.mosaic.layout import TILE, Layout, narrowed, widened
 from moe.ops.mosaic.pipeline import Block, Term
 from moe.ops.mosaic.products import Products, gathered
@@ -36,7 +36,9 @@ def _finish_down(block: Block, extras: tuple[Ref | None, Ref], results: list[Ref
     block.store(results[0], _biased(block, [bias])[0] * block.per_row(gates))
 
 
-def _finish_hidden_grad(block: Block, activation: Activation, extras: tuple[Saved, Ref], results: list[Ref]) -> None:
+def _finish_hidden_grad(
+    block: Block, activation: Activation, extras: tuple[list[Ref], Ref], results: list[Ref]
+) -> None:
     saved, gates = extras
     gated_hidden, *projection_grads, gate_grads = results
     grad, gate = block.totals[0], block.per_row(gates)

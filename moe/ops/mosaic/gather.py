@@ -8,9 +8,9 @@ which NumPy can evaluate too.
 from collections.abc import Callable, Iterator
 from typing import Generic, NamedTuple, TypeVar
 
-import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Ref
 from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -20,7 +20,6 @@ from jaxtyping import Array, Float, Int
 
 from moe.ops.tiling import Index
 
-Ref = Array | jax.Ref  # The same trees hold arrays outside a kernel, and references inside.
 Number = TypeVar("Number", np.ndarray, mgpu.FragmentedArray)  # An int32 for each thread.
 
 THREADS = 128  # Of a warpgroup.

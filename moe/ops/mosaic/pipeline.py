@@ -15,7 +15,7 @@ from typing import NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Ref, lax
 from jax.custom_batching import sequential_vmap
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -23,7 +23,7 @@ from jaxtyping import Array, Float, Int, PyTree
 
 from moe.ops import cards
 from moe.ops.mosaic import gather
-from moe.ops.mosaic.gather import SWIZZLED, Gathered, Ref
+from moe.ops.mosaic.gather import SWIZZLED, Gathered
 from moe.ops.mosaic.layout import TILE
 from moe.ops.tiling import Index, loop
 from moe.ops.varying import shaped_like
@@ -100,7 +100,7 @@ class Block:
 
 
 def _span(start: Index, size: int) -> pl.Slice:
-    return pl.ds(start if isinstance(start, int) else pl.multiple_of(start, BLOCK), size)
+    return pl.Slice(start if isinstance(start, int) else pl.multiple_of(start, BLOCK), size)
 
 
 def _read(ref: Ref, layout: plgpu.Layout) -> Float[Array, "..."]:
@@ -177,17 +177,15 @@ class _Kernel:
         return self.stages // 2 - 1
 
     def shared_types(self) -> _Shared:
-        def buffers(*shape: int) -> pl.MemoryRef:
-            return plgpu.SMEM(shape, self.terms[0].left.dtype, transforms=SWIZZLED)
-
+        buffers = functools.partial(plgpu.SMEM, dtype=self.terms[0].left.dtype, transforms=SWIZZLED)
         left = (DEPTH, TILE) if self.product.transpose_left else (TILE, DEPTH)
         right = (self.product.columns, DEPTH) if self.product.transpose_right else (DEPTH, self.product.columns)
         # The copy engine arrives for each operand that it brings, and the producer once for all that it gathers.
         arrivals = self.gathered.count(False) + any(self.gathered)
         return _Shared(
-            left=buffers(self.stages, *left),
-            rights=[buffers(self.stages, *right) for _ in self.terms[0].rights],
-            staging=buffers(_CONSUMERS, 2, BLOCK, BLOCK),
+            left=buffers((self.stages, *left)),
+            rights=[buffers((self.stages, *right)) for _ in self.terms[0].rights],
+            staging=buffers((_CONSUMERS, 2, BLOCK, BLOCK)),
             full=plgpu.Barrier(num_arrivals=arrivals, num_barriers=self.teams * self.stages),
             empty=plgpu.Barrier(num_arrivals=self.team_size, num_barriers=self.stages),
         )
@@ -309,8 +307,9 @@ Shapes = tuple[tuple[tuple[int, ...], jnp.dtype], ...]
 @functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
 def _launch(product: Product, shapes: Shapes, cores: int, interpret: bool, operands: PyTree) -> list[Array]:
     leaves, structure = jax.tree.flatten(operands)
+    schedule, terms, _ = operands
 
-    def body(*refs: Ref) -> None:
+    def body(*refs: PyTree) -> None:
         schedule, terms, extras = jax.tree.unflatten(structure, refs[: len(leaves)])
         *results, shared = refs[len(leaves) :]
         kernel = _Kernel(product, schedule, terms, cores, interpret)
@@ -324,7 +323,7 @@ def _launch(product: Product, shapes: Shapes, cores: int, interpret: bool, opera
     call = plgpu.kernel(
         body,
         out_type=[shaped_like(leaves[0], shape, dtype) for shape, dtype in shapes],
-        scratch_types=[_Kernel(product, *operands[:2], cores, interpret).shared_types()],
+        scratch_types=[_Kernel(product, schedule, terms, cores, interpret).shared_types()],
         grid=(cores,),
         grid_names=("core",),
         num_threads=_CONSUMERS + 1,

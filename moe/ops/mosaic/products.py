@@ -1,16 +1,16 @@
 """The two kinds of ragged product: rows by their group's matrix, and rows by rows within each group."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Ref, lax
 from jaxtyping import Array, Float, Int, PyTree
 
 from moe.errors import UsageError
 from moe.ops.mosaic import pipeline
-from moe.ops.mosaic.gather import MOST_ELEMENTS, Gathered, Ref
+from moe.ops.mosaic.gather import MOST_ELEMENTS, Gathered
 from moe.ops.mosaic.layout import TILE, Layout, widened
 from moe.ops.mosaic.pipeline import DEPTH, Block, Operand, Product, Shapes, Term, Tile
 from moe.ops.tiling import Index, in_bands
@@ -64,7 +64,7 @@ def _store_totals(block: Block, _: None, results: list[Ref]) -> None:
         block.store(ref, total)
 
 
-def _columns(rights: list[Operand], width: int, take_turns: bool) -> int:
+def _columns(rights: Sequence[Operand], width: int, take_turns: bool) -> int:
     is_wide = len(rights) == 1 and width % (2 * TILE) == 0 and not take_turns
     return 2 * TILE if is_wide else TILE
 
@@ -109,7 +109,7 @@ class Products:
         product = Product(name, columns, False, transposed, finish, options)
         return pipeline.run(product, schedule, terms, extras, shapes, self.interpret)
 
-    def outer(self, name: str, left: Operand, rights: list[Operand]) -> list[Float[Array, "g k n"]]:
+    def outer(self, name: str, left: Operand, rights: Sequence[Operand]) -> list[Float[Array, "g k n"]]:
         """`left.T @ right` over each group's places, for each of `rights`. Padding must be finite, and zero in one."""
         sizes, padded_sizes = self.layout.group_sizes, self.layout.padded_sizes
         height, width = left.shape[1], rights[0].shape[1]
@@ -118,4 +118,4 @@ class Products:
         schedule = _OverGroups(firsts, -(-sizes // DEPTH), height // TILE, width // columns, columns)
         shapes = (((sizes.size, height, width), left.dtype),) * len(rights)
         product = Product(name, columns, True, False, _store_totals)
-        return pipeline.run(product, schedule, [Term(left, rights)], None, shapes, self.interpret)
+        return pipeline.run(product, schedule, [Term(left, list(rights))], None, shapes, self.interpret)
