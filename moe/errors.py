@@ -7,7 +7,7 @@ import math
 import numbers
 import signal
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 
@@ -80,6 +80,10 @@ def import_extra(module: str, purpose: str, extra: str = "hf") -> Any:
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def first_of(things: Sequence[object]) -> str:
+    return f"{things[0]} and {len(things) - 1:,} more" if len(things) > 1 else str(things[0])
 
 
 def suggest(word: object, choices: Iterable[str]) -> str:

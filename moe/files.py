@@ -1,27 +1,35 @@
 """Reading text however it was saved, and writing it so that a crash leaves the old or the new."""
 
 import codecs
+import contextlib
+import errno
+import functools
 import io
 import json
 import os
 import re
 import sys
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from moe.errors import UsageError
+from moe.decompression import decompressed
+from moe.errors import RunError, UsageError
 
 # UTF-32's marks begin as UTF-16's do, so they come first.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32-le",
-    codecs.BOM_UTF32_BE: "utf-32-be",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-}
+_MARKS = {"utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)}
 _CHUNK = 1 << 20
-# By ending, under fsspec's names.
-COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".xz": "xz", ".bz2": "bz2"}
+_ESCAPE = 0xDC00
+
+
+def _escaped(error: UnicodeError) -> tuple[str, int]:
+    """As `surrogateescape`, but for any byte. A bad one then shows in the text, where its line is known."""
+    assert isinstance(error, UnicodeDecodeError)
+    return chr(_ESCAPE + error.object[error.start]), error.end
+
+
+codecs.register_error(__name__, _escaped)
 
 
 def open_file(path: Path) -> io.BufferedReader:
@@ -31,40 +39,37 @@ def open_file(path: Path) -> io.BufferedReader:
         raise UsageError(f"Cannot read {path}: {error.strerror}.") from error
 
 
-def _decompressed(file: BinaryIO, name: str) -> BinaryIO:
-    if (compression := COMPRESSIONS.get(Path(name).suffix.lower())) is None:
-        return file
-    from fsspec.compression import compr  # Here, since `import moe` needs none of it.
+def stream_text(
+    file: BinaryIO, path: str | Path, name: str, *, line_limit: int | None = None, strict: bool = True
+) -> Iterator[str]:
+    """UTF-8, or UTF-16 or UTF-32 with a byte order mark, compressed as its `name` says. Line ends become `\\n`.
 
-    return compr[compression](file, mode="rb")
-
-
-def stream_text(file: BinaryIO, path: str | Path, name: str) -> Iterator[str]:
-    """UTF-8, or UTF-16 or UTF-32 with a byte order mark, compressed as its `name` says. Line ends become `\\n`."""
-    source = _decompressed(file, name)
-    decoder, newlines, line = None, io.IncrementalNewlineDecoder(None, translate=True), 1
-    while True:
+    With a `line_limit` each piece is a line, of up to so many characters. `strict` is that of `decompressed`.
+    """
+    line = 1
+    with contextlib.ExitStack() as cleanup:
         try:
-            data = source.read(_CHUNK)
+            source = decompressed(file, name, strict=strict)
+            encoding = next((name for name, marks in _MARKS.items() if source.peek(4).startswith(marks)), "utf-8")
+            text = io.TextIOWrapper(source, encoding.replace("8", "8-sig"), errors=__name__)
+            cleanup.callback(lambda: text.closed or text.detach())  # Or it would close the caller's file.
+            read = functools.partial(text.readline, line_limit + 1) if line_limit else lambda: text.read(_CHUNK)
+            while piece := read():
+                if "\0" in piece:
+                    raise _not_text(path)
+                piece.encode()
+                if line_limit and len(piece) > line_limit and not piece.endswith("\n"):
+                    raise UsageError(f"{path}, line {line} is longer than the limit of {line_limit:,} characters.")
+                yield piece
+                line += piece.count("\n")
+        except UnicodeEncodeError as error:
+            line += piece.count("\n", 0, error.start)
+            cause = f"byte 0x{ord(piece[error.start]) - _ESCAPE:02x} is not valid {encoding.upper()}"
+            raise UsageError(f"{path}, line {line}: {cause}. Save the file as UTF-8 text.") from error
+        except UsageError:
+            raise
         except Exception as error:  # Each compression has errors of its own.
             raise UsageError(f"Cannot read {path}: {error}.") from error
-        if is_first := decoder is None:
-            encoding = next((name for mark, name in _MARKS.items() if data.startswith(mark)), "utf-8")
-        decoder = decoder or codecs.getincrementaldecoder(encoding)()
-        try:
-            text = newlines.decode(decoder.decode(data, not data), not data)
-        except UnicodeDecodeError as error:
-            if b"\0" in data and encoding == "utf-8":
-                raise _not_text(path) from error
-            line += newlines.decode(error.object[: error.start].decode(encoding), True).count("\n")
-            cause = f"byte 0x{error.object[error.start]:02x} is not valid {encoding.upper()}"
-            raise UsageError(f"{path}, line {line}: {cause}. Save the file as UTF-8 text.") from error
-        if "\0" in text:
-            raise _not_text(path)
-        yield text.removeprefix("\ufeff") if is_first else text
-        if not data:
-            return
-        line += text.count("\n")
 
 
 def _not_text(path: str | Path) -> UsageError:
@@ -117,6 +122,11 @@ def read_json(path: Path, max_bytes: int = 256 << 20) -> dict[str, Any]:
         raise UsageError(f"{path} is damaged: {error}") from error
 
 
+def with_null_for_nan(value: dict[str, Any]) -> dict[str, Any]:
+    """JSON has neither NaN nor infinity."""
+    return json.loads(json.dumps(value), parse_constant=lambda _: None)
+
+
 def write_json(path: Path, value: dict[str, Any]) -> None:
     write_text(path, json.dumps(value, indent=2) + "\n")
 
@@ -135,6 +145,18 @@ def is_watched() -> bool:
 def progress_pace() -> float:
     """Seconds between a progress bar's updates. A log file gets a line now and then, not five a second."""
     return 0.2 if is_watched() else 15
+
+
+@contextlib.contextmanager
+def writing_temporary_files() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        raise RunError(
+            f"Cannot write to {tempfile.gettempdir()}: {error.strerror}. TMPDIR moves that folder."
+        ) from error
 
 
 def cache_folder() -> Path:

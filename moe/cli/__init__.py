@@ -70,6 +70,14 @@ def _explain(error: BaseException, arguments: argparse.Namespace) -> tuple[str, 
     return None
 
 
+def _last_words(message: str) -> None:
+    for stream, text in ((sys.stdout, ""), (sys.stderr, f"{message}\n")):
+        try:
+            print(text, end="", file=stream, flush=True)
+        except BrokenPipeError:  # Python would try the unwritten output again as it exits, and change the exit code.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Exit codes: 0 for success, 1 for a failed run or check, 2 for a mistake in the input, 128 + a signal."""
     arguments = _parse(argv)
@@ -79,14 +87,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.flush()
         return code
     except Stopped as error:  # By all processes together, so they can part in order.
-        print(error, file=sys.stderr)
+        _last_words(str(error))
         return error.exit_code
     except BaseException as error:
         if (explained := _explain(error, arguments)) is None:
             raise
-        if isinstance(error, BrokenPipeError):  # Or Python would try the unwritten output again as it exits.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     message, code = explained
-    print(message, file=sys.stderr)
+    _last_words(message)
     processes.abandon(code)
     return code

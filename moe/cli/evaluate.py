@@ -45,7 +45,7 @@ def add_arguments(command: argparse.ArgumentParser) -> None:
         "--seq-len",
         type=int,
         metavar="N",
-        help="default: a run's own, or else up to 2048; with --tasks, an imported model's whole context",
+        help="default: a run's own, or else up to 2048; with --tasks, the model's whole context",
     )
     tasks.add_arguments(command)
     shared.add_process_flags(command)

@@ -11,7 +11,8 @@ from moe.runtime import compilation_cache, processes
 
 USAGE = "MODEL [--prompt TEXT ...] [key=value ...] [...]"
 
-_OPTIONS = ("max_new_tokens", "temperature", "top_k", "top_p", "seed", "batch_size", "group_length", "chat", "system")
+_SAMPLING = ("temperature", "top_k", "top_p", "repetition_penalty", "seed")
+_OPTIONS = (*_SAMPLING, "max_new_tokens", "batch_size", "group_length", "chat", "system")
 
 
 def add_arguments(command: argparse.ArgumentParser) -> None:
@@ -24,6 +25,7 @@ def add_arguments(command: argparse.ArgumentParser) -> None:
     command.add_argument("--temperature", type=float, default=1.0, metavar="T", help="0 is greedy; default: 1")
     command.add_argument("--top-k", type=int, metavar="K", help="draw among the K likeliest tokens")
     command.add_argument("--top-p", type=float, metavar="P", help="draw among the likeliest that add up to P")
+    command.add_argument("--repetition-penalty", type=float, metavar="R", help="1 is none; default: the model's own")
     command.add_argument("--seed", type=int, default=0, metavar="N", help="default: %(default)s")
     command.add_argument("--capacity-factor", default="none", metavar="F", help="default: none, which is dropless")
     command.add_argument("--group-length", type=int, metavar="N", help="tokens that share slots; default: a run's own")

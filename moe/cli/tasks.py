@@ -1,15 +1,18 @@
 """The part of `moe eval` that runs benchmarks."""
 
 import argparse
+import contextlib
 import json
 import math
+import os
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from moe.cli import shared
 from moe.errors import UsageError
-from moe.files import printable, writable_path
+from moe.files import printable, with_null_for_nan, writable_path
 from moe.routing.capacity import Capacity, capacity_name, loosest
 from moe.runtime import processes
 
@@ -45,8 +48,11 @@ def run(arguments: argparse.Namespace, model: "Subject", capacities: Sequence[Ca
         raise UsageError(f"--plot {plot} must be a .png file in a folder that exists.")
     names = [name.strip() for text in arguments.tasks for name in text.split(",")]
     options = {name: getattr(arguments, name) for name in (*_OPTIONS, "seq_len", "batch_size")}
-    scores = tasks.scores(model, names, capacities, **options)
-    processes.say(json.dumps({"model": model.name, "results": scores}) if arguments.json else _table(scores))
+    os.environ.setdefault("DISABLE_MULTIPROC", "1")  # The harness would fork, which JAX's threads do not survive.
+    with contextlib.redirect_stdout(sys.stderr):  # It prints as it works.
+        scores = tasks.scores(model, names, capacities, **options)
+    results = with_null_for_nan({"model": model.name, "results": scores})
+    processes.say(json.dumps(results) if arguments.json else _table(scores))
     if model.outline.moe_layers and scores and processes.is_leader():
         _draw(scores, plot)
         if not arguments.json:

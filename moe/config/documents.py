@@ -23,5 +23,5 @@ def segment_ids(config: Config, tokens: Int[Ids, "batch seq"]) -> Int[Ids, "batc
     boundary = config.train.document_end
     if not isinstance(boundary, int):
         return None
-    opens = config.data.version > 1 and boundary == markers_of(config).before
+    opens = config.data.rules.marks_documents and boundary == markers_of(config).before
     return sampler.segment_ids(tokens, boundary, opens=opens)

@@ -23,6 +23,7 @@ from moe.config.keys import (
     keys_of,
 )
 from moe.data.sampler import MAX_SOURCES
+from moe.data.versions import NEWEST, RULES, Rules
 
 BRANCH, RESUME, TEXT, WHOLE = Policy.BRANCH, Policy.RESUME, Policy.TEXT, Policy.WHOLE
 MACHINE = Policy.RESUME | Policy.NOT_FROM_SOURCE  # It suits a machine, and says nothing of the model.
@@ -88,7 +89,7 @@ class DataConfig(Section):
     val_sets: Sets | None = key(None, "Further held-out sets, each a name and its path.", RESUME | WHOLE)
     val_path: Paths | None = key(None, "Files to hold out, in place of val_fraction.", BRANCH | TEXT)
     val_fraction: Annotated[Share, Field(gt=0)] = key(
-        0.05, "The share of documents, or of a lone text, held out.", BRANCH
+        0.05, "The share of documents, or of a large one, held out.", BRANCH
     )
     column: Text = key("text", "The field of a record, or the column of a table, with the text.", BRANCH | TEXT)
     token_dtype: TokenType | None = key(
@@ -100,7 +101,14 @@ class DataConfig(Section):
     bpe_size: Annotated[Count, Field(ge=257, le=1 << 20)] = key(4096, "The vocabulary that tokenizer=bpe trains.")
     start_token: Marker = key("auto", "The id or token that begins a document. auto: as the model declares.", BRANCH)
     end_token: Marker = key("auto", "The one that ends it. null: a newline.", BRANCH)
-    version: Literal[1, 2] = key(2, "1 reads files and marks documents as runs of format version 1 did.", BRANCH)
+    cut: list[Annotated[str, Field(pattern="^[0-9a-f]{16}$")]] = key(
+        [], "Digests of documents whose end alone is held out. branch_from and init_from fill it in.", BRANCH
+    )
+    version: Literal[1, 2, 3] = key(NEWEST, "How data is read and split. A stored run keeps its own.", BRANCH)
+
+    @property
+    def rules(self) -> Rules:
+        return RULES[self.version]
 
 
 class MoEConfig(Section):

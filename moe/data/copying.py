@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import BinaryIO, TypeVar
 
+import numpy as np
 from tqdm import tqdm
 
 from moe.data import kinds, readers, store, token_files
@@ -51,6 +52,7 @@ class Copier:
     """Keeps count over all that it copies.
 
     Attributes:
+      end_token: Ends a document within a token file.
       largest: The largest id of each token file.
       textless: The records whose text was null.
     """
@@ -58,6 +60,7 @@ class Copier:
     reading: Reading
     dtype: str
     bar: tqdm
+    end_token: int | None = None
     largest: dict[str, int] = dataclasses.field(default_factory=dict)
     textless: int = 0
     files: int = 0
@@ -78,16 +81,19 @@ class Copier:
                 if writer.size >= limit:
                     return
 
-        if self.reading.version > 1:
+        if self.reading.rules.knows_formats:
             check_not_a_pointer(file, source)
         kind = self.reading.kind(source.name)
         if kind == kinds.TOKENS:
             for ids in within_limit(token_files.pieces(file, source, self.reading)):
                 self.largest[source.place] = max(self.largest.get(source.place, 0), int(ids.max()))
-                writer.write(ids.astype(self.dtype).tobytes())
+                *whole, rest = np.split(ids.astype(self.dtype), np.flatnonzero(ids == self.end_token) + 1)
+                for document in whole:
+                    writer.write(document.tobytes(), ends=True)
+                writer.write(rest.tobytes())
             writer.write(b"", ends=True)
         elif kind == kinds.TEXT:
-            writer.write_text(within_limit(readers.text_of(file, source)))
+            writer.write_text(within_limit(readers.text_of(file, source, self.reading)))
         else:
             for text in within_limit(readers.records(file, source, self.reading)):
                 if text is None:

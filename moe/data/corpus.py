@@ -18,12 +18,14 @@ from moe.data.markers import AUTO, Choice, Markers
 from moe.data.places import DataFile
 from moe.data.preparing import Entry, Request
 from moe.data.sampler import Joined, Source, Tokens
-from moe.errors import UsageError, warn
+from moe.data.versions import NEWEST, RULES
+from moe.errors import UsageError, counted, note, warn
 
 Places = str | Sequence[str]
 Named = Mapping[str, Mapping[str, Any]]  # Each has a path, and may have a column. One of a mix also has a weight.
 
 _COUNTED_AT_ONCE = 1 << 24
+_VAL_PATH = "data.val_path"
 
 
 class HeldOut(NamedTuple):
@@ -45,6 +47,7 @@ class Corpus:
     tokenizer_file: Path | None
     markers: Markers
     sha256: str  # Of the tokens, and of a mix's weights.
+    cut: list[str]  # What `data.cut` must be for a run that goes on from one on this corpus.
 
     @property
     def hashes(self) -> dict[str, str]:
@@ -76,30 +79,34 @@ def load_corpus(
     bpe_size: int = 4096,
     start_token: Choice = AUTO,
     end_token: Choice = AUTO,
-    version: int = 2,
+    cut: Sequence[str] = (),
+    version: int = NEWEST,
 ) -> Corpus:
     """The arguments are the `data` keys of a config."""
     if mix and path is not None:
         raise UsageError("data.mix and data.path both name the training data. Set one of them to null.")
-    reading = Reading(column, token_dtype, version)
+    rules = RULES[version]
+    markers = marking.of_tokenizer(tokenizer, start_token, end_token, rules)
     held_out = {f"data.val_sets.{name}": keys for name, keys in (val_sets or {}).items()}
     if val_path:
-        held_out["data.val_path"] = {"path": val_path}
+        held_out[_VAL_PATH] = {"path": val_path}
     trained = {f"data.mix.{name}": keys for name, keys in sorted((mix or {}).items())}
     trained = trained or {"data.path": {"path": path or str(sources.default_folder())}}
-    requests = _requests(trained, held_out, reading, 0 if val_path else val_fraction, max_tokens)
+    like = Request("", Reading(column, token_dtype, rules), fraction=0 if val_path else val_fraction)
+    like = dataclasses.replace(like, max_tokens=max_tokens, cut=sorted(int(digest, 16) for digest in cut))
+    requests = _requests(trained, held_out, like, markers.end if rules.keeps_sides else None)
 
-    entries = _read(requests)
+    entries = _read(requests, compares=rules.keeps_sides)
     examples = {bool(entry.about["largest"]): key for key, entry in entries.items()}
     if tokenizer is None and len(examples) > 1:
         raise UsageError(f"{examples[True]} has token ids and {examples[False]} text. Name their data.tokenizer.")
-    markers = marking.of_tokenizer(tokenizer, start_token, end_token, version)
     tokenizer_file = _tokenizer_file(tokenizer, bpe_size, [entries[key] for key in trained])
     prepared = {
         key: _prepare(requests[key], entry, tokenizer, tokenizer_file, markers) for key, entry in entries.items()
     }
     parts = [prepared[key] for key in trained]
-    main = [prepared["data.val_path"]] if "data.val_path" in prepared else parts
+    main = [prepared.get(_validation_of(key), prepared[key]) for key in trained]
+    main = [prepared[_VAL_PATH]] if _VAL_PATH in prepared else main
     mixed = _sources(trained, parts)
     shares = [str(source.share) for source in mixed]
     return Corpus(
@@ -113,37 +120,56 @@ def load_corpus(
         tokenizer_file=tokenizer_file,
         markers=markers,
         sha256=_hash([part.sha256 for part in (*parts, *main)], shares) if mix else parts[0].sha256,
+        cut=sorted({*cut, *(f"{digest:016x}" for entry in entries.values() for digest in entry.about["cut"])}),
     )
 
 
-def _requests(
-    trained: Named, held_out: Named, reading: Reading, fraction: float, max_tokens: int | None
-) -> dict[str, Request]:
-    """Files that are held out are taken out of those that are trained on."""
+def _validation_of(key: str) -> str:
+    return f"the validation split of {key}"
 
-    def found(key: str, keys: Mapping[str, Any], version: int) -> Request:
-        own = dataclasses.replace(reading, column=keys.get("column", reading.column), version=version)
-        return Request(key, own, sources.find_files(key, keys["path"], own))
+
+def _requests(trained: Named, held_out: Named, like: Request, end_token: int | None) -> dict[str, Request]:
+    """Files that are held out are taken out of those that are trained on. `like` has what all sources share."""
+    rules = like.reading.rules
+
+    def reading_of(keys: Mapping[str, Any]) -> Reading:
+        return dataclasses.replace(like.reading, column=keys.get("column", like.reading.column))
 
     requests = {}
     for key, keys in held_out.items():
-        # No run of an earlier version had named sets.
-        request = found(key, keys, reading.version if key == "data.val_path" else Reading().version)
-        requests[key] = dataclasses.replace(request, files=(), held_out_files=request.files)
+        reading = reading_of(keys)
+        if key != _VAL_PATH and not rules.knows_formats:  # No run of version 1 began with named sets.
+            reading = dataclasses.replace(reading, rules=RULES[2])
+        requests[key] = Request(key, reading, held_out_files=sources.find_files(key, keys["path"], reading))
     taken = {file.address: key for key, request in requests.items() for file in request.held_out_files}
-    for key, keys in trained.items():
-        request = found(key, keys, reading.version)
-        if not (files := [file for file in request.files if file.address not in taken]):
-            covering = taken[request.files[0].address]
-            raise UsageError(f"{covering} covers every file of {key}, so nothing is left to train on.")
-        requests[key] = dataclasses.replace(request, files=files, fraction=fraction, max_tokens=max_tokens)
-    if "data.path" in requests and "data.val_path" in requests:  # They share an entry, and so the hash of a run.
-        own = requests.pop("data.val_path").held_out_files
-        requests["data.path"] = dataclasses.replace(requests["data.path"], held_out_files=own)
-    return requests
+    found = {key: sources.find_splits(key, keys["path"], reading_of(keys)) for key, keys in trained.items()}
+    for key, (_, validation) in found.items():
+        if validation and _VAL_PATH not in held_out:
+            name = _validation_of(key)
+            requests[name] = Request(name, reading_of(trained[key]), held_out_files=validation)
+            taken = {file.address: name for file in validation} | taken
+    for key, (every, validation) in found.items():
+        if not (files := [file for file in every if file.address not in taken]):
+            raise UsageError(f"{taken[every[0].address]} covers every file of {key}, so nothing is left to train on.")
+        own = {"key": key, "reading": reading_of(trained[key]), "files": files}
+        requests[key] = dataclasses.replace(like, **own, fraction=0 if validation else like.fraction)  # type: ignore[arg-type]
+    if (
+        "data.path" in requests and _VAL_PATH in requests and not rules.keeps_sides
+    ):  # A stored run has one hash for both.
+        requests["data.path"] = dataclasses.replace(
+            requests["data.path"], held_out_files=requests.pop(_VAL_PATH).held_out_files
+        )
+    return {key: _with_end_token(request, end_token) for key, request in requests.items()}
 
 
-def _read(requests: Mapping[str, Request]) -> dict[str, Entry]:
+def _with_end_token(request: Request, end_token: int | None) -> Request:
+    """Text has no use for it, and is read once for all tokenizers."""
+    are_tokens = copying.are_tokens([*request.files, *request.held_out_files], request.reading)
+    return dataclasses.replace(request, end_token=end_token if are_tokens else None)
+
+
+def _read(requests: Mapping[str, Request], *, compares: bool) -> dict[str, Entry]:
+    """If it `compares` documents, no source trains on one that is held out anywhere."""
     identities = {key: request.identities() for key, request in requests.items()}
     trained_on: dict[str, DataFile] = {}
     for key, request in requests.items():
@@ -154,7 +180,15 @@ def _read(requests: Mapping[str, Request]) -> dict[str, Entry]:
                 raise UsageError(
                     f"The held-out {file} holds a copy of {trained_on[identity]}, which is trained on. Remove one."
                 )
-    return {key: preparing.read(request, identities[key]) for key, request in requests.items()}
+    first = {key: preparing.read(request, identities[key]) for key, request in requests.items()}
+    entries = dict(first)
+    for key, request in requests.items():
+        copying.note_textless(first[key].about["textless"], request.reading.column)
+        others = [entry for other, entry in first.items() if other != key]
+        if compares and request.files and others and (leaks := preparing.leaks(first[key], others)):
+            note(f"{key}: left out {counted(len(leaks), 'document')} that other data holds out.")
+            entries[key] = preparing.read(dataclasses.replace(request, left_out=leaks), identities[key])
+    return entries
 
 
 def _tokenizer_file(name: str | None, bpe_size: int, trained_on: Sequence[Entry]) -> Path | None:
@@ -173,7 +207,7 @@ def _prepare(request: Request, read: Entry, name: str | None, file: Path | None,
     text_bytes: int | None = read.size("held_out")
     if copying.are_tokens([*request.files, *request.held_out_files], request.reading):
         holder, largest = max(read.about["largest"].items(), key=lambda item: item[1])
-        if request.files and request.reading.version > 1:
+        if request.files and request.reading.rules.marks_documents:
             _warn_of_absent_markers(request.key, read.tokens("train"), markers)
         if name is None:
             vocab_size, text_bytes = largest + 1, None
@@ -218,7 +252,7 @@ def _sources(trained: Named, parts: Sequence[_Prepared]) -> list[Source]:
     weights = [Fraction(str(keys.get("weight", 1))) for keys in trained.values()]
     found, first = [], 0
     for key, weight, part in zip(trained, weights, parts, strict=True):
-        found.append(Source(key, first, len(part.train), weight / sum(weights)))
+        found.append(Source(key, first, len(part.train), weight / sum(weights), part.sha256))
         first += len(part.train)
     return found
 

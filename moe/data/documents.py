@@ -13,7 +13,7 @@ from moe.data import copying, encoding, store
 from moe.data.kinds import Reading
 from moe.data.markers import Markers
 from moe.data.places import DataFile
-from moe.errors import UsageError
+from moe.errors import UsageError, first_of
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -26,14 +26,19 @@ class Blank(UsageError):
 
 
 class Documents(NamedTuple):
-    tokens: Integer[np.ndarray, " tokens"]  # Without start tokens.
+    file: Path  # Of their tokens, without start tokens.
+    dtype: str
     lengths: Int[np.ndarray, " documents"]
     before: int | None  # What each follows. Without it, a document's first token is not scored.
     text_bytes: int | None  # Unknown for token files without their tokenizer.
 
+    def tokens(self) -> Integer[np.ndarray, " tokens"]:
+        """Mapped anew, since a map holds its file open, and there may be thousands."""
+        return np.memmap(self.file, self.dtype, "r")
+
     @property
     def scored(self) -> int:
-        return len(self.tokens) - (len(self.lengths) if self.before is None else 0)
+        return int(self.lengths.sum()) - (len(self.lengths) if self.before is None else 0)
 
 
 class Rows(NamedTuple):
@@ -94,18 +99,18 @@ def read_documents(
         dtype, stem, before = "<u4", scratch / "tokens", markers.before
     lengths = np.fromfile(stem.with_suffix(".lengths"), "<i8") // np.dtype(dtype).itemsize
     if not lengths.size:
-        others = f" and {len(files) - 1} more" if len(files) > 1 else ""
-        raise Blank(f"{files[0]}{others} holds no text.")
-    tokens = np.memmap(stem.with_suffix(".bin"), dtype, "r")
-    if is_text:
-        return Documents(tokens, lengths, before, read.size)
-    return Documents(tokens, lengths, before, encoding.count_bytes(tokenizer, markers, tokens) if tokenizer else None)
+        raise Blank(f"{first_of(files)} holds no text.")
+    found = Documents(stem.with_suffix(".bin"), dtype, lengths, before, read.size if is_text else None)
+    if is_text or tokenizer is None:
+        return found
+    return found._replace(text_bytes=encoding.count_bytes(tokenizer, markers, found.tokens()))
 
 
 def _windows(documents: Documents, seq_len: int) -> Iterator[Integer[np.ndarray, " _"]]:
     """Each begins with the last token of the one before, so that every token is a target once."""
+    stream = documents.tokens()
     for end, length in zip(documents.lengths.cumsum(), documents.lengths, strict=True):
-        tokens = documents.tokens[end - length : end]
+        tokens = stream[end - length : end]
         if documents.before is not None:
             yield np.concatenate([[documents.before], tokens[:seq_len]])
         for first in range(0 if documents.before is None else seq_len - 1, length - 1, seq_len):

@@ -3,7 +3,8 @@
 import dataclasses
 from pathlib import PurePosixPath
 
-from moe.files import COMPRESSIONS
+from moe.data.versions import Rules
+from moe.decompression import COMPRESSIONS
 
 TEXT, RECORDS, JSON, CSV, TSV = "text", "records", "json", "csv", "tsv"
 PARQUET, ARROW, TOKENS = "parquet", "arrow", "tokens"
@@ -34,20 +35,16 @@ def uncompressed(name: str) -> str:
 
 @dataclasses.dataclass(frozen=True)
 class Reading:
-    """The `data` keys that say how files are read.
-
-    Attributes:
-      version: 1 reads as run folders of format version 1 did, faults included, so that they resume on the same batches.
-    """
+    """The `data` keys that say how files are read."""
 
     column: str = "text"
     token_dtype: str | None = None
-    version: int = 2
+    rules: Rules = dataclasses.field(default_factory=Rules)
 
     def listed_kind(self, name: str) -> str | None:
         """None for a file that a folder leaves out."""
         name = name.lower()
-        if self.version == 1:
+        if not self.rules.knows_formats:
             return next((kind for ending, kind in _OF_VERSION_1.items() if name.endswith(ending)), None)
         return _BINARY.get(PurePosixPath(name).suffix) or _COMPRESSIBLE.get(PurePosixPath(uncompressed(name)).suffix)
 

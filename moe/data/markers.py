@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from moe.data import tokenizer as tokenizing
+from moe.data.versions import NEWEST, RULES, Rules
 from moe.errors import UsageError, warn
 from moe.files import read_json
 
@@ -41,6 +42,13 @@ def of_version_1(tokenizer: "Tokenizer | None") -> Markers:
     """Those runs had no start token, and found the end by its spelling."""
     ids = [tokenizer.token_to_id(token) for token in _USUAL_ENDS] if tokenizer else []
     return Markers(end=next((id_ for id_ in ids if id_ is not None), None))
+
+
+def _usual_end(tokenizer: "Tokenizer") -> int | None:
+    """A special token comes first. As an ordinary one, `</s>` is an HTML tag."""
+    special = {token.content for token in tokenizer.get_added_tokens_decoder().values() if token.special}
+    usual = [token for token in _USUAL_ENDS if token in special] + [token for token in _USUAL_ENDS if token != "</s>"]
+    return next((id_ for id_ in map(tokenizer.token_to_id, usual) if id_ is not None), None)
 
 
 def added_by(tokenizer: "Tokenizer") -> tuple[list[int], list[int]]:
@@ -81,23 +89,26 @@ def declared_ids(folder: Path, kind: str, tokenizer: "Tokenizer | None") -> list
     return list(dict.fromkeys(id_ for id_ in found if isinstance(id_, int) and 0 <= id_ < size))
 
 
-def of_folder(folder: Path, tokenizer: "Tokenizer | None") -> Markers:
+def of_folder(folder: Path, tokenizer: "Tokenizer | None", rules: Rules = RULES[NEWEST]) -> Markers:
     """That of a run, of a model, or of a tokenizer alone."""
     if (folder / "run.json").is_file():
         recorded = read_json(folder / "run.json").get("documents")
         return Markers(recorded["start_token"], recorded["end_token"]) if recorded else of_version_1(tokenizer)
-    return of_declarations(declared_ids(folder, "bos", tokenizer), declared_ids(folder, "eos", tokenizer), tokenizer)
+    starts, ends = (declared_ids(folder, kind, tokenizer) for kind in ("bos", "eos"))
+    return of_declarations(starts, ends, tokenizer, rules)
 
 
-def of_declarations(starts: list[int], ends: list[int], tokenizer: "Tokenizer | None") -> Markers:
+def of_declarations(
+    starts: list[int], ends: list[int], tokenizer: "Tokenizer | None", rules: Rules = RULES[NEWEST]
+) -> Markers:
     before, after = added_by(tokenizer) if tokenizer else ([], [])
     start = next(iter([*before[:1], *starts]), None)
     end = next(iter([*ends, *after[-1:]]), None)
-    if end is None and tokenizer and (end := of_version_1(tokenizer).end) is not None:
-        warn(
-            f"Nothing beside this tokenizer says what ends a document, so {tokenizer.id_to_token(end)} does. "
-            "data.end_token chooses."
-        )
+    if end is None and tokenizer:
+        end = _usual_end(tokenizer) if rules.reads_exactly else of_version_1(tokenizer).end
+        if end is not None:
+            spelled = tokenizer.id_to_token(end)
+            warn(f"Nothing beside this tokenizer says what ends a document, so {spelled} does. data.end_token chooses.")
     return Markers(None if start == end else start, end)
 
 
@@ -117,7 +128,7 @@ def chosen(start: Choice, end: Choice, declared: Callable[[], Markers], tokenize
     return Markers(None if start == end else start, end)
 
 
-def of_tokenizer(name: str | None, start: Choice = AUTO, end: Choice = AUTO, version: int = 2) -> Markers:
+def of_tokenizer(name: str | None, start: Choice = AUTO, end: Choice = AUTO, rules: Rules = RULES[NEWEST]) -> Markers:
     """For `data.tokenizer=name`."""
     if name is None or name == tokenizing.BYTES:
         return chosen(start, end, Markers, None)
@@ -125,6 +136,10 @@ def of_tokenizer(name: str | None, start: Choice = AUTO, end: Choice = AUTO, ver
         start, end = (0 if choice == tokenizing.BPE_END else choice for choice in (start, end))
         return chosen(start, end, lambda: Markers(end=0), None)
     tokenizer = tokenizing.read_tokenizer(tokenizing.find_tokenizer(name))
-    if version == 1:
+    if not rules.marks_documents:
         return chosen(start, end, lambda: of_version_1(tokenizer), tokenizer)
-    return chosen(start, end, lambda: of_folder(tokenizing.folder_with(name, DECLARING_FILES), tokenizer), tokenizer)
+
+    def declared() -> Markers:
+        return of_folder(tokenizing.folder_with(name, DECLARING_FILES), tokenizer, rules)
+
+    return chosen(start, end, declared, tokenizer)

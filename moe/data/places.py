@@ -5,6 +5,7 @@ import dataclasses
 import hashlib
 import json
 import re
+import shutil
 import tempfile
 import urllib.parse
 from collections.abc import Iterator, Mapping
@@ -12,14 +13,15 @@ from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any, BinaryIO
 
 from moe.data.cache import content_hash
-from moe.errors import UsageError, first_line
-from moe.files import is_url, open_file
+from moe.errors import RunError, UsageError, first_line
+from moe.files import is_url, open_file, writing_temporary_files
 
 if TYPE_CHECKING:
     from fsspec import AbstractFileSystem
 
 # What the file systems for the web, the hub, S3 and GCS tell of a file's version.
 _VERSION_FIELDS = ("ETag", "Content-MD5", "Digest", "Last-Modified", "blob_id", "md5Hash", "generation", "etag")
+_BLOCK = 64 << 20
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -29,11 +31,12 @@ class Broken(UsageError):
 
 @dataclasses.dataclass(frozen=True)
 class DataFile:
-    """`version` is what a server says of a remote one, if anything."""
+    """`version` is what a server says of a remote one, if it also tells the size that a whole download has."""
 
     place: str
     size: int
     version: str | None = None
+    _downloads: set[str] = dataclasses.field(default_factory=set, compare=False, repr=False)  # Their hashes.
 
     @classmethod
     def local(cls, path: Path) -> "DataFile":
@@ -62,7 +65,10 @@ class DataFile:
             return DataFile.local(beside) if beside.is_file() else None
         url = self.place.replace(self.name, str(PurePosixPath(self.name).with_suffix(suffix)))
         with _reaching(url) as (system, path):
-            return _described(system, path) if system.exists(path) else None
+            try:
+                return _described(system, path)
+            except FileNotFoundError:
+                return None
 
     def identity(self) -> str:
         """Changes with the content. A remote file is fetched for it only if its server names no version."""
@@ -70,24 +76,35 @@ class DataFile:
             return content_hash(Path(self.place))
         if self.version:
             return hashlib.sha256(json.dumps([self.place, self.size, self.version]).encode()).hexdigest()
-        with self.opened() as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
+        with self.opened():
+            return min(self._downloads)
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[BinaryIO]:
-        """A remote file is held in `TMPDIR` meanwhile, since not every server lets a reader seek."""
-        with contextlib.ExitStack() as cleanup:
-            path = Path(self.place)
+        """A remote file is held in `TMPDIR`, as not every server lets a reader seek. Nameless, it outlives no kill."""
+        with tempfile.TemporaryFile() if self.is_remote else open_file(Path(self.place)) as file:
             if self.is_remote:
-                path = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="moe-")), "download")
-                self._fetch(path)
-            yield cleanup.enter_context(open_file(path))
+                self._fetch(file)
+            yield file
 
-    def _fetch(self, target: Path) -> None:
-        with _reaching(self.place) as (system, path):
-            system.get_file(path, str(target))
-        if (size := target.stat().st_size) < self.size:
-            raise UsageError(f"{self} was cut short on the way, at {size:,} of {self.size:,} bytes. Try again.")
+    def _fetch(self, target: BinaryIO) -> None:
+        with _reaching(self.place) as (system, path), writing_temporary_files():
+            if _is_on_the_web(self.place):
+                system.download(path, target, is_gzip=self.name.lower().endswith(".gz"))
+            else:
+                with system.open(path, "rb", block_size=_BLOCK) as source:
+                    shutil.copyfileobj(source, target, _BLOCK)
+            target.flush()
+        if self.size not in (0, size := target.tell()):
+            raise UsageError(
+                f"{self} was cut short or changed on the way, at {size:,} of {self.size:,} bytes. Try again."
+            )
+        if not self.version:
+            target.seek(0)
+            self._downloads.add(hashlib.file_digest(target, "sha256").hexdigest())  # type: ignore[call-overload]
+            if len(self._downloads) > 1:
+                raise UsageError(f"{self} was cut short or changed on the way: two downloads differ. Try again.")
+        target.seek(0)
 
 
 def check_not_a_pointer(file: BinaryIO, source: DataFile) -> None:
@@ -97,13 +114,20 @@ def check_not_a_pointer(file: BinaryIO, source: DataFile) -> None:
         raise Broken(f"{source} is a Git LFS pointer, and not the data. Fetch that with `git lfs pull`.")
 
 
+def _is_on_the_web(url: str) -> bool:
+    return url.startswith(("http://", "https://"))
+
+
 @contextlib.contextmanager
 def _reaching(url: str) -> Iterator[tuple["AbstractFileSystem", str]]:
     import fsspec  # Here, since local data needs none of it.
 
+    from moe.data.web import Web
+
     try:
-        system, path = fsspec.url_to_fs(url)
-        yield system, path
+        yield (Web(), url) if _is_on_the_web(url) else fsspec.url_to_fs(url)
+    except RunError:
+        raise
     except Exception as error:  # Each file system has errors of its own.
         cause = error.__cause__ if isinstance(error, FileNotFoundError) and error.__cause__ else error
         raise UsageError(f"Cannot read {url}: {type(cause).__name__}, {first_line(cause)}") from error
@@ -114,7 +138,8 @@ def _described(system: "AbstractFileSystem", path: str, listed: Mapping[str, obj
         return " ".join(str(facts[field]) for field in _VERSION_FIELDS if facts.get(field))
 
     facts: Mapping[str, Any] = listed if listed and version(listed) else system.info(path)
-    return DataFile(system.unstrip_protocol(path), facts.get("size") or 0, version(facts) or None)
+    is_told = version(facts) and facts.get("size") is not None
+    return DataFile(system.unstrip_protocol(path), facts.get("size") or 0, version(facts) if is_told else None)
 
 
 def list_url(url: str) -> tuple[list[DataFile], bool]:
@@ -122,7 +147,7 @@ def list_url(url: str) -> tuple[list[DataFile], bool]:
     with _reaching(url) as (system, path):
         system.invalidate_cache()
         # On the web, a question mark begins a query.
-        is_pattern = bool(re.search(r"[*]" if url.startswith("http") else r"[*?\[]", path))
+        is_pattern = bool(re.search(r"[*]" if _is_on_the_web(url) else r"[*?\[]", path))
         if not is_pattern and not url.endswith("/") and system.info(path)["type"] != "directory":
             return [_described(system, path)], False
         found = system.glob(path, detail=True) if is_pattern else system.find(path, detail=True)

@@ -18,13 +18,14 @@ import numpy as np
 from jaxtyping import Integer
 from tqdm import tqdm
 
-from moe.data import copying, encoding, store, token_files
+from moe.data import copying, encoding, sides, store, token_files
 from moe.data import tokenizer as tokenizing
 from moe.data.cache import About, cached, content_hash
 from moe.data.kinds import TOKENS, Reading
 from moe.data.markers import Markers
 from moe.data.places import DataFile
-from moe.errors import UsageError
+from moe.data.sides import Side
+from moe.errors import UsageError, first_of
 
 # What is read for each token of `max_tokens`. It is the same for all tokenizers, so that they hold out the same text.
 BYTES_PER_TOKEN = 6
@@ -33,7 +34,13 @@ _PARTS = ("train", "held_out")
 
 @dataclasses.dataclass(frozen=True)
 class Request:
-    """Without `held_out_files`, `fraction` of the documents are held out. `key` names the files in messages."""
+    """Without `held_out_files`, `fraction` of the documents are held out. `key` names the files in messages.
+
+    Attributes:
+      end_token: Ends a document within a token file.
+      cut: The digests of documents whose end is held out, whatever their content says.
+      left_out: Those of documents that are held out elsewhere.
+    """
 
     key: str
     reading: Reading
@@ -41,6 +48,9 @@ class Request:
     held_out_files: Sequence[DataFile] = ()
     fraction: float = 0
     max_tokens: int | None = None
+    end_token: int | None = None
+    cut: Sequence[int] = ()
+    left_out: Sequence[int] = ()
 
     def identities(self) -> list[list[str]]:
         return [[_identity(file, self.reading) for file in part] for part in (self.files, self.held_out_files)]
@@ -78,9 +88,33 @@ def _digest(folder: Path, *parts: str) -> str:
 def read(request: Request, identities: list[list[str]]) -> Entry:
     """Text as bytes, and token files as they are."""
     facts = [identities, dataclasses.astuple(request.reading), request.fraction, request.max_tokens]
-    entry = Entry(*cached(facts, functools.partial(_read, request, identities)))
-    copying.note_textless(entry.about["textless"], request.reading.column)
-    return entry
+    facts += [request.end_token, request.cut, request.left_out]
+    return Entry(*cached(facts, functools.partial(_read, request, identities)))
+
+
+def leaks(entry: Entry, others: Sequence[Entry]) -> list[int]:
+    """The digests of the documents that `entry` trains on, and that one of the `others` holds out."""
+
+    def find(_: Path) -> About:
+        tables = [sides.read_table(other.folder) for other in others]
+        return {"digests": sides.leaks(sides.read_table(entry.folder), tables)}
+
+    _, about = cached(["leaks", entry.folder.name, sorted(other.folder.name for other in others)], find)
+    return about["digests"]
+
+
+def _split(request: Request, whole: Path, documents: int, dtype: str, *writers: store.Writer) -> list[int]:
+    """Returns what `sides.decide` does."""
+    (train, held_out), width = writers, np.dtype(dtype).itemsize
+    if not request.reading.rules.keeps_sides:
+        store.split_by_position(whole, documents, width, request.fraction, train, held_out)
+        return []
+    are_tokens = copying.are_tokens([*request.files, *request.held_out_files], request.reading)
+    side = Side.TRAINED if request.files else Side.HELD_OUT
+    table = sides.write_table(whole, dtype, are_tokens=are_tokens, side=side)
+    cut = sides.decide(table, whole, width, request.fraction, cut=request.cut, left_out=request.left_out)
+    sides.split(whole, table, width, request.fraction, train, held_out)
+    return cut
 
 
 def _read(request: Request, identities: list[list[str]], folder: Path) -> About:
@@ -91,29 +125,31 @@ def _read(request: Request, identities: list[list[str]], folder: Path) -> About:
     limit = (request.max_tokens or math.inf) * per_token / (1 - request.fraction)
     with contextlib.ExitStack() as stack:
         bar = stack.enter_context(copying.progress_bar("Reading", sum(file.size for file in everything)))
-        copier = copying.Copier(request.reading, dtype, bar)
+        copier = copying.Copier(request.reading, dtype, bar, request.end_token)
         train, held_out = (store.Writer(stack, folder / part) for part in _PARTS)
-        if request.held_out_files or not request.fraction:
+        cut = []
+        if request.fraction or request.reading.rules.keeps_sides:
+            with contextlib.ExitStack() as inner:
+                whole = store.Writer(inner, folder / "whole")
+                copier.copy(everything, whole, limit)
+            documents = whole.documents
+            cut = _split(request, folder / "whole", documents, dtype, train, held_out)
+            for file in folder.glob("whole.*"):
+                file.unlink()
+        else:
             copier.copy(request.files, train, limit)
             copier.copy(request.held_out_files, held_out)
             documents = train.documents + held_out.documents
-        else:
-            with contextlib.ExitStack() as inner:
-                whole = store.Writer(inner, folder / "whole")
-                copier.copy(request.files, whole, limit)
-            documents = whole.documents
-            store.split(folder / "whole", documents, width, request.fraction, train, held_out)
-            for file in folder.glob("whole.*"):
-                file.unlink()
     files, written = (request.files, train) if request.files else (request.held_out_files, held_out)
     if not written.size:
-        others = f" and {len(files) - 1} more" if len(files) > 1 else ""
-        raise UsageError(f"{request.key}: {files[0]}{others} holds no text.")
+        fault = "holds no text that is not held out too" if documents and written is train else "holds no text"
+        raise UsageError(f"{request.key}: {first_of(files)} {fault}.")
     if not any(file.is_remote for file in everything) and request.identities() != identities:
         raise UsageError(f"{request.key}: the files changed while they were read. Try again.")
     return {
         "dtype": dtype,
         "documents": documents,
+        "cut": cut,
         "files_read": copier.files,
         "largest": copier.largest,
         "textless": copier.textless,
@@ -151,7 +187,7 @@ def tokenised(text: Entry, tokenizer_file: Path, markers: Markers, request: Requ
 def _tokenise(text: Entry, tokenizer_file: Path, markers: Markers, request: Request, folder: Path) -> About:
     tokenizer = tokenizing.read_tokenizer(tokenizer_file)
     dtype = "<u2" if tokenizing.vocab_size(tokenizer) <= 1 << 16 else "<u4"
-    cutter = tokenizer if request.reading.version > 1 else None
+    cutter = tokenizer if request.reading.rules.marks_documents else None
     with copying.progress_bar("Tokenising", sum(map(text.size, _PARTS))) as bar:
         for part, limit in zip(_PARTS, (request.max_tokens, None), strict=True):
             passages = _shown(encoding.passages(store.pieces(text.folder / part), cutter), bar)

@@ -42,12 +42,18 @@ Tokens: TypeAlias = np.ndarray | Joined
 
 
 class Source(NamedTuple):
-    """A stretch of the training tokens, and its share of the windows."""
+    """A stretch of the training tokens, and its share of the windows.
+
+    Attributes:
+      offset: How many windows it is ahead of where the step and its share would put it.
+    """
 
     key: str
     first: int
     tokens: int
     share: Fraction
+    sha256: str = ""
+    offset: int = 0
 
 
 def count_windows(tokens: int, seq_len: int) -> int:
@@ -109,6 +115,15 @@ def _turns(shares: Sequence[Fraction], first: int, count: int) -> list[tuple[int
     return turns[-count:]
 
 
+def times_drawn(shares: Sequence[Fraction], draws: int) -> list[int]:
+    """Each source's part of the first `draws`."""
+    early = max(0, draws - 2 * len(shares))
+    taken = [math.floor(early * share + Fraction(1, 2)) for share in shares]
+    for source, before in _turns(shares, sum(taken), draws - sum(taken)) if draws else ():
+        taken[source] = before + 1
+    return taken
+
+
 def training_starts(
     sources: Sequence[Source], step: int, *, seed: int, batch_size: int, seq_len: int
 ) -> Int[np.ndarray, " batch"]:
@@ -116,7 +131,8 @@ def training_starts(
     starts = []
     for number, drawn in _turns([source.share for source in sources], (step - 1) * batch_size, batch_size):
         source = sources[number]
-        starts.append(source.first + seq_len * _window(drawn, count_windows(source.tokens, seq_len), seed))
+        window = _window(drawn + source.offset, count_windows(source.tokens, seq_len), seed)
+        starts.append(source.first + seq_len * window)
     return np.array(starts)
 
 

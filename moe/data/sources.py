@@ -5,13 +5,16 @@ import contextlib
 import glob
 import importlib.util
 import os
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path, PurePosixPath
 
-from moe.data import kinds, readers
+from moe.data import kinds, readers, splits
 from moe.data.kinds import Reading
 from moe.data.places import Broken, DataFile, check_not_a_pointer, list_url
-from moe.errors import UsageError, note, warn
+from moe.data.tables import NoText
+from moe.data.versions import NEWEST
+from moe.errors import UsageError, first_of, note, warn
 from moe.files import is_url
 
 _RESULT_MARKERS = ("run.json", "sweep.json", "_CHECKPOINT_METADATA")
@@ -30,46 +33,89 @@ def default_folder() -> Path:
 
 def find_files(key: str, places: str | Sequence[str], reading: Reading) -> list[DataFile]:
     """Each file once, in the order given and then by name. A name that exists is no pattern, whatever it holds."""
-    files: dict[str, DataFile] = {}
+    return _each_once(key, (file for _, found in _by_place(key, places, reading) for file in found), reading)
+
+
+def find_splits(key: str, places: str | Sequence[str], reading: Reading) -> tuple[list[DataFile], list[DataFile]]:
+    """The files to train on, and those of a dataset's validation split. Its test split is in neither."""
+    if not reading.rules.keeps_sides:
+        return find_files(key, places, reading), []
+    by_split = collections.defaultdict(list)
+    for folder, files in _by_place(key, places, reading):
+        paths = [file.place.removeprefix(folder).lstrip("/") for file in files]
+        for file, split in zip(files, splits.splits_of(paths), strict=True):
+            by_split[split].append(file)
+    train = _each_once(key, by_split[splits.TRAIN], reading)
+    named = {file.address for file in train}
+    validation, test = (
+        _each_once(key, (file for file in by_split[split] if file.address not in named), reading)
+        for split in (splits.VALIDATION, splits.TEST)
+    )
+    for files, fate in ((validation, "validation split is held out"), (test, "test split is left out")):
+        if files:
+            note(f"{key}: the {fate}: {first_of(files)}. To train on a file all the same, list it by name.")
+    return train, validation
+
+
+def _by_place(key: str, places: str | Sequence[str], reading: Reading) -> Iterator[tuple[str, list[DataFile]]]:
+    """The files of each, after the folder that they lie under."""
     for place in [places] if isinstance(places, str) else places:
-        for file in _at_url(key, place, reading) if is_url(place) else _at_path(key, place, reading):
-            if reading.version > 1 and file.name.endswith(".idx"):  # Megatron's index stands for its token file.
-                file = file.with_suffix(".bin") or file
-            files.setdefault(file.address, file)
+        yield _at_url(key, place, reading) if is_url(place) else _at_path(key, place, reading)
+
+
+def _each_once(key: str, found: Iterable[DataFile], reading: Reading) -> list[DataFile]:
+    files: dict[str, DataFile] = {}
+    for file in found:
+        if reading.rules.knows_formats and file.name.endswith(".idx"):  # Megatron's index stands for its token file.
+            file = file.with_suffix(".bin") or file
+        files.setdefault(file.address, file)
     _warn_of_copies(key, list(files.values()))
     _warn_of_tables_as_text(key, list(files.values()), reading)
     return list(files.values())
 
 
-def _at_url(key: str, url: str, reading: Reading) -> list[DataFile]:
+def _matches(key: str, pattern: str, names: Sequence[str], reading: Reading) -> list[str]:
+    """A pattern that takes any file takes a dataset's card and licence too, which are left out."""
+    if reading.rules.reads_exactly and PurePosixPath(pattern).name.strip("*."):
+        return list(names)
+    if left_out := [name for name in names if name != pattern and _is_about_the_data(name)]:
+        note(f"{key}: left out {first_of(left_out)}, which {pattern} matches. To read one, list it by name.")
+    return [name for name in names if name not in left_out]
+
+
+def _at_url(key: str, url: str, reading: Reading) -> tuple[str, list[DataFile]]:
     try:
         files, is_folder = list_url(url)
     except UsageError as error:
         raise UsageError(f"{key}: {error}") from error
     if is_folder:
-        return _chosen(key, url, files, reading)
-    if not (files := [file for file in files if file.place == url or not _is_about_the_data(file.name)]):
+        return url.rstrip("/"), _chosen(key, url, files, reading)
+    if not (kept := set(_matches(key, url, [file.place for file in files], reading))):
         raise UsageError(f"{key}: {url} matches nothing.")
-    return files
+    return re.split(r"[*?\[]", url)[0].rpartition("/")[0], [file for file in files if file.place in kept]
 
 
-def _at_path(key: str, text: str, reading: Reading) -> Iterator[DataFile]:
+def _at_path(key: str, text: str, reading: Reading) -> tuple[str, list[DataFile]]:
     path = Path(os.path.expanduser(text))  # noqa: PTH111 (pathlib raises on an unknown user)
     base = next(folder for folder in (path, *path.parents) if os.path.lexists(folder))
-    names = [""] if base == path else glob.glob(str(path.relative_to(base)), root_dir=base, recursive=True)  # noqa: PTH207
-    names = [name for name in names if not _is_about_the_data(name)]
+    names = [""]
+    if base != path:
+        found = glob.glob(str(path.relative_to(base)), root_dir=base, recursive=True)  # noqa: PTH207
+        names = _matches(key, text, found, reading)
     if not names:
         problem = "matches nothing" if glob.escape(text) != text else "does not exist"
         raise UsageError(f"{key}: {path} {problem}. Give a file, a folder, or a pattern such as 'data/*.parquet'.")
+    files = []
     for match in sorted(base / name for name in names):
         if not match.is_dir():
-            yield _regular(key, match)
+            files.append(_regular(key, match))
             continue
         # What is left out anyway may be a broken link.
         inside = [
             _regular(key, file) for file in _walk(match, set()) if file.is_file() or reading.listed_kind(file.name)
         ]
-        yield from _chosen(key, str(match), inside, reading, quiet=text == str(default_folder()))
+        files += _chosen(key, str(match), inside, reading, quiet=text == str(default_folder()))
+    return f"{base}/", files
 
 
 def _regular(key: str, path: Path) -> DataFile:
@@ -135,9 +181,9 @@ def _holds_data(key: str, file: DataFile, reading: Reading, has_surer_data: bool
         with file.opened() as opened, contextlib.closing(readers.records(opened, file, reading)) as texts:
             check_not_a_pointer(opened, file)
             next(texts, None)
-    except Broken:
-        raise
     except UsageError as error:
+        if isinstance(error, Broken) or (reading.rules.reads_exactly and not isinstance(error, NoText)):
+            raise
         warn(f"{key}: {file.name} is left out of its folder. {error}")
         return False
     return True
@@ -155,7 +201,7 @@ def _by_ending(files: Sequence[DataFile]) -> str:
 def _warn_of_tables_as_text(key: str, files: Sequence[DataFile], reading: Reading) -> None:
     for file in files:
         if reading.kind(file.name) == kinds.TEXT != Reading().kind(file.name):
-            warn(f"{key}: {file} is read as plain text, as data.version=1 has it. For new data, set it to 2.")
+            warn(f"{key}: {file} is read as plain text, as data.version=1 has it. For new data, set it to {NEWEST}.")
             return
 
 

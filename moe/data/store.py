@@ -7,6 +7,8 @@ from pathlib import Path
 
 PIECE = 1 << 20  # Bytes, and a whole number of tokens of any width.
 
+Pieces = Iterator[tuple[bytes, bool]]  # Each with whether it ends its document.
+
 
 class Writer:
     def __init__(self, stack: contextlib.ExitStack, stem: Path) -> None:
@@ -40,25 +42,38 @@ class Writer:
             os.fsync(file.fileno())
 
 
-def pieces(stem: Path) -> Iterator[tuple[bytes, bool]]:
-    """Each piece, and whether it ends its document."""
+def pieces(stem: Path) -> Pieces:
     with stem.with_suffix(".bin").open("rb") as data, stem.with_suffix(".lengths").open("rb") as lengths:
         while left := int.from_bytes(lengths.read(8), "little"):
             for first in range(0, left, PIECE):
                 yield data.read(min(PIECE, left - first)), first + PIECE >= left
 
 
-def split(whole: Path, documents: int, width: int, fraction: float, train: Writer, held_out: Writer) -> None:
+def one_document(pieces: Pieces) -> Pieces:
+    """The next."""
+    for piece, ends in pieces:
+        yield piece, ends
+        if ends:
+            return
+
+
+def divide(pieces: Pieces, first_bytes: int, first: Writer, rest: Writer) -> None:
+    for piece, ends in pieces:
+        first.write(piece[:first_bytes], ends or len(piece) >= first_bytes)
+        rest.write(piece[first_bytes:], ends)
+        first_bytes = max(0, first_bytes - len(piece))
+
+
+def split_by_position(
+    whole: Path, documents: int, width: int, fraction: float, train: Writer, held_out: Writer
+) -> None:
     """Holds out evenly spaced documents, or with too few for that the end. A token is `width` bytes."""
-    tokens, count = whole.with_suffix(".bin").stat().st_size // width, int(documents * fraction)
+    tokens, count, stream = whole.with_suffix(".bin").stat().st_size // width, int(documents * fraction), pieces(whole)
+    if not count:
+        return divide(stream, (tokens - int(tokens * fraction)) * width, train, held_out)
     chosen = (int((i + 0.5) * documents / count) for i in range(count))
-    document, next_chosen, left = 0, next(chosen, None), (tokens - int(tokens * fraction)) * width
-    for piece, ends in pieces(whole):
-        if count:
-            (held_out if document == next_chosen else train).write(piece, ends)
-            next_chosen = next(chosen, None) if ends and document == next_chosen else next_chosen
-            document += ends
-        else:
-            train.write(piece[:left], ends or len(piece) >= left)
-            held_out.write(piece[left:], ends)
-            left = max(0, left - len(piece))
+    document, next_chosen = 0, next(chosen)
+    for piece, ends in stream:
+        (held_out if document == next_chosen else train).write(piece, ends)
+        next_chosen = next(chosen, -1) if ends and document == next_chosen else next_chosen
+        document += ends

@@ -13,6 +13,7 @@ from jaxtyping import Integer
 from moe.data import kinds
 from moe.data.kinds import Reading
 from moe.data.places import DataFile
+from moe.data.versions import NEWEST
 from moe.errors import UsageError, warn
 
 _AT_ONCE = 1 << 20
@@ -31,15 +32,21 @@ class Layout(NamedTuple):
 
 def index_of(source: DataFile, reading: Reading) -> DataFile | None:
     """Megatron keeps a file's header beside it."""
-    is_candidate = reading.version > 1 and source.name.endswith(".bin")
-    return source.with_suffix(".idx") if is_candidate else None
+    if not reading.rules.knows_formats or not source.name.endswith(".bin"):
+        return None
+    try:
+        return source.with_suffix(".idx")
+    except UsageError as error:  # Some servers refuse to say whether a file exists.
+        if reading.token_dtype:
+            return None
+        raise UsageError(f"{error}. If {source.name} has no such index: {SAY_THE_WIDTH}") from error
 
 
 def layout_of(file: BinaryIO, source: DataFile, reading: Reading) -> Layout:
     if kinds.uncompressed(source.name) != source.name:
         raise UsageError(f"{source} is compressed, and token files are read as they lie. Unpack it.")
     size = file.seek(0, os.SEEK_END)
-    if reading.version > 1 or not source.name.lower().endswith(".bin") or reading.token_dtype:
+    if reading.rules.knows_formats or not source.name.lower().endswith(".bin") or reading.token_dtype:
         return _layout(file, source, size, reading)
     file.seek(0)
     offset = _LLMC_HEADER if int.from_bytes(file.read(4), "little") == 20240520 else 0
@@ -49,7 +56,7 @@ def layout_of(file: BinaryIO, source: DataFile, reading: Reading) -> Layout:
             return as_before
     if size % 2 or size < offset:
         raise UsageError(f"{source} is cut short, or does not hold 16-bit ids. {SAY_THE_WIDTH}")
-    warn(f"{source} is read as 16-bit ids, as data.version=1 has it, and that seems wrong. For new data, set it to 2.")
+    warn(f"{source} is read as 16-bit ids, as data.version=1 has it, which seems wrong. New data needs {NEWEST}.")
     return as_before
 
 
@@ -66,7 +73,7 @@ def _layout(file: BinaryIO, source: DataFile, size: int, reading: Reading) -> La
     else:
         return _without_header(file, source, size, reading.token_dtype)
     expected = layout.offset + layout.tokens * layout.dtype.itemsize
-    if size < expected or (size > expected and reading.version > 1):
+    if size < expected or (size > expected and reading.rules.knows_formats):
         fault = "is cut short" if size < expected else "is longer than its header says"
         raise UsageError(f"{source} {fault}: {layout.tokens:,} token ids take {expected:,} bytes, and it has {size:,}.")
     return layout

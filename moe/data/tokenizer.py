@@ -1,14 +1,13 @@
 """Finding and training a tokenizer of the `tokenizers` library."""
 
-import contextlib
 import itertools
 import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from moe.errors import UsageError, import_extra
-from moe.files import read_text
+from moe.errors import UsageError, first_line, import_extra
+from moe.files import read_json, read_text
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -39,7 +38,7 @@ def find_tokenizer(name: str) -> Path:
     except Exception as error:
         raise UsageError(
             f"data.tokenizer={name!r} is not {BYTES}, {BPE} or a file, and the Hugging Face hub gave no tokenizer.json "
-            f"for it: {type(error).__name__}, {str(error).strip().partition(chr(10))[0][:200]}"
+            f"for it: {type(error).__name__}, {first_line(error)}"
         ) from error
 
 
@@ -47,11 +46,34 @@ def folder_with(name: str, companions: Iterable[str]) -> Path:
     """That of the tokenizer. From the hub, it gets those of the `companions` that the model has."""
     file = find_tokenizer(name)
     if not Path(name).expanduser().exists():
-        hub = import_extra("huggingface_hub", "data.tokenizer")
         for companion in companions:
-            with contextlib.suppress(hub.errors.EntryNotFoundError):
-                hub.hf_hub_download(name, companion, revision=file.parent.name)
+            # Offline, a cache may not know of a file that is absent. Only one that could change the markers matters.
+            if (error := _why_unknown(name, companion, file.parent.name)) and not _names_both_markers(file.parent):
+                raise UsageError(
+                    f"The hub did not say whether {name} has a {companion}, which may name its start and end tokens: "
+                    f"{type(error).__name__}, {first_line(error)} Try again, or set data.start_token and data.end_token."
+                ) from error
     return file.parent
+
+
+def _why_unknown(name: str, file: str, revision: str) -> Exception | None:
+    """None once the file is fetched, or known to be absent."""
+    hub, errors = (import_extra(module, "data.tokenizer") for module in ("huggingface_hub", "huggingface_hub.errors"))
+    try:
+        if hub.try_to_load_from_cache(name, file, revision=revision) is None:
+            hub.hf_hub_download(name, file, revision=revision)
+    except errors.LocalEntryNotFoundError as error:  # That of an outage, and also of a mirror's plain 404.
+        return None if getattr(getattr(error.__cause__, "response", None), "status_code", None) == 404 else error
+    except errors.EntryNotFoundError:
+        pass
+    except Exception as error:
+        return error
+    return None
+
+
+def _names_both_markers(folder: Path) -> bool:
+    config = read_json(folder / "config.json") if (folder / "config.json").is_file() else {}
+    return all(config.get(f"{kind}_token_id") is not None for kind in ("bos", "eos"))
 
 
 def read_tokenizer(path: Path) -> "Tokenizer":

@@ -63,8 +63,7 @@ def _decode(text: TextFormat, prompt: list[int], new: list[int]) -> str:
     """With its markers, but for the one that stopped it."""
     if not text.tokenizer:
         return bytes(new).decode(errors="replace")
-    if new[-1] in text.stop_tokens:
-        new = new[:-1]
+    new = text.without_stop(new)
     decode = functools.partial(text.tokenizer.decode, skip_special_tokens=False)
     # After the prompt, since some tokenizers drop the space that begins a text.
     before, whole = decode(prompt), decode(prompt + new)
@@ -72,9 +71,9 @@ def _decode(text: TextFormat, prompt: list[int], new: list[int]) -> str:
 
 
 def _group_length(named: NamedModel, given: int | None) -> int:
-    if given is None and not named.is_run:
+    if (length := named.trained_length if given is None else given) is None:
         raise UsageError("--capacity-factor needs --group-length, the number of tokens that share the slots.")
-    return named.config.train.seq_len if given is None else given
+    return length
 
 
 def complete(
@@ -84,7 +83,13 @@ def complete(
     named.check_reads_text()
     if system is not None and not chat:
         raise UsageError("--system needs --chat.")
+    if named.capacity_override:
+        raise UsageError(
+            f"{named.capacity_override} does not apply to generation. Give --capacity-factor in its place."
+        )
     text = named.text
+    if options.get("repetition_penalty") is None:
+        options["repetition_penalty"] = text.repetition_penalty
     template = ChatTemplate(named.folder, named.name) if chat else None
     encoded = [_encode(named, prompt, template, system) for prompt in prompts]
     needed = max(map(len, encoded)) + max_new_tokens

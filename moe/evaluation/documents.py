@@ -20,7 +20,7 @@ from moe.data.places import DataFile
 from moe.errors import RunError, UsageError, check_counts, warn
 from moe.evaluation.scoring import Score, at_capacity, score
 from moe.evaluation.subject import Place, Subject, checked_capacities, subject_of
-from moe.files import progress_pace
+from moe.files import progress_pace, writing_temporary_files
 from moe.model.transformer import Transformer
 from moe.routing.capacity import Capacity
 from moe.runs.folder import Row
@@ -97,7 +97,7 @@ def report(
 
     groups = [[file] for file in files] if by_file else [files]
     results: list[Row] = []
-    with tempfile.TemporaryDirectory(prefix="moe-") as scratch, jax.set_mesh(subject.mesh):
+    with writing_temporary_files(), tempfile.TemporaryDirectory(prefix="moe-") as scratch, jax.set_mesh(subject.mesh):
         _check_that_processes_agree(len(groups))
         parts = dict(_read_each(subject, groups, Path(scratch)))
         rows = max(documents.count_rows(found, seq_len=seq_len, at_most=batch_size) for found in parts.values())
@@ -152,11 +152,11 @@ def _read(subject: Subject, files: Sequence[DataFile], scratch: Path) -> documen
     found = documents.read_documents(files, subject.reading, text.tokenizer, text.markers, scratch)
     if text.reads_bytes and found.text_bytes is None:
         found = found._replace(text_bytes=found.scored)
-    largest = max(int(found.tokens.max()), found.before or 0)
+    largest = max(int(found.tokens().max()), found.before or 0)
     if largest >= (vocab_size := subject.outline.vocab_size):
         raise UsageError(f"The data has the token id {largest}, outside the vocabulary of {vocab_size}.")
     if jax.process_count() > 1:
-        _check_that_processes_agree([zlib.crc32(array.data) for array in (found.tokens, found.lengths)])
+        _check_that_processes_agree([zlib.crc32(array.data) for array in (found.tokens(), found.lengths)])
     if not found.scored:
         raise UsageError(f"Nothing comes before a document of {files[0]}, and none has a second token to predict.")
     return found

@@ -19,6 +19,7 @@ def generate(
     temperature: float = 1.0,
     top_k: int | None = None,
     top_p: float | None = None,
+    repetition_penalty: float = 1.0,
     stop_tokens: Collection[int] = (),
     vocab_size: int | None = None,
     seed: int = 0,
@@ -33,6 +34,7 @@ def generate(
     Args:
       temperature: 0 always takes the likeliest token.
       top_p: Draws among the fewest likeliest tokens whose probabilities reach it, after `top_k`.
+      repetition_penalty: Lowers the logits of the tokens in the prompt and the continuation, as `transformers` does.
       stop_tokens: A continuation ends with the first of these.
       vocab_size: Draws only ids below it, for a model with more ids than its tokenizer.
       batch_size: Prompts at a time, rounded up to a multiple of the devices that split the batch.
@@ -40,7 +42,8 @@ def generate(
       group_length: With a capacity, so many tokens of a sequence share the slots, as in a forward pass of that length.
         The tokens after them begin a new group.
     """
-    sampling = Sampling.checked(temperature, top_k, top_p, model.vocab_size if vocab_size is None else vocab_size)
+    vocab_size = model.vocab_size if vocab_size is None else vocab_size
+    sampling = Sampling.checked(temperature, top_k, top_p, vocab_size, repetition_penalty)
     check_counts(max_new_tokens=max_new_tokens, batch_size=batch_size)
     check_counts(group_length=1 if group_length is None else group_length)
     check_counts(0, seed=seed)
@@ -56,4 +59,4 @@ def generate(
     ]
     model = for_decoding(model, capacity_factor)
     verify_kernels(model)
-    return continuations(model, checked, max_new_tokens, sampling, seed, batch_size)
+    return [new for _, new in sorted(continuations(model, checked, max_new_tokens, sampling, seed, batch_size))]

@@ -2,11 +2,17 @@
 
 import collections
 import functools
+import itertools
 import json
-from collections.abc import Sequence
+import operator
+import random
+import sys
+import zlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from lm_eval.api.instance import Instance
 from lm_eval.api.model import TemplateLM
 from lm_eval.models.utils import normalize_gen_kwargs
@@ -15,13 +21,21 @@ from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from moe.errors import UsageError, warn
 from moe.evaluation import likelihood
 from moe.evaluation.subject import Subject
-from moe.files import read_json
 from moe.model import generation
 from moe.model.transformer import Transformer
 from moe.routing.capacity import Capacity
+from moe.runtime import processes
 from moe.sources.chat import Message
 
 _MAX_GEN_TOKS = 256  # The harness's own default.
+
+
+def _drawn_seed() -> int:
+    """From each generator that the harness seeds. All processes take the first one's."""
+    draws = [random.getrandbits(32), int(np.random.randint(2**32, dtype=np.uint32))]
+    if torch := sys.modules.get("torch"):
+        draws.append(int(torch.randint(2**32, ())))
+    return processes.gather(zlib.crc32(repr(draws).encode()))[0]
 
 
 class HarnessModel(TemplateLM):
@@ -76,7 +90,15 @@ class HarnessModel(TemplateLM):
             )
         return ids
 
-    def _likelihoods(self, pairs: Sequence[tuple[list[int], list[int]]]) -> list[likelihood.Likelihood]:
+    def _encode_pair(self, context: str, continuation: str) -> tuple[list[int], list[int]]:
+        """Where a token spans the join, it is scored. The harness would leave the text in it free."""
+        head, whole = self.tok_encode(context.rstrip()), self.tok_encode(context + continuation)
+        shared = sum(itertools.takewhile(bool, map(operator.eq, head, whole)))
+        if shared == len(whole):
+            raise UsageError(f"The choice {continuation!r:.60} adds no token to its context, so it cannot be scored.")
+        return whole[:shared], whole[shared:]
+
+    def _likelihoods(self, pairs: Sequence[tuple[list[int], list[int]]]) -> Iterator[tuple[int, likelihood.Likelihood]]:
         requests = []
         for context, continuation in pairs:
             if len(continuation) > self.max_length:
@@ -86,13 +108,16 @@ class HarnessModel(TemplateLM):
             tokens = (context or [self.prefix_token_id]) + continuation
             requests.append(likelihood.Request(tokens[-self.max_length - 1 :], len(continuation)))
         with jax.set_mesh(self._subject.mesh):
-            return likelihood.likelihoods(self._model, requests, self.batch_size)
+            yield from likelihood.likelihoods(self._model, requests, self.batch_size)
 
     def _loglikelihood_tokens(
         self, requests: Sequence[tuple[tuple[str, str], list[int], list[int]]], **_: Any
     ) -> list[tuple[float, bool]]:
-        results = self._likelihoods([(context, continuation) for _, context, continuation in requests])
-        return [(result.log_probability, result.is_greedy) for result in results]
+        results = {}
+        for index, result in self._likelihoods([(context, continuation) for _, context, continuation in requests]):
+            results[index] = result.log_probability, result.is_greedy
+            self.cache_hook.add_partial("loglikelihood", requests[index][0], results[index])
+        return [results[index] for index in range(len(requests))]
 
     def loglikelihood_rolling(self, requests: Sequence[Instance], disable_tqdm: bool = False) -> list[float]:
         owners, windows = [], []
@@ -101,35 +126,33 @@ class HarnessModel(TemplateLM):
             for window in get_rolling_token_windows(tokens, self.prefix_token_id, self.max_length, context_len=1):
                 owners.append(index)
                 windows.append(make_disjoint_window(window))
-        totals = [0.0] * len(requests)
-        for index, result in zip(owners, self._likelihoods(windows), strict=True):
+        totals, left = [0.0] * len(requests), collections.Counter(owners)
+        for window, result in self._likelihoods(windows):
+            index = owners[window]
             totals[index] += result.log_probability
+            left[index] -= 1
+            if not left[index]:
+                self.cache_hook.add_partial("loglikelihood_rolling", requests[index].args, totals[index])
         return totals
 
     def generate_until(self, requests: Sequence[Instance], disable_tqdm: bool = False) -> list[str]:
-        self._warn_of_penalty()
         by_options = collections.defaultdict(list)
         for index, request in enumerate(requests):
             by_options[json.dumps(request.args[1], sort_keys=True)].append(index)
         texts: dict[int, str] = {}
         for options, indices in by_options.items():
-            contexts = [requests[index].args[0] for index in indices]
-            texts.update(zip(indices, self._generate(contexts, json.loads(options)), strict=True))
+            for place, text in self._generate([requests[index].args[0] for index in indices], json.loads(options)):
+                texts[indices[place]] = text
+                self.cache_hook.add_partial("generate_until", requests[indices[place]].args, text)
         return [texts[index] for index in range(len(requests))]
 
-    def _warn_of_penalty(self) -> None:
-        folder = self._text.folder
-        if folder is None or not (file := folder / "generation_config.json").is_file():
-            return
-        if (penalty := read_json(file).get("repetition_penalty")) not in (None, 1):
-            self._warn_once(f"The model's repetition_penalty of {penalty} is not applied. The hf back end applies it.")
-
-    def _generate(self, contexts: Sequence[str], given: dict[str, Any]) -> list[str]:
+    def _generate(self, contexts: Sequence[str], given: dict[str, Any]) -> Iterator[tuple[int, str]]:
         options = dict(normalize_gen_kwargs(given, _MAX_GEN_TOKS))
         stops, count = [stop for stop in options.pop("until", None) or () if stop], options.pop("max_gen_toks")
         temperature = options.pop("temperature", 1.0)
         temperature = temperature if options.pop("do_sample", False) else 0
         top_k, top_p = options.pop("top_k", None), options.pop("top_p", None)
+        penalty = options.pop("repetition_penalty", self._text.repetition_penalty)
         if options.get("num_beams") == 1:
             del options["num_beams"]
         if options:
@@ -149,11 +172,13 @@ class HarnessModel(TemplateLM):
             generation.Prompt(ids, len(ids) + count, is_complete)
             for ids in generation.checked_ids(encoded, self._model.vocab_size)
         ]
-        sampling = generation.Sampling.checked(temperature, top_k, top_p, self._text.known_ids)
+        sampling = generation.Sampling.checked(temperature, top_k, top_p, self._text.known_ids, penalty)
+        seed = _drawn_seed() if temperature else 0
         with jax.set_mesh(self._subject.mesh):
             model = generation.for_decoding(self._model, self._capacity)
-            results = generation.continuations(model, prompts, count, sampling, 0, self.batch_size)
-        return [functools.reduce(lambda text, stop: text.split(stop)[0], stops, self._decode(new)) for new in results]
+            for index, new in generation.continuations(model, prompts, count, sampling, seed, self.batch_size):
+                answer = self._decode(self._text.without_stop(new))
+                yield index, functools.reduce(lambda text, stop: text.split(stop)[0], stops, answer)
 
     def _decode(self, ids: list[int], *, with_markers: bool = False) -> str:
         if self._text.tokenizer is None:

@@ -1,7 +1,7 @@
 """How likely a model finds a continuation. Each has a row and a group to itself, so no other can change its score."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import jax
@@ -68,8 +68,8 @@ def _scores(
     return sharding.with_auto_axes(scores, jax.P())(model, tokens, lengths, scored)
 
 
-def likelihoods(model: Transformer, requests: Sequence[Request], batch_size: int) -> list[Likelihood]:
-    """From a model that `for_requests` gave, on the current mesh."""
+def likelihoods(model: Transformer, requests: Sequence[Request], batch_size: int) -> Iterator[tuple[int, Likelihood]]:
+    """Each with its index, as they are done. From a model that `for_requests` gave, on the current mesh."""
 
     def width(index: int) -> int:
         """A power of two, since each is compiled."""
@@ -77,7 +77,6 @@ def likelihoods(model: Transformer, requests: Sequence[Request], batch_size: int
 
     devices = sharding.shard_count("batch")
     size = -(-batch_size // devices) * devices
-    results: dict[int, Likelihood] = {}
     order = sorted(range(len(requests)), key=width, reverse=True)  # Whatever does not fit in memory shows at once.
     with tqdm(
         total=len(order), unit=" requests", delay=2, mininterval=progress_pace(), disable=not processes.is_leader()
@@ -91,8 +90,6 @@ def likelihoods(model: Transformer, requests: Sequence[Request], batch_size: int
                     tokens[row, : len(own)] = own
                     lengths[row] = len(own) - 1
                 totals, are_greedy = jax.device_get(_scores(model, *placed((tokens, lengths, scored))))
-                results |= {
-                    index: Likelihood(float(totals[row]), bool(are_greedy[row])) for row, index in enumerate(indices)
-                }
+                for row, index in enumerate(indices):
+                    yield index, Likelihood(float(totals[row]), bool(are_greedy[row]))
                 bar.update(len(indices))
-    return [results[index] for index in range(len(requests))]

@@ -41,18 +41,26 @@ class Subject:
 
     Attributes:
       outline: The model, perhaps with shapes for weights.
+      trained_length: With `text.context`, as a `Transformer` has them.
+      unused_capacity: An override that sets a capacity, where only an argument can.
     """
 
     name: str
     outline: Transformer
     text: text.TextFormat
     mesh: Mesh
-    seq_len: int
+    trained_length: int | None
     reading: Reading
     open: Callable[[], Transformer]
     check_reads_text: Callable[[], None]
     leak: Callable[[Sequence[Capacity]], str | None]
     chat_template: Callable[[], ChatTemplate]
+    unused_capacity: str | None = None
+
+    @property
+    def seq_len(self) -> int:
+        """The default length of a window."""
+        return self.trained_length or min(self.text.context or LONGEST_DEFAULT, LONGEST_DEFAULT)
 
     def verify_kernels(self, seq_len: int, packed: Collection[bool]) -> None:
         with jax.set_mesh(self.mesh):
@@ -102,7 +110,6 @@ def _reading(data: DataConfig) -> Reading:
 
 def on_disk(name: str, overrides: Overrides, *, allow_import: bool) -> Subject:
     named = NamedModel(name, overrides, allow_import=allow_import)
-    longest = min(named.text.context or LONGEST_DEFAULT, LONGEST_DEFAULT)
     with jax.set_mesh(named.mesh):
         outline = abstract_model(named.config.model)
     return Subject(
@@ -110,12 +117,13 @@ def on_disk(name: str, overrides: Overrides, *, allow_import: bool) -> Subject:
         outline=outline,
         text=named.text,
         mesh=named.mesh,
-        seq_len=named.config.train.seq_len if named.is_run else longest,
+        trained_length=named.trained_length,
         reading=_reading(named.config.data),
         open=named.open,
         check_reads_text=named.check_reads_text,
         leak=functools.partial(leaks.leak_when_evaluated, named.config),
         chat_template=functools.cache(lambda: ChatTemplate(named.folder, name)),
+        unused_capacity=named.capacity_override,
     )
 
 
@@ -145,9 +153,9 @@ def in_memory(
     return Subject(
         name="the model",
         outline=model,
-        text=text_format,
+        text=dataclasses.replace(text_format, context=model.context or text_format.context),
         mesh=jax.sharding.get_mesh(),
-        seq_len=LONGEST_DEFAULT,
+        trained_length=model.trained_length,
         reading=_reading(data),
         open=lambda: model,
         check_reads_text=check_reads_text,

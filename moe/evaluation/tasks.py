@@ -15,7 +15,6 @@ from moe.evaluation import likelihood
 from moe.evaluation.subject import Place, Subject, checked_capacities, subject_of
 from moe.model.transformer import Transformer
 from moe.routing.capacity import Capacity
-from moe.sources.text import declared_context
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -37,9 +36,7 @@ def _adapters(
     import_extra("lm_eval", "A benchmark", extra="eval")
     from moe.evaluation.harness import HarnessModel
 
-    if seq_len is None:
-        folder = subject.text.folder
-        seq_len = (declared_context(folder) if folder else None) or subject.seq_len
+    seq_len = (subject.text.context or subject.seq_len) if seq_len is None else seq_len
     check_counts(seq_len=seq_len, batch_size=batch_size)
     subject.check_reads_text()
     subject.verify_kernels(likelihood.SHORTEST, packed=[False])
@@ -64,6 +61,10 @@ def lm_eval_model(
     Each request is a group of its own, so its score depends on no other, and on no padding.
     """
     subject = subject_of(model, tokenizer, overrides, allow_import=allow_import)
+    if subject.unused_capacity:
+        raise UsageError(
+            f"{subject.unused_capacity} does not apply to a benchmark. Give capacity_factor= in its place."
+        )
     return _adapters(subject, checked_capacities(subject.outline, [capacity_factor]), seq_len, batch_size)[0]
 
 

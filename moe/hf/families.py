@@ -17,7 +17,15 @@ class Family(NamedTuple):
     predicts_ahead: bool = False  # Its files hold further blocks for multi-token prediction, which are skipped.
     imposes_tokenizer: bool = False  # `AutoTokenizer` rebuilds any tokenizer in its style, whatever the files say.
 
+    @property
+    def stated(self) -> dict[str, Any]:
+        """What an export says beside its settings. Other readers have other defaults than `transformers`, or none."""
+        named = {key: self.defaults[key] for key in self.keys if key in self.defaults}
+        only = {key: value for key, value in self.only.items() if value is not None and key not in _NEVER_PUBLISHED}
+        return named | only | ({"num_nextn_predict_layers": 0} if self.predicts_ahead else {})
 
+
+_NEVER_PUBLISHED = {"rope_interleaved": False, "is_causal": True}
 _NORMALIZE = "moe.router_options.normalize"
 _ROPE = spellings.rope()
 
@@ -66,7 +74,7 @@ _QWEN_DEFAULTS = _DEFAULTS | {"use_sliding_window": False, "sliding_window": 409
 _QWEN_MOE_DEFAULTS = _QWEN_DEFAULTS | {"norm_topk_prob": False, "decoder_sparse_step": 1, "mlp_only_layers": None}
 _LATE_WINDOWS = spellings.windows_by_layer(lambda config, block: block >= config["max_window_layers"])
 
-_ONLY = {"hidden_act": "silu", "attention_dropout": 0, "rope_interleaved": False, "is_causal": True}
+_ONLY = {"hidden_act": "silu", "attention_dropout": 0.0} | _NEVER_PUBLISHED
 _DEEPSEEK_ONLY = _ONLY | {"moe_layer_freq": 1, "attention_bias": False, "mlp_bias": False}
 _BIASED_SIGMOID = {"moe.router_options.score": "sigmoid", "moe.router_options.selection_bias": True}
 
@@ -116,7 +124,7 @@ FAMILIES = {
         defaults=_DEFAULTS
         | {"rms_norm_eps": 1e-5, "rope_theta": 1e6, "num_key_value_heads": 8, "sliding_window": None},
         implied={_NORMALIZE: True},
-        only=_ONLY | {"router_jitter_noise": 0},
+        only=_ONLY | {"router_jitter_noise": 0.0},
         weights=layouts.MIXTRAL,
     ),
     "qwen3_moe": Family(
@@ -142,7 +150,11 @@ FAMILIES = {
         keys=_ALL_SPARSE_KEYS
         | _BIAS
         | {"swiglu_limit": "moe.activation_options.limit", "swiglu_alpha": "moe.activation_options.alpha"},
-        spellings=(_ROPE, spellings.windows_by_layer(lambda config, block: block % 2 == 0, is_switched=False)),
+        spellings=(
+            _ROPE,
+            spellings.windows_by_layer(lambda config, block: block % 2 == 0, is_switched=False),
+            spellings.SECOND_NAMES,
+        ),
         defaults=_DEFAULTS
         | {
             "rms_norm_eps": 1e-5,

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from moe.errors import UsageError, import_extra
+from moe.errors import UsageError, first_line, import_extra
 from moe.files import read_json
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -42,6 +42,17 @@ def lasting_keys(folder: Path) -> dict[str, Any]:
     return {key: config[key] for key in LASTING_KEYS if key in config}
 
 
+def declared_context(folder: Path) -> int | None:
+    context = lasting_keys(folder).get("max_position_embeddings")
+    return context if isinstance(context, int) else None
+
+
+def repetition_penalty(folder: Path) -> float:
+    """Older models have it in their config."""
+    files = [folder / name for name in ("generation_config.json", "config.json") if (folder / name).is_file()]
+    return (read_json(files[0]).get("repetition_penalty") if files else None) or 1
+
+
 def copy_companions(source: Path, target: Path, names: Iterable[str] = COMPANIONS) -> None:
     for name in names:
         if (source / name).is_file():
@@ -57,7 +68,7 @@ def _download(name: str, revision: str | None, files: list[str]) -> Path:
     try:
         return Path(hub.snapshot_download(name, revision=revision, allow_patterns=files))
     except Exception as error:
-        cause = f"{type(error).__name__}, {str(error).strip().partition(chr(10))[0][:200]}"
+        cause = f"{type(error).__name__}, {first_line(error)}"
         raise UsageError(f"{name} is no folder here, and the Hugging Face hub did not give it: {cause}") from error
 
 

@@ -20,17 +20,21 @@ def from_mxfp4(
 
 
 def from_fp8(
-    values: Float[np.ndarray, "rows columns"], scales: Float[np.ndarray, "_ _"], block: tuple[int, int]
+    values: UInt8[np.ndarray, "rows columns"], scales: Float[np.ndarray, "_ _"], block: tuple[int, int]
 ) -> Float[np.ndarray, "rows columns"]:
     """Each block shares a scale. Those at the edges may be cut short."""
     rows, columns = (np.arange(size) // step for size, step in zip(values.shape, block, strict=True))
-    return values.astype(np.float32) * scales.astype(np.float32)[np.ix_(rows, columns)]
+    return values.view(jnp.float8_e4m3fn).astype(np.float32) * scales.astype(np.float32)[np.ix_(rows, columns)]
 
 
-def mapped_fp8(path: Path, name: str) -> np.ndarray:
-    """`safetensors` has checked the file, but gives NumPy no FP8."""
+def from_e8m0(exponents: UInt8[np.ndarray, "..."]) -> Float[np.ndarray, "..."]:
+    return exponents.view(jnp.float8_e8m0fnu).astype(np.float32)
+
+
+def mapped_bytes(path: Path, name: str) -> UInt8[np.ndarray, "..."]:
+    """Of a tensor with a byte for each value. `safetensors` has checked the file, but gives NumPy no FP8."""
     with path.open("rb") as file:
         header_size = int.from_bytes(file.read(8), "little")
         entry = json.loads(file.read(header_size))[name]
     start = 8 + header_size + entry["data_offsets"][0]
-    return np.memmap(path, np.uint8, "r", start, tuple(entry["shape"])).view(jnp.float8_e4m3fn)
+    return np.memmap(path, np.uint8, "r", start, tuple(entry["shape"]))

@@ -15,6 +15,7 @@ from moe.hf import hub, settings
 from moe.hf.tensors import Tensors
 from moe.layers import parts
 from moe.model import weights
+from moe.model.rotary import longest_context
 from moe.model.transformer import Transformer
 from moe.routing.capacity import check_capacity_factor
 from moe.routing.types import DropRule
@@ -86,4 +87,6 @@ def load(
     elif capacity_factor is not None:
         raise UsageError(f"{folder_or_hub_id} is dense, so it has no capacity. moe.upcycle gives it experts.")
     make_model = functools.partial(settings.build, source.settings | changes)
-    return weights.opened(make_model, functools.partial(source.read, dtype=dtype))
+    model = weights.opened(make_model, source.shapes, functools.partial(source.read, dtype=dtype))
+    model.context = longest_context(source.settings["rope_scaling"], hub.declared_context(source.folder), None)
+    return model

@@ -86,10 +86,12 @@ def from_config(config: Keys) -> Settings:
 def to_config(settings: Settings, model_type: str) -> dict[str, Any]:
     """From what `describe` gives. Whatever the family cannot say is left out."""
     family = FAMILIES[model_type]
-    config: dict[str, Any] = {"architectures": [family.architecture], "model_type": model_type}
+    config: dict[str, Any] = {"architectures": [family.architecture], "model_type": model_type} | family.stated
     config |= {theirs: settings[ours] for theirs, ours in family.keys.items() if ours in settings}
     for spelling in family.spellings:
         config |= spelling.write(settings)
+    if not settings["rope_scaling"] and "default_rope" not in family.defaults:
+        config["rope_scaling"] = None  # Some readers take any table for a scaling.
     floats = [key for key in config if isinstance(family.defaults.get(key), float)]
     return config | {key: float(config[key]) for key in floats}  # `transformers` refuses 2 for 2.0.
 

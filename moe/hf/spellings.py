@@ -62,7 +62,8 @@ def _write_rope(settings: Settings, *, may_be_partial: bool) -> Keys:
     theirs = {"type": "rope_type", "original_length": ORIGINAL_LENGTH}
     rope = {theirs.get(key, key): value for key, value in (settings["rope_scaling"] or {"type": "default"}).items()}
     rope = {key: float(value) if key.endswith(("factor", "fast", "slow")) else value for key, value in rope.items()}
-    keys = {"rope_theta": float(settings["rope_theta"]), "rope_scaling": rope}
+    # Some readers know only the type's old name.
+    keys = {"rope_theta": float(settings["rope_theta"]), "rope_scaling": rope | {"type": rope["rope_type"]}}
     return keys | ({"partial_rotary_factor": float(settings["rope_fraction"])} if may_be_partial else {})
 
 
@@ -101,10 +102,18 @@ def windows_by_layer(slides: Callable[[Keys, int], bool], *, is_switched: bool =
             check_choice("layer_types", kind, _LAYER_TYPES)
         return {"sliding_window": [window if kind == "sliding_attention" else None for kind in kinds[: len(blocks)]]}
 
+    def bound(windows: list[int | None]) -> int:
+        """That which tells a reader without `layer_types` the same, if any does."""
+
+        def fits(count: int) -> bool:
+            return all(slides({"max_window_layers": count}, block) == bool(own) for block, own in enumerate(windows))
+
+        return next(filter(fits, reversed(range(len(windows) + 1))), len(windows))
+
     def write(settings: Settings) -> Keys:
         keys = {"layer_types": [_LAYER_TYPES[own is not None] for own in settings["sliding_window"]]}
         if is_switched:
-            return keys | dict(SWITCHED_WINDOW.write(settings))
+            return {**keys, **SWITCHED_WINDOW.write(settings), "max_window_layers": bound(settings["sliding_window"])}
         return keys | (dict(ONE_WINDOW.write(settings)) if _first_window(settings) else {})
 
     return Spelling(read, write)
@@ -193,6 +202,14 @@ SCALE = Spelling(
     lambda config: {"attention_scale": config["attention_multiplier"]},
     lambda settings: {"attention_multiplier": settings["attention_scale"] or settings["head_dim"] ** -0.5},
 )
+
+
+def _write_second_names(settings: Settings) -> Keys:
+    length = (settings["rope_scaling"] or {}).get("original_length")
+    return {"experts_per_token": settings["moe.top_k"]} | ({"initial_context_length": length} if length else {})
+
+
+SECOND_NAMES = Spelling(lambda config: {}, _write_second_names)  # Which `transformers` does not read.
 
 
 def _required(holds: Callable[[Settings], bool], rule: str) -> Spelling:

@@ -11,12 +11,13 @@ import numpy as np
 from moe.errors import UsageError, import_extra
 from moe.hf.families import Family
 from moe.hf.layouts import Stored
-from moe.hf.quantised import MXFP4_BLOCK, from_fp8, from_mxfp4, mapped_fp8
+from moe.hf.quantised import MXFP4_BLOCK, from_e8m0, from_fp8, from_mxfp4, mapped_bytes
 
 Shapes = Mapping[str, tuple[int, ...]]
 
 _FLOATS = ("F16", "BF16", "F32", "F64")
 _FP8, _FP8_SCALES = "F8_E4M3", "_scale_inv"
+_EXPONENTS = ("F8_E8M0", "U8")  # Scales that are powers of two, in a byte each.
 
 
 def layouts(family: Family, name: str) -> list[Stored]:
@@ -69,7 +70,7 @@ class Tensors:
         library, self._shapes, self._where = import_extra("safetensors", "Reading a model"), shapes, files[0].parent
         self._fp8_block = fp8_block
         self._files: dict[str, Any] = {}
-        self._in_fp8: dict[str, Path] = {}
+        self._paths: dict[str, Path] = {}
         for path in files:
             try:
                 file = library.safe_open(path, "numpy")
@@ -78,14 +79,15 @@ class Tensors:
             if twice := self._files.keys() & file.keys():
                 raise UsageError(f"{self._where} holds the tensor {min(twice)} in two files.")
             self._files |= dict.fromkeys(file.keys(), file)
-            self._in_fp8 |= {name: path for name in file.keys() if file.get_slice(name).get_dtype() == _FP8}  # noqa: SIM118
+            self._paths |= dict.fromkeys(file.keys(), path)
+        self._in_fp8 = {name for name in self._files if self._type(name) == _FP8}
 
         known = {name: layouts(family, name) for name in shapes}
         if "head.kernel" not in shapes:  # Tied weights may be stored under either name.
             known["embed.embedding"] += [Stored(family.weights["head.kernel"][0].name)]
         self._layouts = {name: self._find(known[name], shape) for name, shape in shapes.items()}
         used = {tensor for name, shape in shapes.items() for tensor, _ in stored_shapes(self._layouts[name], shape)}
-        used |= {name + _FP8_SCALES for name in used & self._in_fp8.keys()}
+        used |= {name + _FP8_SCALES for name in used & self._in_fp8}
         for name, shape in placeholders(family, shapes).items():
             ((tensor, expected),) = stored_shapes(layouts(family, name)[0], shape)
             if tensor in self._files and tuple(self._files[tensor].get_slice(tensor).get_shape()) == expected:
@@ -94,13 +96,16 @@ class Tensors:
             more = f" and {len(unused) - 1} more" if len(unused) > 1 else ""
             raise UsageError(f"{self._where} holds the tensor {unused[0]}{more}, for which its config.json has no use.")
 
+    def _type(self, name: str) -> str:
+        return self._files[name].get_slice(name).get_dtype()
+
     def _find(self, known: list[Stored], shape: tuple[int, ...]) -> Stored:
         stored = next((s for s in known if next(stored_shapes(s, shape))[0] in self._files), known[0])
         for name, expected in stored_shapes(stored, shape):
             if name in self._in_fp8 and self._fp8_block and len(expected) > 1:
                 blocks = [math.ceil(size / step) for size, step in zip(expected[-2:], self._fp8_block, strict=True)]
                 self._check(name, expected, (_FP8,))
-                self._check(name + _FP8_SCALES, (*expected[:-2], *blocks), _FLOATS)
+                self._check(name + _FP8_SCALES, (*expected[:-2], *blocks), _FLOATS + _EXPONENTS)
             else:
                 self._check(name, expected, ("U8",) if stored.mxfp4 else _FLOATS)
         return stored
@@ -130,10 +135,14 @@ class Tensors:
         return is_past and f"model.layers.{block}.eh_proj.weight" in self._files
 
     def _tensor(self, name: str, expert: int | None = None) -> np.ndarray:
+        def in_bytes() -> np.ndarray:
+            values = mapped_bytes(self._paths[name], name)
+            return values if expert is None else values[expert]
+
         if name in self._in_fp8 and self._fp8_block:
-            values = mapped_fp8(self._in_fp8[name], name)
-            scales = self._tensor(name + _FP8_SCALES, expert)
-            return from_fp8(values if expert is None else values[expert], scales, self._fp8_block)
+            return from_fp8(in_bytes(), self._tensor(name + _FP8_SCALES, expert), self._fp8_block)
+        if name.endswith(_FP8_SCALES) and self._type(name) in _EXPONENTS:
+            return from_e8m0(in_bytes())
         file = self._files[name]
         return file.get_tensor(name) if expert is None else file.get_slice(name)[expert : expert + 1][0]
 

@@ -1,7 +1,6 @@
 """From a `Transformer` to a folder that `transformers` loads."""
 
 import contextlib
-import math
 import os
 import shutil
 from collections.abc import Iterator
@@ -20,9 +19,9 @@ from moe.hf import hub, settings, tokenizer_files
 from moe.hf.families import Family
 from moe.hf.matching import arrays_for, matching_config
 from moe.hf.reading import MAX_CONFIG_BYTES
-from moe.hf.spellings import ORIGINAL_LENGTH
 from moe.hf.tensors import layouts, outputs, placeholders
 from moe.model.lora import merge_lora
+from moe.model.rotary import longest_context
 from moe.model.transformer import Transformer
 
 SHARD_BYTES = 5 << 30
@@ -72,15 +71,6 @@ def _write_weights(tensors: Iterator[tuple[str, np.ndarray]], folder: Path) -> N
     if len(files) > 1:
         where = {name: file for file, names in zip(files, shards, strict=True) for name in names}
         write_json(folder / hub.INDEX, {"metadata": {"total_size": total}, "weight_map": where})
-
-
-def _context(config: dict[str, Any], declared: int | None, trained_on: int | None) -> int | None:
-    """The longest sequence that the source, the run or the rotary scaling was made for."""
-    rope, lengths = config["rope_scaling"], [declared, trained_on]
-    # Llama 3's factor says nothing of the context that its models declare.
-    if ORIGINAL_LENGTH in rope and (rope["rope_type"] == "yarn" or declared is None):
-        lengths.append(math.ceil(rope[ORIGINAL_LENGTH] * rope["factor"]))
-    return max((length for length in lengths if isinstance(length, int)), default=None)
 
 
 def _run_keys(source: Path | None) -> dict[str, Any]:
@@ -155,10 +145,12 @@ def save(model: Transformer, folder: str | os.PathLike[str], *, like: str | os.P
     their_family = kept.pop("model_type", None)
     model = merge_lora(model)
     config = dict.fromkeys(hub.TOKEN_IDS) | matching_config(model, their_family) | kept
-    config["dtype"] = model.embed.embedding.dtype.name
+    config |= dict.fromkeys(("dtype", "torch_dtype"), model.embed.embedding.dtype.name)  # The new name and the old.
     run = _run_keys(source)
-    declared = kept.get("max_position_embeddings")
-    if context := _context(config, declared, run.get("train", {}).get("seq_len")):
+    declared = None if source is None else hub.declared_context(source)
+    known = max(declared or 0, model.context or 0) or None
+    scaling = dict(model.blocks[0].attention.rotary.scaling)
+    if context := longest_context(scaling, known, run.get("train", {}).get("seq_len")):
         config["max_position_embeddings"] = context
     family = settings.family_of(config)
     if family.imposes_tokenizer and source is not None and their_family != config["model_type"]:

@@ -1,14 +1,14 @@
 """Continuing prompts, with a cache of keys and values, and of the experts' loads."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from moe import sharding
 from moe.errors import UsageError, check_counts, check_non_negative, check_positive
@@ -29,15 +29,24 @@ class Sampling(NamedTuple):
     top_k: int | None
     top_p: float | None
     vocab_size: int
+    repetition_penalty: float = 1
 
     @classmethod
-    def checked(cls, temperature: float, top_k: int | None, top_p: float | None, vocab_size: int) -> "Sampling":
+    def checked(
+        cls, temperature: float, top_k: int | None, top_p: float | None, vocab_size: int, penalty: float
+    ) -> "Sampling":
         check_counts(vocab_size=vocab_size, top_k=1 if top_k is None else top_k)
         check_non_negative(temperature=temperature)
-        check_positive(top_p=1 if top_p is None else top_p)
+        check_positive(top_p=1 if top_p is None else top_p, repetition_penalty=penalty)
         if (top_p or 0) > 1:
             raise UsageError(f"top_p must be at most 1, got {top_p}.")
-        return cls(temperature, top_k, top_p, vocab_size) if temperature else cls(0, None, None, vocab_size)
+        cuts = (top_k, top_p) if temperature else (None, None)
+        return cls(temperature, *cuts, vocab_size, penalty)
+
+    def penalised(self, logits: Float[Array, "batch vocab"], seen: Bool[Array, "batch vocab"]) -> Array:
+        """As in CTRL (Keskar et al., arXiv 1909.05858), and so that a negative logit falls too."""
+        penalty = self.repetition_penalty
+        return jnp.where(seen, jnp.where(logits > 0, logits / penalty, logits * penalty), logits)
 
     def allowed(self, logits: Float[Array, "batch vocab"]) -> Float[Array, "batch vocab"]:
         """The logits to draw from: over the temperature, then cut to the top k, then to the top p."""
@@ -58,10 +67,9 @@ class Prompt(NamedTuple):
 
 
 class Caches(NamedTuple):
-    """By block."""
-
-    attention: list[Cache]
+    attention: list[Cache]  # By block.
     ledgers: list[Ledger | None]  # Only where a capacity is in force.
+    seen: Bool[Array, "batch vocab"] | None  # Only under a repetition penalty.
 
 
 @functools.partial(jax.jit, static_argnames="sampling", donate_argnames="caches")
@@ -80,19 +88,25 @@ def _advance(
         is_real = start + jnp.arange(tokens.shape[1]) >= padding[:, None]
         batch = forward.make_batch(nnx.clone(model), tokens, mask=is_real)
         by_block = [
-            own._replace(cache=cache, ledger=ledger) for own, cache, ledger in zip(batch.by_block, *caches, strict=True)
+            own._replace(cache=cache, ledger=ledger)
+            for own, cache, ledger in zip(batch.by_block, caches.attention, caches.ledgers, strict=True)
         ]
         batch = batch._replace(by_block=by_block, decoding=Decoding(start, padding))
         x, outputs = forward.through_blocks(model, forward.embed(model, batch), batch)
-        logits = sampling.allowed(forward.read_out(model, x[:, -1:], batch)[:, 0])
+        logits, seen = forward.read_out(model, x[:, -1:], batch)[:, 0], caches.seen
+        if seen is not None:
+            seen = seen.at[jnp.arange(len(tokens))[:, None], tokens].max(is_real)
+            logits = sampling.penalised(logits, seen)
+        logits = sampling.allowed(logits)
         if sampling.temperature:
             keys = jax.vmap(lambda draw: functools.reduce(jax.random.fold_in, draw, jax.random.key(0)))(draws)
             logits += jax.vmap(lambda key: jax.random.gumbel(key, logits.shape[1:]))(keys)
         picked = jnp.where(jnp.isnan(logits).any(1), -1, logits.argmax(1))
-        caches = Caches([output.cache for output in outputs], [output.ledger for output in outputs])  # type: ignore[misc]
+        caches = Caches([output.cache for output in outputs], [output.ledger for output in outputs], seen)  # type: ignore[misc]
         return sharding.replicate(picked), caches
 
-    specs = jax.P(), Caches(sharding.spec("batch", "whole", "heads"), sharding.spec("batch"))  # type: ignore[arg-type]
+    by_row = sharding.spec("batch")
+    specs = jax.P(), Caches(sharding.spec("batch", "whole", "heads"), by_row, by_row)  # type: ignore[arg-type]
     return sharding.with_auto_axes(advance, specs)(model, caches, tokens, padding, draws)
 
 
@@ -134,7 +148,7 @@ def for_decoding(model: Transformer, capacity_factor: Capacity) -> Transformer:
     return model
 
 
-def _empty_caches(model: Transformer, group_lengths: Sequence[int], length: int) -> Caches:
+def _empty_caches(model: Transformer, group_lengths: Sequence[int], length: int, sampling: Sampling) -> Caches:
     batch = len(group_lengths)
 
     def zeros(heads: int, dim: int) -> Array:
@@ -150,6 +164,7 @@ def _empty_caches(model: Transformer, group_lengths: Sequence[int], length: int)
     return Caches(
         [Cache(zeros(*shape), zeros(*shape)) for shape in shapes],
         [ledger(block.feed_forward) for block in model.blocks],
+        sharding.zeros((batch, model.vocab_size), bool, "batch") if sampling.repetition_penalty != 1 else None,
     )
 
 
@@ -173,7 +188,7 @@ def _continue(
     tokens = np.zeros((len(prompts), 1 << (width + count - 1).bit_length()), np.int32)
     for row, prompt in zip(tokens, prompts, strict=True):
         row[width - len(prompt.ids) : width] = prompt.ids
-    caches = _empty_caches(model, [prompt.group_length for prompt in prompts], tokens.shape[1])
+    caches = _empty_caches(model, [prompt.group_length for prompt in prompts], tokens.shape[1], sampling)
 
     def advance(start: int, end: int) -> np.ndarray:
         nonlocal caches
@@ -201,15 +216,14 @@ def _continue(
 
 def continuations(
     model: Transformer, prompts: Sequence[Prompt], count: int, sampling: Sampling, seed: int, batch_size: int
-) -> list[list[int]]:
-    """Up to `count` tokens for each prompt, from a model that `for_decoding` gave."""
+) -> Iterator[tuple[int, list[int]]]:
+    """Each prompt's index and up to `count` tokens, as they are done, from a model that `for_decoding` gave."""
     devices = sharding.shard_count("batch")
     size = -(-min(batch_size, max(1, len(prompts))) // devices) * devices
     order = sorted(range(len(prompts)), key=lambda index: len(prompts[index].ids))
-    results: dict[int, list[int]] = {}
     for first in range(0, len(order), size):
-        indices = np.resize(order[first : first + size], size).tolist()  # A short batch repeats its prompts.
+        own = order[first : first + size]
+        indices = np.resize(own, size).tolist()  # A short batch repeats its prompts.
         streams = np.array([(seed, index) for index in indices], np.uint32)
         new = _continue(model, [prompts[index] for index in indices], streams, count, sampling)
-        results.update(zip(indices, new, strict=True))
-    return [results[index] for index in range(len(prompts))]
+        yield from zip(own, new, strict=False)

@@ -63,6 +63,15 @@ def _yarn(
 SCALINGS: dict[str, Callable[..., tuple[Frequencies, float]]] = {"yarn": _yarn, "llama3": _llama3, "linear": _linear}
 
 
+def longest_context(scaling: Mapping[str, Any] | None, declared: int | None, trained_on: int | None) -> int | None:
+    """A model's context: the longest sequence that its source, its training or its rotary `scaling` was made for."""
+    lengths, scaling = [declared, trained_on], scaling or {}
+    # Llama 3's factor says nothing of the context that its models declare.
+    if "original_length" in scaling and (scaling["type"] == "yarn" or declared is None):
+        lengths.append(math.ceil(scaling["original_length"] * scaling["factor"]))
+    return max(filter(None, lengths), default=None)
+
+
 class Rotary(NamedTuple):
     """RoPE. It pairs feature i with feature i + dim/2 as Llama does, or if `interleaved` with feature i + 1."""
 

@@ -54,7 +54,14 @@ class Transformer(nnx.Module):
       sequence_parallel: Between blocks, split activations along the sequence over the mesh's `tensor` axis.
       dtype: The type of the activations; by default float32. Parameters, routing and logits are float32.
       init_scale: Multiplies the initial embedding and every initial `kernel`.
+
+    Attributes:
+      context: The longest sequence that the weights were made for. Loading sets it, as it does `trained_length`.
+      trained_length: The `train.seq_len` of the run that they come from.
     """
+
+    context: int | None = None
+    trained_length: int | None = None
 
     def __init__(
         self,

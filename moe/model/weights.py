@@ -1,6 +1,6 @@
 """A model's arrays by dotted name, as checkpoints and imported files know them."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any
 
 import jax
@@ -16,9 +16,13 @@ def split(model: nnx.Module | nnx.State) -> tuple[nnx.State, nnx.State, nnx.Stat
     return (adapters, others, buffers) if adapters else (others, adapters, buffers)
 
 
+def _dotted(path: tuple[object, ...]) -> str:
+    return ".".join(map(str, path))
+
+
 def _variables(model: nnx.Module) -> dict[str, nnx.Variable]:
     kept = nnx.to_flat_state(nnx.state(model, nnx.Not(nnx.RngState)))
-    return {".".join(map(str, path)): variable for path, variable in kept}
+    return {_dotted(path): variable for path, variable in kept}
 
 
 def named(model: nnx.Module) -> dict[str, Any]:
@@ -37,13 +41,36 @@ def assign(model: nnx.Module, arrays: Mapping[str, jax.Array]) -> None:
         variables[name].set_value(array)
 
 
+def can_start_afresh(name: str) -> bool:
+    """A top-k router's new selection bias is zero, and so changes no choice."""
+    return name.endswith(".router.selection_bias")
+
+
+def new_beside(stored: Container[str]) -> Callable[[tuple[object, ...], nnx.Variable], bool]:
+    """A filter for the random streams and selection biases that a changed config brings."""
+
+    def is_new(path: tuple[object, ...], variable: nnx.Variable) -> bool:
+        name = _dotted(path)
+        return name not in stored and (isinstance(variable, nnx.RngState) or can_start_afresh(name))
+
+    return is_new
+
+
+def start_afresh(
+    model: Transformer, make_model: Callable[[nnx.Rngs], Transformer], which: nnx.filterlib.Filter
+) -> None:
+    if nnx.state(model, which):
+        nnx.update(model, jax.jit(lambda: nnx.state(make_model(nnx.Rngs(0)), which))())
+
+
 def opened(
-    make_model: Callable[[nnx.Rngs], Transformer], read: Callable[[Any], Mapping[str, jax.Array]]
+    make_model: Callable[[nnx.Rngs], Transformer],
+    stored: Container[str],
+    read: Callable[[Any], Mapping[str, jax.Array]],
 ) -> Transformer:
     """A model in evaluation mode, whose arrays are `read(targets)`. No weight is ever drawn."""
     model = nnx.eval_shape(lambda: make_model(nnx.Rngs(0)))
-    assign(model, read(targets(model)))
-    if nnx.state(model, nnx.RngState):
-        nnx.update(model, jax.jit(lambda: nnx.state(make_model(nnx.Rngs(0)), nnx.RngState))())
+    assign(model, read({name: x for name, x in targets(model).items() if name in stored or not can_start_afresh(name)}))
+    start_afresh(model, make_model, new_beside(stored))
     model.eval()
     return model

@@ -17,7 +17,7 @@ from moe.config.yaml_text import read_mapping, to_yaml
 from moe.data.corpus import Corpus
 from moe.data.tokenizer import read_tokenizer
 from moe.errors import UsageError, check_format
-from moe.files import read_json, write_json, write_text
+from moe.files import read_json, with_null_for_nan, write_json, write_text
 from moe.hf import hub
 from moe.runs.store import Checkpoints
 from moe.runtime import processes
@@ -46,12 +46,22 @@ class Trunk(TypedDict):
     config: Tree
 
 
+class Place(TypedDict):
+    """Of a source of data, as `sampler.Source` has them."""
+
+    sha256: str
+    share: str  # A fraction. It is 0 for a source that only an earlier run read.
+    offset: int
+
+
 class Lineage(TypedDict, total=False):
     """What `run.json` holds beside the format version and the hashes of the data."""
 
     base: dict[str, str]  # The location and the hash of the weights under LoRA's adapters.
     trunk: Trunk  # The checkpoint that a branch left.
     optimizer: str  # A hash of the one that was given in Python.
+    places: list[Place]  # The run's own sources come first, in their order.
+    context: int  # That of the model that it started from.
 
 
 class RunFolder:
@@ -123,7 +133,9 @@ class RunFolder:
         free = set(keys_with(Policy.RESUME))
         if same_data := manifest.get("data") == corpus.hashes:
             free |= {f"data.{name}" for name, _ in config.data} - _MEANING_OF_A_DOCUMENT
-        if config.data.version == 1:  # Then they follow from the tokenizer, and the run may not have recorded them.
+        if (
+            not config.data.rules.marks_documents
+        ):  # Then they follow from the tokenizer, and the run may not have recorded them.
             free |= {"data.start_token", "data.end_token"}
         if config.branch_from is None:
             free.add("branch_from")
@@ -131,7 +143,7 @@ class RunFolder:
             free.add("init_from")
         differences = changes(self.config(), config, free)
         if not same_data:
-            differences.append("the text at data.path differs")
+            differences.append("the text at data.path differs, or what is held out of it")
         if differences:
             raise UsageError(
                 f"{self.path} holds another run: {'; '.join(differences)}. "
@@ -145,7 +157,7 @@ class RunFolder:
             return
         self.checkpoints.prune()  # First, since an unfinished save may be what fills the disk.
         documents = corpus.markers.as_keys() | {"version": config.data.version}
-        manifest = {"format_version": FORMAT_VERSION, "data": corpus.hashes, "documents": documents}
+        manifest = {"format_version": FORMAT_VERSION, "data": corpus.hashes, "documents": documents, "cut": corpus.cut}
         if not self._manifest.exists():  # It makes this a run folder, so it comes before any other file.
             write_json(self._manifest, manifest | dict(lineage))
         # A run of an earlier version must not count as upgraded before its config says how it reads its data.
@@ -220,7 +232,7 @@ class RunFolder:
 
     def write_summary(self, summary: Row) -> None:
         if processes.is_leader():
-            write_json(self._summary, _finite(summary))
+            write_json(self._summary, with_null_for_nan(summary))
 
 
 def _link_or_copy(source: str, target: str) -> None:
@@ -230,10 +242,5 @@ def _link_or_copy(source: str, target: str) -> None:
         shutil.copyfile(source, target)
 
 
-def _finite(row: Row) -> Row:
-    """JSON has no NaN, which a skipped step would bring."""
-    return json.loads(json.dumps(row), parse_constant=lambda _: None)
-
-
 def _line(row: Row) -> str:
-    return json.dumps(_finite(row)) + "\n"
+    return json.dumps(with_null_for_nan(row)) + "\n"

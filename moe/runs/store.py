@@ -134,10 +134,12 @@ class Checkpoints:
         """While no save is under way. A step whose record is unreadable neither counts nor goes."""
         if not processes.is_leader():
             return
-        best = self.best() if self._keep_best else None
-        older = list(self.progress())[: -self._keep] if self._keep else []
-        for old in older:
-            if best is None or old != best.step:
+        progress = self.progress()
+        # The best under each way of evaluating, so that trying another way deletes nothing.
+        ways = {tuple(map(own.get, _CONDITIONS)): own for own in progress.values() if "val_loss" in own}
+        kept = {best.step for like in ways.values() if self._keep_best and (best := self.best(like))}
+        for old in list(progress)[: -self._keep] if self._keep else []:
+            if old not in kept:
                 # Renamed first, so that a half-deleted step never looks like a checkpoint.
                 self.path(old).rename(self.folder / f"{old}.deleting")
         for leftover in (*self.folder.glob("*.deleting"), *self.folder.glob("*.orbax-checkpoint-tmp*")):

@@ -2,9 +2,11 @@
 
 import contextlib
 import signal
+import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FrameType
+from typing import TextIO
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +14,30 @@ import numpy as np
 from jaxtyping import Array, Int
 
 BY_CALLBACK = 1  # Below the signals' numbers, so that a signal prevails.
+
+
+class _Output:
+    """A stream that tells `on_closing` when its reader has left, and does not raise."""
+
+    def __init__(self, stream: TextIO, on_closing: Callable[[], None]) -> None:
+        self._stream = stream
+        self._on_closing = on_closing
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        try:
+            self._stream.write(text)
+        except BrokenPipeError:
+            self._on_closing()
+        return len(text)
+
+    def flush(self) -> None:
+        try:
+            self._stream.flush()
+        except BrokenPipeError:
+            self._on_closing()
 
 
 class StopRequests:
@@ -34,6 +60,18 @@ class StopRequests:
             if threading.current_thread() is threading.main_thread():
                 for number in (signal.SIGTERM, signal.SIGINT):
                     cleanup.callback(signal.signal, number, signal.signal(number, note))
+            yield
+
+    @contextlib.contextmanager
+    def watching_output(self) -> Iterator[None]:
+        """A closed pipe, whoever prints to it, then stops the run as a signal does."""
+
+        def note() -> None:
+            if self._own <= BY_CALLBACK:  # Ctrl-C also ends the reader, and is the cause.
+                self._own = signal.SIGPIPE
+
+        out, err = (_Output(stream, note) for stream in (sys.stdout, sys.stderr))
+        with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):  # type: ignore[type-var]
             yield
 
     def poll(self, by_callback: bool, *, wait: bool) -> int:

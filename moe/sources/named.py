@@ -5,15 +5,16 @@ from jax.sharding import Mesh
 
 from moe.config.building import build_mesh
 from moe.config.loading import to_config
-from moe.config.overrides import Overrides, as_changes, with_keys
+from moe.config.overrides import Overrides, as_changes, dotted, with_keys
 from moe.config.parts import imported_parts
 from moe.errors import UsageError
 from moe.model.transformer import Transformer
 from moe.sources import text
 from moe.sources.opening import open_model
-from moe.sources.source import RunSource, find_source
+from moe.sources.source import find_source, trained_length
 
 _SECTIONS = ("mesh.", "model.")
+_CAPACITIES = ("model.moe.capacity_factor", "model.moe.eval_capacity_factor")
 DATA_KEYS = ("data.column", "data.token_dtype", "data.start_token", "data.end_token")
 _KEYS = (*DATA_KEYS, "data.tokenizer")
 
@@ -23,6 +24,7 @@ class NamedModel:
 
     Attributes:
       mesh: That of the `mesh` overrides. Without any, the current one, or else all devices as copies.
+      capacity_override: The key of one that sets a capacity.
     """
 
     def __init__(self, name: str, overrides: Overrides = None, *, allow_import: bool) -> None:
@@ -41,7 +43,10 @@ class NamedModel:
             )
         own = self._source.config.model_dump(exclude={"mesh", "data"})
         self.config = to_config(with_keys(own, changes))
-        self.is_run = isinstance(self._source, RunSource)
+        self.trained_length = trained_length(self._source)
+        self.capacity_override = next(
+            (key for key, value in dotted(dict(changes)) if key in _CAPACITIES and value), None
+        )
         self.text = text.of_source(self._source, self.config)
         self.mesh: Mesh = jax.sharding.get_mesh()
         if self.mesh.empty or self.config.mesh.model_fields_set:

@@ -13,7 +13,7 @@ from moe.config.schema import Config
 from moe.model import weights
 from moe.model.transformer import Transformer
 from moe.sources import lora_base
-from moe.sources.source import PretrainedSource, RunSource, Source, Step
+from moe.sources.source import PretrainedSource, RunSource, Source, Step, context_of, trained_length
 
 
 def load(run_dir: str | os.PathLike[str], *, step: Step = None, allow_import: bool = False) -> Transformer:
@@ -29,14 +29,24 @@ def load(run_dir: str | os.PathLike[str], *, step: Step = None, allow_import: bo
 
 def open_model(source: Source, config: Config, *, allow_import: bool) -> Transformer:
     """In evaluation mode. `config` is the source's own, or differs from it in ways that leave the weights fitting."""
-    if isinstance(source, PretrainedSource):
-        return _pretrained(source, config)
+    model = (
+        _pretrained(source, config) if isinstance(source, PretrainedSource) else _of_run(source, config, allow_import)
+    )
+    model.context, model.trained_length = context_of(source, config.model), trained_length(source)
+    return model
+
+
+def _of_run(source: RunSource, config: Config, allow_import: bool) -> Transformer:
     make_model = model_factory(kernels.runnable_here(config.model), allow_import=allow_import)
     model = nnx.eval_shape(lambda: make_model(rngs=nnx.Rngs(0)))
     trained, frozen, buffers = weights.split(model)
     if frozen:
         lora_base.find(source.run, config, model).fill(model)
-    nnx.update(model, source.read(sharding.placed(nnx.merge_state(trained, buffers))))
+    is_new = weights.new_beside(source.identity) if config.model != source.config.model else nnx.Nothing()
+    nnx.update(
+        model, source.read(sharding.placed(nnx.merge_state(trained, nnx.filter_state(buffers, nnx.Not(is_new)))))
+    )
+    weights.start_afresh(model, lambda rngs: make_model(rngs=rngs), is_new)
     if jax.sharding.get_abstract_mesh().empty:
         # Tied to no device, like a model made here, so that it can be used under a mesh later.
         nnx.update(model, jax.device_put(jax.device_get(nnx.state(model))))
@@ -49,4 +59,4 @@ def _pretrained(source: PretrainedSource, config: Config) -> Transformer:
     kernels.chosen_kernels(config, abstract_model(config.model), jax.default_backend())  # Refuses what cannot run.
     make_model = model_factory(config.model, allow_import=True)
     read = functools.partial(source.read, dtype=config.model.dtype)
-    return weights.opened(lambda rngs: make_model(rngs=rngs), read)
+    return weights.opened(lambda rngs: make_model(rngs=rngs), source.shapes, read)

@@ -11,11 +11,13 @@ from jaxtyping import PyTree
 
 from moe.config.capacity import as_of
 from moe.config.loading import to_config
+from moe.config.schema import ModelConfig
 from moe.data.cache import content_hash
 from moe.errors import UsageError
 from moe.hf import hub, settings
 from moe.hf.reading import Pretrained
 from moe.hf.tokenizer_files import stands_for_bytes
+from moe.model.rotary import longest_context
 from moe.runs import record
 from moe.runs.folder import RunFolder
 
@@ -98,6 +100,19 @@ def find_source(name: str) -> Source:
     if path.parent.name == "checkpoints":
         return RunSource(path)
     raise UsageError(f"{path} is no run folder, no folder with a config.json, and no hub id such as owner/model.")
+
+
+def declared_context(folder: Path) -> int | None:
+    """That of a published model, or of the model that a run started from."""
+    return RunFolder(folder).lineage().get("context") or hub.declared_context(folder)
+
+
+def trained_length(source: Source) -> int | None:
+    return source.config.train.seq_len if isinstance(source, RunSource) else None
+
+
+def context_of(source: Source, model: ModelConfig) -> int | None:
+    return longest_context(model.rope_scaling, declared_context(source.folder), trained_length(source))
 
 
 def tokenizer_file(source: Source) -> Path | None:

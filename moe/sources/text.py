@@ -12,7 +12,7 @@ from moe.data.documents import NEWLINE
 from moe.data.markers import Markers
 from moe.errors import UsageError
 from moe.hf import hub
-from moe.sources.source import RunSource, Source, reads_bytes, tokenizer_file
+from moe.sources.source import RunSource, Source, context_of, declared_context, reads_bytes, tokenizer_file
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -44,6 +44,14 @@ class TextFormat:
         return self.reads_bytes or self.tokenizer is not None
 
     @property
+    def repetition_penalty(self) -> float:
+        return hub.repetition_penalty(self.folder) if self.folder else 1
+
+    def without_stop(self, new: list[int]) -> list[int]:
+        """A tokenizer may not know that token for a special one."""
+        return new[:-1] if new and new[-1] in self.stop_tokens else new
+
+    @property
     def known_ids(self) -> int:
         return tokenizing.vocab_size(self.tokenizer) if self.tokenizer else tokenizing.BYTE_IDS
 
@@ -71,7 +79,7 @@ def of_source(source: Source, config: Config) -> TextFormat:
     """`config` may name another tokenizer, and other start and end tokens."""
     data, theirs = config.data, source.config.data
     is_run = isinstance(source, RunSource)
-    context = declared_context(source.folder) or (config.train.seq_len if is_run else None)
+    context = context_of(source, config.model)
 
     file = tokenizer_file(source)
     if data.tokenizer is not None:
@@ -92,13 +100,8 @@ def of_source(source: Source, config: Config) -> TextFormat:
 
     markers = marking.chosen(data.start_token, data.end_token, declared, tokenizer)
     found = TextFormat(tokenizer, markers=markers, context=context, folder=source.folder)
-    is_as_published = not is_run or (theirs.version == 1 and bool(hub.lasting_keys(source.folder)))
+    is_as_published = not is_run or (not theirs.rules.marks_documents and bool(hub.lasting_keys(source.folder)))
     return _for_prompts(found, as_published=is_as_published and data.start_token == marking.AUTO)
-
-
-def declared_context(folder: Path) -> int | None:
-    context = hub.lasting_keys(folder).get("max_position_embeddings")
-    return context if isinstance(context, int) else None
 
 
 def _for_prompts(found: TextFormat, *, as_published: bool) -> TextFormat:
@@ -131,7 +134,7 @@ def _of_tokenizer(given: "str | os.PathLike[str] | Tokenizer | None", data: Data
         tokenizer = tokenizing.read_tokenizer(tokenizing.find_tokenizer(name))
         markers = marking.of_tokenizer(name, data.start_token, data.end_token)
         folder = tokenizing.folder_with(name, marking.DECLARING_FILES)
-        return TextFormat(tokenizer, markers=markers, folder=folder)
+        return TextFormat(tokenizer, markers=markers, context=declared_context(folder), folder=folder)
     inner = getattr(given, "backend_tokenizer", given)  # That of `transformers` wraps one.
     if not hasattr(inner, "to_str"):
         raise UsageError(

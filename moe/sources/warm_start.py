@@ -70,6 +70,8 @@ class WarmStart:
         for name, shape in shapes.items():
             if ".adapter." in name or (self.upcycles and ".router." in name):
                 continue
+            if name not in stored and weights.can_start_afresh(name):
+                continue
             theirs = name
             if self.upcycles and ".experts." in name:
                 theirs, shape = name.replace(".experts.", "."), shape[1:]

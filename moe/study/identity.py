@@ -52,7 +52,7 @@ def fingerprint(config: Config, inputs: Inputs, place: str | int | None) -> str:
     keys = _without_ragged(config).model_dump(mode="json", exclude_defaults=True, exclude=_NOT_BY_VALUE)
     if callbacks := _own_callbacks(config):
         keys["callbacks"] = callbacks
-    if config.data.version > 1:
+    if config.data.rules.marks_documents:
         keys["documents"] = [config.data.version, config.data.start_token, config.data.end_token]
     facts = [keys, inputs["data"], inputs["code"], inputs["start"]]
     if place is not None:

@@ -22,6 +22,7 @@ from moe.study.sweep_file import Sweep
 from moe.training import branch, epochs, preflight
 from moe.training.hooks import named_callbacks
 from moe.training.optimizer import check_optimizer
+from moe.training.schedule import jump_in_rate, warm_up_warning
 
 
 def _check(config: Config, cards: Sequence[str]) -> None:
@@ -98,7 +99,7 @@ class _SharedTrunk:
         branch.check_changes(self._config, config, self._step)
         if config.branch_from != self._config.branch_from:
             raise UsageError("It has a branch_from of its own, and branch_at gives all settings one trunk.")
-        if jump := branch.jump_in_rate(self._config, config, self._step):
+        if jump := jump_in_rate(self._config, config, self._step):
             warn(f"Setting {name!r}: {jump}")
         if not are_alike(self._corpus.tokenizer_file, corpus.tokenizer_file):
             raise UsageError("Its tokenizer is not the trunk's. Name one tokenizer.json for both in data.tokenizer.")
@@ -122,7 +123,7 @@ def plan_jobs(sweep: Sweep, folder: SweepFolder, cards: Sequence[str]) -> list[J
             inputs[name] = identity.inputs_of(config, corpus, start)
         except UsageError as error:
             raise UsageError(f"Setting {name!r}: {error}") from error
-        for warning in epochs.warnings_about(config, corpus):
+        for warning in filter(None, [*epochs.warnings_about(config, corpus), warm_up_warning(config)]):
             repeats.setdefault(warning, name)
         fingerprint = identity.fingerprint(config, inputs[name], trunk.fingerprint if trunk else None)
         folders[name] = by_fingerprint.setdefault(fingerprint, folder.setting_folder(name, fingerprint))

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import io
 import math
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -151,11 +152,14 @@ class Study:
 
     def to_csv(self) -> str:
         rows = self.table()
-        text = io.StringIO()
-        writer = csv.DictWriter(text, rows[0], lineterminator="\n")
-        writer.writeheader()
-        writer.writerows({name: _cell(value) for name, value in row.items()} for row in rows)
-        return text.getvalue()
+        return "".join(map(_csv_line, [rows[0], *(row.values() for row in rows)]))
+
+
+def _csv_line(values: Iterable[object]) -> str:
+    """`csv` quotes a carriage return only where its own lines end in one."""
+    text = io.StringIO()
+    csv.writer(text).writerow(map(_cell, values))
+    return text.getvalue().removesuffix("\r\n") + "\n"
 
 
 def _cell(value: Any) -> Any:

@@ -1,6 +1,5 @@
 """Going on from another run's checkpoint, with its optimizer, its place in the data and its random streams."""
 
-import math
 from pathlib import Path
 
 from flax import nnx
@@ -8,10 +7,10 @@ from flax import nnx
 from moe.config.keys import Policy
 from moe.config.schema import Config, changes, keys_with
 from moe.errors import UsageError
+from moe.model import weights
 from moe.runs import checkpoint
 from moe.runs.record import Progress
 from moe.sources.source import RunSource
-from moe.training.schedule import build_schedule
 from moe.training.step import Program, State
 
 
@@ -38,18 +37,6 @@ def check_changes(trunk: Config, branch: Config, step: int) -> None:
         )
 
 
-def jump_in_rate(trunk: Config, branch: Config, step: int) -> str | None:
-    """A warning, if the branch's schedule does not pass through the rate of the trunk's last step."""
-    theirs, ours = (float(build_schedule(config)(step - 1)) for config in (trunk, branch))
-    if math.isclose(theirs, ours, rel_tol=0.01):
-        return None
-    warning = f"The learning rate jumps after step {step}, where the trunk had {theirs:.3g} and this run {ours:.3g}."
-    share_left = 1 - step / branch.train.steps
-    if branch.optimizer.schedule == "wsd" and branch.optimizer.decay_fraction > share_left:
-        warning += f" For the decay to begin there, set optimizer.decay_fraction={share_left:.6g}."
-    return warning
-
-
 def checked_trunk(config: Config) -> RunSource:
     trunk = find_trunk(config)
     check_changes(trunk.run.config(), config, trunk.step)
@@ -58,10 +45,7 @@ def checked_trunk(config: Config) -> RunSource:
 
 def restore(trunk: RunSource, abstract: State, program: Program, seed: int) -> tuple[State, Progress]:
     """A new drop rule may bring a random stream, which then starts as it would in a new run."""
-
-    def is_new(path: tuple[object, ...], variable: nnx.Variable) -> bool:
-        return isinstance(variable, nnx.RngState) and ".".join(map(str, path)) not in trunk.identity
-
+    is_new = weights.new_beside(trunk.identity)
     new_streams, stored = nnx.split_state(abstract.buffers, is_new, ...)
     restored = checkpoint.restore(Path(trunk.location), abstract._replace(buffers=stored).as_trees())
     state = State.from_trees(restored.trees, abstract.frozen)

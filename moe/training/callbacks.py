@@ -46,6 +46,12 @@ class Callback:
         """However the call ends. If `event.error` is None, the metrics are the run's summary."""
 
 
+class Reporter(Callback):
+    """One of ours that only reports. It may hang or fail, so its turn comes after a step's checkpoint has begun."""
+
+    runs_last = True
+
+
 @dataclasses.dataclass
 class Moment:
     """What the callbacks of one step share.
@@ -69,6 +75,14 @@ class Moment:
     @functools.cached_property
     def measured(self) -> Row:
         return self.measure()
+
+    @property
+    def row(self) -> Row:
+        return self.measured | self.added
+
+    @property
+    def has_row(self) -> bool:
+        return self.is_logged or bool(self.added)
 
 
 class Event:
@@ -97,12 +111,12 @@ class Event:
     @property
     def metrics(self) -> Row:
         """This step's row, as `metrics.jsonl` would hold it."""
-        return self._moment.measured | self._moment.added
+        return self._moment.row
 
     @property
     def is_logged(self) -> bool:
         """Whether this step's row goes into `metrics.jsonl`."""
-        return self._moment.is_logged or bool(self._moment.added)
+        return self._moment.has_row
 
     @functools.cached_property
     def model(self) -> Transformer:

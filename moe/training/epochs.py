@@ -1,12 +1,13 @@
 """How often a run would read its data."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 from moe.config.building import build_corpus
 from moe.config.schema import Config
 from moe.data import kinds, sources
 from moe.data.corpus import Corpus
 from moe.data.kinds import Reading
+from moe.data.sampler import Source
 from moe.errors import UsageError
 from moe.files import is_url
 
@@ -18,8 +19,10 @@ def _tokens(config: Config) -> int:
     return config.train.steps * config.train.batch_size * config.train.seq_len
 
 
-def by_source(corpus: Corpus, tokens: int) -> dict[str, float]:
-    return {source.key: float(tokens * source.share / source.tokens) for source in corpus.sources}
+def by_source(sources: Sequence[Source], config: Config, steps: int) -> dict[str, float]:
+    train = config.train
+    windows = {source: steps * train.batch_size * source.share + source.offset for source in sources}
+    return {source.key: float(count * train.seq_len / source.tokens) for source, count in windows.items()}
 
 
 def _warnings(epochs: Mapping[str, float], bound: str = "") -> Iterator[str]:
@@ -32,7 +35,7 @@ def _warnings(epochs: Mapping[str, float], bound: str = "") -> Iterator[str]:
 
 
 def warnings_about(config: Config, corpus: Corpus) -> Iterator[str]:
-    return _warnings(by_source(corpus, _tokens(config)))
+    return _warnings(by_source(corpus.sources, config, config.train.steps))
 
 
 def warnings_ahead(config: Config) -> Iterator[str]:
@@ -42,7 +45,7 @@ def warnings_ahead(config: Config) -> Iterator[str]:
     places = {f"data.mix.{name}": keys["path"] for name, keys in mix.items()}
     places = places or {"data.path": data.path or str(sources.default_folder())}
     weights = [keys.get("weight", 1) for keys in mix.values()] or [1]
-    reading = Reading(data.column, data.token_dtype, data.version)
+    reading = Reading(data.column, data.token_dtype, data.rules)
     try:
         most_tokens = {key: _most_tokens(key, place, reading) for key, place in places.items()}
         held_out = [data.val_path or [], *(keys["path"] for keys in (data.val_sets or {}).values())]

@@ -11,7 +11,7 @@ from moe.config import parts
 from moe.config.schema import Config
 from moe.errors import RunError, UsageError
 from moe.runs.record import Progress
-from moe.training.callbacks import Callback, Event, Moment, as_json
+from moe.training.callbacks import Callback, Event, Moment, Reporter, as_json
 from moe.training.trackers import TRACKERS, Tracker
 
 
@@ -70,12 +70,19 @@ class Hooks:
             self._call(callback.on_evaluation, moment)
 
     def complete_step(self, moment: Moment) -> None:
+        """Before any checkpoint, which holds the states of these callbacks too."""
+        self._hand_over(moment, [callback for callback in self._last if not isinstance(callback, Reporter)])
+
+    def report(self, moment: Moment) -> None:
+        self._hand_over(moment, [callback for callback in self._last if isinstance(callback, Reporter)])
+        self._close(moment)
+
+    def _hand_over(self, moment: Moment, callbacks: Sequence[Callback]) -> None:
         moment.is_complete = True
-        for callback in self._last:
+        for callback in callbacks:
             self._call(callback.on_step, moment)
             if "val_loss" in moment.added:
                 self._call(callback.on_evaluation, moment)
-        self._close(moment)
 
     def end(self, moment: Moment) -> None:
         """Each callback that has started gets its turn, even if one before it fails."""

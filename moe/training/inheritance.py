@@ -1,5 +1,6 @@
 """The keys that a config leaves to `init_from` or `branch_from`."""
 
+import os
 from pathlib import Path
 
 from moe.config.capacity import after_trunk, as_written, capacity_in
@@ -7,9 +8,10 @@ from moe.config.keys import Policy, Tree, flatten
 from moe.config.loading import to_config
 from moe.config.overrides import Changes, gives_length, with_keys
 from moe.config.parts import imported_parts
-from moe.config.schema import Config, ModelConfig, MoEConfig, keys_with
+from moe.config.schema import Config, DataConfig, ModelConfig, MoEConfig, keys_with
 from moe.data import markers
 from moe.data.markers import AUTO
+from moe.data.sources import default_folder
 from moe.data.tokenizer import BPE, BYTES, read_tokenizer
 from moe.errors import UsageError
 from moe.runs.folder import RunFolder
@@ -34,16 +36,32 @@ def from_source(config: Config) -> Config:
     if config.data.tokenizer is None and tokenizer:
         merged = with_keys(merged, [("data.tokenizer", str(tokenizer))])
     merged = with_keys(merged, _markers(config, folder, tokenizer))
+    if (folder / "run.json").exists():
+        merged = _overlaid({"data": _split_of(RunFolder(folder), config.data)}, merged)
     return _without_unnamed_code(to_config(merged), config, "init_from")
+
+
+def _split_of(run: RunFolder, data: DataConfig) -> Tree:
+    """The keys that keep what `run` trained on out of the held-out text."""
+
+    def places(data: DataConfig) -> set[Path]:
+        named = [keys["path"] for keys in (data.mix or {}).values()] or [data.path or str(default_folder())]
+        paths = (path for each in named for path in ([each] if isinstance(each, str) else each))
+        return {Path(os.path.expanduser(path)).resolve() for path in paths}  # noqa: PTH111
+
+    theirs = run.config().data
+    if not theirs.rules.keeps_sides and places(theirs) == places(data):
+        return {"version": 2}  # The last to split by position.
+    return {"cut": run.manifest().get("cut", [])}
 
 
 def _markers(config: Config, source: Path, tokenizer: Path | None) -> Changes:
     """Those that the source declares, where the config leaves them open."""
     data = config.data
     has_ids = data.tokenizer not in (BYTES, BPE) and (data.tokenizer or tokenizer)
-    if data.version == 1 or not has_ids or AUTO not in (data.start_token, data.end_token):
+    if not data.rules.marks_documents or not has_ids or AUTO not in (data.start_token, data.end_token):
         return []
-    declared = markers.of_folder(source, read_tokenizer(tokenizer) if tokenizer else None)
+    declared = markers.of_folder(source, read_tokenizer(tokenizer) if tokenizer else None, data.rules)
     if declared == markers.Markers() and tokenizer is None:
         return []
     return [(f"data.{key}", id_) for key, id_ in declared.as_keys().items() if getattr(data, key) == AUTO]
@@ -65,6 +83,7 @@ def from_trunk(config: Config) -> Config:
     if theirs.model.moe and _gives_capacity(config):
         inherited["train.capacity_schedule"] = None
         inherited["model.moe.capacity_factor"] = as_written(capacity_in(theirs, step))
+    inherited["data.cut"] = folder.manifest().get("cut", [])
     for key in _replaced_data(config):
         inherited[key] = None
     merged = _overlaid(with_keys({}, inherited.items()), given)

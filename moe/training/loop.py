@@ -53,7 +53,7 @@ class Loop:
         self._config = setup.config
         self._checkpoints = setup.folder.checkpoints
         self._hooks = hooks
-        self._stops = StopRequests(setup.mesh)
+        self.stops = StopRequests(setup.mesh)
         self._stopwatch = Stopwatch()
         self._profiler = Profiler(setup.path / BOARD, setup.config.train.profile_steps, start.step)
         self._runs_ahead = runs_ahead()
@@ -72,7 +72,7 @@ class Loop:
             return
         steps = range(self.step + 1, self._config.train.steps + 1)
         with contextlib.ExitStack() as cleanup:
-            cleanup.enter_context(self._stops.taking_signals())
+            cleanup.enter_context(self.stops.taking_signals())
             cleanup.callback(self._checkpoints.wait)
             cleanup.enter_context(self._profiler)
             for batch in cleanup.enter_context(contextlib.closing(sampler.prefetch(self._batch, steps))):
@@ -94,6 +94,7 @@ class Loop:
         self._wait()
         model = self.model()
         model.eval()
+        model.context, model.trained_length = self._setup.context, self._config.train.seq_len
         return _copied(model)
 
     def evaluate(self, *, is_last: bool) -> Row:
@@ -114,7 +115,7 @@ class Loop:
     def _batch(self, step: int) -> Windows:
         train, corpus = self._config.train, self._setup.corpus
         starts = sampler.training_starts(
-            corpus.sources, step, seed=self._config.seed, batch_size=train.batch_size, seq_len=train.seq_len
+            self._setup.sources, step, seed=self._config.seed, batch_size=train.batch_size, seq_len=train.seq_len
         )
         starts = starts.reshape(train.microbatches, -1)
         return sampler.read_windows(corpus.train, starts, train.seq_len, self._setup.program.batch_sharding)
@@ -140,7 +141,7 @@ class Loop:
     def _attend_to(self, moment: Moment) -> int:
         """All that follows a step. Returns any request to stop."""
         self._hooks.on_step(moment)
-        request = self._stops.poll(moment.wants_stop, wait=self._is_a_stop() or not self._runs_ahead)
+        request = self.stops.poll(moment.wants_stop, wait=self._is_a_stop() or not self._runs_ahead)
         if self._is_due(self._config.train.eval_every) or request == BY_CALLBACK:
             self._wait()
             self.held_out = self.evaluate(is_last=request == BY_CALLBACK or self._is_due(None))
@@ -148,17 +149,27 @@ class Loop:
             moment.added |= self.held_out
             if self.held_out:
                 self._hooks.on_evaluation(moment)
-            request = self._stops.poll(moment.wants_stop, wait=True)
-        self._hooks.complete_step(moment)
-        if moment.is_logged or moment.added:
+            request = self.stops.poll(moment.wants_stop, wait=True)
+        if moment.has_row and processes.is_leader():
+            self._setup.folder.append_row(moment.row)
+        try:
+            self._hooks.complete_step(moment)
+        except Exception:
+            self._save_if_due(request)
+            raise
+        if moment.has_row:
             self._wait()
             self._stopwatch.reset()
             self._hooks.progress()
+        self._save_if_due(request)
+        self._hooks.report(moment)
+        return request
+
+    def _save_if_due(self, request: int) -> None:
         # Weights that keep failing must not push the good checkpoints out.
         is_routine = self._is_due(self._config.checkpoint.every) and not self.skips.in_a_row
         if self._is_best() or is_routine or request or self._is_due(None):
             self.save()
-        return request
 
     def save(self) -> None:
         self._wait()

@@ -8,6 +8,7 @@ from moe.config.kernels import Kernels
 from moe.config.schema import Config
 from moe.data.corpus import Corpus
 from moe.data.markers import Markers
+from moe.data.versions import NEWEST
 from moe.errors import UsageError, counted
 from moe.hf.matching import matching_config
 from moe.model.accounting import Cost
@@ -73,8 +74,8 @@ def about_the_data(config: Config, corpus: Corpus) -> list[str]:
     lines += [f"  data.val_sets.{name}: {len(own.tokens):,} tokens" for name, own in corpus.val_sets.items()]
     if corpus.markers != Markers():
         lines.append(f"Documents: {', '.join(f'{key}={id_}' for key, id_ in corpus.markers.as_keys().items())}")
-    if config.data.version == 1:
-        lines.append("Files are read, and documents marked, as in format version 1.")
+    if config.data.version != NEWEST:
+        lines.append(f"Files are read and split as data.version={config.data.version} has it. New runs get {NEWEST}.")
     return lines
 
 

@@ -47,19 +47,27 @@ def _with_data_keys(config: Config, keys: Mapping[str, object]) -> Config:
 
 
 def _as_begun(config: Config) -> Config:
-    """A run under way keeps its meaning of a document, whatever a later release or its tokenizer's files now say."""
+    """A run under way keeps its meaning of a document, whatever a later release or its tokenizer's files now say.
+
+    It also keeps the checkpoints that it was told to, until it is told otherwise.
+    """
     if config.run_dir is None or not (folder := RunFolder(config.run_dir)).has_begun():
         return config
-    before = folder.config().data
-    keys = {key: getattr(before, key) for key in _MARKER_KEYS if getattr(config.data, key) == markers.AUTO}
-    if "version" not in config.data.model_fields_set:
-        keys["version"] = before.version
-    return _with_data_keys(config, keys)
+    before = folder.config()
+
+    def as_before(section: str, *names: str) -> dict[str, object]:
+        given = getattr(config, section).model_fields_set
+        return {name: getattr(getattr(before, section), name) for name in names if name not in given}
+
+    keys = {key: getattr(before.data, key) for key in _MARKER_KEYS if getattr(config.data, key) == markers.AUTO}
+    checkpoint = config.checkpoint.model_copy(update=as_before("checkpoint", "keep", "keep_best"))
+    config = config.model_copy(update={"checkpoint": checkpoint})
+    return _with_data_keys(config, keys | as_before("data", "version", "cut"))
 
 
 def _with_markers(config: Config) -> Config:
     data = config.data
-    found = markers.of_tokenizer(data.tokenizer, data.start_token, data.end_token, data.version)
+    found = markers.of_tokenizer(data.tokenizer, data.start_token, data.end_token, data.rules)
     return _with_data_keys(config, found.as_keys())
 
 

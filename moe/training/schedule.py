@@ -1,5 +1,7 @@
 """The learning rate of each step."""
 
+import math
+
 import optax
 
 from moe.config.schema import Config
@@ -25,3 +27,24 @@ def build_schedule(config: Config) -> optax.Schedule:
         last_at_peak = max(warmup, last - decaying_steps)
     decaying = optax.linear_schedule(peak, floor, last - last_at_peak)
     return optax.join_schedules([warming_up, lambda count: decaying(count + 1)], [last_at_peak + 1])
+
+
+def warm_up_warning(config: Config) -> str | None:
+    settings, steps = config.optimizer, config.train.steps
+    needed = settings.warmup_steps + 1 + (settings.schedule != "constant")
+    if not settings.warmup_steps or steps >= needed:
+        return None
+    fault = "never reaches its peak" if steps <= settings.warmup_steps else "never decays"
+    return f"optimizer.warmup_steps={settings.warmup_steps} fills all of train.steps={steps}, so the rate {fault}."
+
+
+def jump_in_rate(before: Config, now: Config, step: int) -> str | None:
+    """A warning, if the schedule of `now` does not pass through the rate that `step` had."""
+    theirs, ours = (float(build_schedule(config)(step - 1)) for config in (before, now))
+    if math.isclose(theirs, ours, rel_tol=0.01):
+        return None
+    warning = f"The learning rate jumps after step {step}, where it was {theirs:.3g} and this schedule has {ours:.3g}."
+    share_left = 1 - step / now.train.steps
+    if now.optimizer.schedule == "wsd" and now.optimizer.decay_fraction > share_left:
+        warning += f" For the decay to begin there, set optimizer.decay_fraction={share_left:.6g}."
+    return warning

@@ -6,9 +6,11 @@ from moe.config.building import build_corpus
 from moe.config.kernels import Kernels, chosen_kernels
 from moe.config.schema import ResolvedConfig
 from moe.model import accounting
-from moe.runs.folder import RunFolder
+from moe.model.rotary import longest_context
+from moe.runs.folder import Place, RunFolder
+from moe.sources.source import RunSource, context_of, declared_context
 from moe.sources.warm_start import WarmStart, check_tokenizer
-from moe.training import branch, preflight
+from moe.training import branch, data_order, preflight
 from moe.training.optimizer import GivenOptimizer, takes_schedule
 from moe.training.schedule import build_schedule
 from moe.training.step import Program
@@ -22,6 +24,8 @@ class Setup:
       schedule: None if that brings its own.
       trunk: What a branch starts from, until it has a checkpoint of its own.
       branched_at: The steps that the run took over from a trunk.
+      earlier: The run that a new one starts from, if any.
+      sources: Those of the corpus, each at its place.
     """
 
     def __init__(self, config: ResolvedConfig, mesh: Mesh, optimizer: GivenOptimizer | None) -> None:
@@ -52,6 +56,21 @@ class Setup:
             check_tokenizer("branch_from", self.trunk, self.corpus.tokenizer_file)
         elif config.init_from and is_new:
             self.warm_start = WarmStart(config, model, self.corpus.tokenizer_file)
+
+        origin = self.warm_start.source if self.warm_start else self.trunk
+        self.earlier = origin if isinstance(origin, RunSource) else None
+        self.places = self._first_places() if is_new else self.folder.lineage().get("places", [])
+        self.sources = data_order.placed(self.corpus.sources, self.places)
+        self.inherited_context = None if is_new else declared_context(self.folder.path)
+        if origin is not None:
+            self.inherited_context = context_of(origin, origin.config.model)
+        self.context = longest_context(config.model.rope_scaling, self.inherited_context, config.train.seq_len)
+
+    def _first_places(self) -> list[Place]:
+        if not self.config.data.rules.goes_on:
+            return []
+        drawn = data_order.windows_drawn(self.earlier) if self.earlier else {}
+        return data_order.places_after(drawn, self.corpus.sources, self.branched_at * self.config.train.batch_size)
 
     def kernels(self) -> Kernels:
         """They change if one fails its check."""

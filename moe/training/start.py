@@ -14,6 +14,7 @@ from moe.sources import lora_base
 from moe.sources.source import RunSource
 from moe.sources.warm_start import WarmStart
 from moe.training import branch
+from moe.training.schedule import jump_in_rate
 from moe.training.setup import Setup
 from moe.training.step import State
 
@@ -58,11 +59,14 @@ def resumed(setup: Setup) -> Start:
     for step, why in found.damaged.items() if processes.is_leader() else ():
         warn(f"{why}. It is set aside as {folder.checkpoints.set_aside(step).name}.")
     processes.say(f"Resuming {folder.path} from step {found.step}")
+    goes_on = found.step < config.train.steps
+    if goes_on and setup.schedule is not None and (jump := jump_in_rate(folder.config(), config, found.step)):
+        warn(jump)
     before = folder.lineage()
     lineage = _lineage(setup, base)
     if before.get("optimizer") != lineage.get("optimizer"):
         warn(f"Unless only JAX or Optax has changed, optimizer= is not the one that took the first {found.step} steps.")
-        if found.step == config.train.steps:  # And it takes none now.
+        if not goes_on:  # And it takes none now.
             lineage["optimizer"] = before["optimizer"]
     if base is not None and base.source.folder == folder.base:
         lineage["base"] = before["base"]  # With the place that they came from.
@@ -84,7 +88,7 @@ def branched(setup: Setup, trunk: RunSource) -> Start:
     theirs = trunk.run.config()
     for change in changes(theirs, config, ignored=keys_with(Policy.NOT_FROM_TRUNK)):
         processes.say(f"  {change}")
-    if setup.schedule is not None and (jump := branch.jump_in_rate(theirs, config, trunk.step)):
+    if setup.schedule is not None and (jump := jump_in_rate(theirs, config, trunk.step)):
         warn(jump)
     lineage = _lineage(setup, base)
     lineage["trunk"] = {"location": trunk.location, "step": trunk.step, "config": theirs.model_dump(mode="json")}
@@ -115,7 +119,9 @@ def _keep(setup: Setup, base: WarmStart | None) -> None:
 
 
 def _lineage(setup: Setup, base: WarmStart | None) -> Lineage:
-    lineage = Lineage()
+    lineage = Lineage(places=setup.places)
+    if setup.inherited_context is not None:
+        lineage["context"] = setup.inherited_context
     if base is not None:
         lineage["base"] = lora_base.describe(base)
     if setup.program.optimizer_hash is not None:

@@ -30,9 +30,9 @@ def summarise(setup: Setup, loop: Loop, leak: str | None) -> Row:
         summary |= {name: statistics.median(row[name] for row in own) for name in speeds}
     tokens = loop.step * setup.step_tokens
     if setup.config.data.mix:
-        summary["epochs_by_source"] = {
-            key.removeprefix("data.mix."): count for key, count in epochs.by_source(corpus, tokens).items()
-        }
+        # A branch's steps count from the start of its trunk, whose mix may have been another.
+        counts = epochs.by_source(setup.sources if setup.branched_at else corpus.sources, setup.config, loop.step)
+        summary["epochs_by_source"] = {key.removeprefix("data.mix."): count for key, count in counts.items()}
     return summary | {
         "skipped_steps": loop.skips.up_to(loop.step),
         "parameters": cost.parameters,
@@ -65,7 +65,7 @@ def sample(setup: Setup, model: Transformer) -> str | None:
     ids = corpus.held_out.tokens[np.arange(half)].tolist()
     for round_ in range(math.ceil(train.sample_tokens / half)):
         prompt = Prompt(np.array(ids[-half:]), group_length=1, is_complete=lambda _: False)
-        (new,) = continuations(model, [prompt], half, sampling, setup.config.seed + round_, batch_size=1)
+        ((_, new),) = continuations(model, [prompt], half, sampling, setup.config.seed + round_, batch_size=1)
         ids += new
     ids = ids[: half + train.sample_tokens]
     if (file := setup.folder.tokenizer_file) is None:

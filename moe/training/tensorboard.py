@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 
 from moe.training import metrics
-from moe.training.callbacks import Callback, Event
+from moe.training.callbacks import Event, Reporter
 
 
 @contextlib.contextmanager
@@ -27,9 +27,7 @@ with _as_if_not_installed("torch"):  # tensorboardX would spend seconds importin
 BOARD = "tensorboard"
 
 
-class TensorBoard(Callback):
-    runs_last = True
-
+class TensorBoard(Reporter):
     def on_start(self, event: Event) -> None:
         (event.path / BOARD).mkdir(exist_ok=True)
         # Not SummaryWriter, whose thread dies on a full disk and leaves its callers waiting.

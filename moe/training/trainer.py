@@ -17,13 +17,14 @@ from moe.runs import checkpoint
 from moe.runs.folder import Row
 from moe.runtime import compilation_cache, hardware, processes
 from moe.sources.run import Run
-from moe.training import epochs, messages, preflight, start, summary
+from moe.training import data_order, epochs, messages, preflight, start, summary
 from moe.training.callbacks import Callback, Event, Moment
 from moe.training.hooks import Hooks, checked_callbacks, named_callbacks
 from moe.training.loop import Loop
 from moe.training.optimizer import GivenOptimizer, replaced_keys
-from moe.training.recorders import MetricsFile, ProgressBar
+from moe.training.progress_bar import ProgressBar
 from moe.training.resolving import resolve
+from moe.training.schedule import warm_up_warning
 from moe.training.setup import Setup
 from moe.training.tensorboard import TensorBoard
 
@@ -89,6 +90,13 @@ def _train(setup: Setup, callbacks: Sequence[Callback]) -> None:
         setup.program.start_compiling()
     checkpoint.orbax()  # Now, and not when the first checkpoint is due.
     loop, hooks = _begin(setup, callbacks, resumes)
+    with loop.stops.watching_output():
+        result = _run(setup, loop, hooks, leak)
+    _conclude(setup, loop, result)
+
+
+def _run(setup: Setup, loop: Loop, hooks: Hooks, leak: str | None) -> Row:
+    """Returns the summary."""
     try:
         loop.run()
         result = summary.summarise(setup, loop, leak)
@@ -103,7 +111,7 @@ def _train(setup: Setup, callbacks: Sequence[Callback]) -> None:
         raise UsageError(f"event.log: the summary itself has {taken[0]}. Choose another name.")
     if ending.added:
         setup.folder.write_summary((setup.folder.summary() or result) | ending.added)
-    _conclude(setup, loop, result)
+    return result
 
 
 def _check_that_processes_agree(setup: Setup, resumes: bool) -> None:
@@ -131,7 +139,13 @@ def _introduce(setup: Setup) -> str | None:
     if leak := leak_of_run(config):
         warn(f"The model is not causal: {leak}. Its loss can look better than generation would bear out.")
     model, corpus = setup.program.abstract_model, setup.corpus
-    for warning in (*preflight.warnings_about(config, model), *epochs.warnings_about(config, corpus)):
+    warnings = [
+        *preflight.warnings_about(config, model),
+        *epochs.warnings_about(config, corpus),
+        warm_up_warning(config) if setup.schedule else None,
+        data_order.held_out_warning(setup.earlier, config, corpus) if setup.earlier else None,
+    ]
+    for warning in filter(None, warnings):
         warn(warning)
     if setup.optimizer is not None and (keys := replaced_keys(config, setup.optimizer)):
         warn(f"optimizer= takes the place of {', '.join(keys)}.")
@@ -154,8 +168,7 @@ def _begin(setup: Setup, callbacks: Sequence[Callback], resumes: bool) -> tuple[
         first = start.anew(setup)
     steps = setup.config.train.steps
     if first.step < steps and processes.is_leader():
-        # Before any tracker, whose failure should lose no row.
-        callbacks = [MetricsFile(setup.folder), TensorBoard(), *callbacks, ProgressBar(steps)]
+        callbacks = [TensorBoard(), *callbacks, ProgressBar(steps)]
     hooks = Hooks(callbacks, functools.partial(Event, config=setup.config, path=setup.path, resumed=resumes))
     hooks.restore(first.progress, resumed=resumes)
     loop = Loop(setup, first, hooks)

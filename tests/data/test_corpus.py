@@ -1,6 +1,7 @@
 import bz2
 import csv
 import gzip
+import hashlib
 import io
 import json
 import lzma
@@ -17,19 +18,26 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from moe import files
+from moe import decompression, files
 from moe.data import cache, copying, corpus, readers, store
+from moe.data.kinds import Reading
+from moe.data.places import DataFile
+from moe.data.sources import default_folder
+from moe.data.versions import RULES
 from moe.errors import UsageError
 
 TEXT = "Ünïcode, and a line.\nAnother line.\n" * 40
 
 
 def test_the_default_corpus_is_split_by_document():
-    data = corpus.load_corpus(None, 0.05)
+    data = corpus.load_corpus(None, 0.05, version=2)
     assert (data.documents, len(data.train), len(data.held_out.tokens)) == (249, 11_704_467, 481_533)
+    speeches = [file.read_text().strip("\n").encode() + b"\n" for file in sorted(default_folder().glob("*.txt"))]
+    chosen = [text for text in speeches if int.from_bytes(hashlib.sha256(text).digest()[:8], "little") < 2**64 / 20]
+    assert bytes(corpus.load_corpus(None, 0.05).held_out.tokens) == b"".join(chosen)
 
 
-def test_documents_are_held_out_whole(tmp_path):
+def test_version_2_holds_out_evenly_spaced_documents(tmp_path):
     for i in range(10):
         (tmp_path / f"{i}.{'TXT' if i % 2 else 'md'}").write_text(str(i) * 3)
     (tmp_path / "._0.txt").write_bytes(b"\0")
@@ -37,7 +45,7 @@ def test_documents_are_held_out_whole(tmp_path):
     for name in ("run.json", "metrics.jsonl", "checkpoints/4/commit_success.txt"):
         (tmp_path / "runs/a" / name).write_text("not prose")
     (tmp_path / "photo.jpg").write_bytes(b"\0")
-    data = corpus.load_corpus(str(tmp_path), 0.2)
+    data = corpus.load_corpus(str(tmp_path), 0.2, version=2)
     assert bytes(data.held_out.tokens) == b"222\n777\n"
     assert bytes(data.train) == b"000\n111\n333\n444\n555\n666\n888\n999\n"
 
@@ -75,6 +83,11 @@ def test_bad_files_are_named(tmp_path, content, message):
 def parts(path, fraction=0.25, **options):
     data = corpus.load_corpus([str(p) for p in path] if isinstance(path, list) else str(path), fraction, **options)
     return data.train.tolist(), data.held_out.tokens.tolist()
+
+
+def text_in(path, **options):
+    """All of it, since nothing is held out."""
+    return bytes(parts(path, 0, **options)[0]).decode()
 
 
 DOCUMENTS = ["one", "\ntwo\r\nlines\n\n", " ", None, "thrée\u2028", '"4",;']
@@ -126,12 +139,101 @@ WRITERS = {
 def test_every_format_gives_the_same_documents(tmp_path, name, capsys):
     WRITERS[name](tmp_path / name)
     (tmp_path / "README.md").write_text("A dataset card.")
-    assert parts(tmp_path, column="body") == (list(b'one\ntwo\nlines\n"4",;\n'), list("thrée\u2028\n".encode()))
+    by_position = list(b'one\ntwo\nlines\n"4",;\n'), list("thrée\u2028\n".encode())
+    assert parts(tmp_path, column="body", version=2) == by_position
+    assert text_in(tmp_path, column="body") == 'one\ntwo\nlines\nthrée\u2028\n"4",;\n'
     said = capsys.readouterr().err
     assert f"read {name}, and left out README.md" in said
     assert ("Skipped 1 record whose 'body' is null" in said, "Warning" in said) == (True, False)
     with pytest.raises(UsageError, match=r"has no 'text'. Set data.column. Choose from: (id, )?body"):
         parts(tmp_path / name)
+
+
+def cells_of(tmp_path, name, content, **options):
+    (tmp_path / name).write_text(content)
+    with (source := DataFile.local(tmp_path / name)).opened() as file:
+        return list(readers.records(file, source, Reading(**options)))
+
+
+@pytest.mark.parametrize(
+    "texts",
+    [
+        ['"Hello, she said', "second", 'a pipe of 5"', "last"],
+        ["first", '"Hi," she said.'],
+        ['"Hi"', "second"],
+        ['"One, two"', "three, four"],
+        ['"', "b"],
+    ],
+    ids=repr,
+)
+def test_quotes_in_a_plain_tsv_are_text(tmp_path, texts):
+    assert cells_of(tmp_path, "a.tsv", "id\ttext\n" + "".join(f"1\t{text}\n" for text in texts)) == texts
+
+
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=200)
+@given(
+    st.lists(st.text('a ,"\n', min_size=1, max_size=6).filter(str.strip), min_size=1, max_size=4),
+    st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL, csv.QUOTE_NONNUMERIC]),
+    st.sampled_from([[], [1]]),
+)
+def test_a_tsv_from_a_spreadsheet_loses_the_quotes_that_it_added(tmp_path, texts, quoting, others):
+    text = io.StringIO()
+    csv.writer(text, delimiter="\t", quoting=quoting).writerows([*others, cell] for cell in ["text", *texts])
+    assert cells_of(tmp_path, "a.tsv", text.getvalue()) == texts
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        'Letters, 1790\n\nid,text\n1,"a, b"\n2,text\n',
+        '# columns: id, text\n# by me\nid,text\n1,"a, b"\n2,text\n',
+        "sep=;\nid;text\n1;a, b\n2;text\n",
+        "sep=|\nid|text\n1|a, b\n2|text\n",
+        'Text,\nid,text\n1,"a, b"\n2,text\n',
+        '#,text\n1,"a, b"\n2,text\n',
+        '# id,text\n1,"a, b"\n2,text\n',
+        'Letters\ntext\n"a, b"\ntext\n',
+        'id, text\n1, "a, b"\n2, text\n',
+        '"id", "text"\n1, "a, b"\n2, "text"\n',
+    ],
+    ids=repr,
+)
+def test_the_header_is_the_row_that_names_the_column(tmp_path, content):
+    assert cells_of(tmp_path, "a.csv", content) == ["a, b", "text"]
+
+
+def test_version_2_reads_tables_as_it_did(tmp_path):
+    assert cells_of(tmp_path, "a.tsv", 'id\ttext\n1\t"a\n2\tb"\n', rules=RULES[2]) == ["a\n2\tb"]
+    assert cells_of(tmp_path, "b.csv", "id, text\n1, a\n", rules=RULES[2]) == [" a"]
+    (tmp_path / "c.csv").write_text("A title\ntext\nc\n")
+    (tmp_path / "d.csv").write_bytes(b"text\ncaf\xe9\n")
+    assert text_in(tmp_path, version=2) == "a\n2\tb\n a\n"
+
+
+@pytest.mark.parametrize(("ending", "library"), [("bz2", bz2), ("xz", lzma), ("zst", decompression.zstd), ("gz", gzip)])
+def test_every_stream_of_a_compressed_file_is_read_or_it_is_refused(tmp_path, ending, library):
+    file, first, second = tmp_path / f"a.txt.{ending}", library.compress(b"one "), library.compress(b"two")
+    file.write_bytes(first + bytes(4) + second + bytes(8))
+    assert text_in(file) == "one two\n"
+    for damaged in (b"?" + second[1:], second[:-1]):
+        file.write_bytes(first + damaged)
+        with pytest.raises(UsageError, match=f"Cannot read .*{ending}"):
+            text_in(file)
+
+
+def test_zstds_long_windows(tmp_path):
+    packer = decompression.zstd.ZstdCompressor(options={decompression.zstd.CompressionParameter.window_log: 31})
+    (tmp_path / "a.txt.zst").write_bytes(packer.compress(b"far") + packer.flush())
+    assert text_in(tmp_path) == "far\n"
+
+
+def test_a_pattern_reads_a_readme_that_it_asks_for_and_names_one_that_it_leaves_out(tmp_path, capsys):
+    for name in ("README.md", "a.md"):
+        (tmp_path / name).write_text(name[0])
+    assert (text_in(tmp_path / "*.md"), text_in(tmp_path / "*.md", version=2)) == ("R\na\n", "a\n")
+    capsys.readouterr()
+    assert text_in(tmp_path / "*") == "a\n"
+    assert "left out README.md" in capsys.readouterr().err
 
 
 def test_a_cell_may_be_long_and_the_limit_of_other_readers_stays(tmp_path):
@@ -148,8 +250,9 @@ def test_where_pieces_end_makes_no_difference(tmp_path, monkeypatch, texts, enco
     for path, text in zip(paths, ["first", *texts], strict=True):
         path.write_bytes(text.encode(encoding))
     clean = [text.replace("\r\n", "\n").replace("\r", "\n").strip("\n") + "\n" for text in texts if text.strip()]
+    assert text_in(paths) == "".join(["first\n", *clean])
     want = list("".join(["first\n", *clean]).encode())
-    assert parts(paths, 0.2) == (want[: len(want) - len(want) // 5], want[len(want) - len(want) // 5 :])
+    assert parts(paths, 0.2, version=2) == (want[: len(want) - len(want) // 5], want[len(want) - len(want) // 5 :])
 
 
 def test_patterns_lists_and_held_out_files(tmp_path, monkeypatch):
@@ -178,7 +281,7 @@ def test_a_folder_says_what_it_leaves_out_and_what_may_be_a_copy(tmp_path, capsy
     (tmp_path / "train.json.gz").write_bytes(gzip.compress(b'{"text": "abc"}'))
     for name in ("a.jpg", "b.JPG", "more.tar.gz"):
         (tmp_path / name).touch()
-    assert parts(tmp_path) == (list(b"abc\nab"), list(b"c\n"))
+    assert text_in(tmp_path) == "abc\nabc\n"
     said = capsys.readouterr().err
     assert "read train.json, train.json.gz, and left out README.md, 2 *.jpg, labels.csv, more.tar.gz." in said
     assert all(words in said for words in ("labels.csv has no 'text'", "an archive is not read", "a copy of the other"))
@@ -225,11 +328,23 @@ def test_token_files(tmp_path, name, write, token_dtype):
         parts(tmp_path, tokenizer="bytes", token_dtype=token_dtype)
 
 
-@pytest.mark.parametrize(("content", "message"), [('[{"text": "b"}, {"te', "not valid JSON"), (POINTER, "LFS")])
-def test_a_broken_shard_is_not_taken_for_a_folders_metadata(tmp_path, content, message):
-    (tmp_path / "a.json").write_text('[{"text": "a"}]')
-    (tmp_path / "b.json").write_text(content)
-    with pytest.raises(UsageError, match=f"b.json.*{message}"):
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("b.json", '[{"text": "b"}, {"te', "not valid JSON"),
+        ("b.json", '{"text": "b\n{"text": "c"}', "not valid JSON"),
+        ("b.json", '{"text": 2}', "must be text"),
+        ("b.json", POINTER, "LFS"),
+        ("b.csv", "text\ncafé", "not valid UTF-8"),
+        ("b.csv", "id,text\n1,a,b", "no row"),
+    ],
+)
+def test_a_broken_shard_is_not_taken_for_a_folders_metadata(tmp_path, name, content, message):
+    (tmp_path / "a.json").write_text('{\n  "text": "a"\n}')
+    (tmp_path / "meta.json").write_text('{\n  "rows": 1\n}')
+    assert text_in(tmp_path) == "a\n"
+    (tmp_path / name).write_text(content, "cp1252")
+    with pytest.raises(UsageError, match=f"{name}.*{message}"):
         parts(tmp_path)
 
 
@@ -245,7 +360,7 @@ def test_ids_are_neither_compressed_nor_mixed_with_bytes(tmp_path):
 
 def test_version_1_misreads_only_what_it_always_did_and_says_so(tmp_path, capsys):
     zstd(tmp_path / "a.jsonl.zst")
-    assert parts(tmp_path / "a.jsonl.zst", column="body", version=1) == parts(tmp_path, column="body")
+    assert parts(tmp_path / "a.jsonl.zst", column="body", version=1) == parts(tmp_path, column="body", version=2)
     MANY.astype("<i8").tofile(tmp_path / "a.bin")
     assert parts(tmp_path / "a.bin", token_dtype="int64", version=1)[0] == MANY[:75].tolist()
     assert "Warning" not in capsys.readouterr().err

@@ -1,14 +1,16 @@
 import numpy as np
-from hypothesis import given
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from moe.data.documents import Documents, batches
 
 
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.lists(st.integers(1, 20), min_size=1, max_size=8), st.integers(1, 7), st.integers(1, 3), st.booleans())
-def test_every_token_is_a_target_once_and_follows_its_input(lengths, seq_len, batch_size, has_start):
+def test_every_token_is_a_target_once_and_follows_its_input(tmp_path, lengths, seq_len, batch_size, has_start):
     tokens, firsts = np.arange(1, sum(lengths) + 1), 1 + np.cumsum([0, *lengths[:-1]])
-    documents = Documents(tokens, np.array(lengths), 0 if has_start else None, None)
+    tokens.astype("<u4").tofile(tmp_path / "a.bin")
+    documents = Documents(tmp_path / "a.bin", "<u4", np.array(lengths), 0 if has_start else None, None)
     pairs = []
     for rows in batches(documents, batch_size=batch_size, seq_len=seq_len):
         assert rows.inputs.shape == (batch_size, seq_len)

@@ -15,6 +15,7 @@ from moe.data.corpus import load_corpus
 from moe.data.kinds import Reading
 from moe.data.markers import Markers
 from moe.data.sources import find_files
+from moe.data.versions import RULES
 from moe.errors import UsageError
 from moe.hf.tokenizer_files import write_those_of_run
 from tests.training.small import FIXTURES
@@ -79,6 +80,32 @@ def test_markers_are_those_that_are_declared(tmp_path, capsys, files, overrides,
         (tmp_path / name).write_text(json.dumps(content))
     assert markers.of_tokenizer(str(tmp_path), *overrides) == want
     assert ("Nothing beside this tokenizer says" in capsys.readouterr().err) == (not files)
+
+
+@pytest.mark.parametrize(("special", "end"), [(["<eos>"], "<eos>"), ([], None)])
+def test_an_html_tag_ends_no_document(tmp_path, special, end):
+    tokenizer = across_words()
+    tokenizer.add_tokens(["</s>"])
+    tokenizer.add_special_tokens(special)
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    assert markers.of_tokenizer(str(tmp_path)).end == (end and tokenizer.token_to_id(end))
+    assert markers.of_tokenizer(str(tmp_path), rules=RULES[2]).end == tokenizer.token_to_id("</s>")
+
+
+def test_a_hub_outage_is_not_taken_for_an_absent_file(tmp_path, monkeypatch):
+    hub, errors = map(pytest.importorskip, ("huggingface_hub", "huggingface_hub.errors"))
+    failure = errors.EntryNotFoundError
+
+    def download(_, file, **__):
+        if file != "tokenizer.json":
+            raise failure("no")
+        return shutil.copy(LLAMA / file, tmp_path)
+
+    monkeypatch.setattr(hub, "hf_hub_download", download)
+    assert markers.of_tokenizer("owner/model") == (1, 2)
+    failure = errors.LocalEntryNotFoundError
+    with pytest.raises(UsageError, match=r"did not say whether owner/model has a config\.json"):
+        markers.of_tokenizer("owner/model")
 
 
 @pytest.mark.parametrize("choice", ["<eos>", 96])

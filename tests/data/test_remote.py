@@ -1,9 +1,13 @@
 """Data at URLs, from a server of our own on loopback."""
 
+import contextlib
 import functools
+import gzip
 import http.server
+import itertools
 import json
 import os
+import tempfile
 import threading
 from pathlib import Path
 
@@ -14,25 +18,49 @@ import pytest
 
 from moe import cli
 from moe.config.loading import load_config
+from moe.data import web
 from moe.data.corpus import load_corpus
+from moe.data.places import DataFile
 from moe.errors import UsageError
 from moe.training.resolving import resolve
-from tests.data.test_corpus import IDS, megatron, parts
+from tests.data.test_corpus import IDS, megatron, parts, text_in
 from tests.training.small import FIXTURES
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 
 
 @pytest.fixture
-def server(tmp_path, monkeypatch):
+def faults():
+    """By path, a function of the handler that returns whether it has answered."""
+    return {}
+
+
+def answer(status, content=b"", **headers):
+    def send(handler):
+        handler.send_response(status)
+        for name, value in headers.items():
+            handler.send_header(name.replace("_", "-"), value)
+        handler.end_headers()
+        handler.wfile.write(content if handler.command == "GET" else b"")
+        return True
+
+    return send
+
+
+@pytest.fixture
+def server(tmp_path, monkeypatch, faults):
     """Its address, and the files that it has sent."""
     sent = []
 
     class Handler(http.server.SimpleHTTPRequestHandler):
+        def send_head(self):
+            return None if faults.get(self.path.rstrip("/"), lambda _: False)(self) else super().send_head()
+
         def log_message(self, *_):
             if self.command == "GET" and not self.path.endswith("/"):
                 sent.append(self.path)
 
+    monkeypatch.setattr(web, "FIRST_WAIT", 0)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(Handler, directory=tmp_path)) as running:
         threading.Thread(target=running.serve_forever, args=[0.01]).start()
@@ -58,9 +86,62 @@ def test_a_file_a_folder_and_a_pattern_read_as_they_do_here_and_only_once(server
     assert bytes(parts(f"{url}/a.jsonl?download=true")[0]) == b"later"
 
 
-def test_a_token_file_finds_its_index(server, tmp_path):
+def test_a_token_file_finds_its_index_and_takes_no_error_for_its_absence(server, tmp_path, faults):
     megatron(tmp_path / "a.bin")
     assert parts(f"{server[0]}/a.bin") == (IDS[:6].tolist(), IDS[6:].tolist())
+    faults["/a.idx"] = answer(500)
+    with pytest.raises(UsageError, match=r"a\.idx.*500"):
+        parts(f"{server[0]}/a.bin")
+    IDS.astype("<u2").tofile(tmp_path / "b.bin")
+    assert parts(f"{server[0]}/b.bin") == (IDS[:6].tolist(), IDS[6:].tolist())
+
+
+@pytest.mark.parametrize(("place", "status"), [("", 404), ("", 503), ("**/*.txt", 404)])
+def test_a_subfolder_that_cannot_be_listed_is_an_error(server, tmp_path, faults, place, status):
+    for name in ("en", "deep/fr"):
+        (tmp_path / name).mkdir(parents=True)
+        (tmp_path / name / "a.txt").write_text(name)
+    faults["/deep/fr"] = answer(status)
+    with pytest.raises(UsageError, match="deep/fr"):
+        parts(f"{server[0]}/{place}")
+
+
+@pytest.mark.parametrize("length", [{}, {"Content_Length": "5"}], ids=["no length", "a length"])
+@pytest.mark.parametrize("cut", range(3))
+def test_a_reply_that_is_cut_is_not_kept(server, faults, length, cut):
+    downloads = itertools.count()
+
+    def send(handler):
+        is_cut = handler.command == "GET" and next(downloads) == cut
+        return answer(200, b"who" if is_cut else b"whole", ETag=f"{server[0]} {cut}", **length)(handler)
+
+    faults["/a.txt"] = send
+    with contextlib.suppress(UsageError):
+        assert text_in(f"{server[0]}/a.txt") == "whole\n"
+    faults["/a.txt"] = answer(200, b"whole", ETag=f"{server[0]} {cut}", **length)
+    assert text_in(f"{server[0]}/a.txt") == "whole\n"
+
+
+def test_a_busy_server_is_asked_again(server, tmp_path, faults):
+    (tmp_path / "a.txt").write_text(server[0])
+    refusals = iter([answer(429, Retry_After="0"), answer(503)])
+    faults["/a.txt"] = lambda handler: handler.command == "GET" and next(refusals, lambda _: False)(handler)
+    assert (text_in(f"{server[0]}/a.txt"), next(refusals, None)) == (f"{server[0]}\n", None)
+
+
+@pytest.mark.parametrize("name", ["a.txt", "a.txt.gz"])
+def test_gzip_as_the_content_encoding(server, faults, name):
+    faults[f"/{name}"] = answer(200, gzip.compress(b"packed"), Content_Encoding="gzip")
+    assert text_in(f"{server[0]}/{name}") == "packed\n"
+
+
+def test_a_download_goes_through_the_proxy_takes_any_time_and_leaves_no_file(server, faults, tmp_path, monkeypatch):
+    monkeypatch.setenv("http_proxy", server[0])
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    faults["http://corpus.invalid/a.txt"] = answer(200, b"by proxy")
+    with DataFile("http://corpus.invalid/a.txt", 8).opened() as file:
+        assert (file.read(), list(tmp_path.iterdir())) == (b"by proxy", [])
+    assert web.Web()._session._client.timeout.total is None
 
 
 @pytest.mark.parametrize(
@@ -81,6 +162,7 @@ def test_a_recipe_prepares_a_copy_of_finewebs_layout_and_fetches_no_more_than_it
     pattern = shipped.data.path.removeprefix("hf://")
     (folder := (tmp_path / pattern).parent).mkdir(parents=True)
     texts = [json.loads(line)["text"] for line in (FIXTURES / "letters/a.jsonl").read_text().splitlines()] * 90
+    texts = [f"{text} {number}" for number, text in enumerate(texts)]
     for number in range(3):
         rows = {"text": texts, "id": [str(number)] * len(texts), "score": np.ones(len(texts))}
         pyarrow.parquet.write_table(pyarrow.table(rows), folder / f"00{number}_00000.parquet")

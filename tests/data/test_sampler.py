@@ -28,6 +28,9 @@ def test_a_mix_keeps_to_its_weights_at_every_point_whatever_the_batch_size(weigh
     assert np.bincount(starts // 1000).tolist() == weights
     assert len(set(starts)) == len(starts)
     assert drawn(batch_size, 30)[: len(starts)].tolist() == starts[: 30 * batch_size].tolist()
+    for draws in (0, 1, batch_size, len(starts)):
+        counts = np.bincount(starts[:draws] // 1000, minlength=len(weights)).tolist()
+        assert draws > len(starts) or sampler.times_drawn([source.share for source in sources], draws) == counts
     for number, source in enumerate(sources):
         ahead = np.cumsum(starts // 1000 == number) - float(source.share) * np.arange(1, len(starts) + 1)
         assert np.abs(ahead).max() < 2

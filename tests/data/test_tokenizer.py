@@ -46,7 +46,7 @@ def test_gpt2_from_the_hub(tmp_path, capsys):
     except OSError:
         pytest.skip("needs the Hugging Face hub")
     (tmp_path / "a.jsonl").write_text('{"text": "Hello world"}\n' * 2)
-    data = load_corpus(str(tmp_path), 0.5, tokenizer="openai-community/gpt2")
+    data = load_corpus(str(tmp_path), 0.5, tokenizer="openai-community/gpt2", version=2)
     assert (data.train.tolist(), data.vocab_size) == ([15496, 995, 50256], 50257)
     assert "Warning" not in capsys.readouterr().err
 

@@ -113,6 +113,7 @@ def test_generate_returns_the_prompts_in_order(run, tmp_path):
         ("generate RUN hello", "Give a prompt as --prompt"),
         ("generate RUN --capacity-factor=half", "takes a number or none"),
         ("generate RUN --capacity-factor=1 model.moe.drop=priority", "generates only dropless"),
+        ("generate RUN model.moe.capacity_factor=0.1", "Give --capacity-factor"),
         ("generate RUN --temperature=-1", "temperature must be"),
     ],
 )

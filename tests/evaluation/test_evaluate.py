@@ -1,7 +1,9 @@
 """`moe.evaluate`. Its figures are checked against a plain loop through the command."""
 
+import errno
 import functools
 import json
+import os
 
 import jax
 import pytest
@@ -26,12 +28,38 @@ def test_a_run_a_model_and_the_command_agree(capsys):
     assert cli.main(["eval", str(RUN), str(TEXT), "--json", "--capacity-factors=none,0.5", "mesh.data=1"]) == 0
     want = json.loads(capsys.readouterr().out)["results"]
     assert moe.evaluate(moe.Run(RUN), TEXT, capacity_factors=[None, 0.5], overrides=ONE) == want
-    options = {"tokenizer": "bytes", "seq_len": 16, "capacity_factors": (None, [0.5])}
+    options = {"tokenizer": "bytes", "capacity_factors": (None, [0.5])}
     with jax.set_mesh(make_mesh(True, expert=2)):
         model = moe.load(RUN)
         model.train()
         assert figures(moe.evaluate(model, [TEXT], **options)) == pytest.approx(figures(want), rel=1e-5)
     assert (model.moe_layers[0].deterministic, model.moe_layers[0].eval_capacity_factor) == (False, None)
+
+
+def test_a_rule_that_needs_a_random_stream_can_be_tried_on_any_run():
+    def row(*words):
+        return moe.evaluate(RUN, TEXT, capacity_factors=[0.5], overrides=["mesh.data=1", *words])[0]
+
+    usual, at_random = row(), row("model.moe.drop=random")
+    assert at_random["layers"]["kept"][0] == usual["layers"]["kept"][0]
+    assert at_random["loss"] != usual["loss"]
+
+
+def test_files_are_not_held_open_and_a_full_disk_is_named(tmp_path, monkeypatch):
+    for number in range(40):
+        (tmp_path / f"{number}.txt").write_text("a")
+    open_files, placed = [], scoring.placed
+    monkeypatch.setattr(scoring, "placed", lambda rows: open_files.append(len(os.listdir("/dev/fd"))) or placed(rows))  # noqa: PTH208
+    before = len(os.listdir("/dev/fd"))  # noqa: PTH208
+    assert len(moe.evaluate(RUN, tmp_path, capacity_factors=[None], by_file=True, overrides=ONE)) == 40
+    assert max(open_files) < before + 20
+
+    def full(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(moe.RunError, match=r"No space left on device\. TMPDIR moves"):
+        moe.evaluate(RUN, tmp_path, overrides=ONE)
 
 
 def test_a_short_text_is_not_padded_to_a_whole_batch(tmp_path, monkeypatch):

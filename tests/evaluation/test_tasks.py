@@ -1,5 +1,10 @@
 """Through the real harness, on task files of our own."""
 
+import functools
+import json
+import random
+import types
+
 import numpy as np
 import pytest
 import yaml
@@ -34,7 +39,8 @@ def tasks(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tasks")
     source = f"import datasets\ndef read(**_): return {{'test': datasets.Dataset.from_list({RECORDS!r})}}"
     (folder / "local.py").write_text(source)
-    for name, keys in TASKS.items():
+    perplexity = {"doc_to_target": " {{choices[0]}}", "metric_list": [{"metric": "perplexity"}]}
+    for name, keys in (TASKS | {"perplexity": {"output_type": "loglikelihood", **perplexity}}).items():
         shared = {"task": name, "test_split": "test", "doc_to_text": "{{question}}"}
         (folder / f"{name}.yaml").write_text(yaml.safe_dump(shared | keys) + "custom_dataset: !function local.read\n")
     return folder
@@ -88,11 +94,10 @@ def test_special_tokens_the_length_and_chats_are_those_of_the_harnesss_own_back_
     assert capsys.readouterr().err.count("refuses a system message") == 1
 
 
-def test_generation_stops_at_a_special_token_that_a_task_names(tmp_path, capsys):
+def test_generation_stops_at_a_special_token_that_a_task_names(tmp_path):
     from tests.hf.families import make_chat_model
 
     tokenizer = make_chat_model(tmp_path)
-    (tmp_path / "generation_config.json").write_text('{"repetition_penalty": 1.1}')
     model, prompt = moe.hf.load(tmp_path), tokenizer("the cat").input_ids
     (free,) = moe.generate(model, [prompt], max_new_tokens=6, temperature=0)
     # The special token takes the place of the third.
@@ -101,7 +106,66 @@ def test_generation_stops_at_a_special_token_that_a_task_names(tmp_path, capsys)
     options = {"until": ["<|turn|>"], "max_gen_toks": 6, "num_beams": 1}
     (text,) = moe.lm_eval_model(model, tokenizer=tmp_path).generate_until(requests(("the cat", options)))
     assert text == tokenizer.decode(free[: free.index(free[2])])
-    assert "repetition_penalty of 1.1 is not applied" in capsys.readouterr().err
+
+    # An end token need not be special.
+    (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": free[1]}))
+    (text,) = moe.lm_eval_model(model, tokenizer=tmp_path).generate_until(requests(("the cat", options)))
+    assert text == tokenizer.decode(free[: free.index(free[1])])
+
+
+def test_a_models_repetition_penalty_applies_as_in_transformers(tmp_path, capsys):
+    from tests.hf.families import make_chat_model, read, torch
+
+    tokenizer = make_chat_model(tmp_path)
+    (tmp_path / "generation_config.json").write_text('{"repetition_penalty": 3.0}')
+    ids = tokenizer("the cat").input_ids
+    unknown = list(range(len(tokenizer), read(tmp_path).config.vocab_size)) or None
+    greedy = functools.partial(read(tmp_path).generate, torch.tensor([ids]), max_new_tokens=24, suppress_tokens=unknown)
+    want, plain = (greedy(**keys)[0, len(ids) :].tolist() for keys in ({}, {"repetition_penalty": 1.0}))
+    assert want != plain
+    words = "--prompt=the cat", "--temperature=0", "--max-new-tokens=24", "--json", "mesh.data=1"
+    assert cli.main(["generate", str(tmp_path), *words]) == 0
+    assert json.loads(capsys.readouterr().out)["tokens"] == want
+    adapter = moe.lm_eval_model(tmp_path, overrides={"mesh.data": 1})
+    answers = adapter.generate_until(requests(("the cat", {"until": [], "max_gen_toks": 24})))
+    assert answers == [tokenizer.decode(want, skip_special_tokens=True)]
+
+
+def test_a_token_that_spans_the_join_of_context_and_choice_is_scored():
+    adapter = moe.lm_eval_model(FIXTURES / "llama", overrides={"mesh.data": 1})
+    assert adapter.tok_encode("of th")[-1] not in adapter.tok_encode("of the")
+    for rest in ("", " people"):
+        (merged, _), (clean, _) = adapter.loglikelihood(requests(("of th", f"e{rest}"), ("of", f" the{rest}")))
+        assert merged == pytest.approx(clean)
+        assert merged < -1
+    with pytest.raises(moe.UsageError, match="adds no token"):
+        adapter.loglikelihood(requests(("of", "")))
+
+
+def test_samples_follow_the_harnesss_seeds_and_all_results_go_to_its_cache():
+    adapter, handed = moe.lm_eval_model(RUN, seq_len=32, overrides={"mesh.data": 1}), []
+    adapter.set_cache_hook(types.SimpleNamespace(add_partial=lambda *entry: handed.append(entry)))
+    sampled = ("of", {"until": [], "max_gen_toks": 8, "do_sample": True, "temperature": 1.0})
+
+    def sample(python, numpy):
+        random.seed(python)
+        np.random.seed(numpy)
+        lm_eval.utils.set_torch_seed(0)
+        return adapter.generate_until(requests(sampled))[0]
+
+    answers = [sample(*seeds) for seeds in [(0, 0), (1, 0), (0, 1), (0, 0)]]
+    assert (len(set(answers)), answers[0]) == (3, answers[3])
+    (score,), (total,) = (
+        adapter.loglikelihood(requests(("a", "b"))),
+        adapter.loglikelihood_rolling(requests(("ab" * 40,))),
+    )
+    assert handed[3:] == [
+        ("generate_until", sampled, answers[3]),
+        ("loglikelihood", ("a", "b"), score),
+        ("loglikelihood_rolling", ("ab" * 40,), total),
+    ]
+    with pytest.raises(moe.UsageError, match="Give capacity_factor="):
+        moe.lm_eval_model(RUN, overrides={"model.moe.capacity_factor": 0.1})
 
 
 def test_with_a_capacity_a_score_is_that_of_the_request_alone():
@@ -136,6 +200,11 @@ def test_the_command_gives_a_table_and_a_plot(tasks, tmp_path, capsys):
     tight, dropless = next(row[2:] for row in rows if row[:2] == ["roll", "bits_per_byte"])
     assert tight != dropless
     assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
+    keys = "--tasks=perplexity", "--capacity-factors=none", "--json", f"--plot={tmp_path / 'a.png'}"
+    assert cli.main([*words, *keys]) == 0
+    assert ("perplexity", "perplexity") in {
+        (row["task"], row["metric"]) for row in json.loads(capsys.readouterr().out)["results"]
+    }
     assert cli.main([*words, "--num-fewshot=9"]) == 2
     assert "lm-eval cannot run choose, roll like this: Sample larger" in capsys.readouterr().err
 

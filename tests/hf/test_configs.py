@@ -51,6 +51,28 @@ def test_a_published_config_asks_for_the_published_tensors_and_exports_as_its_fa
         assert asked == listed
 
 
+# `save` adds the first few. The others are for training or tooling, or say how the weights were stored.
+NOT_OF_THE_MODEL = r"\w+_token_id|max_position_embeddings|torch_dtype|router_aux_loss_coef|aux_loss_alpha|seq_aux|\
+auto_map|initializer_range|pretraining_tp|ep_size|transformers_version|use_cache|output_router_logits|quantization_config"
+
+
+@each_model
+def test_an_export_says_all_that_the_published_config_does(model):
+    """Readers other than `transformers` were written for that config, and have other defaults or none."""
+    config = shortened(model["config"])
+    exported = matching.matching_config(settings.outline(settings.from_config(config)), config["model_type"])
+    wanted = {key: value for key, value in config.items() if not re.fullmatch(NOT_OF_THE_MODEL, key)}
+    if "num_nextn_predict_layers" in wanted:
+        wanted["num_nextn_predict_layers"] = 0
+    if not wanted.get("use_sliding_window", True):
+        del wanted["sliding_window"], wanted["max_window_layers"]
+    if "moe_intermediate_size" in wanted and not wanted.get("first_k_dense_replace"):  # No block is dense.
+        wanted["intermediate_size"] = exported["intermediate_size"]
+    if scaling := wanted.get("rope_scaling"):
+        exported["rope_scaling"] = {key: exported["rope_scaling"][key] for key in scaling}
+    assert {key: exported.get(key) for key in wanted} == wanted
+
+
 @each_model
 def test_attention_that_sees_the_future_is_refused(model):
     with pytest.raises(moe.UsageError, match="is_causal=False is not supported"):

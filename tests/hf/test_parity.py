@@ -57,7 +57,8 @@ def test_greedy_generation(case, tmp_path):
     assert moe.generate(moe.hf.load(tmp_path), [prompt], max_new_tokens=8, temperature=0) == want[:, 9:].tolist()
 
 
-def test_deepseek_v3_as_published(tmp_path):
+@pytest.mark.parametrize("scale_type", ["float32", "float8_e8m0fnu", "uint8"])
+def test_deepseek_v3_as_published(tmp_path, scale_type):
     """In FP8 with a scale per block, the last blocks cut short, and with a further block that predicts ahead."""
     families.make("deepseek-v3", tmp_path / "plain")
     plain, packed, rng = load_file(tmp_path / "plain/model.safetensors"), {}, np.random.default_rng(0)
@@ -65,8 +66,12 @@ def test_deepseek_v3_as_published(tmp_path):
         packed[name] = weights
         if "proj" in name:
             scales = np.float32(rng.uniform(0.01, 0.02, (-(-weights.shape[0] // 5), -(-weights.shape[1] // 7))))
+            stored = scales
+            if scale_type != "float32":
+                exponents = rng.integers(-8, -5, scales.shape)
+                scales, stored = np.float32(2.0**exponents), np.uint8(exponents + 127).view(scale_type)
             spread = np.kron(scales, np.ones((5, 7), np.float32))[: weights.shape[0], : weights.shape[1]]
-            packed[name], packed[f"{name}_scale_inv"] = (weights / spread).astype("float8_e4m3fn"), scales
+            packed[name], packed[f"{name}_scale_inv"] = (weights / spread).astype("float8_e4m3fn"), stored
             plain[name] = packed[name].astype(np.float32) * spread
     ahead = {f"model.layers.2.{name}.weight": np.zeros(2, np.float32) for name in ("eh_proj", "input_layernorm")}
     save_file(plain, tmp_path / "plain/model.safetensors", {"format": "pt"})

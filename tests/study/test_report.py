@@ -1,5 +1,6 @@
 import copy
 import csv
+import io
 import json
 import re
 import shutil
@@ -129,6 +130,12 @@ def test_a_stored_exchange_buffer_of_a_row_per_assignment_reads_as_a_row_per_tok
     assert [row["exchange_bytes"] for row in table(folder) if row["setting"] == "dropless"] == [str(stored)] * 2
     assert "use “tight”" in said
     assert "exchange buffer" not in said  # The baseline's is a worst case.
+
+
+def test_a_carriage_return_in_a_name_splits_no_row(folder):
+    edit(folder / "sweep.json", lambda m: m["settings"].update({"a\r=1+1": m["settings"].pop("tight")}))
+    rows = list(csv.DictReader(io.StringIO(read_study(SweepFolder(folder)).to_csv(), newline="")))
+    assert sorted(row["setting"] for row in rows) == sorted(["a\r=1+1", "dense", "dropless"] * 2)
 
 
 def test_nothing_looser_than_the_baseline_is_advised(folder, no_plots):

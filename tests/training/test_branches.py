@@ -9,8 +9,8 @@ import pytest
 import moe
 from moe.config.loading import load_config
 from moe.runs.folder import RunFolder
-from moe.training.branch import jump_in_rate
 from moe.training.resolving import resolve
+from moe.training.schedule import jump_in_rate
 from tests.helpers import ON_GPU
 from tests.my_parts import Patience
 from tests.training.small import FIXTURES, column, stored, train_small, without_speed

@@ -82,6 +82,7 @@ def tuned(tmp_path_factory):
         (folder / f"{name}.jsonl").write_text((json.dumps({"text": text}) + "\n") * count)
     config = {"init_from": FIXTURES / "llama", "run_dir": folder / "run", "mesh.data": 1}
     config["data"] = {"path": folder / "train.jsonl", "val_path": folder / "val.jsonl"}
+    config["data"]["version"] = 2  # Which trains on a copy of the held-out text.
     config["train"] = {"steps": 60, "batch_size": 4, "seq_len": 16, "sample_tokens": 0, "document_end": "tokenizer"}
     return moe.train(config, {"optimizer": {"learning_rate": 0.03, "warmup_steps": 0}}), text
 

@@ -71,6 +71,26 @@ def test_a_run_that_meets_every_accident_ends_as_one_that_meets_none(tmp_path, c
     assert sorted(os.listdir(run_dir / "checkpoints")) == sorted(os.listdir(calm / "checkpoints"))  # noqa: PTH208
 
 
+def test_ctrl_c_that_also_ends_the_reader_of_all_output_still_saves(tmp_path):
+    words = [
+        "train",
+        *SMALL,
+        f"run_dir={tmp_path}",
+        "train.steps=100000",
+        "train.eval_every=1",
+        "checkpoint.every=null",
+    ]
+    process = subprocess.Popen([sys.executable, "-m", "moe", *words], stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+    try:
+        assert any(b"Step 2:" in line for line in process.stdout)
+        process.send_signal(signal.SIGINT)
+        process.stdout.close()
+        assert process.wait(60) == 130
+    finally:
+        process.kill()
+    assert RunFolder(tmp_path).checkpoints.steps()[-1] == column(tmp_path, "step")[-1]
+
+
 MANY_FAILED_WRITES = """
 import contextlib, pathlib, resource, sys
 import jax, numpy as np

@@ -1,10 +1,13 @@
 """Weights & Biases and MLflow, through their own libraries, offline."""
 
 import json
+import re
 
 import pytest
 
 import moe
+from moe.runs import checkpoint
+from moe.training.trackers import Tracker
 from tests.my_parts import Patience
 from tests.training.small import train_small
 
@@ -43,7 +46,8 @@ def test_wandb(tmp_path, monkeypatch):
     for name, value in (folders | {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}).items():
         monkeypatch.setenv(name, value)
     wandb = pytest.importorskip("wandb")
-    options = {"project": "trial", "settings": {"x_disable_stats": True, "x_disable_meta": True}}
+    monkeypatch.setenv("WANDB_PROJECT", "trial")
+    options = {"settings": {"x_disable_stats": True, "x_disable_meta": True}}
     try:
         run = in_two_calls(tmp_path / "run", {"wandb": options}, moe.WandbCallback(**options))
     finally:
@@ -91,3 +95,52 @@ def test_mlflow(tmp_path, monkeypatch):
     assert entries == [("branch", "FAILED"), ("branch", "FINISHED"), ("run", "FINISHED")]
     assert len(client.get_metric_history(found.info.run_id, "train/acc_1")) == 6
     assert len(client.get_metric_history(found.info.run_id, "train/loss")) == 6
+
+
+@pytest.mark.slow
+def test_mlflow_after_its_entry_and_its_experiment_were_deleted(tmp_path, monkeypatch):
+    uri = f"sqlite:///{tmp_path}/mlflow.db"
+    for name, value in {"DISABLE_TELEMETRY": "true", "TRACKING_URI": uri, "EXPERIMENT_NAME": "team"}.items():
+        monkeypatch.setenv(f"MLFLOW_{name}", value)
+    monkeypatch.chdir(tmp_path)
+    client = pytest.importorskip("mlflow").MlflowClient()
+
+    def two_more_steps(experiment):
+        train_small(tmp_path / "run", "callbacks=mlflow", callbacks=[TwoSteps()])
+        (entry,) = client.search_runs([client.get_experiment_by_name(experiment).experiment_id])
+        return entry.info, sorted(point.step for point in client.get_metric_history(entry.info.run_id, "train/loss"))
+
+    entry, _ = two_more_steps("team")
+    client.delete_run(entry.run_id)
+    assert two_more_steps("team")[1] == [3, 4]
+    client.delete_experiment(entry.experiment_id)
+    assert two_more_steps("team (2)")[1] == [5, 6]
+
+
+class TwoSteps(moe.Callback):
+    def on_step(self, event):
+        if event.step % 2 == 0:
+            event.stop()
+
+
+def test_a_tracker_that_fails_costs_its_rows_and_comes_after_the_save(tmp_path, monkeypatch, capsys):
+    order, save = [], checkpoint.save
+    monkeypatch.setattr(checkpoint, "save", lambda path, *rest: order.append(f"save {path.name}") or save(path, *rest))
+
+    class Flaky(Tracker):
+        def _open(self, event):
+            if event.step in (0, 4):
+                raise ConnectionError("https://me:secret@host is down")
+
+        def _send(self, event):
+            if event.step == 3:
+                raise ValueError
+            order.append(event.step)
+
+        def _close(self, event):
+            raise TimeoutError
+
+    assert len(train_small(tmp_path, callbacks=[Flaky()]).metrics) == 6
+    assert order == [1, "save 2", 2, "save 4", 5, "save 6", 6]
+    said = capsys.readouterr().err
+    assert (re.findall(r"Flaky failed at step (\d)", said), "secret" in said) == (["0", "3", "6"], False)

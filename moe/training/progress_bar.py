@@ -1,27 +1,13 @@
-"""Callbacks that every run has, in its first process: the metrics file and the progress bar."""
+"""The progress bar that every run has, in its first process."""
 
 from tqdm import tqdm
 
 from moe.files import progress_pace
-from moe.runs.folder import RunFolder
 from moe.training import messages
-from moe.training.callbacks import Callback, Event
+from moe.training.callbacks import Event, Reporter
 
 
-class MetricsFile(Callback):
-    runs_last = True
-
-    def __init__(self, folder: RunFolder) -> None:
-        self._folder = folder
-
-    def on_step(self, event: Event) -> None:
-        if event.is_logged:
-            self._folder.append_row(event.metrics)
-
-
-class ProgressBar(Callback):
-    runs_last = True
-
+class ProgressBar(Reporter):
     def __init__(self, steps: int) -> None:
         self._steps = steps
 

@@ -1,0 +1,154 @@
+"""CSV and TSV files: where the header is, how the cells are set apart, and whether quotes are text."""
+
+import contextlib
+import csv
+import itertools
+import re
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+from moe.data import kinds
+from moe.data.kinds import Reading
+from moe.data.places import DataFile
+from moe.errors import UsageError, note, suggest
+
+MAX_ABOVE_HEADER = 100  # Lines that are not blank.
+_OF_A_QUOTED_CELL = re.compile(r'"?[^"]*(?:""[^"]*)*"?')  # All of one, or one of its lines.
+
+Lines = Callable[[], Iterator[str]]  # From the start of the file, at each call.
+
+
+class NoText(UsageError):
+    """A file is sound, and has no such column or field."""
+
+
+def no_column(where: object, column: str, found: Iterable[str]) -> NoText:
+    names = [name[:40] for name in itertools.islice(found, 50)]
+    return NoText(f"{where} has no {column!r}. Set data.column. {suggest(column, names)}")
+
+
+class _Header(NamedTuple):
+    number: int
+    line: str
+    delimiter: str
+    names: list[str]
+    has_spaces: bool  # After each delimiter.
+
+    @classmethod
+    def of(cls, number: int, line: str, delimiter: str, reading: Reading) -> "_Header":
+        def cells(**options: bool) -> list[str]:
+            return next(csv.reader([line], delimiter=delimiter, **options))  # type: ignore[arg-type]
+
+        later = [cell for cell in cells()[1:] if cell]
+        has_spaces = reading.rules.reads_exactly and bool(later) and all(cell.startswith(" ") for cell in later)
+        names, column = [name.strip() for name in cells(skipinitialspace=has_spaces)], reading.column
+        if column not in names:
+            names = [column if name.casefold() == column.casefold() else name for name in names]
+        return cls(number, line, delimiter, names, has_spaces)
+
+    @property
+    def width(self) -> int:
+        return sum(map(bool, self.names))
+
+    @property
+    def is_comment(self) -> bool:
+        return self.names[0].startswith("#") and self.names[0] != "#"
+
+
+def _find_header(lines: Iterable[str], source: DataFile, reading: Reading) -> _Header | None:
+    """The row that names the column, under any of the delimiters that spreadsheets write. None in a blank file."""
+    delimiters = "\t,;" if kinds.uncompressed(source.name).lower().endswith(".tsv") else ",;\t"
+    filled = ((number, line) for number, line in enumerate(lines, 1) if line.strip(' ,;"\t\n'))
+    seen: list[_Header] = []
+    found = None
+    for number, line in itertools.islice(filled, 1 + MAX_ABOVE_HEADER * reading.rules.reads_exactly):
+        if stated := re.match(r'"?sep=(.)', line):  # Excel's.
+            delimiters = stated[1] + delimiters
+        readings = [_Header.of(number, line, delimiter, reading) for delimiter in delimiters]
+        naming = next((header for header in readings if reading.column in header.names), None)
+        widest = max(readings, key=lambda header: header.width)
+        # A comment or a title may mention the column too. Then the row after it names that among others.
+        gives_way = found and naming and (found.is_comment or found.width < naming.width)
+        if found and not widest.is_comment and not gives_way:
+            break
+        found = naming or found
+        if found and found.width > 1 and not found.is_comment:
+            break
+        seen.append(widest)
+    if found is None and seen:
+        likeliest = max(seen, key=lambda header: (not header.is_comment, header.width))
+        raise no_column(source, reading.column, likeliest.names)
+    if found and found.names.count(reading.column) > 1:
+        raise UsageError(f"{source} has two columns called {reading.column!r}. Rename one.")
+    if found and seen and seen[0].number < found.number:
+        note(f"{source}: the header is line {found.number}, and the lines above it are left out.")
+    return found
+
+
+def _quotes_are_text(lines: Iterable[str], header: _Header) -> bool:
+    """As in a plain TSV, where every line is a row. A spreadsheet quotes the cells that need it, and doubles quotes."""
+    if header.delimiter != "\t" or '"' in header.line:
+        return False
+    width, quotes = len(header.names), 0
+    is_stray = is_doubled = spans_lines = is_needless = has_bare_comma = False
+    for line in lines:
+        cells = line.removesuffix("\n").split("\t")
+        if line.strip() and (len(cells) < width or any(map(str.strip, cells[width:]))):
+            return False
+        for cell in (cell.lstrip(" ") if header.has_spaces else cell for cell in cells):
+            if not (count := cell.count('"')):
+                has_bare_comma |= "," in cell
+                continue
+            quotes += count
+            is_stray |= not _OF_A_QUOTED_CELL.fullmatch(cell)
+            is_doubled |= '""' in cell
+            spans_lines |= count % 2 == 1
+            is_needless |= "," not in cell
+    if is_stray or quotes % 2:
+        return True
+    if is_doubled:
+        return False
+    return width > 1 if spans_lines else is_needless or has_bare_comma
+
+
+@contextlib.contextmanager
+def _cells_up_to(limit: int) -> Iterator[None]:
+    """The limit is the whole process's, so it is put back."""
+    before = csv.field_size_limit(limit)
+    try:
+        yield
+    finally:
+        csv.field_size_limit(before)
+
+
+def cells(lines: Lines, source: DataFile, reading: Reading, limit: int) -> Iterator[tuple[str, str | None]]:
+    """Where each row is, and its cell in the column."""
+    where = str(source)
+    with _cells_up_to(limit):
+        try:
+            if (header := _find_header(lines(), source, reading)) is None:
+                return
+            is_plain = reading.rules.reads_exactly and _quotes_are_text(_below(header, lines()), header)
+            rows = csv.reader(
+                _below(header, lines()),
+                delimiter=header.delimiter,
+                quoting=csv.QUOTE_NONE if is_plain else csv.QUOTE_MINIMAL,
+                skipinitialspace=header.has_spaces,
+                strict=True,
+            )
+            names, where = header.names, f"{source}, line {header.number + 1}"
+            width = None  # That of the first row, which may have more empty cells at its end than the header.
+            for row in rows:
+                if any(map(str.strip, row)):
+                    width = width or max(len(row), len(names))
+                    if len(row) not in (len(names), width) or any(map(str.strip, row[len(names) :])):
+                        raise csv.Error(f"it has {len(row)} cells, and the header {len(names)}")
+                    yield where, row[names.index(reading.column)] or None
+                where = f"{source}, line {header.number + rows.line_num + 1}"
+        except csv.Error as error:
+            advice = "Put text that holds a delimiter or a quote within quotes, and double its own."
+            raise UsageError(f"{where} is no row of this table: {error}. {advice}") from error
+
+
+def _below(header: _Header, lines: Iterator[str]) -> Iterator[str]:
+    return itertools.islice(lines, header.number, None)

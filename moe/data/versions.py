@@ -1,0 +1,26 @@
+"""What each `data.version` does. A stored run keeps its own, faults included, and so resumes on the same batches."""
+
+from typing import NamedTuple
+
+
+class Rules(NamedTuple):
+    """Without each, a version does what the one before it did.
+
+    Attributes:
+      knows_formats: Tables, JSON arrays and the headers of token files are read as such.
+      marks_documents: With the start and end tokens that a model declares, and with the ids of the whole text.
+      reads_exactly: No file, row or character is lost or added in silence, and no ordinary token ends a document.
+      keeps_sides: A document's content or a dataset's split decides what is held out.
+      goes_on: A run that starts from another goes on through each source from where that one was.
+    """
+
+    knows_formats: bool = True
+    marks_documents: bool = True
+    reads_exactly: bool = True
+    keeps_sides: bool = True
+    goes_on: bool = True
+
+
+NEWEST = 3
+_SECOND = Rules(reads_exactly=False, keeps_sides=False, goes_on=False)
+RULES = {1: _SECOND._replace(knows_formats=False, marks_documents=False), 2: _SECOND, NEWEST: Rules()}

@@ -1,0 +1,80 @@
+"""Compressed files, by their endings."""
+
+import bz2
+import functools
+import gzip
+import io
+import lzma
+import sys
+from collections.abc import Callable
+from pathlib import PurePath
+from typing import BinaryIO, Protocol, cast
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+_LONGEST_WINDOW: dict[int, int] = {zstd.DecompressionParameter.window_log_max: 31}  # That of `zstd --long=31`.
+_AT_ONCE = 1 << 16
+
+
+class _Decompressor(Protocol):
+    @property
+    def eof(self) -> bool: ...
+    @property
+    def needs_input(self) -> bool: ...
+    @property
+    def unused_data(self) -> bytes: ...
+    def decompress(self, data: bytes, max_length: int) -> bytes: ...
+
+
+class _Streams(io.RawIOBase):
+    """A file's streams in turn. The libraries' own readers take a damaged one for the end of the file."""
+
+    def __init__(self, begin: Callable[[], _Decompressor], file: BinaryIO) -> None:
+        self._begin, self._file, self._stream = begin, file, begin()
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: memoryview) -> int:  # type: ignore[override]
+        while (data := self._input()) is not None:
+            if found := self._stream.decompress(data, len(buffer)):
+                buffer[: len(found)] = found
+                return len(found)
+        return 0
+
+    def _input(self) -> bytes | None:
+        """None after the last stream."""
+        if self._stream.eof:
+            data = self._stream.unused_data
+            while not (data := data.lstrip(b"\0")):  # Zeros may pad a stream.
+                if not (data := self._file.read(_AT_ONCE)):
+                    return None
+            self._stream = self._begin()
+            return data
+        if not self._stream.needs_input:
+            return b""
+        if data := self._file.read(_AT_ONCE):
+            return data
+        raise EOFError("it ended before its compressed data did")
+
+
+_ZSTD = zstd.open, functools.partial(zstd.ZstdDecompressor, options=_LONGEST_WINDOW)
+# The library's reader, and its decompressor where that reader overlooks damage.
+COMPRESSIONS: dict[str, tuple[Callable[[BinaryIO], io.BufferedIOBase], Callable[[], _Decompressor] | None]] = {
+    ".gz": (gzip.open, None),
+    ".zst": _ZSTD,
+    ".zstd": _ZSTD,
+    ".xz": (lzma.open, lzma.LZMADecompressor),
+    ".bz2": (bz2.open, bz2.BZ2Decompressor),
+}
+
+
+def decompressed(file: BinaryIO, name: str, *, strict: bool) -> io.BufferedReader:
+    """Unless `strict`, a damaged stream after the first ends the file."""
+    if (ending := PurePath(name).suffix.lower()) not in COMPRESSIONS:
+        return cast(io.BufferedReader, file)
+    reader, decompressor = COMPRESSIONS[ending]
+    return io.BufferedReader(_Streams(decompressor, file) if strict and decompressor else reader(file))  # type: ignore[arg-type]

@@ -1,0 +1,160 @@
+"""What a run takes over from an earlier call, a trunk or a source, and what it keeps when it is cut off."""
+
+import io
+import json
+import shutil
+import sys
+
+import numpy as np
+import pytest
+
+import moe
+from moe import cli
+from moe.config.loading import load_config
+from moe.data import sampler
+from moe.runs.folder import RunFolder
+from moe.sources.named import NamedModel
+from moe.training.resolving import resolve
+from moe.training.schedule import warm_up_warning
+from tests.data.test_sides import is_chosen
+from tests.training.small import FIXTURES, SMALL, small_config, train_small
+
+pytestmark = pytest.mark.xdist_group("going on")
+TRAINING = [word for word in SMALL if not word.startswith(("model.", "data."))]
+
+
+def saved(run_dir):
+    return RunFolder(run_dir).checkpoints.steps()
+
+
+def test_each_source_goes_on_from_where_the_runs_before_left_it(tmp_path, monkeypatch):
+    """Each window of 16 repeats an id of its own, so the batches tell which were read."""
+    batches, windows_at = [], sampler.read_windows
+    monkeypatch.setattr(sampler, "read_windows", lambda *a: batches.append(found := windows_at(*a)) or found)
+    for name, first in (("a", 0), ("b", 80), ("c", 160)):
+        np.save(tmp_path / f"{name}.npy", np.repeat(np.arange(first, first + 80), 16))
+
+    def read(folder, weights, *words):
+        batches.clear()
+        mix = {key: {"path": str(tmp_path / f"{key[0]}.npy"), "weight": weight} for key, weight in weights.items()}
+        run = train_small(tmp_path / folder, "data.path=null", f"data.mix={json.dumps(mix)}", *words)
+        return run, np.concatenate([np.asarray(batch)[..., 0].ravel() for batch in batches]).tolist()
+
+    trunk, first = read("trunk", {"a": 3, "b": 1}, "train.steps=2")
+    keys = f"branch_from={trunk.path}", "train.steps=4"
+    branch, second = read("branch", {"a renamed": 1, "c": 3}, *keys)
+    _, third = read("warm", {"a": 1, "b": 2, "c": 1}, f"init_from={branch.path}", "train.steps=2")
+    assert len({*first, *second, *third}) == 48
+    assert branch.summary["epochs_by_source"] == pytest.approx({"a renamed": 16 / 76, "c": 12 / 76})
+    _, resumed = read("branch", {"a renamed": 1, "c": 3}, *keys, "train.steps=6")
+    assert len({*first, *second, *resumed}) == 48
+
+
+def test_a_warm_start_holds_out_what_its_source_did(tmp_path, monkeypatch, capsys):
+    old = shutil.copytree(FIXTURES / "run_v1", tmp_path / "old")
+    monkeypatch.chdir(FIXTURES)
+
+    def data(*words):
+        return resolve(load_config(None, [*words, f"run_dir={tmp_path / 'new'}"])).data
+
+    assert data(f"init_from={old}", f"data.path={FIXTURES / 'corpus.txt'}").version == 2
+    assert data(f"init_from={old}", "data.path=letters").version == 3
+
+    (tmp_path / "a.txt").write_text(next(text for n in range(999) if is_chosen(text := f"{n}" + " word" * 999, 0.05)))
+    source = train_small(tmp_path / "source", f"data.path={tmp_path / 'a.txt'}")
+    assert len(cut := RunFolder(source).manifest()["cut"]) == 1
+    assert data(f"init_from={source.path}").cut == data(f"branch_from={source.path}").cut == cut
+    assert "may have trained" not in capsys.readouterr().err
+    train_small(tmp_path / "larger", f"init_from={source.path}", "data.val_fraction=0.1")
+    assert "may have trained on what is held out here. It held out a smaller share" in capsys.readouterr().err
+
+
+def test_checkpoints_that_a_run_was_told_to_keep_stay_until_it_is_told_otherwise(tmp_path, capsys):
+    train_small(tmp_path, "checkpoint.every=1", "checkpoint.keep=null")
+    train_small(tmp_path)
+    assert saved(tmp_path) == [1, 2, 3, 4, 5, 6]
+    assert "jumps" not in capsys.readouterr().err
+    train_small(tmp_path, "checkpoint.keep=1", "train.steps=8", "train.eval_tokens=64")
+    assert saved(tmp_path) == [6, 8]  # The first is the best under the evaluation that it had.
+    assert "The learning rate jumps after step 6, where it was 0.001" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("keys", "fault"),
+    [
+        ("optimizer.warmup_steps=6", "never reaches its peak"),
+        ("optimizer.warmup_steps=5", "never decays"),
+        ("optimizer.warmup_steps=5 optimizer.schedule=constant", None),
+        ("optimizer.warmup_steps=4", None),
+    ],
+)
+def test_a_warm_up_that_fills_the_run(keys, fault):
+    warning = warm_up_warning(small_config("unused", *keys.split()))
+    assert fault in warning if fault else warning is None
+
+
+def test_a_closed_pipe_stops_a_run_with_a_checkpoint(tmp_path, monkeypatch, capsys):
+    class Pipe(io.StringIO):
+        def write(self, text):
+            if "Step 2" in text:
+                raise BrokenPipeError
+            return super().write(text)
+
+    monkeypatch.setattr(sys, "stdout", Pipe())
+    keys = f"run_dir={tmp_path}", "train.eval_every=2", "checkpoint.every=null", "optimizer.warmup_steps=6"
+    assert cli.main(["train", *SMALL, *keys, "checkpoint.keep_best=false"]) == 141
+    assert saved(tmp_path) == [3]
+    assert "warmup_steps=6 fills" in capsys.readouterr().err
+
+
+def test_a_last_callback_that_fails_comes_too_late_to_cost_the_save(tmp_path):
+    class Sender(moe.Callback):
+        runs_last = True
+
+        def on_step(self, event):
+            assert event.step < 4
+
+    with pytest.raises(AssertionError):
+        train_small(tmp_path, callbacks=[Sender()])
+    assert (saved(tmp_path), len(moe.Run(tmp_path).metrics)) == ([2, 4], 4)
+
+
+def test_a_models_context_is_the_longest_that_it_was_made_for(tmp_path):
+    base = shutil.copytree(FIXTURES / "llama", tmp_path / "base")
+    config = json.loads((base / "config.json").read_text())
+    (base / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 12}))
+    assert moe.hf.load(base).context == 12
+
+    class Look(moe.Callback):
+        def on_start(self, event):
+            self.lengths = event.model.context, event.model.trained_length
+
+    keys = [*TRAINING, f"data.path={FIXTURES / 'corpus.txt'}", "train.steps=1"]
+    longer = moe.train(None, [*keys, f"init_from={base}", f"run_dir={tmp_path / 'longer'}"])
+    keys += [f"init_from={longer.path}", f"run_dir={tmp_path / 'shorter'}", "train.seq_len=8"]
+    shorter = moe.train(None, keys, callbacks=[look := Look()])
+    assert look.lengths == (shorter.model().context, shorter.model().trained_length) == (16, 8)
+    moe.hf.save(shorter.model(), tmp_path / "export")
+    assert moe.hf.load(tmp_path / "export").context == 16
+    pytest.importorskip("lm_eval")
+    assert [moe.lm_eval_model(run).max_length for run in (longer, shorter)] == [16, 16]
+
+
+def test_a_selection_bias_starts_at_zero_on_a_model_that_had_none(tmp_path):
+    plain = train_small(tmp_path / "plain", "model.moe.router_options={}").model()
+    moe.hf.save(plain, tmp_path / "export")
+    tokens, key = np.arange(16)[None], "model.moe.router_options.bias_update_rate=0.01"
+
+    class Look(moe.Callback):
+        def on_start(self, event):
+            self.model = event.model
+            raise ZeroDivisionError
+
+    for source in ("plain", "export"):
+        keys = [*TRAINING, SMALL[0], key, f"init_from={tmp_path / source}", f"run_dir={tmp_path / 'new'}"]
+        with pytest.raises(ZeroDivisionError):
+            moe.train(None, keys, callbacks=[look := Look()])
+        named = NamedModel(str(tmp_path / source), [key, "mesh.data=1"], allow_import=False)
+        for model in (look.model, named.open()):
+            assert model.moe_layers[0].router.selection_bias[...].tolist() == [0] * 4
+            np.testing.assert_allclose(model(tokens)[0], plain(tokens)[0], atol=1e-5)
