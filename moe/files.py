@@ -50,14 +50,14 @@ def stream_text(
     with contextlib.ExitStack() as cleanup:
         try:
             source = decompressed(file, name, strict=strict)
-            encoding = next((name for name, marks in _MARKS.items() if source.peek(4).startswith(marks)), "utf-8")
+            encoding = next((each for each, marks in _MARKS.items() if source.peek(4).startswith(marks)), "utf-8")
             text = io.TextIOWrapper(source, encoding.replace("8", "8-sig"), errors=__name__)
             cleanup.callback(lambda: text.closed or text.detach())  # Or it would close the caller's file.
             read = functools.partial(text.readline, line_limit + 1) if line_limit else lambda: text.read(_CHUNK)
             while piece := read():
                 if "\0" in piece:
                     raise _not_text(path)
-                piece.encode()
+                piece.encode()  # It raises at an escaped byte.
                 if line_limit and len(piece) > line_limit and not piece.endswith("\n"):
                     raise UsageError(f"{path}, line {line} is longer than the limit of {line_limit:,} characters.")
                 yield piece

@@ -1,5 +1,8 @@
 # The model of the capacity study: subwords, and many narrow experts. A run takes one to two minutes on one core.
-data: {tokenizer: bpe, bpe_size: 1024}
+data:
+  tokenizer: bpe
+  bpe_size: 1024
+  version: 2  # The held-out text of the figures in README.md. With data of your own, give data.version=3.
 
 model:
   d_model: 64

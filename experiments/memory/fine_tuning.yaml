@@ -5,6 +5,7 @@ seeds: [0, 1, 2]
 baseline: all weights
 
 overrides:
+  data.version: 2  # The held-out text of the figures in README.md.
   train: {eval_every: 50, sample_tokens: 0}
   checkpoint: {every: null, keep: 1, keep_best: false}
 

@@ -5,6 +5,7 @@ seeds: [0, 1, 2]
 baseline: AdamW
 
 overrides:
+  data.version: 2  # The held-out text of the figures in README.md.
   train: {eval_every: 150, eval_tokens: 131_072, sample_tokens: 0}
   checkpoint: {every: null, keep: 1, keep_best: false}
 

@@ -151,14 +151,13 @@ def _requests(trained: Named, held_out: Named, like: Request, end_token: int | N
     for key, (every, validation) in found.items():
         if not (files := [file for file in every if file.address not in taken]):
             raise UsageError(f"{taken[every[0].address]} covers every file of {key}, so nothing is left to train on.")
-        own = {"key": key, "reading": reading_of(trained[key]), "files": files}
-        requests[key] = dataclasses.replace(like, **own, fraction=0 if validation else like.fraction)  # type: ignore[arg-type]
-    if (
-        "data.path" in requests and _VAL_PATH in requests and not rules.keeps_sides
-    ):  # A stored run has one hash for both.
-        requests["data.path"] = dataclasses.replace(
-            requests["data.path"], held_out_files=requests.pop(_VAL_PATH).held_out_files
+        fraction = 0 if validation else like.fraction
+        requests[key] = dataclasses.replace(
+            like, key=key, reading=reading_of(trained[key]), files=files, fraction=fraction
         )
+    if not rules.keeps_sides and {"data.path", _VAL_PATH} <= requests.keys():  # A stored run has one hash for both.
+        own = requests.pop(_VAL_PATH).held_out_files
+        requests["data.path"] = dataclasses.replace(requests["data.path"], held_out_files=own)
     return {key: _with_end_token(request, end_token) for key, request in requests.items()}
 
 

@@ -111,7 +111,7 @@ def complete(
             encoded,
             max_new_tokens=max_new_tokens,
             stop_tokens=text.stop_tokens,
-            vocab_size=text.known_ids,
+            vocab_size=text.drawable_ids,
             **options,
         )
     return [

@@ -172,7 +172,8 @@ class HarnessModel(TemplateLM):
             generation.Prompt(ids, len(ids) + count, is_complete)
             for ids in generation.checked_ids(encoded, self._model.vocab_size)
         ]
-        sampling = generation.Sampling.checked(temperature, top_k, top_p, self._text.known_ids, penalty)
+        drawable = self._text.drawable_ids or self._model.vocab_size
+        sampling = generation.Sampling.checked(temperature, top_k, top_p, drawable, penalty)
         seed = _drawn_seed() if temperature else 0
         with jax.set_mesh(self._subject.mesh):
             model = generation.for_decoding(self._model, self._capacity)

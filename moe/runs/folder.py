@@ -133,9 +133,7 @@ class RunFolder:
         free = set(keys_with(Policy.RESUME))
         if same_data := manifest.get("data") == corpus.hashes:
             free |= {f"data.{name}" for name, _ in config.data} - _MEANING_OF_A_DOCUMENT
-        if (
-            not config.data.rules.marks_documents
-        ):  # Then they follow from the tokenizer, and the run may not have recorded them.
+        if not config.data.rules.marks_documents:  # They follow from the tokenizer, and may not be recorded.
             free |= {"data.start_token", "data.end_token"}
         if config.branch_from is None:
             free.add("branch_from")

@@ -29,9 +29,10 @@ def load(run_dir: str | os.PathLike[str], *, step: Step = None, allow_import: bo
 
 def open_model(source: Source, config: Config, *, allow_import: bool) -> Transformer:
     """In evaluation mode. `config` is the source's own, or differs from it in ways that leave the weights fitting."""
-    model = (
-        _pretrained(source, config) if isinstance(source, PretrainedSource) else _of_run(source, config, allow_import)
-    )
+    if isinstance(source, PretrainedSource):
+        model = _pretrained(source, config)
+    else:
+        model = _of_run(source, config, allow_import)
     model.context, model.trained_length = context_of(source, config.model), trained_length(source)
     return model
 
@@ -43,9 +44,8 @@ def _of_run(source: RunSource, config: Config, allow_import: bool) -> Transforme
     if frozen:
         lora_base.find(source.run, config, model).fill(model)
     is_new = weights.new_beside(source.identity) if config.model != source.config.model else nnx.Nothing()
-    nnx.update(
-        model, source.read(sharding.placed(nnx.merge_state(trained, nnx.filter_state(buffers, nnx.Not(is_new)))))
-    )
+    stored = nnx.merge_state(trained, nnx.filter_state(buffers, nnx.Not(is_new)))
+    nnx.update(model, source.read(sharding.placed(stored)))
     weights.start_afresh(model, lambda rngs: make_model(rngs=rngs), is_new)
     if jax.sharding.get_abstract_mesh().empty:
         # Tied to no device, like a model made here, so that it can be used under a mesh later.

@@ -52,8 +52,12 @@ class TextFormat:
         return new[:-1] if new and new[-1] in self.stop_tokens else new
 
     @property
-    def known_ids(self) -> int:
-        return tokenizing.vocab_size(self.tokenizer) if self.tokenizer else tokenizing.BYTE_IDS
+    def drawable_ids(self) -> int | None:
+        """A run's vocabulary is padded past its tokenizer's. A published model draws any id, as in `transformers`."""
+        if self.tokenizer is None:
+            return tokenizing.BYTE_IDS
+        is_published = self.folder is not None and (self.folder / "config.json").is_file()
+        return None if is_published else tokenizing.vocab_size(self.tokenizer)
 
     def ids(self, text: str) -> list[int]:
         """Of the text alone. Markers that it spells out, as a chat does, count as markers."""

@@ -42,11 +42,8 @@ def held_out_warning(run: RunSource, config: Config, corpus: Corpus) -> str | No
     """If the run that this one starts from chose what to hold out in another way."""
     theirs, ours = run.config.data, config.data
     hashes = run.run.manifest().get("data", {})
-    if (
-        ours.val_path
-        or hashes.get("sha256") == corpus.sha256
-        or hashes.get("held_out_sha256") == corpus.held_out.sha256
-    ):
+    is_as_before = hashes.get("sha256") == corpus.sha256 or hashes.get("held_out_sha256") == corpus.held_out.sha256
+    if ours.val_path or is_as_before:
         return None
     if not (theirs.rules.keeps_sides and ours.rules.keeps_sides):
         cause = f"It has data.version={theirs.version}, and this run {ours.version}; before 3, position decided."

@@ -119,8 +119,7 @@ def test_a_models_repetition_penalty_applies_as_in_transformers(tmp_path, capsys
     tokenizer = make_chat_model(tmp_path)
     (tmp_path / "generation_config.json").write_text('{"repetition_penalty": 3.0}')
     ids = tokenizer("the cat").input_ids
-    unknown = list(range(len(tokenizer), read(tmp_path).config.vocab_size)) or None
-    greedy = functools.partial(read(tmp_path).generate, torch.tensor([ids]), max_new_tokens=24, suppress_tokens=unknown)
+    greedy = functools.partial(read(tmp_path).generate, torch.tensor([ids]), max_new_tokens=24)
     want, plain = (greedy(**keys)[0, len(ids) :].tolist() for keys in ({}, {"repetition_penalty": 1.0}))
     assert want != plain
     words = "--prompt=the cat", "--temperature=0", "--max-new-tokens=24", "--json", "mesh.data=1"
