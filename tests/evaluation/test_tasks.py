@@ -118,8 +118,10 @@ def test_a_models_repetition_penalty_applies_as_in_transformers(tmp_path, capsys
 
     tokenizer = make_chat_model(tmp_path)
     (tmp_path / "generation_config.json").write_text('{"repetition_penalty": 3.0}')
-    ids = tokenizer("the cat").input_ids
-    greedy = functools.partial(read(tmp_path).generate, torch.tensor([ids]), max_new_tokens=24)
+    ids, end = tokenizer("the cat").input_ids, tokenizer.eos_token_id
+    config = tmp_path / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"eos_token_id": end}))
+    greedy = functools.partial(read(tmp_path).generate, torch.tensor([ids]), max_new_tokens=24, eos_token_id=end)
     want, plain = (greedy(**keys)[0, len(ids) :].tolist() for keys in ({}, {"repetition_penalty": 1.0}))
     assert want != plain
     words = "--prompt=the cat", "--temperature=0", "--max-new-tokens=24", "--json", "mesh.data=1"

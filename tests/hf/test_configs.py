@@ -52,8 +52,10 @@ def test_a_published_config_asks_for_the_published_tensors_and_exports_as_its_fa
 
 
 # `save` adds the first few. The others are for training or tooling, or say how the weights were stored.
-NOT_OF_THE_MODEL = r"\w+_token_id|max_position_embeddings|torch_dtype|router_aux_loss_coef|aux_loss_alpha|seq_aux|\
-auto_map|initializer_range|pretraining_tp|ep_size|transformers_version|use_cache|output_router_logits|quantization_config"
+NOT_OF_THE_MODEL = (
+    r"\w+_token_id|max_position_embeddings|torch_dtype|router_aux_loss_coef|aux_loss_alpha|seq_aux|auto_map|use_cache|"
+    r"initializer_range|pretraining_tp|ep_size|transformers_version|output_router_logits|quantization_config"
+)
 
 
 @each_model
