@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING
 from moe import hf, ops
 from moe.causality import CausalityReport, check_causality
 from moe.errors import RunError, UsageError
-from moe.layers.experts import Experts
+from moe.layers.experts.networks import Experts
+from moe.layers.experts.tensor_train import TensorTrainExperts
+from moe.layers.experts.traits import ExpertTraits
 from moe.layers.moe import MoE
-from moe.layers.tensor_train import TensorTrainExperts
-from moe.layers.traits import ExpertTraits
 from moe.model.lora import add_lora, merge_lora
 from moe.model.pruning import prune_experts
 from moe.model.transformer import Transformer
@@ -21,8 +21,9 @@ from moe.routing.routers.hashed import HashRouter
 from moe.routing.routers.sinkhorn import SinkhornRouter
 from moe.routing.routers.threshold import ThresholdRouter
 from moe.routing.routers.top_k import TopKRouter
-from moe.routing.stats import Stats
+from moe.routing.stats import Stats, stack_stats
 from moe.routing.types import Routing, RoutingContext
+from moe.sharding import axis_names
 
 if TYPE_CHECKING:
     from moe.evaluation.documents import evaluate
@@ -33,11 +34,13 @@ if TYPE_CHECKING:
     from moe.sources.run import Run
     from moe.study.sweeping import sweep
     from moe.training.callbacks import Callback, Event
+    from moe.training.objective import Batch
     from moe.training.trackers import MLflowCallback, WandbCallback
     from moe.training.trainer import train
 
 # Imported at their first use, so that the layer alone loads no trainer.
 _LATER = {
+    "Batch": "moe.training.objective",
     "Callback": "moe.training.callbacks",
     "Event": "moe.training.callbacks",
     "MLflowCallback": "moe.training.trackers",
@@ -55,6 +58,7 @@ _LATER = {
 __version__ = "0.1.0"
 
 __all__ = [
+    "Batch",
     "Callback",
     "CausalityReport",
     "Event",
@@ -77,6 +81,7 @@ __all__ = [
     "UsageError",
     "WandbCallback",
     "add_lora",
+    "axis_names",
     "came",
     "check_causality",
     "evaluate",
@@ -90,6 +95,7 @@ __all__ = [
     "ops",
     "prune_experts",
     "rank_experts",
+    "stack_stats",
     "sweep",
     "train",
     "upcycle",

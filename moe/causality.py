@@ -5,16 +5,21 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jaxtyping import ArrayLike, Shaped
+from jaxtyping import Array, ArrayLike, Float, Int, Shaped
 
 from moe import sharding
 from moe.errors import UsageError, check_counts
+from moe.layers.finding import moe_layers
 from moe.layers.moe import MoE
-from moe.model.transformer import Transformer
+from moe.model import interface
+from moe.model.interface import Model
 from moe.routing.types import Routing
+
+_FEATURES = 512
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,8 +52,38 @@ class CausalityReport:
         return f"Causal: no earlier output moved. {drops}"
 
 
+@jax.jit
+def _of_model(model: Model, tokens: Array, segment_ids: Array | None, routing: object) -> tuple[Array, Array]:
+    def run(model: Any, tokens: Array, segment_ids: Array | None, routing: object) -> tuple[Array, Array]:
+        model = nnx.clone(model)
+        logits, stats = (
+            model(tokens, routing=routing) if routing else interface.predict(model, tokens, None, segment_ids)
+        )
+        logits = jnp.where(logits == -jnp.inf, 0, logits)
+        if logits.shape[-1] > _FEATURES:  # Sums of a few move when any does, and fit on the host.
+            logits = jnp.pad(logits, ((0, 0), (0, 0), (0, -logits.shape[-1] % _FEATURES)))
+            logits = logits.reshape(*tokens.shape, -1, _FEATURES).sum(2)
+        return sharding.replicate((logits, stats.drop_rate))
+
+    return sharding.with_auto_axes(run, jax.P())(model, tokens, segment_ids, routing)
+
+
+def outputs_of(
+    model: Model, tokens: Int[np.ndarray, "b s"], segment_ids: np.ndarray | None = None, routing: object = None
+) -> tuple[Float[np.ndarray, "b s _"], float]:
+    """With the drop rate. The model's random streams stay as they are."""
+    outputs, drop_rate = _of_model(model, tokens, segment_ids, routing)
+    return np.asarray(outputs), float(drop_rate)
+
+
+def tolerance(module: Model, dtype: np.dtype | str = "float32") -> float:
+    """Over the size of the outputs. Rows that move to other tiles may round differently."""
+    types = [getattr(part, "dtype", None) or dtype for part in (module, *moe_layers(module))]
+    return max(1e-4, *(8 * float(jnp.finfo(own).eps) for own in types))
+
+
 def check_causality(
-    module: MoE | Transformer,
+    module: MoE | Model,
     inputs: Shaped[ArrayLike, "batch seq ..."] | None = None,
     *,
     trials: int = 16,
@@ -64,26 +99,25 @@ def check_causality(
       inputs: Activations for a layer, token ids for a model. By default, random sequences of 32 tokens.
       routing: One to replay in every trial. The check then covers all but what the record itself knows of later tokens.
     """
-    if not isinstance(module, MoE | Transformer):
-        raise UsageError(f"check_causality takes a moe.MoE or a moe.Transformer, got {type(module).__name__}.")
+    if not isinstance(module, MoE):
+        interface.check_model(module, "Unless it is a moe.MoE, what check_causality takes")
     check_counts(trials=trials)
-    rng, is_layer = np.random.default_rng(seed), isinstance(module, MoE)
-    layers = [module] if isinstance(module, MoE) else module.moe_layers
-    batch = math.lcm(
-        4, sharding.shard_count("batch"), *(x.sequences_per_group for x in layers if x.sequences_per_group != "batch")
-    )
+    rng = np.random.default_rng(seed)
+    vocab_size = 1 << 15 if isinstance(module, MoE) else interface.vocab_size(module)
+    batch = math.lcm(4, interface.batch_unit(module))
     shape = (batch, 32) if inputs is None else np.shape(inputs)[:2]
     if len(shape) < 2 or shape[1] < 2:
         raise UsageError(f"inputs must be [batch, seq, ...] with at least 2 positions, got {list(shape)}.")
 
     def draw() -> list[np.ndarray]:
         if isinstance(module, MoE):
-            return [rng.standard_normal((*shape, module.d_model), np.float32), rng.integers(0, 1 << 15, shape)]
-        return [rng.integers(0, module.vocab_size, shape)]
+            return [rng.standard_normal((*shape, module.d_model), np.float32), rng.integers(0, vocab_size, shape)]
+        return [rng.integers(0, vocab_size, shape)]
 
     def run(x: np.ndarray, token_ids: np.ndarray | None = None) -> tuple[np.ndarray, float]:
-        copy: Any = nnx.clone(module)
-        y, stats = copy(x, token_ids=token_ids, routing=routing) if is_layer else copy(x, routing=routing)
+        if not isinstance(module, MoE):
+            return outputs_of(module, x, routing=routing)
+        y, stats = nnx.clone(module)(x, token_ids=token_ids, routing=routing)  # type: ignore[arg-type]
         return np.asarray(y).astype(np.float32), float(stats.drop_rate)
 
     original = draw()
@@ -104,6 +138,5 @@ def check_causality(
         worst, drop_rate = max(worst, (float(moved.max()), int(moved.argmax()), cut)), max(drop_rate, rate)
 
     change = worst[0] / max(float(np.sqrt(np.mean(before**2))), 1e-30)
-    # Rows that move to other tiles may round differently.
-    causal = bool(change <= max(1e-4, 8 * float(jnp.finfo(module.dtype or original[0].dtype).eps)))
+    causal = change <= tolerance(module, original[0].dtype if isinstance(module, MoE) else "float32")
     return CausalityReport(causal, change, None if causal else worst[1], None if causal else worst[2], drop_rate)

@@ -1,8 +1,10 @@
 """Which mesh axes split what. Everything here reads the mesh of `jax.set_mesh` and works without one."""
 
+import contextlib
 import functools
 import math
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Collection
 from typing import Any, TypeVar
 
 import jax
@@ -33,10 +35,63 @@ RULES = {
 }
 
 
+# Pairs of one of `MESH_AXES`, or of None for no use, and the user's name. Compiled programs are told apart by it.
+_names = jax.make_user_context(())
+
+
+class axis_names(contextlib.ExitStack):
+    """Says what a mesh calls the axes that the layers use. Like `jax.set_mesh`, it is a call or a `with` block.
+
+    Example:
+      with jax.set_mesh(jax.make_mesh((2, 4), ("dp", "ep"))), moe.axis_names(data="dp", expert="ep"): ...
+
+    Args:
+      unused: Axes over which the layers are to repeat their work, without a warning.
+    """
+
+    def __init__(
+        self,
+        *,
+        data: str | None = None,
+        fsdp: str | None = None,
+        expert: str | None = None,
+        tensor: str | None = None,
+        unused: Collection[str] = (),
+    ) -> None:
+        super().__init__()
+        pairs: list[tuple[str | None, str]] = [
+            (ours, name) for ours, name in zip(MESH_AXES, (data, fsdp, expert, tensor), strict=True) if name is not None
+        ]
+        pairs += [(None, name) for name in ([unused] if isinstance(unused, str) else unused)]
+        names = [name for _, name in pairs]
+        if not all(isinstance(name, str) for name in names) or len(set(names)) < len(names):
+            raise UsageError(f"Each axis needs one name of its own, got {names}. The expert axis splits the batch too.")
+        self.enter_context(_names(tuple(pairs)))
+
+
+def name_of(axis: str, mesh: jax.sharding.Mesh | None = None) -> str:
+    """What `mesh`, by default the current one, calls one of `MESH_AXES`. Empty if it lacks that."""
+    present = (mesh or jax.sharding.get_abstract_mesh()).axis_names
+    uses = {name: name for name in MESH_AXES} | {name: ours for ours, name in _names.value}
+    return next((name for name in reversed(uses) if name in present and uses[name] == axis), "")
+
+
+def warn_of_idle_axes() -> None:
+    mesh = jax.sharding.get_abstract_mesh()
+    known = {*map(name_of, MESH_AXES), *(name for ours, name in _names.value if ours is None), *mesh.manual_axes}
+    if idle := [name for name, size in mesh.shape.items() if size > 1 and name not in known]:
+        warnings.warn(
+            f"The layer has no use for the mesh axes {idle}, so their devices all hold the same experts and do the "
+            f"same work. It knows {list(MESH_AXES)}. Say what yours are, as in moe.axis_names(expert={idle[-1]!r}), "
+            f"or moe.axis_names(unused={idle}).",
+            stacklevel=3,
+        )
+
+
 def mesh_axes(logical_axis: str) -> tuple[str, ...]:
     """The axes of the current mesh that split `logical_axis`. Inside `shard_map` nothing is left to split."""
-    mesh = jax.sharding.get_abstract_mesh()
-    return tuple(a for a in RULES.get(logical_axis, ()) if a in mesh.axis_names and a not in mesh.manual_axes)
+    manual = jax.sharding.get_abstract_mesh().manual_axes
+    return tuple(name for name in map(name_of, RULES.get(logical_axis, ())) if name and name not in manual)
 
 
 def shard_count(logical_axis: str) -> int:
@@ -105,6 +160,16 @@ def with_auto_axes(f: Callable[..., T], out_specs: Any) -> Callable[..., T]:
     return jax.sharding.auto_axes(f, axes=explicit, out_sharding=out_specs)
 
 
+def jit(f: Callable[..., T], out_specs: Any) -> Callable[..., T]:
+    """`with_auto_axes`, jitted, so that a notebook's second call compiles nothing."""
+    return _jitted(f, out_specs, jax.sharding.get_abstract_mesh().explicit_axes)
+
+
+@functools.cache
+def _jitted(f: Callable[..., T], out_specs: Any, _explicit_axes: tuple[str, ...]) -> Callable[..., T]:
+    return jax.jit(with_auto_axes(f, out_specs))
+
+
 def is_variable(node: Any) -> bool:
     return isinstance(node, nnx.Variable)
 
@@ -149,15 +214,16 @@ def zeros(shape: tuple[int, ...], dtype: jax.typing.DTypeLike, *axes: str) -> ja
     return jnp.zeros(shape, dtype, device=None if mesh.empty else jax.NamedSharding(mesh, spec(*axes)))
 
 
-def shard_experts(module: nnx.Module, d_model: int) -> None:
-    """Lays out a user's expert module in place: by expert, and along the first further axis as long as `d_model`."""
-    for _, variable in nnx.iter_graph(module):
-        if is_variable(variable) and not logical_axes(variable):
-            rest = variable.shape[1:]
-            axes = ("num_experts", *["whole"] * rest.index(d_model), "d_model") if d_model in rest else ("num_experts",)
-            variable.set_metadata(logical_axes=axes)
-            check_layout(variable)
-            variable.set_value(place(variable.get_value(), axes))
+def has_expert_axis(node: Any) -> bool:
+    return logical_axes(node)[:1] == ("num_experts",)
+
+
+def split_over_fsdp(variable: nnx.Variable) -> None:
+    """Declares the layout of a plain matrix: along its longest axis that divides."""
+    fitting = [axis for axis, size in enumerate(variable.shape) if size % shard_count("d_model") == 0]
+    if variable.ndim > 1 and fitting and not logical_axes(variable):
+        longest = max(fitting, key=lambda axis: variable.shape[axis])
+        variable.set_metadata(logical_axes=(*["whole"] * longest, "d_model"))
 
 
 def state_specs(state: T) -> T:

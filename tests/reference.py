@@ -15,6 +15,7 @@ ACTIVATIONS = {
     "geglu": lambda h: h * (1 + jax.lax.erf(h / math.sqrt(2))) / 2,
     "gelu": lambda h: h * (1 + jax.lax.erf(h / math.sqrt(2))) / 2,
     "relu": lambda h: jnp.maximum(h, 0),
+    "relu2": lambda h: jnp.maximum(h, 0) ** 2,
 }
 
 

@@ -9,7 +9,7 @@ from experiments.benchmarks.__main__ import main
 from experiments.benchmarks.cases import SIZES
 from experiments.benchmarks.report import Result, against_pytorch
 from experiments.benchmarks.suites import SUITES
-from moe.config.building import abstract_model
+from moe.config.models import abstract_model
 from moe.model import accounting
 from tests.layers.cases import make_inputs, make_layer
 

@@ -78,7 +78,7 @@ def test_the_api_page_has_every_public_name_and_no_other():
     names = [*inspect.signature(moe.MoE.__init__).parameters, *inspect.signature(moe.Transformer.__init__).parameters]
     functions = [getattr(module, name) for module in (moe, moe.hf, moe.ops) for name in module.__all__]
     names += [name for f in functions if inspect.isfunction(f) for name in inspect.signature(f).parameters]
-    names += [field.name for field in dataclasses.fields(moe.Stats)]
+    names += [field.name for field in dataclasses.fields(moe.Stats) if field.repr]
     assert {name for name in names if not re.search(rf"\b{name}\b", page)} <= {"self"}
 
 

@@ -6,7 +6,7 @@ import pytest
 
 import moe
 from moe import plots
-from moe.routing.stats import stack_layers
+from moe.routing.stats import stack_stats
 from tests.layers.cases import make_inputs, make_layer
 
 
@@ -20,13 +20,13 @@ def test_expert_load(stats):
     heights = [bar.get_height() for bar in plots.expert_load(stats).patches]
     assert heights == stats.kept.tolist() + stats.dropped.tolist()
     with pytest.raises(moe.UsageError, match="layer=2 is out of range"):
-        plots.expert_load(stack_layers([stats, stats]), layer=2)
+        plots.expert_load(stack_stats([stats, stats]), layer=2)
     with pytest.raises(moe.UsageError, match="dense model"):
-        plots.expert_load(stack_layers([]))
+        plots.expert_load(stack_stats([]))
 
 
 def test_drops_by_position(stats):
-    lines = plots.drops_by_position(stack_layers([stats, stats])).lines
+    lines = plots.drops_by_position(stack_stats([stats, stats])).lines
     np.testing.assert_allclose([line.get_ydata() for line in lines], [stats.dropped_by_position / 8] * 2)
     (line,) = plots.drops_by_position(stats, whole_tokens=True).lines
     np.testing.assert_allclose(line.get_ydata(), stats.tokens_dropped_by_position / 4)

@@ -17,13 +17,14 @@ from moe.config.building import build_mesh
 from moe.config.schema import Config
 from moe.doctor import passes
 from moe.errors import warn
-from moe.layers.experts import MLP
+from moe.layers.experts.networks import MLP
 from moe.model import accounting
 from moe.ops import cards, native
 from moe.ops.attention import causal_attention
-from moe.ops.back_ends import MOSAIC, TRITON, Problem
+from moe.ops.back_ends import Problem
+from moe.ops.table import MOSAIC, TRITON
 from moe.training.resolving import resolve
-from moe.training.step import Program
+from moe.training.step import Step
 
 OURS = "ragged-moe"
 
@@ -134,15 +135,15 @@ def step(case: Case) -> tuple[Contender, int]:
     config = step_config(case)
     mesh = build_mesh(config.mesh, jax.devices())
     with jax.set_mesh(mesh):
-        program = Program(config, mesh)
-        state, batch = program.initialize(0), jax.device_put(case.windows()[None], program.batch_sharding)
-        compiled = program.step.lower(state, batch).compile()
+        trainer = Step(config, mesh)
+        state, batch = trainer.initialize(0), jax.device_put(case.windows()[None], trainer.batch_sharding)
+        ((capacity, compiled),) = trainer.compiled.items()
 
     def call() -> None:
         nonlocal state
-        state, _ = jax.block_until_ready(compiled(state, batch))
+        state, _ = jax.block_until_ready(trainer(state, batch, capacity))
 
-    flops = accounting.cost(program.abstract_model, case.seq).flops(case.tokens, case.rows * config.model.num_layers)
+    flops = accounting.cost(trainer.abstract_model, case.seq).flops(case.tokens, case.rows * config.model.num_layers)
     return _contender(call, compiled), flops
 
 

@@ -5,8 +5,8 @@ import sys
 
 import jax
 
-from moe.config.building import abstract_model
 from moe.config.loading import load_config
+from moe.config.models import abstract_model
 from moe.errors import UsageError
 from moe.model import accounting
 from moe.runtime import hardware, setup

@@ -8,7 +8,8 @@ import jax
 
 from moe import __version__, doctor
 from moe.cli import shared
-from moe.config.building import abstract_model, build_mesh
+from moe.config.building import build_mesh
+from moe.config.models import abstract_model
 from moe.doctor import passes, verification
 from moe.ops import native
 from moe.runtime import hardware

@@ -22,7 +22,7 @@ def add_arguments(command: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from flax import nnx
 
-    from moe.config.building import abstract_model
+    from moe.config.models import abstract_model
     from moe.hf import matching, writing
     from moe.model.lora import merge_lora
     from moe.sources.named import NamedModel

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 from moe.cli import shared
 from moe.errors import UsageError
 from moe.files import printable, with_null_for_nan, writable_path
+from moe.layers.finding import moe_layers
 from moe.routing.capacity import Capacity, capacity_name, loosest
 from moe.runtime import processes
 
@@ -53,7 +54,7 @@ def run(arguments: argparse.Namespace, model: "Subject", capacities: Sequence[Ca
         scores = tasks.scores(model, names, capacities, **options)
     results = with_null_for_nan({"model": model.name, "results": scores})
     processes.say(json.dumps(results) if arguments.json else _table(scores))
-    if model.outline.moe_layers and scores and processes.is_leader():
+    if moe_layers(model.outline) and scores and processes.is_leader():
         _draw(scores, plot)
         if not arguments.json:
             processes.say(f"The plot is {plot}")

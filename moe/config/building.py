@@ -1,25 +1,16 @@
-"""From a config to the objects that it describes: the mesh, the data and the model."""
+"""From a config to the objects that it describes: the mesh and the data."""
 
-import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import jax
 import numpy as np
-from flax import nnx
 from jax.sharding import Mesh
 
 from moe import sharding
-from moe.config import parts
-from moe.config.keys import Tree
-from moe.config.schema import Config, MeshConfig, ModelConfig, MoEConfig
-from moe.data import tokenizer
+from moe.config.schema import Config, MeshConfig
 from moe.data.corpus import Corpus, load_corpus
 from moe.errors import UsageError
-from moe.layers.moe import MoE
-from moe.model.lora import add_lora
-from moe.model.transformer import Transformer
-from moe.routing.capacity import Capacity, factors_by_layer, loosest
 
 
 def mesh_shape(config: MeshConfig, count: int, platform: str) -> dict[str, int]:
@@ -50,61 +41,3 @@ def build_mesh(config: MeshConfig, devices: Sequence[jax.Device]) -> Mesh:
 
 def build_corpus(config: Config) -> Corpus:
     return load_corpus(**dict(config.data))
-
-
-def layer_factory(config: MoEConfig, dtype: str, *, allow_import: bool) -> functools.partial[MoE]:
-    """With capacities by layer, it has the loosest."""
-    settings = dict(config)
-    for key, known in parts.BUILT_IN.items():
-        name, options = settings[key], settings.pop(f"{key}_options")
-        if name is not None:
-            part = parts.find_part(key, name, known, allow_import=allow_import)
-            settings[key] = parts.with_options(key, name, part, options)
-        elif options:
-            raise UsageError(f"{key}_options is set, but {key} is not.")
-    for key in ("capacity_factor", "eval_capacity_factor"):
-        settings[key] = loosest(settings[key])
-    return functools.partial(MoE, **settings, dtype=dtype)
-
-
-def set_by_layer(model: Transformer, attribute: str, capacity: Capacity) -> None:
-    """`attribute` is capacity_factor or eval_capacity_factor."""
-    layers = model.moe_layers
-    for layer, factor in zip(layers, factors_by_layer(attribute, capacity, len(layers)), strict=True):
-        setattr(layer, attribute, factor)
-
-
-def _make_model(config: ModelConfig, *, rngs: nnx.Rngs, **settings: object) -> Transformer:
-    model = Transformer(**settings, rngs=rngs)  # type: ignore[arg-type]
-    if config.moe is not None:
-        set_by_layer(model, "capacity_factor", config.moe.capacity_factor)
-        set_by_layer(model, "eval_capacity_factor", config.moe.eval_capacity_factor)
-    if config.lora.rank is None:
-        return model
-    return add_lora(model, **dict(config.lora), rngs=rngs)
-
-
-def model_factory(config: ModelConfig, *, allow_import: bool) -> Callable[..., Transformer]:
-    """Takes `rngs=`. Settings are checked here, under the current mesh, without compiling or allocating."""
-    settings: Tree = dict(config)
-    del settings["lora"]
-    settings["vocab_size"] = config.vocab_size or tokenizer.BYTE_IDS
-    settings["scan_blocks"] = bool(config.scan_blocks)
-    try:
-        if config.moe is not None:
-            settings["moe"] = layer_factory(config.moe, config.dtype, allow_import=allow_import)
-            nnx.eval_shape(lambda: settings["moe"](d_model=config.d_model, rngs=nnx.Rngs(0)))
-    except UsageError as error:
-        raise UsageError(f"In model.moe: {error}") from error
-    factory = functools.partial(_make_model, config, **settings)
-    try:
-        nnx.eval_shape(lambda: factory(rngs=nnx.Rngs(0)))
-    except UsageError as error:
-        raise UsageError(f"In model: {error}") from error
-    return factory
-
-
-def abstract_model(config: ModelConfig) -> Transformer:
-    """With shapes for weights."""
-    make_model = model_factory(config, allow_import=True)
-    return nnx.eval_shape(lambda: make_model(rngs=nnx.Rngs(0)))

@@ -1,28 +1,30 @@
-"""The routers, rules, experts and callbacks that a config names, and the user's own code behind a `module:name`."""
+"""The parts that a config names, and the user's own code behind a `module:name`."""
 
 import contextlib
 import functools
 import importlib
 import inspect
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from moe.config.schema import ModelConfig
+from moe.config.schema import Config, ModelConfig
 from moe.errors import UsageError, suggest
-from moe.layers.moe import EXPERTS
+from moe.layers.experts import EXPERTS
 from moe.routing.drop import DROP_RULES
 from moe.routing.routers import ROUTERS
 
+T = TypeVar("T")
 Part = Callable[..., Any]
 
-BUILT_IN: dict[str, Mapping[str, Part]] = {"router": ROUTERS, "drop": DROP_RULES, "experts": EXPERTS}
-_GIVEN_BY_THE_LAYER = {"self", "d_model", "d_hidden", "num_experts", "top_k", "rngs", "routing", "context"}
+OF_THE_LAYER: dict[str, Mapping[str, Part]] = {"router": ROUTERS, "drop": DROP_RULES, "experts": EXPERTS}
+_GIVEN_BY_THE_LAYER = ("d_model", "d_hidden", "num_experts", "top_k", "rngs", "routing", "context")
+_OPTAX = ("optax", "optax.contrib")
 
 
 @contextlib.contextmanager
-def _working_folder_on_the_path() -> Iterator[None]:
+def working_folder_on_the_path() -> Iterator[None]:
     """Last, so that a file there shadows no installed package."""
     folder = str(Path.cwd())
     with contextlib.ExitStack() as cleanup:
@@ -32,11 +34,16 @@ def _working_folder_on_the_path() -> Iterator[None]:
         yield
 
 
+def module_of(path: str) -> str:
+    return path.rpartition(":" if ":" in path else ".")[0]
+
+
 def import_part(key: str, path: str) -> Part:
-    module, _, name = path.rpartition(":" if ":" in path else ".")
+    module = module_of(path)
+    name = path[len(module) + 1 :]
     importlib.invalidate_caches()  # A notebook may just have written the file.
     try:
-        with _working_folder_on_the_path():
+        with working_folder_on_the_path():
             return getattr(importlib.import_module(module), name)
     except (ImportError, AttributeError, ValueError, TypeError, SyntaxError) as error:
         if module == "__main__":
@@ -49,55 +56,105 @@ def import_part(key: str, path: str) -> Part:
 
 def name_of(part: object) -> str | None:
     """What a config can call it, if anything."""
-    for table in BUILT_IN.values():
+    for table in OF_THE_LAYER.values():
         for name, known in table.items():
             if part is known:
                 return name
     module, name = getattr(part, "__module__", ""), getattr(part, "__qualname__", "")
-    return f"{module}:{name}" if getattr(sys.modules.get(module), name, None) is part else None
+    homes = (home for home in (*_OPTAX, module) if getattr(sys.modules.get(home), name, None) is part)
+    return next((f"{home}:{name}" for home in homes), None)
 
 
-def imported_parts(config: ModelConfig) -> dict[str, str]:
-    """The user's own router, drop rule and experts, by key."""
-    names = {key: getattr(config.moe, key, None) for key in BUILT_IN}
-    return {key: name for key, name in names.items() if name and name not in BUILT_IN[key]}
+def is_import(name: str) -> bool:
+    return ":" in name or "." in name
 
 
-def file_of(part: Part) -> Path | None:
-    module = inspect.getmodule(getattr(part, "func", part))
-    file = getattr(module, "__file__", None)
-    return Path(file) if file else None
+def imported_parts(config: ModelConfig) -> list[tuple[str, str]]:
+    """The user's own code in a model, each after its dotted key."""
+    mixers = config.mixer if isinstance(config.mixer, list) else [config.mixer]
+    names = [(f"model.moe.{key}", getattr(config.moe, key, None)) for key in OF_THE_LAYER]
+    names += [("model.architecture", config.architecture), *(("model.mixer", name) for name in dict.fromkeys(mixers))]
+    return [(key, name) for key, name in names if name and is_import(name)]
+
+
+def imported_by_run(config: Config) -> list[tuple[str, str]]:
+    """With that which only training needs. Optax's own optimizers do not count."""
+    found, optimizer = imported_parts(config.model), config.optimizer.name
+    if config.train.objective:
+        found.append(("train.objective", config.train.objective))
+    if is_import(optimizer) and optimizer.rpartition(":")[0] not in _OPTAX:
+        found.append(("optimizer.name", optimizer))
+    return found
 
 
 def find_part(key: str, name: str, known: Mapping[str, Part], *, allow_import: bool) -> Part:
     if name in known:
         return known[name]
-    if ":" not in name and "." not in name:
+    if not is_import(name):
         raise UsageError(f"{key}={name!r} is unknown. {suggest(name, [*known, 'module:name'])}")
     if not allow_import:
         raise UsageError(f"{key}={name!r} names code to import. If you trust this run, pass allow_import=True.")
     return import_part(key, name)
 
 
-def with_options(key: str, name: str, part: Part, options: Mapping[str, Any]) -> Part:
+def configured(
+    key: str,
+    name: str | None,
+    options: Mapping[str, Any],
+    known: Mapping[str, Part],
+    *,
+    allow_import: bool,
+    given: Collection[str] = _GIVEN_BY_THE_LAYER,
+) -> Part | None:
+    """The part that `key` names, with its options."""
+    if name is None:
+        if options:
+            raise UsageError(f"{key}_options is set, but {key} is not.")
+        return None
+    return with_options(key, name, find_part(key, name, known, allow_import=allow_import), options, given=given)
+
+
+def with_options(key: str, name: str, part: Part, options: Mapping[str, Any], *, given: Collection[str]) -> Part:
+    """`given` are the arguments that its caller passes."""
     if not options or not callable(part):
         return part
-    accepted = _accepted_options(part)
-    if accepted is not None and (unknown := sorted(options.keys() - accepted)):
-        choices = suggest(unknown[0], accepted) if accepted else "It takes none."
-        raise UsageError(f"{key}_options.{unknown[0]} is no option of {key}={name!r}. {choices}")
+    accepted = [option for option in parameters_of(part) if option not in given]
+    if unknown := [
+        option for option in options if option not in accepted and ("**" not in accepted or option in given)
+    ]:
+        choices = suggest(min(unknown), accepted) if accepted else "It takes none."
+        options_key = key.replace(".name", ".options") if key.endswith(".name") else f"{key}_options"
+        raise UsageError(f"{options_key}.{min(unknown)} is no option of {key}={name!r}. {choices}")
     bound = functools.partial(part, **options)
     return bound if inspect.isclass(part) else functools.update_wrapper(bound, part)
 
 
-def _accepted_options(part: Part) -> list[str] | None:
-    """Follows `**options` up a class's ancestors. None if anything goes."""
+def _signature(part: Part) -> inspect.Signature:
+    """Of a class, that of its constructor. NNX's own would hide it."""
+    function, keywords = (part.func, part.keywords) if isinstance(part, functools.partial) else (part, {})
+    if inspect.isclass(function):
+        function = functools.partial(function.__init__, None)
+    return inspect.signature(functools.partial(function, **keywords))
+
+
+def check_arguments(key: str, name: str, part: Part, /, *arguments: object, **options: object) -> None:
+    try:
+        _signature(part).bind(*arguments, **options)
+    except TypeError as error:
+        listed = ", ".join([*map(str, arguments), *(f"{option}=" for option in options)])
+        raise UsageError(f"{key}={name!r} cannot be called with ({listed}) and its options: {error}.") from error
+
+
+def parameters_of(part: Part) -> dict[str, inspect.Parameter]:
+    """Follows `**options` up a class's ancestors. If there is no end to them, "**" is among the names."""
+    part = part.func if isinstance(part, functools.partial) else part
     constructors = [vars(kind)["__init__"] for kind in getattr(part, "__mro__", ()) if "__init__" in vars(kind)]
-    accepted: list[str] = []
-    for function in constructors or [part]:
-        parameters = inspect.signature(function).parameters.values()
-        named = [parameter.name for parameter in parameters if parameter.kind != parameter.VAR_KEYWORD]
-        accepted += [name for name in named if name not in _GIVEN_BY_THE_LAYER]
-        if len(named) == len(parameters):
-            return accepted
-    return None
+    found: dict[str, inspect.Parameter] = {}
+    for function in constructors or [part] * callable(part):
+        found.pop("**", None)
+        for name, parameter in inspect.signature(function).parameters.items():
+            if name != "self" and parameter.kind != parameter.VAR_POSITIONAL:
+                found.setdefault("**" if parameter.kind == parameter.VAR_KEYWORD else name, parameter)
+        if "**" not in found:
+            break
+    return found

@@ -135,7 +135,7 @@ class MoEConfig(Section):
     shared_d_hidden: Count | None = key(None, "The width of each of those. null: d_hidden.")
     shared_gate: bool = key(False, "A learned sigmoid gate on their output.")
     null_experts: Natural = key(0, "Further choices for the router, which compute nothing.")
-    activation: Text = key("swiglu", "swiglu, clamped_swiglu, geglu, gelu or relu.")
+    activation: Text = key("swiglu", "swiglu, clamped_swiglu, geglu, gelu, relu or relu2.")
     activation_options: Tree = key({}, "The limit and alpha of clamped_swiglu.", WHOLE)
     use_bias: bool = key(False, "Biases in the experts.")
     balance_weight: NonNegative = key(0.01, "The weight of the balance loss.", BRANCH)
@@ -156,6 +156,12 @@ class LoRAConfig(Section):
 
 
 class ModelConfig(Section):
+    architecture: Text | None = key(None, "Your own language model, as module:name. null: moe.Transformer.")
+    architecture_options: Tree = key({}, "Its keyword arguments, beside the model keys that it names.", WHOLE)
+    mixer: Text | Annotated[list[Text | None], Field(min_length=1)] | None = key(
+        None, "module:name, in place of attention. A list repeats over the blocks, and null is attention."
+    )
+    mixer_options: Tree = key({}, "Keyword arguments, for each mixer that takes them.", WHOLE)
     vocab_size: Count | None = key(None, "null: the tokenizer's, rounded up to a multiple of 128.")
     d_model: Count = key(96, "The width of the residual stream.")
     num_layers: Annotated[Count, Field(le=4096)] = key(2, "Blocks.")
@@ -163,6 +169,8 @@ class ModelConfig(Section):
     num_kv_heads: Count | None = key(None, "Key and value heads. null: num_heads.")
     head_dim: Count | None = key(None, "null: d_model / num_heads.")
     d_hidden: Count | None = key(None, "The width of dense feed-forward blocks. null: 4 * d_model.")
+    activation: Text = key("swiglu", "That of dense feed-forward blocks, among those of the experts.")
+    activation_options: Tree = key({}, "Its options.", WHOLE)
     dense_bias: bool = key(False, "Biases in dense feed-forward blocks.")
     rope_theta: Positive = key(10_000.0, "The base of the rotary positions.")
     rope_scaling: Tree | None = key(None, "A type of yarn, llama3 or linear, with its factor and other options.")
@@ -206,6 +214,8 @@ class TrainConfig(Section):
     flops: Positive | None = key(None, "A budget of model FLOPs, in place of steps.", LENGTH)
     batch_size: Count = key(16, "Sequences per step, over all devices and microbatches.")
     seq_len: Count = key(128, "Tokens per sequence.")
+    objective: Text | None = key(None, "Your own loss, as module:name. null: the cross-entropy.", BRANCH)
+    objective_options: Tree = key({}, "Its keyword arguments.", BRANCH | WHOLE)
     capacity_schedule: Schedule | None = key(
         None, "The capacity factor once so many steps are done, such as {0: null, 500: 1.0}.", BRANCH | WHOLE
     )
@@ -232,8 +242,9 @@ class TrainConfig(Section):
 
 
 class OptimizerConfig(Section):
-    name: Literal["adamw", "adafactor", "came", "muon", "sgd", "lomo"] = key(
-        "adamw", "adamw, adafactor, came, muon, sgd or lomo."
+    name: Text = key("adamw", "adamw, adafactor, came, muon, sgd, lomo, or module:name such as optax:lion.")
+    options: Tree = key(
+        {}, "The keyword arguments of a module:name, which takes none of b1, b2, b3 and eps.", BRANCH | WHOLE
     )
     learning_rate: Positive = key(0.006, "The peak rate.", BRANCH)
     schedule: Literal["cosine", "wsd", "linear", "constant"] = key(
@@ -244,7 +255,11 @@ class OptimizerConfig(Section):
     final_fraction: Annotated[NonNegative, Field(le=1)] = key(
         0.05, "Where the decay ends, at the last step, over the peak.", BRANCH
     )
-    weight_decay: NonNegative = key(0.1, "On weight matrices; not on embeddings, norms or biases.", BRANCH)
+    weight_decay: NonNegative = key(0.1, "On weight matrices; not on embeddings, gains or biases.", BRANCH)
+    weight_decays: dict[Text, NonNegative] = key(
+        {}, "In its place, by a pattern of parameter names, such as {'*.router.*': 0}.", BRANCH | WHOLE
+    )
+    lr_multipliers: dict[Text, NonNegative] = key({}, "Multiples of the rate, by such patterns.", BRANCH | WHOLE)
     b1: Share = key(0.9, "The decay of the momentum, in Adam and CAME.", BRANCH)
     b2: Share = key(0.95, "That of the squared gradient.", BRANCH)
     b3: Share = key(0.9999, "That of CAME's instability.", BRANCH)

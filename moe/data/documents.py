@@ -117,14 +117,14 @@ def _windows(documents: Documents, seq_len: int) -> Iterator[Integer[np.ndarray,
             yield tokens[first : first + seq_len + 1]
 
 
-def _packed(windows: Iterable[np.ndarray], seq_len: int) -> Iterator[Rows]:
+def _packed(windows: Iterable[np.ndarray], seq_len: int, packs: bool) -> Iterator[Rows]:
     row, used, segment = np.zeros((3, seq_len), np.int32), 0, 0
     for window in windows:
         size = len(window) - 1
         if size == seq_len:
             yield Rows(window[:-1], window[1:], np.ones(seq_len, np.int32))
             continue
-        if used + size > seq_len:
+        if used + size > seq_len or (used and not packs):
             yield Rows(*row)
             row, used, segment = np.zeros_like(row), 0, 0
         row[:, used : used + size] = window[:-1], window[1:], np.full(size, segment + 1)
@@ -133,13 +133,13 @@ def _packed(windows: Iterable[np.ndarray], seq_len: int) -> Iterator[Rows]:
         yield Rows(*row)
 
 
-def count_rows(documents: Documents, *, seq_len: int, at_most: int) -> int:
-    return sum(1 for _ in itertools.islice(_packed(_windows(documents, seq_len), seq_len), at_most))
+def count_rows(documents: Documents, *, seq_len: int, at_most: int, packs: bool = True) -> int:
+    return sum(1 for _ in itertools.islice(_packed(_windows(documents, seq_len), seq_len, packs), at_most))
 
 
-def batches(documents: Documents, *, batch_size: int, seq_len: int) -> Iterator[Rows]:
-    """Each document is cut by itself, so that its windows are the same in any order. Short ones share a row."""
-    rows = _packed(_windows(documents, seq_len), seq_len)
+def batches(documents: Documents, *, batch_size: int, seq_len: int, packs: bool = True) -> Iterator[Rows]:
+    """A document has the same windows in any order. If it `packs`, short ones share a row."""
+    rows = _packed(_windows(documents, seq_len), seq_len, packs)
     while batch := list(itertools.islice(rows, batch_size)):
         stacked = np.array(batch, np.int32).swapaxes(0, 1)
         yield Rows(*np.pad(stacked, ((0, 0), (0, batch_size - len(batch)), (0, 0))))

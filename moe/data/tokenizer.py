@@ -51,7 +51,8 @@ def folder_with(name: str, companions: Iterable[str]) -> Path:
             if (error := _why_unknown(name, companion, file.parent.name)) and not _names_both_markers(file.parent):
                 raise UsageError(
                     f"The hub did not say whether {name} has a {companion}, which may name its start and end tokens: "
-                    f"{type(error).__name__}, {first_line(error)} Try again, or set data.start_token and data.end_token."
+                    f"{type(error).__name__}, {first_line(error)} Try again, or set data.start_token and "
+                    "data.end_token."
                 ) from error
     return file.parent
 

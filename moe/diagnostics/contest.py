@@ -13,8 +13,9 @@ from moe.diagnostics.load import Load
 from moe.errors import RunError, first_line
 from moe.ops import dot, fused
 from moe.ops.activations import Activation
-from moe.ops.back_ends import MOSAIC, TRITON, Problem, Table
+from moe.ops.back_ends import Problem, Table
 from moe.ops.fused.network import Network, Projection
+from moe.ops.table import MOSAIC, TRITON
 from moe.runtime.isolation import isolated
 
 

@@ -8,6 +8,7 @@ import jax
 
 from moe.config.building import build_mesh
 from moe.config.kernels import chosen_kernels
+from moe.config.parts import working_folder_on_the_path
 from moe.config.schema import Config
 from moe.diagnostics.collectives import Collective, find_collectives
 from moe.diagnostics.deviceless import gpu_devices
@@ -16,7 +17,7 @@ from moe.errors import UsageError, check_counts
 from moe.model import accounting
 from moe.runtime.chips import CHIPS
 from moe.training import messages
-from moe.training.step import Program
+from moe.training.step import Step
 
 # JAX takes this share of a card unless XLA_PYTHON_CLIENT_MEM_FRACTION says otherwise, and it can be raised to about:
 _DEFAULT_SHARE, _LARGEST_SHARE = 0.75, 0.92
@@ -75,19 +76,18 @@ def plan(config: Config, chip: str, devices: int) -> Plan:
     if config.model.attention == "cudnn":
         raise UsageError("model.attention=cudnn cannot be compiled without a GPU. Plan with model.attention=triton.")
     mesh = build_mesh(config.mesh, gpu_devices(chip, devices))
-    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-        program = Program(config, mesh)
-        kernels = chosen_kernels(config, program.abstract_model, "cuda")
-        memory = program.memory()
-        largest, train = program.largest_step, config.train
-        capacity = next(capacity for capacity, step in program.compiled_steps.items() if step is largest)
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh), working_folder_on_the_path():
+        step = Step(config, mesh)
+        kernels = chosen_kernels(config, step.abstract_model, "cuda")
+        memory = step.memory()
+        capacity, train = step.costliest_capacity, config.train
         microbatch = train.batch_size // train.microbatches
-        fill = accounting.exchange_fill(program.abstract_model, capacity, microbatch, train.seq_len)
-    hlo = largest.as_text() or ""
+        fill = accounting.exchange_fill(step.abstract_model, capacity, microbatch, train.seq_len)
+    hlo = step.compiled[capacity].as_text() or ""
     calls = (line for line in hlo.splitlines() if " custom-call(" in line)
     return Plan(
         heading=messages.about_the_machine(config, mesh, kernels),
-        cost=accounting.cost(program.abstract_model, config.train.seq_len),
+        cost=accounting.cost(step.abstract_model, config.train.seq_len),
         state_bytes=memory.state,
         scratch_bytes=memory.scratch,
         card_bytes=CHIPS[chip].memory_gib << 30,

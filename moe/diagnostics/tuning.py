@@ -4,16 +4,17 @@ from collections.abc import Iterator, Sequence
 
 import jax
 
-from moe.config.building import abstract_model, mesh_shape
+from moe.config.building import mesh_shape
 from moe.config.kernels import products_of
+from moe.config.models import abstract_model
 from moe.config.schema import Config
 from moe.diagnostics import contest, tune
 from moe.diagnostics.load import Load
 from moe.errors import RunError, UsageError
-from moe.layers.experts import Experts, implementation_of
-from moe.ops import dot, fused
+from moe.layers.experts.networks import Experts, implementation_of
+from moe.layers.finding import moe_layers
 from moe.ops.activations import Activation
-from moe.ops.back_ends import TRITON
+from moe.ops.table import FUSED, RAGGED_DOT, TRITON
 from moe.ops.tiling import Tiles
 from moe.ops.tuning import Tuning, save_tuning
 
@@ -34,11 +35,11 @@ def _sweep_tiles(load: Load, activation: Activation | None, candidates: Sequence
 def tune_kernels(config: Config, candidates: Sequence[Tiles]) -> Iterator[tune.Tuned | contest.Contest | str]:
     """Each result is saved as soon as it is found."""
     model, train = abstract_model(config.model), config.train
-    if not model.moe_layers:
+    if not moe_layers(model):
         raise UsageError("model.moe is null, so there are no experts to tune for.")
-    layer = model.moe_layers[0]
+    layer = moe_layers(model)[0]
     implementation = implementation_of(layer.experts)
-    interpret = implementation is not None and dot.BACK_ENDS[implementation].is_interpreted
+    interpret = implementation is not None and RAGGED_DOT[implementation].is_interpreted
     if jax.default_backend() != "gpu" and not interpret:
         raise UsageError(f"moe tune times GPU kernels, and JAX is on {jax.default_backend()}.")
 
@@ -46,7 +47,7 @@ def tune_kernels(config: Config, candidates: Sequence[Tiles]) -> Iterator[tune.T
     batch = train.batch_size // train.microbatches
     tokens = max(1, batch * train.seq_len // (mesh["data"] * mesh["fsdp"] * mesh["expert"]))
     groups = max(1, layer.num_experts // mesh["expert"])
-    for table, problem in products_of(layer, model.dtype, "cuda", mesh["tensor"]):
+    for table, problem in products_of(layer, config.model.dtype, "cuda", mesh["tensor"]):
         k, n = problem.widths
         load = Load(
             tokens=tokens,
@@ -57,7 +58,7 @@ def tune_kernels(config: Config, candidates: Sequence[Tiles]) -> Iterator[tune.T
             dtype=problem.dtype,
             interpret=interpret,
         )
-        is_fused = table is fused.BACK_ENDS and isinstance(layer.experts, Experts)
+        is_fused = table is FUSED and isinstance(layer.experts, Experts)
         activation = layer.experts.activation if is_fused else None
         if not TRITON.why_not(problem):
             yield from _sweep_tiles(load, activation, candidates)

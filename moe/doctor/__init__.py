@@ -7,11 +7,10 @@ from moe.doctor.attention import Features, attention_check
 from moe.doctor.check import Check, Result, run_check
 from moe.doctor.exchange import exchange_check
 from moe.doctor.products import experts_check, ragged_dot_check
-from moe.ops import cards, dot, fused
+from moe.ops import cards
 from moe.ops.activations import Activation
-from moe.ops.attention import BACK_ENDS as ATTENTION
 from moe.ops.back_ends import Problem, Table
-from moe.ops.transports import TRANSPORTS
+from moe.ops.table import ATTENTION, FUSED, RAGGED_DOT, SEPARATE, TRANSPORTS, TRITON_SEPARATE
 from moe.sharding import EXPERT_AXIS
 
 __all__ = [
@@ -34,7 +33,7 @@ _ATTENTION_CASES = {
 }
 # The activation, and whether there are biases.
 _EXPERTS_CASES = {
-    "float32": [("swiglu", False), ("relu", True)],
+    "float32": [("swiglu", False), ("relu2", True)],
     "bfloat16": [("swiglu", False), ("geglu", True)],
     "float16": [("gelu", False), ("clamped_swiglu", True)],
 }
@@ -46,9 +45,9 @@ def _runnable(table: Table, dtype: str, is_plain: bool = True) -> list[str]:
 
 
 def _checks_in(dtype: str, mesh: Mesh) -> list[Check]:
-    products = _runnable(dot.BACK_ENDS.without(dot.TRITON_SEPARATE.name), dtype)
+    products = _runnable(RAGGED_DOT.without(TRITON_SEPARATE.name), dtype)
     checks = [ragged_dot_check(name, dtype) for name in products]
-    for name in _runnable(fused.BACK_ENDS.without(fused.SEPARATE.name), dtype):
+    for name in _runnable(FUSED.without(SEPARATE.name), dtype):
         for activation, use_bias in _EXPERTS_CASES[dtype]:
             checked = Activation.checked(activation, None)
             checks.append(experts_check(name, dtype, activation=checked, use_bias=use_bias))

@@ -8,6 +8,7 @@ import numpy as np
 
 from moe.doctor.check import Check, Pairs, draw, pairs, with_gradients
 from moe.ops import attention
+from moe.ops.table import ATTENTION
 
 _HEADS, _KV_HEADS, _WINDOW = 4, 2, 300
 
@@ -80,4 +81,4 @@ def attention_check(implementation: str, dtype: str, head_dim: int = 64, feature
     name = f"attention {implementation}, heads of {head_dim}"
     if any(features):
         name += f" ({features})"
-    return Check(name, dtype, compute, f"model.attention={attention.BACK_ENDS[implementation].instead}")
+    return Check(name, dtype, compute, f"model.attention={ATTENTION[implementation].instead}")

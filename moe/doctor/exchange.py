@@ -14,20 +14,20 @@ from moe.doctor.check import Check, Pairs, draw, pairs
 from moe.layers import exchange
 from moe.layers.buffers import buffer_rows
 from moe.ops.dispatch import Choices
-from moe.sharding import EXPERT_AXIS
+from moe.sharding import EXPERT_AXIS, name_of
 
 _LOCAL_EXPERTS, _SLOTS, _WIDTH = 2, 2, 128
 _TRAINING_TOKENS, _EVALUATION_TOKENS = 128, 192  # On each device. They differ, and so then do the programs' buffers.
 
 
 def _multiply_by_number(_: nnx.Module, x: Float[Array, "tokens d"], choices: Choices) -> Float[Array, "tokens d"]:
-    number = jax.lax.axis_index(EXPERT_AXIS) * _LOCAL_EXPERTS + choices.experts + 1
+    number = jax.lax.axis_index(name_of(EXPERT_AXIS)) * _LOCAL_EXPERTS + choices.experts + 1
     factor = jnp.where(choices.kept, number * choices.gates.astype(jnp.float32), 0).sum(1, keepdims=True)
     return (x * factor).astype(x.dtype)
 
 
 def _trip(transport: str, x: Float[Array, "tokens d"], choices: Choices) -> Float[Array, "tokens d"]:
-    peers, tokens = jax.lax.axis_size(EXPERT_AXIS), len(x)
+    peers, tokens = jax.lax.axis_size(name_of(EXPERT_AXIS)), len(x)
     buffers = buffer_rows(
         batch=1,
         seq=tokens,
@@ -65,7 +65,7 @@ def exchange_check(transport: str, dtype: str, mesh: Mesh) -> Check:
     A run goes from its training step to evaluation and back, and so does this. Each compiled program registers its
     own buffers with NCCL, so the first can work where the second, or the first again, fails.
     """
-    peers, split = mesh.shape[EXPERT_AXIS], P(EXPERT_AXIS)
+    peers, split = mesh.shape[name_of(EXPERT_AXIS, mesh)], P(name_of(EXPERT_AXIS, mesh))
 
     def compute() -> Pairs:
         trip = functools.partial(_trip, transport)

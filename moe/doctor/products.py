@@ -14,6 +14,7 @@ from moe.ops.back_ends import BackEnd
 from moe.ops.dispatch import Permutation
 from moe.ops.fused.network import Network, Projection
 from moe.ops.mosaic.layout import TILE
+from moe.ops.table import FUSED, RAGGED_DOT
 
 _SWIGLU = Activation.checked("swiglu", None)
 _GROUP_SIZES = (600, 0, 1, 299)  # Several tiles, none, and less than one.
@@ -45,7 +46,7 @@ def _outer(left: np.ndarray, right: np.ndarray, sizes: np.ndarray) -> np.ndarray
 
 
 def _ragged_dot_pairs(implementation: str, dtype: str, k: int, n: int) -> Pairs:
-    sizes = _group_sizes(dot.BACK_ENDS[implementation], k, n)
+    sizes = _group_sizes(RAGGED_DOT[implementation], k, n)
     rows = sizes.sum() + _DEAD_ROWS
     lhs, rhs, grad = draw(dtype, (rows, k), (len(sizes), k, n), (rows, n))
     lhs[-_DEAD_ROWS:] = grad[-_DEAD_ROWS:] = np.nan
@@ -56,7 +57,7 @@ def _ragged_dot_pairs(implementation: str, dtype: str, k: int, n: int) -> Pairs:
 
 
 def ragged_dot_check(implementation: str, dtype: str, k: int = 200, n: int = 328) -> Check:
-    row = dot.BACK_ENDS[implementation]
+    row = RAGGED_DOT[implementation]
     compute = functools.partial(_ragged_dot_pairs, implementation, dtype, k, n)
     remedy = f"model.moe.implementation={row.instead}"
     return Check(f"ragged_dot {implementation} {k}x{n}", dtype, compute, remedy, can_hang=row.is_persistent)
@@ -112,7 +113,7 @@ def _experts_pairs(
     implementation: str, dtype: str, d_model: int, d_hidden: int, activation: Activation, use_bias: bool
 ) -> Pairs:
     rng = np.random.default_rng(0)
-    plan = _Assignments.at_random(_group_sizes(fused.BACK_ENDS[implementation], d_model, d_hidden))
+    plan = _Assignments.at_random(_group_sizes(FUSED[implementation], d_model, d_hidden))
     tokens, experts = len(plan.kept), len(plan.sizes)
     stack = 2 if activation.is_gated else 1, experts
     grad, gates, down = draw(dtype, (tokens, d_model), plan.kept.shape, (experts, d_hidden, d_model))
@@ -146,7 +147,7 @@ def experts_check(
     activation: Activation = _SWIGLU,
     use_bias: bool = False,
 ) -> Check:
-    row = fused.BACK_ENDS[implementation]
+    row = FUSED[implementation]
     name = f"experts {implementation} {d_model}x{d_hidden} {activation.name}"
     if use_bias:
         name += " with biases"

@@ -14,15 +14,17 @@ from moe.doctor.check import Check, Result, run_check
 from moe.doctor.exchange import exchange_check
 from moe.doctor.products import experts_check, ragged_dot_check
 from moe.errors import RunError, note, warn
-from moe.layers.experts import Experts, implementation_of
+from moe.layers.experts.networks import Experts, implementation_of
+from moe.layers.finding import moe_layers
 from moe.layers.moe import MoE
-from moe.model.transformer import Transformer
-from moe.ops import attention, cards, dot, fused
+from moe.model import interface
+from moe.model.interface import Model
+from moe.ops import cards
 from moe.ops.back_ends import Table
-from moe.ops.transports import TRANSPORTS, transport_in_use
+from moe.ops.table import ATTENTION, FUSED, RAGGED_DOT, TRANSPORTS, transport_in_use
 from moe.runtime import processes
 
-_TABLES = {table.op: table for table in (attention.BACK_ENDS, fused.BACK_ENDS, dot.BACK_ENDS, TRANSPORTS)}
+_TABLES = {table.op: table for table in (ATTENTION, FUSED, RAGGED_DOT, TRANSPORTS)}
 # The links between cards differ from job to job, so the exchange's passes last only as long as the process.
 _exchanges_passed: set[tuple[str, str, jax.sharding.Mesh]] = set()
 
@@ -46,13 +48,12 @@ class _Failure(NamedTuple):
     report: str
 
 
-def _of_attention(model: Transformer, seq_len: int, packed: Collection[bool]) -> Iterator[Use]:
-    for block, has_segments in itertools.product(model.blocks, packed):
-        mixer = block.attention
-        name = kernels.of_attention(mixer, model.dtype, cards.expected_platform(), seq_len, has_segments)
+def _of_attention(model: Model, seq_len: int, packed: Collection[bool]) -> Iterator[Use]:
+    for mixer, has_segments in itertools.product(kernels.attention_in(model), packed):
+        name = kernels.of_attention(mixer, interface.dtype(model), cards.expected_platform(), seq_len, has_segments)
         features = Features(seq_len % 2 == 1, mixer.window is not None, has_segments, sinks=mixer.sinks is not None)
-        check = attention_check(name, model.dtype, mixer.head_dim, features)
-        yield Use(attention.BACK_ENDS, name, mixer.implementation is not None, check)
+        check = attention_check(name, interface.dtype(model), mixer.head_dim, features)
+        yield Use(ATTENTION, name, mixer.implementation is not None, check)
 
 
 def _of_layer(layer: MoE, dtype: str) -> Iterator[Use]:
@@ -61,7 +62,7 @@ def _of_layer(layer: MoE, dtype: str) -> Iterator[Use]:
         layer, dtype, cards.expected_platform(), sharding.shard_count("d_hidden")
     ):
         name = table.choose(implementation_of(layer.experts), problem).name
-        if table is fused.BACK_ENDS and isinstance(experts := layer.experts, Experts):
+        if table is FUSED and isinstance(experts := layer.experts, Experts):
             use_bias = experts.down.bias is not None
             check = experts_check(name, problem.dtype, *problem.widths, experts.activation, use_bias)
         else:
@@ -73,15 +74,15 @@ def _of_layer(layer: MoE, dtype: str) -> Iterator[Use]:
         yield Use(TRANSPORTS, name, layer.transport is not None, check)
 
 
-def uses(model: Transformer, seq_len: int = 0, packed: Collection[bool] = ()) -> list[Use]:
+def uses(model: Model, seq_len: int = 0, packed: Collection[bool] = ()) -> list[Use]:
     """In the model's type and at its widths, on the current mesh. It needs no weights.
 
     Args:
       packed: Whether attention gets segments, in each way that it will be called. Generation uses no kernel for it.
     """
     found = [*_of_attention(model, seq_len, packed)]
-    for layer in model.moe_layers:
-        found += _of_layer(layer, model.dtype)
+    for layer in moe_layers(model):
+        found += _of_layer(layer, interface.dtype(model))
     return list({(use.check.name, use.check.dtype, use.is_named): use for use in found}.values())
 
 
@@ -117,9 +118,7 @@ def _failures(in_use: list[Use], afresh: bool) -> list[_Failure]:
     return [_Failure(*failure) for theirs in processes.gather(failures) for failure in theirs]
 
 
-def verify_kernels(
-    model: Transformer, seq_len: int = 0, packed: Collection[bool] = (), *, afresh: bool = False
-) -> None:
+def verify_kernels(model: Model, seq_len: int = 0, packed: Collection[bool] = (), *, afresh: bool = False) -> None:
     """On a GPU, runs those checks of `uses` that have not passed here before. `afresh` runs all, on any device.
 
     A default that fails gives way to the next, which is then checked too. One that the user named raises.

@@ -13,6 +13,7 @@ from moe.data.places import DataFile
 from moe.errors import UsageError, warn
 from moe.evaluation.generating import generate
 from moe.files import open_file, read_text
+from moe.layers.finding import moe_layers
 from moe.sources.chat import ChatTemplate
 from moe.sources.named import NamedModel
 from moe.sources.text import TextFormat
@@ -104,7 +105,7 @@ def complete(
         )
     with jax.set_mesh(named.mesh):
         model = named.open()
-        for layer in model.moe_layers:
+        for layer in moe_layers(model):
             layer.eval_capacity_factor = None
         results = generate(
             model,

@@ -12,16 +12,17 @@ import jax
 import numpy as np
 from tqdm import tqdm
 
-from moe import sharding
 from moe.config.capacity import as_written
 from moe.config.overrides import Overrides, as_tree
 from moe.data import copying, documents, sources
 from moe.data.places import DataFile
 from moe.errors import RunError, UsageError, check_counts, warn
+from moe.evaluation.leaks import keeps_documents_apart
 from moe.evaluation.scoring import Score, at_capacity, score
 from moe.evaluation.subject import Place, Subject, checked_capacities, subject_of
 from moe.files import progress_pace, writing_temporary_files
-from moe.model.transformer import Transformer
+from moe.model import interface
+from moe.model.interface import Model
 from moe.routing.capacity import Capacity
 from moe.runs.folder import Row
 from moe.runtime import processes
@@ -46,7 +47,7 @@ class Report(TypedDict):
 
 
 def evaluate(
-    model: Place | Transformer,
+    model: Place | Model,
     data: Place | Sequence[Place],
     *,
     capacity_factors: Iterable[Capacity] = (),
@@ -60,15 +61,15 @@ def evaluate(
     """A row for each capacity, with the loss, the bits per byte and the routing on all of `data`.
 
     Args:
-      model: A run, a step in its checkpoints, a Hugging Face folder or hub id, or a `Transformer`.
+      model: A run, a step in its checkpoints, a Hugging Face folder or hub id, or a model in memory.
       data: Files, folders or patterns, of any kind that training reads.
       capacity_factors: Each is a factor, None for dropless, or a list by MoE layer. By default, dropless and the
         model's own.
-      tokenizer: For a `Transformer`: "bytes", a `tokenizer.json`, a model's folder or hub id, or a tokenizer object.
+      tokenizer: For a model in memory: "bytes", a `tokenizer.json`, a model's folder or hub id, or a tokenizer object.
       seq_len: By default a run's own, or else up to 2048.
       by_file: Gives each file rows of its own, with its name under "file".
       overrides: The `data` keys that say how files are read, and for a named model those under `mesh` and `model`.
-      allow_import: Lets a run import the router, drop rule or experts that it names. That runs code.
+      allow_import: Lets a run import the code that it names. That runs code.
     """
     subject = subject_of(model, tokenizer, overrides, allow_import=allow_import)
     places = data if isinstance(data, list | tuple) else [data]
@@ -100,12 +101,15 @@ def report(
     with writing_temporary_files(), tempfile.TemporaryDirectory(prefix="moe-") as scratch, jax.set_mesh(subject.mesh):
         _check_that_processes_agree(len(groups))
         parts = dict(_read_each(subject, groups, Path(scratch)))
-        rows = max(documents.count_rows(found, seq_len=seq_len, at_most=batch_size) for found in parts.values())
-        batch_size = _rounded_up(rows, subject.outline)
-        model = subject.open()
+        model = subject.opened(seq_len)
+        packs = keeps_documents_apart(model, seq_len)
+        rows = max(
+            documents.count_rows(found, at_most=batch_size, seq_len=seq_len, packs=packs) for found in parts.values()
+        )
+        batch_size = rows + -rows % interface.batch_unit(model)
         models = [at_capacity(model, capacity) for capacity in capacities]
         for first_file, found in parts.items():
-            batches = documents.batches(found, batch_size=batch_size, seq_len=seq_len)
+            batches = documents.batches(found, batch_size=batch_size, seq_len=seq_len, packs=packs)
             scores = score(models, _with_progress(batches, found.scored))
             origin = {"file": str(first_file)} if by_file else {}
             results += [origin | _row(*pair, found.text_bytes) for pair in zip(capacities, scores, strict=True)]
@@ -153,20 +157,13 @@ def _read(subject: Subject, files: Sequence[DataFile], scratch: Path) -> documen
     if text.reads_bytes and found.text_bytes is None:
         found = found._replace(text_bytes=found.scored)
     largest = max(int(found.tokens().max()), found.before or 0)
-    if largest >= (vocab_size := subject.outline.vocab_size):
+    if largest >= (vocab_size := interface.vocab_size(subject.outline)):
         raise UsageError(f"The data has the token id {largest}, outside the vocabulary of {vocab_size}.")
     if jax.process_count() > 1:
         _check_that_processes_agree([zlib.crc32(array.data) for array in (found.tokens(), found.lengths)])
     if not found.scored:
         raise UsageError(f"Nothing comes before a document of {files[0]}, and none has a second token to predict.")
     return found
-
-
-def _rounded_up(batch_size: int, model: Transformer) -> int:
-    """To whole groups, and an equal part for each device."""
-    groups = [layer.sequences_per_group for layer in model.moe_layers if layer.sequences_per_group != "batch"]
-    unit = math.lcm(sharding.shard_count("batch"), *groups)
-    return math.ceil(batch_size / unit) * unit
 
 
 def _with_progress(batches: Iterable[documents.Rows], tokens: int) -> Iterator[documents.Rows]:

@@ -4,15 +4,16 @@ from collections.abc import Collection, Sequence
 
 from moe.doctor.verification import verify_kernels
 from moe.errors import UsageError, check_counts
+from moe.model import interface
 from moe.model.generation import Prompt, Sampling, checked_ids, continuations, for_decoding
-from moe.model.transformer import Transformer
+from moe.model.interface import Model
 from moe.routing.capacity import Capacity
 
 MAX_GROUP_LENGTH = 1 << 22
 
 
 def generate(
-    model: Transformer,
+    model: Model,
     prompts: Sequence[Sequence[int]],
     *,
     max_new_tokens: int = 64,
@@ -42,7 +43,9 @@ def generate(
       group_length: With a capacity, so many tokens of a sequence share the slots, as in a forward pass of that length.
         The tokens after them begin a new group.
     """
-    vocab_size = model.vocab_size if vocab_size is None else vocab_size
+    interface.check_model(model)
+    ids_in_all = interface.vocab_size(model)
+    vocab_size = ids_in_all if vocab_size is None else vocab_size
     sampling = Sampling.checked(temperature, top_k, top_p, vocab_size, repetition_penalty)
     check_counts(max_new_tokens=max_new_tokens, batch_size=batch_size)
     check_counts(group_length=1 if group_length is None else group_length)
@@ -54,9 +57,7 @@ def generate(
     if group_length is not None and capacity_factor is None:
         raise UsageError("group_length needs a capacity_factor. Without one, generation is dropless.")
     stops = [int(token) for token in stop_tokens]
-    checked = [
-        Prompt(ids, group_length or 1, lambda new: new[-1] in stops) for ids in checked_ids(prompts, model.vocab_size)
-    ]
+    checked = [Prompt(ids, group_length or 1, lambda new: new[-1] in stops) for ids in checked_ids(prompts, ids_in_all)]
     model = for_decoding(model, capacity_factor)
     verify_kernels(model)
     return [new for _, new in sorted(continuations(model, checked, max_new_tokens, sampling, seed, batch_size))]

@@ -21,8 +21,8 @@ from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from moe.errors import UsageError, warn
 from moe.evaluation import likelihood
 from moe.evaluation.subject import Subject
-from moe.model import generation
-from moe.model.transformer import Transformer
+from moe.model import generation, interface
+from moe.model.interface import Model
 from moe.routing.capacity import Capacity
 from moe.runtime import processes
 from moe.sources.chat import Message
@@ -41,9 +41,7 @@ def _drawn_seed() -> int:
 class HarnessModel(TemplateLM):
     """Answers requests as the harness's `hf` back end does, at one capacity."""
 
-    def __init__(
-        self, subject: Subject, model: Transformer, capacity: Capacity, max_length: int, batch_size: int
-    ) -> None:
+    def __init__(self, subject: Subject, model: Model, capacity: Capacity, max_length: int, batch_size: int) -> None:
         super().__init__()
         self.max_length = max_length
         self.batch_size = batch_size
@@ -51,6 +49,7 @@ class HarnessModel(TemplateLM):
         self._text = subject.text
         self._capacity = capacity
         self._model = likelihood.for_requests(model, capacity)
+        self._vocab_size = interface.vocab_size(model)
         self._warn_once = functools.cache(warn)
 
     @property
@@ -84,9 +83,9 @@ class HarnessModel(TemplateLM):
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
         ids = self._text.ids(string) if add_special_tokens is False else self._text.prompt_ids(string)
-        if ids and max(ids) >= self._model.vocab_size:
+        if ids and max(ids) >= self._vocab_size:
             raise UsageError(
-                f"A task's text has the token id {max(ids)}, outside the vocabulary of {self._model.vocab_size}."
+                f"A task's text has the token id {max(ids)}, outside the vocabulary of {self._vocab_size}."
             )
         return ids
 
@@ -170,9 +169,9 @@ class HarnessModel(TemplateLM):
         encoded = [(self.tok_encode(text) or [self.prefix_token_id])[count - self.max_length :] for text in contexts]
         prompts = [
             generation.Prompt(ids, len(ids) + count, is_complete)
-            for ids in generation.checked_ids(encoded, self._model.vocab_size)
+            for ids in generation.checked_ids(encoded, self._vocab_size)
         ]
-        drawable = self._text.drawable_ids or self._model.vocab_size
+        drawable = self._text.drawable_ids or self._vocab_size
         sampling = generation.Sampling.checked(temperature, top_k, top_p, drawable, penalty)
         seed = _drawn_seed() if temperature else 0
         with jax.set_mesh(self._subject.mesh):

@@ -11,7 +11,7 @@ from moe.data import sampler
 from moe.data.corpus import Corpus, HeldOut
 from moe.data.documents import Rows
 from moe.evaluation.scoring import Score, score
-from moe.model.transformer import Transformer
+from moe.model.interface import Model
 from moe.runs.folder import Row
 
 
@@ -29,7 +29,7 @@ def _batches(held_out: HeldOut, config: Config) -> Iterator[Rows]:
         yield Rows(inputs, targets, segments * is_real[:, None])
 
 
-def score_held_out(models: Sequence[Transformer], held_out: HeldOut, config: Config) -> list[Score]:
+def score_held_out(models: Sequence[Model], held_out: HeldOut, config: Config) -> list[Score]:
     is_packed = config.train.document_end is not None
     return score(models, _batches(held_out, config), always_packed=is_packed, unscored=markers_of(config).start)
 
@@ -49,7 +49,7 @@ def held_out_row(result: Score, held_out: HeldOut) -> Row:
     }
 
 
-def rows_of_sets(model: Transformer, corpus: Corpus, config: Config) -> dict[str, Row]:
+def rows_of_sets(model: Model, corpus: Corpus, config: Config) -> dict[str, Row]:
     """For each of `data.val_sets`. The counts are by MoE layer, then by expert."""
     rows = {}
     for name, held_out in corpus.val_sets.items():

@@ -1,17 +1,24 @@
 """Why later tokens can change a model's earlier outputs, if they can."""
 
+import math
 from collections.abc import Iterable, Sequence
 
 import jax
+import numpy as np
 from flax import nnx
 
-from moe.causality import check_causality
+from moe.causality import check_causality, outputs_of, tolerance
 from moe.config import capacity as capacity_keys
-from moe.config.building import layer_factory
-from moe.config.parts import name_of
+from moe.config.models import layer_factory
+from moe.config.parts import imported_parts, name_of
 from moe.config.schema import Config
+from moe.evaluation.scoring import at_capacity
+from moe.layers.finding import moe_layers
 from moe.layers.moe import MoE
-from moe.routing.capacity import Capacity
+from moe.model import interface
+from moe.model.generation import can_generate
+from moe.model.interface import Model
+from moe.routing.capacity import Capacity, loosest
 
 
 def _tightest(capacities: Iterable[Capacity]) -> float | None:
@@ -50,32 +57,60 @@ def leak_of_layer(layer: MoE, capacities: Sequence[Capacity]) -> str | None:
     return declared if declared or layer.has_trusted_routing else _tried(layer, factor, in_training=False)
 
 
-def _leak(config: Config, capacities: Sequence[Capacity], in_training: bool) -> str | None:
-    if config.model.moe is None:
+def _leak(config: Config, model: Model, capacities: Sequence[Capacity], in_training: bool) -> str | None:
+    if config.model.moe is None or not (layers := moe_layers(model)):
+        return None
+    factor = _tightest(capacities)
+    if factor is None and layers[0].router_traits.experts_choose:
+        factor = loosest(config.model.moe.capacity_factor)
+    if declared := next(filter(None, (_declared(layer, factor, in_training) for layer in layers)), None):
+        return declared
+    if not any(key.startswith("model.moe.") for key, _ in imported_parts(config.model)):
         return None
     make_layer = layer_factory(config.model.moe, config.model.dtype, allow_import=True)
-
-    def new_layer() -> MoE:
-        return make_layer(d_model=config.model.d_model, rngs=nnx.Rngs(config.seed))
-
     with jax.set_mesh(None):  # Routing is the same on any mesh, and here every process can read the result.
-        outline = nnx.eval_shape(new_layer)
-        factor = _tightest(capacities)
-        if factor is None and outline.router_traits.experts_choose:
-            factor = outline.capacity_factor
-        declared = _declared(outline, factor, in_training)
-        is_known = outline.has_trusted_routing and config.model.moe.experts in (None, "tensor_train")
-        return declared if declared or is_known else _tried(new_layer(), factor, in_training)
+        return _tried(make_layer(d_model=layers[0].d_model, rngs=nnx.Rngs(config.seed)), factor, in_training)
 
 
-def leak_when_evaluated(config: Config, capacities: Sequence[Capacity]) -> str | None:
+def leak_when_evaluated(config: Config, model: Model, capacities: Sequence[Capacity]) -> str | None:
     """A rule that is causal in training, where nothing overflows, may leak at a tighter capacity, and the reverse."""
-    return _leak(config, capacities, in_training=False)
+    return _leak(config, model, capacities, in_training=False)
 
 
-def leak_of_run(config: Config) -> str | None:
-    """In training, or in the evaluations along the way."""
+def leak_of_run(config: Config, model: Model) -> str | None:
+    """Of its MoE layers, in training or in the evaluations along the way. `model` needs no weights."""
     if config.model.moe is None:
         return None
-    in_training = _leak(config, capacity_keys.capacities(config), in_training=True)
-    return in_training or leak_when_evaluated(config, [config.model.moe.eval_capacity_factor])
+    in_training = _leak(config, model, capacity_keys.capacities(config), in_training=True)
+    return in_training or leak_when_evaluated(config, model, [config.model.moe.eval_capacity_factor])
+
+
+def _dropless(model: Model) -> Model | None:
+    """A copy in evaluation mode, if there is one."""
+    return at_capacity(model, None) if can_generate(model) else None
+
+
+def leak_of_model(model: Model, seq_len: int, *, in_training: bool = True) -> str | None:
+    """Tries a user's architecture or mixer out, on the current mesh. Each layer keeps its own capacity in training."""
+    if not (name := interface.own_code(model)) or seq_len < 2:
+        return None
+    shape = math.lcm(2, interface.batch_unit(model)), seq_len
+    tokens = np.random.default_rng(0).integers(0, interface.vocab_size(model), shape)
+    for copy in [model] * in_training + [_dropless(model)]:
+        if copy is not None and not check_causality(copy, tokens):
+            return f"moe.check_causality found a leak in {name}"
+    return None
+
+
+def keeps_documents_apart(model: Model, seq_len: int) -> bool:
+    """Whether a document that is packed second has the logits that it has when it is packed first."""
+    if not interface.own_code(model) or seq_len < 2:
+        return True
+    if (copy := _dropless(model)) is None:
+        return False
+    first, shape = seq_len // 2, (interface.batch_unit(model), seq_len)
+    tokens = np.random.default_rng(0).integers(0, interface.vocab_size(model), shape)
+    segments = np.broadcast_to(np.arange(seq_len) >= first, shape).astype(np.int32)
+    packed, _ = outputs_of(copy, tokens, segments)
+    swapped, _ = outputs_of(copy, np.roll(tokens, -first, 1), 1 - np.roll(segments, -first, 1))
+    return bool(np.abs(packed[:, first:] - swapped[:, :-first]).max() <= 10 * tolerance(copy) * packed.std())

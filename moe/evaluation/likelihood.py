@@ -14,8 +14,8 @@ from tqdm import tqdm
 from moe import sharding
 from moe.evaluation.scoring import at_capacity, placed
 from moe.files import progress_pace
-from moe.model import forward
-from moe.model.transformer import Transformer
+from moe.model import interface
+from moe.model.interface import Model
 from moe.routing.capacity import Capacity
 from moe.runtime import processes
 
@@ -33,30 +33,27 @@ class Request(NamedTuple):
     scored: int  # How many of the last are the continuation.
 
 
-def for_requests(model: Transformer, capacity: Capacity) -> Transformer:
+def for_requests(model: Model, capacity: Capacity) -> Model:
     model = at_capacity(model, capacity)
-    for layer in model.moe_layers:
-        layer.sequences_per_group = 1
-    model.set_attributes(sequence_parallel=False)
+    interface.for_single_sequences(model)
     return model
 
 
 @jax.jit
 def _scores(
-    model: Transformer, tokens: Int[Array, "batch seq+1"], lengths: Int[Array, " batch"], scored: Int[Array, " batch"]
+    model: Model, tokens: Int[Array, "batch seq+1"], lengths: Int[Array, " batch"], scored: Int[Array, " batch"]
 ) -> tuple[Float[Array, " batch"], Bool[Array, " batch"]]:
-    def scores(model: Transformer, tokens: Array, lengths: Array, scored: Array) -> tuple[Array, Array]:
+    def scores(model: Model, tokens: Array, lengths: Array, scored: Array) -> tuple[Array, Array]:
         is_real = jnp.arange(tokens.shape[1] - 1) < lengths[:, None]
-        batch = forward.make_batch(nnx.clone(model), tokens[:, :-1], mask=is_real, right_padded=True)
-        x, _ = forward.through_blocks(model, forward.embed(model, batch), batch)
-        step = min(_LOGITS_AT_ONCE, tokens.shape[1] // 4)
+        x, to_logits = interface.before_logits(nnx.clone(model), tokens[:, :-1], is_real)
+        step = min(_LOGITS_AT_ONCE, max(tokens.shape[1] // 4, 1))
 
         def add(part: Array, totals: tuple[Array, Array]) -> tuple[Array, Array]:
             """Logits are made only where they are scored, from the end back."""
             back = part * step + jnp.arange(step)
             counts = back < scored[:, None]
             places = jnp.maximum(lengths[:, None] - 1 - back, 0)
-            logits = forward.read_out(model, jnp.take_along_axis(x, places[..., None], axis=1), batch)
+            logits = to_logits(jnp.take_along_axis(x, places[..., None], axis=1))
             targets = jnp.take_along_axis(tokens, places + 1, axis=1)
             own = jnp.take_along_axis(jax.nn.log_softmax(logits), targets[..., None], axis=-1)[..., 0]
             is_best = (logits.argmax(-1) == targets) | ~counts
@@ -68,12 +65,11 @@ def _scores(
     return sharding.with_auto_axes(scores, jax.P())(model, tokens, lengths, scored)
 
 
-def likelihoods(model: Transformer, requests: Sequence[Request], batch_size: int) -> Iterator[tuple[int, Likelihood]]:
+def likelihoods(model: Model, requests: Sequence[Request], batch_size: int) -> Iterator[tuple[int, Likelihood]]:
     """Each with its index, as they are done. From a model that `for_requests` gave, on the current mesh."""
 
     def width(index: int) -> int:
-        """A power of two, since each is compiled."""
-        return max(SHORTEST, 1 << (len(requests[index].tokens) - 2).bit_length())
+        return interface.padded_length(model, len(requests[index].tokens) - 1, SHORTEST)
 
     devices = sharding.shard_count("batch")
     size = -(-batch_size // devices) * devices

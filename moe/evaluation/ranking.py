@@ -12,12 +12,13 @@ from moe.errors import UsageError
 from moe.evaluation.documents import evaluate
 from moe.evaluation.scoring import at_capacity
 from moe.evaluation.subject import Place
+from moe.layers.finding import moe_layers
+from moe.model.interface import Model, token_losses
 from moe.model.pruning import group_size
-from moe.model.transformer import Transformer
 
 
 def rank_experts(
-    model: Transformer, data: Place | Sequence[Place] | Int[ArrayLike, "batch seq"], **options: Any
+    model: Model, data: Place | Sequence[Place] | Int[ArrayLike, "batch seq"], **options: Any
 ) -> list[list[int]]:
     """For each MoE layer, its experts from the most requested to the least, when nothing is dropped.
 
@@ -27,8 +28,8 @@ def rank_experts(
       data: An array of token ids, or files as for `evaluate`.
       options: With files, those of `evaluate`, such as `tokenizer`.
     """
-    if not isinstance(model, Transformer) or not model.moe_layers:
-        raise UsageError("rank_experts takes a moe.Transformer that has experts.")
+    if not isinstance(model, Model) or not moe_layers(model):
+        raise UsageError("rank_experts takes a model that has experts.")
     if "capacity_factors" in options:
         raise UsageError("rank_experts takes no capacity_factors: it counts requests when nothing is dropped.")
     if not isinstance(data, np.ndarray | jax.Array):
@@ -38,8 +39,8 @@ def rank_experts(
         raise UsageError(f"{min(options)}= is for files, and data is an array of token ids.")
     else:
         verify_kernels(model, data.shape[-1], packed=[False])
-        requests = np.asarray(at_capacity(model, None).token_losses(data, data)[1].requested)
-    return [_ranked(own, group_size(layer)) for own, layer in zip(requests, model.moe_layers, strict=True)]
+        requests = np.asarray(token_losses(at_capacity(model, None))(data, data)[1].requested)
+    return [_ranked(own, group_size(layer)) for own, layer in zip(requests, moe_layers(model), strict=True)]
 
 
 def _ranked(requests: Int[np.ndarray, " experts"], size: int) -> list[int]:

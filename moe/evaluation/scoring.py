@@ -11,7 +11,9 @@ from jaxtyping import Array, Float, Int
 
 from moe import sharding
 from moe.data.documents import Rows
-from moe.model.transformer import Transformer
+from moe.layers.finding import moe_layers, set_capacity
+from moe.model import interface
+from moe.model.interface import Model
 from moe.routing.capacity import Capacity
 from moe.routing.stats import Stats
 
@@ -64,41 +66,41 @@ class Score:
         return self._entropy / max(1, self.layers * self._routed)
 
 
-def for_evaluation(model: Transformer) -> Transformer:
+def for_evaluation(model: Model) -> Model:
     """A copy at the model's evaluation capacity. It forgets the training one, which would only cost a compile."""
     model = _evaluating(model)
-    for layer in model.moe_layers:
+    for layer in moe_layers(model):
         layer.set_capacity(layer.factor_in_force)
     return model
 
 
-def at_capacity(model: Transformer, capacity: Capacity) -> Transformer:
+def at_capacity(model: Model, capacity: Capacity) -> Model:
     """A copy in evaluation mode."""
     model = _evaluating(model)
-    model.set_capacity(capacity)
+    set_capacity(model, capacity)
     return model
 
 
-def _evaluating(model: Transformer) -> Transformer:
+def _evaluating(model: Model) -> Model:
     model = nnx.clone(model)
     model.eval()
-    for layer in model.moe_layers:
+    for layer in moe_layers(model):
         layer.count_padding = False  # Or a figure would depend on how much padding the windows happen to need.
     return model
 
 
 @jax.jit
 def _losses(
-    model: Transformer, rows: Rows, segment_ids: Int[Array, "batch seq"] | None, number: Int[Array, ""]
+    model: Model, rows: Rows, segment_ids: Int[Array, "batch seq"] | None, number: Int[Array, ""]
 ) -> tuple[Float[Array, "batch seq"], Stats]:
-    def losses(model: Transformer, rows: Rows, segment_ids: Array | None, number: Array) -> tuple[Array, Stats]:
+    def losses(model: Model, rows: Rows, segment_ids: Array | None, number: Array) -> tuple[Array, Stats]:
         model = nnx.clone(model)
-        for layer in model.moe_layers:
+        for layer in moe_layers(model):
             if layer.noise is not None:
                 layer.noise.count[...] += number  # A fresh draw for each batch.
         mask = rows.segment_ids > 0
-        results = model.token_losses(rows.inputs, rows.targets, mask, segment_ids=segment_ids, right_padded=True)
-        return sharding.replicate(results)
+        token_losses = interface.token_losses(model, right_padded=True)
+        return sharding.replicate(token_losses(rows.inputs, rows.targets, mask, segment_ids=segment_ids))
 
     return sharding.with_auto_axes(losses, jax.P())(model, rows, segment_ids, number)
 
@@ -113,7 +115,7 @@ def placed(rows: Batch) -> Batch:
 
 
 def score(
-    models: Sequence[Transformer], batches: Iterable[Rows], *, always_packed: bool = False, unscored: int | None = None
+    models: Sequence[Model], batches: Iterable[Rows], *, always_packed: bool = False, unscored: int | None = None
 ) -> list[Score]:
     """Of each model, on the current mesh.
 

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 import jax
 from jax.sharding import Mesh
 
-from moe.config.building import abstract_model
 from moe.config.capacity import in_one_form
 from moe.config.loading import to_config
+from moe.config.models import abstract_model
 from moe.config.overrides import Overrides, as_changes, with_keys
 from moe.config.schema import DataConfig
 from moe.data.kinds import Reading
@@ -19,7 +19,9 @@ from moe.doctor.verification import verify_kernels
 from moe.errors import UsageError, warn
 from moe.evaluation import leaks
 from moe.hf import hub
-from moe.model.transformer import Transformer
+from moe.layers.finding import moe_layers
+from moe.model import interface
+from moe.model.interface import Model
 from moe.routing.capacity import Capacity, factors_by_layer
 from moe.runtime import compilation_cache
 from moe.sources import text
@@ -41,17 +43,17 @@ class Subject:
 
     Attributes:
       outline: The model, perhaps with shapes for weights.
-      trained_length: With `text.context`, as a `Transformer` has them.
+      trained_length: With `text.context`, as a loaded model has them.
       unused_capacity: An override that sets a capacity, where only an argument can.
     """
 
     name: str
-    outline: Transformer
+    outline: Model
     text: text.TextFormat
     mesh: Mesh
     trained_length: int | None
     reading: Reading
-    open: Callable[[], Transformer]
+    open: Callable[[], Model]
     check_reads_text: Callable[[], None]
     leak: Callable[[Sequence[Capacity]], str | None]
     chat_template: Callable[[], ChatTemplate]
@@ -70,24 +72,32 @@ class Subject:
         if leak := self.leak(capacities):
             warn(f"The model is not causal here: {leak}.")
 
+    def opened(self, seq_len: int) -> Model:
+        """Under its mesh. A user's own code is tried for leaks, which takes the weights."""
+        model = self.open()
+        if leak := leaks.leak_of_model(model, min(seq_len, self.seq_len), in_training=False):
+            warn(f"The model is not causal: {leak}.")
+        return model
+
 
 def subject_of(
-    model: Place | Transformer, tokenizer: "Place | Tokenizer | None", overrides: Overrides, *, allow_import: bool
+    model: Place | Model, tokenizer: "Place | Tokenizer | None", overrides: Overrides, *, allow_import: bool
 ) -> Subject:
     compilation_cache.check_shared()
-    if isinstance(model, Transformer):
+    if isinstance(model, Model):
+        interface.check_model(model)
         return in_memory(model, tokenizer, overrides)
     if not isinstance(model, str | os.PathLike):
-        raise UsageError(f"model must be a run, a folder, a hub id or a moe.Transformer, got {type(model).__name__}.")
+        raise UsageError(f"model must be a run, a folder, a hub id or a model in memory, got {type(model).__name__}.")
     if tokenizer is not None:
-        raise UsageError("tokenizer= is for a Transformer. To replace a named model's, override data.tokenizer.")
+        raise UsageError("tokenizer= is for a model in memory. To replace a named model's, override data.tokenizer.")
     is_trusted = allow_import or (isinstance(model, Run) and model.allow_import)
     return on_disk(os.fspath(model), overrides, allow_import=is_trusted)
 
 
-def checked_capacities(model: Transformer, asked: Sequence[Capacity]) -> list[Capacity]:
+def checked_capacities(model: Model, asked: Sequence[Capacity]) -> list[Capacity]:
     """Without any asked for, dropless and the model's own."""
-    layers = model.moe_layers
+    layers = moe_layers(model)
     if not layers:
         if any(capacity is not None for capacity in asked):
             raise UsageError("The model is dense, so it has no capacity. Leave the capacity factors out.")
@@ -121,24 +131,22 @@ def on_disk(name: str, overrides: Overrides, *, allow_import: bool) -> Subject:
         reading=_reading(named.config.data),
         open=named.open,
         check_reads_text=named.check_reads_text,
-        leak=functools.partial(leaks.leak_when_evaluated, named.config),
+        leak=functools.partial(leaks.leak_when_evaluated, named.config, outline),
         chat_template=functools.cache(lambda: ChatTemplate(named.folder, name)),
         unused_capacity=named.capacity_override,
     )
 
 
-def in_memory(
-    model: Transformer, tokenizer: "str | os.PathLike[str] | Tokenizer | None", overrides: Overrides
-) -> Subject:
+def in_memory(model: Model, tokenizer: "str | os.PathLike[str] | Tokenizer | None", overrides: Overrides) -> Subject:
     changes = as_changes(overrides)
     if others := [key for key, _ in changes if key not in DATA_KEYS]:
-        raise UsageError(f"{others[0]} does not apply to a Transformer. These do: {', '.join(DATA_KEYS)}.")
+        raise UsageError(f"{others[0]} does not apply to a model in memory. These do: {', '.join(DATA_KEYS)}.")
     data = to_config(with_keys({}, changes)).data
     text_format = text.of_tokenizer(tokenizer, data)
 
     def check_reads_text() -> None:
         if not text_format.reads_text:
-            raise UsageError("To read text, a Transformer needs tokenizer=: 'bytes', a tokenizer.json or a hub id.")
+            raise UsageError("To read text, a model in memory needs tokenizer=: 'bytes', a tokenizer.json or a hub id.")
 
     def chat_template() -> ChatTemplate:
         if not isinstance(tokenizer, str | os.PathLike):
@@ -147,15 +155,15 @@ def in_memory(
 
     def leak(capacities: Sequence[Capacity]) -> str | None:
         # A layer for each pairing of a router and a rule.
-        kinds = {(type(layer.router), id(layer.drop)): layer for layer in model.moe_layers}
+        kinds = {(type(layer.router), id(layer.drop)): layer for layer in moe_layers(model)}
         return next(filter(None, (leaks.leak_of_layer(layer, capacities) for layer in kinds.values())), None)
 
     return Subject(
         name="the model",
         outline=model,
-        text=dataclasses.replace(text_format, context=model.context or text_format.context),
+        text=dataclasses.replace(text_format, context=interface.context(model) or text_format.context),
         mesh=jax.sharding.get_mesh(),
-        trained_length=model.trained_length,
+        trained_length=interface.trained_length(model),
         reading=_reading(data),
         open=lambda: model,
         check_reads_text=check_reads_text,

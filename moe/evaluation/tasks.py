@@ -13,7 +13,7 @@ from moe.config.overrides import Overrides
 from moe.errors import RunError, UsageError, check_counts, first_line, import_extra, is_out_of_memory, suggest
 from moe.evaluation import likelihood
 from moe.evaluation.subject import Place, Subject, checked_capacities, subject_of
-from moe.model.transformer import Transformer
+from moe.model.interface import Model
 from moe.routing.capacity import Capacity
 
 if TYPE_CHECKING:
@@ -42,12 +42,12 @@ def _adapters(
     subject.verify_kernels(likelihood.SHORTEST, packed=[False])
     subject.warn_of_leaks(capacities)
     with jax.set_mesh(subject.mesh):
-        model = subject.open()
+        model = subject.opened(seq_len)
     return [HarnessModel(subject, model, capacity, seq_len, batch_size) for capacity in capacities]
 
 
 def lm_eval_model(
-    model: Place | Transformer,
+    model: Place | Model,
     *,
     capacity_factor: Capacity = None,
     tokenizer: "Place | Tokenizer | None" = None,

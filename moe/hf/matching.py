@@ -1,5 +1,6 @@
 """The family whose models compute what one of ours does."""
 
+import inspect
 import math
 from typing import Any
 
@@ -10,43 +11,38 @@ from moe.errors import UsageError
 from moe.hf import settings, spellings
 from moe.hf.families import FAMILIES, Family
 from moe.hf.spellings import Settings
-from moe.layers.experts import MLP, traits_of
+from moe.layers.experts.networks import MLP, traits_of
 from moe.layers.moe import MoE
 from moe.model import weights
-from moe.model.attention import Attention, BaseAttention
+from moe.model.attention import Attention
+from moe.model.interface import own_code
 from moe.model.latent_attention import LatentAttention
+from moe.model.rotary import Rotary
 from moe.model.transformer import Transformer
+from moe.routing.routers.linear import LinearRouter
 from moe.routing.routers.top_k import TopKRouter
 
-_SELECTION_BIAS = "moe.router_options.selection_bias"
+_ROUTER = "moe.router_options"
+_SELECTION_BIAS = f"{_ROUTER}.selection_bias"
 
 
-def _describe_router(router: TopKRouter) -> Settings:
-    # Groups of one expert change no choice.
-    has_groups = router.expert_groups not in (router.top_groups, router.num_experts)
-    return {
-        "score": router.score.removesuffix("_after_top_k"),
-        "normalize": router.top_k > 1 if router.normalize is None else router.normalize,
-        "use_bias": router.bias is not None,
-        "scale": router.scale,
-        "selection_bias": router.selection_bias is not None,
-        "expert_groups": router.expert_groups if has_groups else None,
-        "top_groups": router.top_groups if has_groups else None,
-        "scores_per_group": router.scores_per_group if has_groups else None,
-    }
-
-
-def _describe_network(network: MoE | MLP) -> Settings:
-    if isinstance(network, MLP):
-        return {"d_hidden": network.up.kernel.shape[1], "dense_bias": network.up.bias is not None}
+def _describe_network(network: nnx.Module) -> Settings:
+    if type(network) is MLP:
+        activation = {"activation": network.activation.name, "activation_options": dict(network.activation.options)}
+        return {"d_hidden": network.up.kernel.shape[1], "dense_bias": network.up.bias is not None} | activation
+    if type(network) is not MoE:
+        raise UsageError(f"No family has the network {type(network).__name__}.")
     router, experts, shared = network.router, network.experts, network.shared
     if type(router) is not TopKRouter or not traits_of(experts).export:
         raise UsageError(f"No family has the router {type(router).__name__} with the experts {type(experts).__name__}.")
     if extra := sorted(set(nnx.state(experts)) - {"up", "gate", "down"}):
         raise UsageError(f"No family has a place for {type(experts).__name__}.{extra[0]}.")
+    of_router = ("score", "normalize", "scale", "expert_groups", "top_groups", "scores_per_group")
     return {
         **{f"moe.{name}": getattr(network, name) for name in ("num_experts", "top_k", "d_hidden", "null_experts")},
-        **{f"moe.router_options.{name}": value for name, value in _describe_router(router).items()},
+        **{f"{_ROUTER}.{name}": getattr(router, name) for name in of_router},
+        f"{_ROUTER}.use_bias": router.bias is not None,
+        _SELECTION_BIAS: router.selection_bias is not None,
         **{f"moe.activation_options.{name}": value for name, value in experts.activation.options},
         "moe.activation": experts.activation.name,
         "moe.use_bias": experts.up.bias is not None,
@@ -55,15 +51,16 @@ def _describe_network(network: MoE | MLP) -> Settings:
     }
 
 
-def _describe_attention(attention: BaseAttention) -> Settings:
+def _describe_attention(attention: nnx.Module) -> Settings:
+    if type(attention) is not Attention and type(attention) is not LatentAttention:
+        raise UsageError(f"No family has the mixer {type(attention).__name__}.")
     latent, head_dim, qk_norm = None, attention.head_dim, None
     bias: bool | str = attention.out.bias is not None
     if isinstance(attention, LatentAttention):
         latent, head_dim = attention.latent._asdict(), attention.key_dim
-    elif isinstance(attention, Attention):
+    else:
         qk_norm = attention.qk_norm
         bias = bias or (attention.query.bias is not None and "qkv")
-    has_own_scale = attention.scale is not None and not math.isclose(attention.scale, head_dim**-0.5)
     return {
         "num_heads": attention.num_heads,
         "num_kv_heads": attention.num_kv_heads,
@@ -74,31 +71,75 @@ def _describe_attention(attention: BaseAttention) -> Settings:
         "rope_scaling": dict(attention.rotary.scaling) or None,
         "rope_fraction": attention.rotary.fraction,
         "rope_interleaved": attention.rotary.interleaved,
-        "attention_scale": attention.scale if has_own_scale else None,
+        "attention_scale": attention.scale,
         "attention_bias": bias,
         "attention_sinks": attention.sinks is not None,
     }
 
 
-def describe(model: Transformer) -> Settings:
+def describe(model: nnx.Module) -> Settings:
     """All that decides the dropless logits, the weights aside, and in one form for equal models."""
+    if not isinstance(model, Transformer) or own_code(model):
+        raise UsageError(f"No family of transformers computes what {own_code(model)} does.")
+    if extra := sorted(set(nnx.state(model, nnx.Param)) - {"embed", "blocks", "norm", "head"}):
+        raise UsageError(f"No family has a place for {type(model).__name__}.{extra[0]}.")
     found = {
         **dict(zip(("vocab_size", "d_model"), model.embed.embedding.shape, strict=True)),
-        **_describe_attention(model.blocks[0].attention),
         "num_layers": len(model.blocks),
         "norm_epsilon": model.norm.epsilon,
         "tie_embeddings": model.head is None,
         "embedding_scale": model.embedding_scale,
         "residual_scale": model.blocks[0].residual_scale,
         "logit_temperature": model.logit_temperature,
-        "sliding_window": [block.attention.window for block in model.blocks],
         "dense_layers": [i for i, block in enumerate(model.blocks) if isinstance(block.feed_forward, MLP)],
     }
     for block in model.blocks:
-        for key, value in _describe_network(block.feed_forward).items():
+        for key, value in (_describe_attention(block.attention) | _describe_network(block.feed_forward)).items():
             if found.setdefault(key, value) != value:
                 raise UsageError(f"No family has blocks that differ in {key}.")
+    return _in_one_form(found | {"sliding_window": [block.attention.window for block in model.blocks]})
+
+
+def _in_one_form(given: Settings) -> Settings:
+    found = dict(given)
+    if (scale := found["attention_scale"]) and math.isclose(scale, found["head_dim"] ** -0.5):
+        found["attention_scale"] = None
+    if "moe.top_k" in found:
+        score, normalize, groups = (found[f"{_ROUTER}.{name}"] for name in ("score", "normalize", "expert_groups"))
+        found[f"{_ROUTER}.score"] = score.removesuffix("_after_top_k")
+        by_default = found["moe.top_k"] > 1 or score.endswith("_after_top_k")
+        found[f"{_ROUTER}.normalize"] = by_default if normalize is None else normalize
+        # Groups of one expert change no choice.
+        if groups in (found[f"{_ROUTER}.top_groups"], found["moe.num_experts"] + found["moe.null_experts"]):
+            found |= {f"{_ROUTER}.{name}": None for name in ("expert_groups", "top_groups", "scores_per_group")}
     return found
+
+
+def _defaults(prefix: str, *kinds: type) -> Settings:
+    parameters = [parameter for kind in kinds for parameter in inspect.signature(kind.__init__).parameters.values()]  # type: ignore[misc]
+    return {prefix + parameter.name: parameter.default for parameter in parameters}
+
+
+def described(given: Settings) -> Settings:
+    """What `describe` would give of the model that these settings build, and some keys more."""
+    found = _defaults("", Transformer) | given
+    if "moe.top_k" in given:
+        found = _defaults("moe.", MoE) | _defaults(f"{_ROUTER}.", LinearRouter, TopKRouter) | found
+        found["moe.shared_width"] = found["moe.shared_experts"] * (
+            found["moe.shared_d_hidden"] or found["moe.d_hidden"]
+        )
+    windows = found["sliding_window"]
+    rotary = Rotary.checked(*(found[f"rope_{name}"] for name in ("theta", "scaling", "fraction", "interleaved")))
+    return _in_one_form(
+        found
+        | {
+            "num_kv_heads": found["num_kv_heads"] or found["num_heads"],
+            "head_dim": found["head_dim"] or found["d_model"] // found["num_heads"],
+            "activation_options": {},
+            "rope_scaling": dict(rotary.scaling) or None,
+            "sliding_window": windows if isinstance(windows, list) else [windows] * found["num_layers"],
+        }
+    )
 
 
 def _always_gates(family: Family) -> bool:
@@ -140,9 +181,9 @@ def _differences(wanted: Settings, got: Settings) -> list[str]:
     return [f"{key}={value!r}" for key, value in wanted.items() if key not in got or got[key] != value]
 
 
-def _is_of_its_kind(described: Settings, family: Family) -> bool:
+def _is_of_its_kind(ours: Settings, family: Family) -> bool:
     """Sparse or dense, and with latent attention or without."""
-    is_sparse, is_latent = "moe.top_k" in described, described["latent_attention"] is not None
+    is_sparse, is_latent = "moe.top_k" in ours, ours["latent_attention"] is not None
     return (is_sparse, is_latent) == ("moe.top_k" in family.keys.values(), spellings.LATENT in family.spellings)
 
 
@@ -150,19 +191,19 @@ def _misfits(wanted: Settings, name: str) -> list[str]:
     """The settings that the family would lose: those that differ in the model which its config describes."""
     try:
         got = settings.from_config(settings.to_config(wanted, name))
-        return _differences(wanted, describe(settings.outline(got)))
+        return _differences(wanted, described(got))
     except UsageError as error:
         return [f"it ({error})"]
 
 
-def matching_config(model: Transformer, preferred: str | None = None) -> dict[str, Any]:
+def matching_config(model: nnx.Module, preferred: str | None = None) -> dict[str, Any]:
     """That of the `preferred` family, or else of the first, which can say all that `model` computes."""
-    described = describe(model)
+    ours = describe(model)
     misfits = {}
     for name in sorted(FAMILIES, key=lambda name: name != preferred):
         family = FAMILIES[name]
-        if _is_of_its_kind(described, family):
-            wanted = _as_family_has_it(described, family)
+        if _is_of_its_kind(ours, family):
+            wanted = _as_family_has_it(ours, family)
             if not (lost := _misfits(wanted, name)):
                 return settings.to_config(wanted, name)
             misfits[name] = lost

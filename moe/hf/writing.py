@@ -11,6 +11,7 @@ import filelock
 import jax
 import numpy as np
 import yaml
+from flax import nnx
 
 from moe.data.tokenizer import BYTE_IDS, BYTES
 from moe.errors import UsageError, import_extra, warn
@@ -129,7 +130,7 @@ def _folder_of(like: str | os.PathLike[str]) -> Path:
     return path
 
 
-def save(model: Transformer, folder: str | os.PathLike[str], *, like: str | os.PathLike[str] | None = None) -> None:
+def save(model: nnx.Module, folder: str | os.PathLike[str], *, like: str | os.PathLike[str] | None = None) -> None:
     """Writes `config.json` and safetensors, in the family that computes the same dropless logits.
 
     Adapters are merged in. `folder` must be new or empty, and appears only once it is whole.

@@ -1,19 +1,15 @@
 """The arguments of a call of the layer, checked and brought into one shape."""
 
 import dataclasses
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
-from moe import sharding
 from moe.errors import UsageError
 from moe.layers import parts
 from moe.routing.types import Routing
-
-if TYPE_CHECKING:
-    from moe.layers.moe import MoE
 
 
 class Recorded(NamedTuple):
@@ -41,37 +37,30 @@ class Call:
     recorded: Recorded | None
     is_flat: bool = dataclasses.field(metadata={"static": True})
 
-
-def checked_call(
-    layer: "MoE",
-    x: Float[Array, "*tokens d_model"],
-    mask: Bool[ArrayLike, "*tokens"] | None,
-    token_ids: Int[ArrayLike, "*tokens"] | None,
-    key: PRNGKeyArray | None,
-    routing: Routing | None = None,
-) -> Call:
-    if x.ndim < 2 or x.shape[-1] != layer.d_model or not x.size:
-        raise UsageError(
-            f"x must be [batch, seq, d_model={layer.d_model}], [tokens, d_model] or [batch, h, w, d_model], and not "
-            f"empty, got {list(x.shape)}."
-        )
-    if not jnp.issubdtype(x.dtype, jnp.floating):
-        raise UsageError(f"x must hold floating-point activations, got {x.dtype}.")
-    is_flat = x.ndim == 2
-    if not is_flat and layer.sequences_per_group != "batch" and len(x) % layer.sequences_per_group:
-        raise UsageError(
-            f"A batch of {len(x)} does not divide into groups of sequences_per_group={layer.sequences_per_group}."
-        )
-    mask = parts.per_token("mask", mask, x.shape[:-1])
-    token_ids = parts.per_token("token_ids", token_ids, x.shape[:-1])
-    mask, token_ids = jax.tree.map(lambda value: value.reshape(len(x), -1), (mask, token_ids))
-    recorded = None if routing is None else _recorded(routing, (*x.shape[:-1], layer.slots_per_token))
-    sequences = x.reshape(len(x), -1, layer.d_model)
-    sharding.check_mesh_is_set(layer.experts)
-    sharding.check_activations(sequences.shape, layer.sequence_parallel)
-    sharding.check_layout(layer.experts)
-    key = layer.draw_key() if key is None else key
-    return Call(sequences, mask, token_ids, key, recorded, is_flat)
+    @classmethod
+    def checked(
+        cls,
+        x: Float[Array, "*tokens d_model"],
+        mask: Bool[ArrayLike, "*tokens"] | None,
+        token_ids: Int[ArrayLike, "*tokens"] | None,
+        key: PRNGKeyArray | None,
+        routing: Routing | None,
+        *,
+        d_model: int,
+        slots: int,
+    ) -> "Call":
+        if x.ndim < 2 or x.shape[-1] != d_model or not x.size:
+            raise UsageError(
+                f"x must be [batch, seq, d_model={d_model}], [tokens, d_model] or [batch, h, w, d_model], and not "
+                f"empty, got {list(x.shape)}."
+            )
+        if not jnp.issubdtype(x.dtype, jnp.floating):
+            raise UsageError(f"x must hold floating-point activations, got {x.dtype}.")
+        mask = parts.per_token("mask", mask, x.shape[:-1])
+        token_ids = parts.per_token("token_ids", token_ids, x.shape[:-1])
+        mask, token_ids = jax.tree.map(lambda value: value.reshape(len(x), -1), (mask, token_ids))
+        recorded = None if routing is None else _recorded(routing, (*x.shape[:-1], slots))
+        return cls(x.reshape(len(x), -1, d_model), mask, token_ids, key, recorded, is_flat=x.ndim == 2)
 
 
 def check_routing(routing: object) -> None:

@@ -16,9 +16,9 @@ from moe.layers.traffic import Traffic, send
 from moe.ops.all_to_all import Slices, padded_all_to_all
 from moe.ops.derivatives import with_transpose
 from moe.ops.dispatch import Choices, Permutation, collect, dispatch, take, take_where
-from moe.ops.remat import spare
+from moe.ops.remat import checkpoint_names
 from moe.routing.capacity import sort_by_expert
-from moe.sharding import EXPERT_AXIS
+from moe.sharding import EXPERT_AXIS, name_of
 
 
 class _Outgoing(NamedTuple):
@@ -29,7 +29,7 @@ class _Outgoing(NamedTuple):
 
 
 def _outgoing(choices: Choices, local: int, buffers: Buffers, sparse: bool) -> _Outgoing:
-    peers, slots = lax.axis_size(EXPERT_AXIS), choices.kept.shape[1]
+    peers, slots = lax.axis_size(name_of(EXPERT_AXIS)), choices.kept.shape[1]
     device = jnp.where(choices.kept, choices.experts // local, peers)
     is_wanted = (device[:, :, None] == jnp.arange(peers)).any(1)
 
@@ -96,22 +96,22 @@ def apply_across_devices(
       sparse: Most slots are empty.
     """
     with jax.named_scope("dispatch"):
-        outgoing = spare(_outgoing(choices, local, buffers, sparse))
+        outgoing = checkpoint_names(_outgoing(choices, local, buffers, sparse))
         rows = dispatch(tokens, outgoing.plan)
     with jax.named_scope("exchange"):
-        traffic = spare(Traffic.of(outgoing.plan.group_sizes))
-        choices = spare(_send_choices(choices, outgoing, traffic, local, buffers))
+        traffic = checkpoint_names(Traffic.of(outgoing.plan.group_sizes))
+        choices = checkpoint_names(_send_choices(choices, outgoing, traffic, local, buffers))
 
     room = buffers.landing(transport)
     if room != buffers.receive:
         with jax.named_scope("exchange"):
             rows = in_rounds(apply, module, rows, choices, traffic, room)
     else:
-        padded = functools.partial(padded_all_to_all, rows_per_peer=buffers.per_peer, axis_name=EXPERT_AXIS)
+        padded = functools.partial(padded_all_to_all, rows_per_peer=buffers.per_peer, axis_name=name_of(EXPERT_AXIS))
         carry: Callable[..., Array] = padded if transport == "padded" else send
         lengths = buffers.send, room.tokens
         # Gated and summed where the experts are, so the gates' gradient needs no second trip of their output.
-        results = apply(module, spare(_move(carry, lengths, rows, traffic.there, traffic.back)), choices)
+        results = apply(module, checkpoint_names(_move(carry, lengths, rows, traffic.there, traffic.back)), choices)
         rows = _move(carry, lengths[::-1], results, traffic.back, traffic.there)
     with jax.named_scope("combine"):
         return collect(rows, outgoing.plan)

@@ -5,74 +5,71 @@ import functools
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float
 
 from moe.layers import exchange, parts
 from moe.layers.buffers import Buffers
-from moe.layers.experts import fused_form
-from moe.ops import cards
+from moe.layers.experts.networks import Experts, implementation_of, is_fused
+from moe.ops import cards, fused
 from moe.ops.dispatch import Choices, Permutation, combine, dispatch
-from moe.ops.remat import spare
+from moe.ops.remat import checkpoint_names
 from moe.routing.capacity import sort_by_expert
 
 
-def mix_on_device(
+def _flat(x: Float[Array, "*tokens d"], choices: Choices) -> tuple[Float[Array, "tokens d"], Choices]:
+    return jax.tree.map(lambda array: array.reshape(-1, array.shape[-1]), (x, choices))
+
+
+def run_experts_across_devices(
     module: nnx.Module,
     x: Float[Array, "batch seq d"],
-    experts: Int[Array, "batch seq slots"],
-    gates: Float[Array, "batch seq slots"],
-    kept: Bool[Array, "batch seq slots"],
+    choices: Choices,
     *,
-    num_experts: int,
-    peers: int,
+    local: int,
     buffers: Buffers,
     transport: str,
     sparse: bool,
 ) -> Float[Array, "batch seq d"]:
-    """`module` holds this device's experts, and the arrays its part of the batch. `sparse`: most slots are empty."""
-    tokens, *by_slot = (array.reshape(-1, array.shape[-1]) for array in (x, experts, gates, kept))
-    choices, local = Choices(*by_slot), num_experts // peers
-    rows = buffers.landing(transport).assignments
-    mix = functools.partial(_mix_local, local=local, rows=rows)
-    if peers == 1:
-        return mix(module, tokens, choices, sparse=sparse).reshape(x.shape)
+    """`module` holds this device's `local` experts, and the arrays its part of the batch."""
     # Tokens arrive fullest first, which makes empty slots cheap without the sparse form's scatter.
-    mix = functools.partial(mix, have_arrived=True)
+    run = functools.partial(run_experts, local=local, rows=buffers.landing(transport).assignments, have_arrived=True)
     y = exchange.apply_across_devices(
-        mix, module, tokens, choices, local=local, buffers=buffers, transport=transport, sparse=sparse
+        run, module, *_flat(x, choices), local=local, buffers=buffers, transport=transport, sparse=sparse
     )
     return y.reshape(x.shape)
 
 
-def _mix_local(
+def run_experts(
     module: nnx.Module,
-    tokens: Float[Array, "tokens d"],
+    x: Float[Array, "*tokens d"],
     choices: Choices,
     *,
     local: int,
     rows: int,
     sparse: bool = False,
     have_arrived: bool = False,
-) -> Float[Array, "tokens d"]:
-    """For tokens that keep at most `rows` assignments, all to this device's `local` experts."""
-    experts, gates, kept = choices
+) -> Float[Array, "*tokens d"]:
+    """For tokens that keep at most `rows` assignments, all to this device's experts. `sparse`: most slots are empty."""
+    tokens, (experts, gates, kept) = _flat(x, choices)
     with jax.named_scope("dispatch"):
         order, starts = sort_by_expert(experts.ravel(), kept.ravel(), local)
-        plan = spare(
-            Permutation.from_order(
-                order, jnp.diff(starts), kept, rows=rows, is_sparse=sparse, is_fullest_first=have_arrived
-            )
+        plan = Permutation.from_order(
+            order, jnp.diff(starts), kept, rows=rows, is_sparse=sparse, is_fullest_first=have_arrived
         )
+        plan = checkpoint_names(plan)
 
-    if mix := fused_form(module, tokens.dtype, cards.expected_platform()):
+    if isinstance(module, Experts) and is_fused(module, x.dtype, cards.expected_platform()):
+        dtype = module.dtype or x.dtype
         with jax.named_scope("experts"):
-            return mix(tokens, gates, plan).astype(tokens.dtype)
+            y = fused.mix(module.network(dtype), tokens.astype(dtype), gates, plan, implementation_of(module))
+        return y.astype(x.dtype).reshape(x.shape)
 
     with jax.named_scope("dispatch"):
         inputs = dispatch(tokens, plan)
-        if have_arrived:  # A user's module is spared whatever an exchange leaves in dead rows.
+        if have_arrived:  # A user's module never sees what an exchange leaves in dead rows.
             inputs = jnp.where(plan.live, inputs, 0)
     with jax.named_scope("experts"):
-        results = parts.checked_rows(parts.call("expert module", module, inputs, plan.group_sizes), inputs)
+        results = parts.call("expert module", module, inputs, plan.group_sizes)
+        results = parts.checked_output("expert module", results, inputs)
     with jax.named_scope("combine"):
-        return combine(results, gates, plan)
+        return combine(results, gates, plan).reshape(x.shape)

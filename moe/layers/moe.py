@@ -1,8 +1,9 @@
 """The mixture-of-experts layer."""
 
+import dataclasses
 import functools
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 import jax
@@ -13,20 +14,24 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
 from moe import sharding
 from moe.errors import UsageError, check_choice, check_counts, check_flags, check_non_negative
-from moe.layers import forward, parts
-from moe.layers.call import checked_call
-from moe.layers.experts import MLP, Experts, checked_draw, traits_of
-from moe.layers.tensor_train import TensorTrainExperts
-from moe.ops.transports import TRANSPORTS
+from moe.layers import parallel, parts
+from moe.layers.assignment import Assigner, Assignment
+from moe.layers.buffers import Buffers, buffer_rows
+from moe.layers.call import Call
+from moe.layers.experts import EXPERTS, layout
+from moe.layers.experts.networks import MLP, Experts, checked_draw, run_dense, traits_of
+from moe.layers.mixture import run_experts, run_experts_across_devices
+from moe.ops.dispatch import Choices
+from moe.ops.remat import checkpoint_names
+from moe.ops.table import TRANSPORTS, transport_in_use
 from moe.routing import drop as drop_rules
-from moe.routing.capacity import check_capacity_factor
+from moe.routing.capacity import capacity_of_each, check_capacity_factor, expert_capacity
+from moe.routing.ledger import Ledger, empty_ledger
 from moe.routing.routers import ROUTERS
 from moe.routing.routers.linear import LinearRouter
-from moe.routing.stats import Stats, all_requests
+from moe.routing.stats import Stats, all_requests, measure
 from moe.routing.traits import RouterTraits, RuleTraits, router_traits
-from moe.routing.types import Balances, DropRule, FollowsMargins, Router, Routing
-
-EXPERTS = {"tensor_train": TensorTrainExperts}
+from moe.routing.types import Balances, DropRule, FollowsMargins, Router, Routing, RoutingContext
 
 
 class MoE(nnx.Module):
@@ -47,8 +52,8 @@ class MoE(nnx.Module):
       renormalize_kept: After dropping, scale each token's kept gates up to the sum that all its gates had.
       router: "top_k", "sinkhorn", "expert_choice", "threshold", "hash", or an object `(x, context) -> routing`. A
         class, or a `functools.partial` of one, is built with `(d_model, num_experts + null_experts, top_k, rngs=)`.
-      experts: "tensor_train", or a module `(rows, group_sizes) -> rows`, in place of `Experts`. A class or partial is
-        built with `(d_model, d_hidden, num_experts, rngs=)`. If it has a `penalty()`, that joins `aux_loss`.
+      experts: A name, or a module `(rows, group_sizes) -> rows`, in place of `Experts`. A class or partial is built
+        with `(d_model, d_hidden, num_experts, rngs=)`. Its `penalty()`, and the router's, join `aux_loss`.
       shared_experts: How many further experts see every token. Each is `shared_d_hidden` wide, by default `d_hidden`.
       shared_gate: Multiplies their output by a learned sigmoid of the token.
       null_experts: How many further choices the router has that compute nothing, give zero and take no slot.
@@ -61,7 +66,12 @@ class MoE(nnx.Module):
       param_dtype: The type that the parameters are held in, in all parts that the layer builds.
       kernel_init: A Flax initializer for each expert's matrices and a learned router's. By default LeCun's normal.
       deterministic: Start in evaluation mode. Linen, which builds the layer anew at each call, sets the mode with this.
+
+    Attributes:
+      number: Its place among the layers of a user's model, which its `Stats` then carry.
     """
+
+    number: int | None = None
 
     def __init__(
         self,
@@ -116,6 +126,7 @@ class MoE(nnx.Module):
             null = f" plus null_experts={null_experts}" if null_experts else ""
             raise UsageError(f"top_k={top_k} exceeds num_experts={num_experts}{null}.")
         sharding.check_divides("num_experts", num_experts, "num_experts")
+        sharding.warn_of_idle_axes()
         draw = checked_draw(kernel_init, param_dtype)
 
         self.d_model = d_model
@@ -159,10 +170,11 @@ class MoE(nnx.Module):
             raise UsageError(
                 "activation, use_bias, kernel_init and implementation set up the default experts, not experts=."
             )
-        self.experts = parts.build("experts", experts, EXPERTS, d_model, d_hidden, num_experts, rngs=expert_rngs)
-        parts.check_expert_module(self.experts, num_experts)
+        make_experts = functools.partial(parts.build, "experts", experts, EXPERTS, d_model, d_hidden)
+        self.experts = make_experts(num_experts, rngs=expert_rngs)
+        remake = (lambda count: make_experts(count, rngs=nnx.Rngs(0))) if parts.is_recipe(experts) else None
+        layout.lay_out(self.experts, d_model, num_experts, remake)
         traits_of(self.experts)  # Refuses those that the module cannot have.
-        sharding.shard_experts(self.experts, d_model)
         width = shared_experts * (shared_d_hidden or d_hidden)
         self.shared = MLP(d_model, width, **network, output_gate=shared_gate, rngs=shared_rngs) if width else None
         for given, part in ((router, self.router), (experts, self.experts)):
@@ -193,7 +205,8 @@ class MoE(nnx.Module):
           routing: One that `route` gave, whose choices and drops are replayed. The gates are the router's present ones.
         """
         x = jnp.asarray(x)
-        y, stats = forward.mixture(self, checked_call(self, x, mask, token_ids, key, routing))
+        call = self._checked(x, mask, token_ids, key, routing)
+        y, stats = sharding.jit(MoE._forward, (jax.typeof(call.x).sharding.spec, jax.P()))(self, call)
         return y.reshape(x.shape), stats
 
     def route(
@@ -206,8 +219,159 @@ class MoE(nnx.Module):
     ) -> Routing:
         """The routing that a call would use, after dropping."""
         x = jnp.asarray(x)
-        routing = forward.routing(self, checked_call(self, x, mask, token_ids, key))
+        call = self._checked(x, mask, token_ids, key)
+        routing = sharding.jit(MoE._routing, jax.P(*jax.typeof(call.x).sharding.spec[:2]))(self, call)
         return jax.tree.map(lambda field: field.reshape(*x.shape[:-1], field.shape[-1]), routing)
+
+    def empty_cache(self, group_lengths: Sequence[int]) -> Ledger | None:
+        """For generation, where each sequence is a group of so many tokens. Only a capacity needs one."""
+        if (factor := self.factor_in_force) is None:
+            return None
+        slots = [self.capacity_pool * self.capacity(length, factor) for length in group_lengths]
+        return empty_ledger(group_lengths, slots, self.num_experts // self.capacity_pool)
+
+    def extend(
+        self, x: Float[Array, "b s d"], ledger: Ledger | None, positions: Int[Array, "b s"], ids: Int[Array, "b s"]
+    ) -> tuple[Float[Array, "b s d"], Ledger | None]:
+        """The mixture as it would be in the ledger's whole groups. Padding has negative positions. Needs Auto axes."""
+        if ledger is None:
+            return self(x, positions >= 0, token_ids=ids)[0], None
+        call = self._checked(x, positions >= 0, ids, None)
+        # The ledger has the capacity. These tokens may lie in several groups, so only their number bounds the buffers.
+        context = dataclasses.replace(self._context(call), capacity=self.capacity(x.shape[1], None), _slots=None)
+        x = self._without_padding(x, call.mask)
+        final, ledger = self._assigner(context).assign_in_turn(x, call.key, ledger, positions)
+        x = x.astype(self.dtype or x.dtype)
+        y = self._on_devices(call, context)(self.experts, x, Choices(final.experts, final.weights, final.kept))
+        return self._with_shared(y, x, call.mask), ledger
+
+    def _checked(
+        self,
+        x: Float[Array, "*tokens d_model"],
+        mask: Bool[ArrayLike, "*tokens"] | None,
+        token_ids: Int[ArrayLike, "*tokens"] | None,
+        key: PRNGKeyArray | None,
+        routing: Routing | None = None,
+    ) -> Call:
+        call = Call.checked(x, mask, token_ids, key, routing, d_model=self.d_model, slots=self.slots_per_token)
+        if not call.is_flat and len(x) % self.group_size(len(x)):
+            raise UsageError(
+                f"A batch of {len(x)} does not divide into groups of sequences_per_group={self.sequences_per_group}."
+            )
+        sharding.check_mesh_is_set(self.experts)
+        sharding.warn_of_idle_axes()
+        sharding.check_activations(call.x.shape, self.sequence_parallel)
+        sharding.check_layout(self.experts)
+        return dataclasses.replace(call, key=self.draw_key()) if key is None else call
+
+    def _forward(self, call: Call) -> tuple[Float[Array, "batch seq d_model"], Stats]:
+        x, context = self._without_padding(call.x, call.mask), self._context(call)
+        assignment = self._assigner(context).assign(x, call.key, call.recorded)
+        x, final = x.astype(self.dtype or x.dtype), assignment.final
+        choices = checkpoint_names(Choices(final.experts, final.weights, final.kept))
+        y = self._on_devices(call, context)(self.experts, x, choices)
+        return self._with_shared(y, x, call.mask), self._stats(assignment, context, call.is_flat)
+
+    def _routing(self, call: Call) -> Routing:
+        x = self._without_padding(call.x, call.mask)
+        return self._assigner(self._context(call)).assign(x, call.key, call.recorded).final
+
+    def _without_padding(self, x: Float[Array, "b s d"], mask: Bool[Array, "b s"] | None, fill: int = 1) -> Array:
+        # Whatever padding holds, a NaN included, must reach no gradient. Ones, since a router may divide by the norm.
+        x = x if mask is None else jnp.where(mask[..., None], x, fill)
+        return sharding.constrain(x, *sharding.activations(self.sequence_parallel))
+
+    def _context(self, call: Call) -> RoutingContext:
+        batch, seq, _ = call.x.shape
+        group, factor = batch if call.is_flat else self.group_size(batch), self.factor_in_force
+        context = RoutingContext(
+            num_experts=self.num_experts,
+            top_k=self.top_k,
+            capacity=self.capacity(group * seq, factor),
+            sequences_per_group=group,
+            training=not self.deterministic,
+            mask=jnp.ones((batch, seq), bool) if call.mask is None else call.mask.astype(bool),
+            capacity_pool=self.capacity_pool,
+            _null_experts=self.null_experts,
+            _token_ids=call.token_ids,
+        )
+        if self.count_padding or call.mask is None or factor is None:
+            return context
+        real = context.group(context.mask).sum(1, keepdims=True)
+        slots = capacity_of_each(real, group * seq, self.choices, self.top_k, factor)
+        return dataclasses.replace(context, _count_padding=False, _slots=slots * self.capacity_pool)
+
+    def _assigner(self, context: RoutingContext) -> Assigner:
+        return Assigner(
+            self.router, self.drop, context, self.slots_per_token, self.renormalize_kept, self.sequence_parallel
+        )
+
+    def _on_devices(self, call: Call, context: RoutingContext) -> Callable[[nnx.Module, Array, Choices], Array]:
+        """What takes the tokens through their experts, on the current mesh."""
+        (batch, seq, _), peers = call.x.shape, sharding.shard_count("num_experts")
+        buffers = self.buffers(
+            batch=batch // sharding.shard_count("batch"),
+            seq=seq,
+            group=context.sequences_per_group,
+            capacity=context.capacity,
+            peers=peers,
+            is_replay=call.recorded is not None,
+        )
+        run = functools.partial(run_experts, rows=buffers.receive.assignments)
+        if peers > 1:
+            transport = transport_in_use(self.transport)
+            run = functools.partial(run_experts_across_devices, buffers=buffers, transport=transport)
+        run = functools.partial(run, local=self.num_experts // peers, sparse=self.router_traits.slot_per_expert)
+        return parallel.on_shards(run, sequence_parallel=self.sequence_parallel, splits=traits_of(self.experts).splits)
+
+    def _with_shared(self, y: Float[Array, "b s d"], x: Float[Array, "b s d"], mask: Array | None) -> Array:
+        if self.shared is None:
+            return y
+        shared = run_dense(self.shared, x, sequence_parallel=self.sequence_parallel)
+        return y + self._without_padding(shared, mask, fill=0)
+
+    def _stats(self, assignment: Assignment, context: RoutingContext, is_flat: bool) -> Stats:
+        if is_flat:  # Counted as one sequence.
+            assignment, mask = jax.tree.map(lambda x: x.swapaxes(0, 1), (assignment, context.mask))
+            context = dataclasses.replace(context, mask=mask)
+        stats = measure(
+            *assignment,
+            context,
+            balance_weight=self.balance_weight,
+            z_weight=self.z_weight,
+            per_sequence=self.balance_scope == "sequence",
+        )
+        aux_loss = sum((penalty() for penalty in self.hooks("penalty")), stats.aux_loss)
+        return dataclasses.replace(stats, aux_loss=aux_loss, _numbers=None if self.number is None else (self.number,))
+
+    def hooks(self, name: str) -> list[Callable[..., Any]]:
+        """The router's and the experts' methods of this name."""
+        return [hook for part in (self.router, self.experts) if callable(hook := getattr(part, name, None))]
+
+    def group_size(self, batch: int) -> int:
+        """The sequences of a batch that compete for the same slots."""
+        return batch if self.sequences_per_group == "batch" else self.sequences_per_group
+
+    def capacity(self, tokens: int, factor: float | None) -> int:
+        """Slots per expert in a group of `tokens`. Null experts take their part of an even share."""
+        most = tokens * self.top_k
+        return most if factor is None else min(most, expert_capacity(tokens, self.choices, self.top_k, factor))
+
+    def buffers(
+        self, *, batch: int, seq: int, group: int, capacity: int, peers: int, is_replay: bool = False
+    ) -> Buffers:
+        """Those of a device that holds `batch` sequences, of which `group` share `capacity` slots of each expert."""
+        return buffer_rows(
+            batch=batch,
+            seq=seq,
+            sequences_per_group=group,
+            capacity=capacity,
+            num_experts=self.num_experts,
+            slots=self.slots_per_token,
+            pool=self.capacity_pool,
+            repeats=1 if self.has_trusted_routing and not is_replay else self.slots_per_token,
+            peers=peers,
+        )
 
     def set_capacity(self, capacity_factor: float | None) -> None:
         """Puts a factor in force, in training and in evaluation. `None` is dropless."""

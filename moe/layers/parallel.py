@@ -16,21 +16,21 @@ from jaxtyping import Array, Float, Int
 
 from moe import sharding
 from moe.ops.derivatives import with_transpose
-from moe.sharding import EXPERT_AXIS, TENSOR_AXIS
+from moe.sharding import EXPERT_AXIS, TENSOR_AXIS, name_of
 
 
 def offset(local: int, whole: int) -> Int[Array, ""] | int:
     """Where this device's `local` entries start, of `whole` that are split over the tensor axis."""
-    return 0 if local == whole else lax.axis_index(TENSOR_AXIS) * local
+    return 0 if local == whole else lax.axis_index(name_of(TENSOR_AXIS)) * local
 
 
 def total(x: Array, local: int, whole: int) -> Array:
     """From a sum over this device's `local` entries, the sum over all that are split over the tensor axis."""
-    return x if local == whole else lax.psum(x, TENSOR_AXIS)
+    return x if local == whole else lax.psum(x, name_of(TENSOR_AXIS))
 
 
 def _counted_once(x: Array) -> Array:
-    return jnp.where(lax.axis_index(TENSOR_AXIS) == 0, x, 0)
+    return jnp.where(lax.axis_index(name_of(TENSOR_AXIS)) == 0, x, 0)
 
 
 def _all_gather(x: Array, axis: str, dimension: int, stored: DTypeLike, sent: DTypeLike) -> Array:
@@ -53,13 +53,13 @@ def _gathered(x: Array, spec: P, staying: tuple[str, ...], dtype: DTypeLike | No
     return x
 
 
-def _on_shards(
+def _shard_map(
     f: Callable[..., Any], module: Any, x: Any, per_token: Any, out_specs: Any, sequence_parallel: bool, splits: bool
 ) -> Any:
     sharding.check_layout(module)
     specs, x_spec = sharding.state_specs(module), sharding.spec(*sharding.activations(sequence_parallel))
     batch_axes, is_shared = sharding.mesh_axes("batch"), sharding.shard_count("d_hidden") > 1
-    staying = (EXPERT_AXIS, TENSOR_AXIS) if splits else (EXPERT_AXIS,)
+    staying = (name_of(EXPERT_AXIS), name_of(TENSOR_AXIS)) if splits else (name_of(EXPERT_AXIS),)
     # Our own modules compute in their `dtype` or else their input's. A user's might need its weights as they are.
     dtype = (getattr(module, "dtype", None) or x.dtype) if splits and x is not None else None
 
@@ -88,34 +88,30 @@ def shares(
 
     if not sharding.is_split():
         return stacked(module, x, *per_token)
-    return _on_shards(stacked, module, x, per_token, sharding.spec("shares", "batch"), sequence_parallel, True)
+    return _shard_map(stacked, module, x, per_token, sharding.spec("shares", "batch"), sequence_parallel, True)
 
 
-def apply(
-    f: Callable[..., Array],
-    module: Any,
-    x: Float[Array, "batch seq d"] | None,
-    *per_token: Any,
-    sequence_parallel: bool,
-    splits: bool = True,
-) -> Float[Array, "batch seq d"]:
-    """`f(module, x, *per_token)`, laid out as activations are between blocks. For use under Auto axes.
+def on_shards(f: Callable[..., Array], *, sequence_parallel: bool, splits: bool = True) -> Callable[..., Array]:
+    """`f(module, x, *per_token)`, with its result laid out as activations are between blocks. Needs Auto axes.
 
     Args:
       splits: False for a module that may not be a sum over its hidden units. It runs whole on each tensor device.
     """
     if not sharding.is_split():
-        return f(module, x, *per_token)
-    layout = sharding.activations(sequence_parallel)
-    if sharding.shard_count("d_hidden") == 1:
-        return _on_shards(f, module, x, per_token, sharding.spec(*layout), sequence_parallel, splits)
+        return f
+    layout, tensor = sharding.activations(sequence_parallel), name_of(TENSOR_AXIS)
 
     def share(*arguments: Any) -> Array:
         y = f(*arguments) if splits else _counted_once(f(*arguments))
-        return lax.psum_scatter(y, TENSOR_AXIS, scatter_dimension=1, tiled=True) if sequence_parallel else y[None]
+        return lax.psum_scatter(y, tensor, scatter_dimension=1, tiled=True) if sequence_parallel else y[None]
 
-    if sequence_parallel:
-        return _on_shards(share, module, x, per_token, sharding.spec(*layout), True, splits)
-    # Summed outside, since the gradient of a psum inside would be a second all-reduce.
-    stacked = _on_shards(share, module, x, per_token, sharding.spec("shares", "batch"), False, splits)
-    return sharding.constrain(lax.reduce_sum(stacked, (0,)), *layout)
+    def apply(module: Any, x: Float[Array, "batch seq d"] | None, *per_token: Any) -> Float[Array, "batch seq d"]:
+        if sharding.shard_count("d_hidden") == 1:
+            return _shard_map(f, module, x, per_token, sharding.spec(*layout), sequence_parallel, splits)
+        if sequence_parallel:
+            return _shard_map(share, module, x, per_token, sharding.spec(*layout), True, splits)
+        # Summed outside, since the gradient of a psum inside would be a second all-reduce.
+        stacked = _shard_map(share, module, x, per_token, sharding.spec("shares", "batch"), False, splits)
+        return sharding.constrain(lax.reduce_sum(stacked, (0,)), *layout)
+
+    return apply

@@ -1,4 +1,4 @@
-"""Building a router or an expert module from what a user named, and checking what it returns."""
+"""Building a router, an expert module or a mixer from what a user named, and checking what it returns."""
 
 import dataclasses
 import functools
@@ -33,21 +33,20 @@ def build(name: str, part: Any, known: Mapping[str, Any], *sizes: int, **options
     return part
 
 
+def is_in_force(part: object, method: str, *others: str) -> bool:
+    """Whether `part` has this method, and no subclass has since overridden `__call__` or one of the `others`."""
+    for ancestor in type(part).__mro__:
+        if method in vars(ancestor):
+            return True
+        if vars(ancestor).keys() & {"__call__", *others}:
+            break
+    return False
+
+
 def cast_parameters(part: object, dtype: str) -> None:
     for _, node in nnx.iter_graph(part) if isinstance(part, nnx.Module) else ():
         if isinstance(node, nnx.Param) and jnp.issubdtype(node.dtype, jnp.floating):
             node.set_value(node[...].astype(dtype))
-
-
-def check_expert_module(experts: Any, num_experts: int) -> None:
-    if not isinstance(experts, nnx.Module):
-        raise UsageError(f"experts must be an nnx.Module, or a class that makes one; got {experts!r}.")
-    for path, value in jax.tree.leaves_with_path(nnx.as_pure(nnx.state(experts))):
-        if jnp.shape(value)[:1] != (num_experts,):
-            raise UsageError(
-                f"experts.{jax.tree_util.keystr(path, simple=True, separator='.')} has shape {list(value.shape)}. "
-                f"Every array of an expert module needs num_experts={num_experts} as its first axis."
-            )
 
 
 def checked_routing(source: str, routing: Any, shape: tuple[int, ...], context: RoutingContext) -> Routing:
@@ -72,16 +71,17 @@ def call(name: str, part: Any, *arguments: Any) -> Any:
     result = part(*arguments)
     if any(old is not new for old, new in zip(before, jax.tree.leaves(part), strict=False)):
         raise UsageError(
-            f"The {name} changed its own state, as nnx.Dropout and nnx.BatchNorm do, and the layer keeps no such "
-            "change. A router or drop rule can set `uses_key = True` and draw from context.key."
+            f"The {name} changed its own state, as nnx.Dropout and nnx.BatchNorm do, and no such change is "
+            "kept. A router or drop rule can set `uses_key = True` and draw from context.key."
         )
     return result
 
 
-def checked_rows(result: Array, rows: Array) -> Array:
-    if jnp.shape(result) != rows.shape:
-        raise UsageError(f"The expert module turned rows of shape {list(rows.shape)} into {list(jnp.shape(result))}.")
-    return result.astype(rows.dtype)
+def checked_output(name: str, result: object, x: Array) -> Array:
+    if not isinstance(result, Array) or result.shape != x.shape:
+        given = list(result.shape) if isinstance(result, Array) else f"a {type(result).__name__}"
+        raise UsageError(f"The {name} turned {'rows' if x.ndim == 2 else 'x'} of shape {list(x.shape)} into {given}.")
+    return result.astype(x.dtype)
 
 
 def per_token(name: str, given: ArrayLike | None, shape: tuple[int, ...]) -> Array | None:

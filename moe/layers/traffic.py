@@ -11,7 +11,7 @@ from moe.layers.buffers import Room
 from moe.ops.all_to_all import Slices, ragged_all_to_all
 from moe.ops.blank import blank
 from moe.ops.dispatch import take_where
-from moe.sharding import EXPERT_AXIS
+from moe.sharding import EXPERT_AXIS, name_of
 
 # XLA's kernel starts one block of 128 threads for each slice, and a few dozen cannot fill the links.
 SLICES = 512
@@ -41,7 +41,7 @@ class Traffic(NamedTuple):
 
     @classmethod
     def of(cls, group_sizes: Int[Array, " receivers*slots"]) -> Self:
-        peers, table = lax.axis_size(EXPERT_AXIS), lax.all_gather(group_sizes, EXPERT_AXIS)
+        peers, table = lax.axis_size(name_of(EXPERT_AXIS)), lax.all_gather(group_sizes, name_of(EXPERT_AXIS))
         sizes = table.reshape(peers, peers, -1)
         return cls(sizes, _starts(table, 1).reshape(sizes.shape))
 
@@ -60,26 +60,26 @@ class Traffic(NamedTuple):
     @property
     def arrivals(self) -> Int[Array, ""]:
         """How many rows this device receives."""
-        return self.sizes[:, lax.axis_index(EXPERT_AXIS)].sum(dtype=jnp.int32)
+        return self.sizes[:, lax.axis_index(name_of(EXPERT_AXIS))].sum(dtype=jnp.int32)
 
     @property
     def there(self) -> Slices:
-        me = lax.axis_index(EXPERT_AXIS)
+        me = lax.axis_index(name_of(EXPERT_AXIS))
         return Slices(*map(jnp.ravel, (self.at_sender[me], self.sizes[me], self.at_receiver[me], self.sizes[:, me])))
 
     @property
     def back(self) -> Slices:
-        me = lax.axis_index(EXPERT_AXIS)
+        me = lax.axis_index(name_of(EXPERT_AXIS))
         mine = self.at_receiver[:, me], self.sizes[:, me], self.at_sender[:, me], self.sizes[me]
         return Slices(*map(jnp.ravel, mine))
 
     def send_numbers(self, values: Shaped[Array, "send n"], per_peer: int, length: int) -> Shaped[Array, "length n"]:
         """A few numbers for each row, to where that row lands. So few bytes go faster in a dense all-to-all."""
-        me = lax.axis_index(EXPERT_AXIS)
+        me = lax.axis_index(name_of(EXPERT_AXIS))
         place = jnp.arange(per_peer)
         is_sent = place < self.sizes[me].sum(1, keepdims=True)
         by_receiver = take_where(is_sent, values, self.at_sender[me, :, :1] + place)
-        by_sender = lax.all_to_all(by_receiver, EXPERT_AXIS, 0, 0).reshape(-1, values.shape[1])
+        by_sender = lax.all_to_all(by_receiver, name_of(EXPERT_AXIS), 0, 0).reshape(-1, values.shape[1])
 
         sizes, landing = self.sizes[:, me], self.at_receiver[:, me]
         source = per_peer * jnp.arange(len(sizes))[:, None] + _starts(sizes, 1)
@@ -96,7 +96,7 @@ def late_zeros(shape: tuple[int, ...], dtype: DTypeLike, sizes: Int[Array, "..."
 def send(rows: Float[Array, "n d"], slices: Slices, into: Float[Array, "m d"] | int) -> Float[Array, "m d"]:
     """`into` is the buffer to land in, or the length of a new one, whose other rows may hold anything."""
     output = blank(into, after=rows) if isinstance(into, int) else into
-    peers, count = lax.axis_size(EXPERT_AXIS), slices.send_sizes.size
+    peers, count = lax.axis_size(name_of(EXPERT_AXIS)), slices.send_sizes.size
     # Most rows lie in a few of the slices, so it takes twice their number to even them out.
     wanted, most = max(SLICES, 2 * count), min(len(rows), len(output)) // _FEWEST_ROWS
     parts = 1
@@ -105,4 +105,4 @@ def send(rows: Float[Array, "n d"], slices: Slices, into: Float[Array, "m d"] | 
         parts *= 2
     if peers * parts > count:
         slices = slices.split(peers, parts)
-    return ragged_all_to_all(rows, output, *slices, axis_name=EXPERT_AXIS)
+    return ragged_all_to_all(rows, output, *slices, axis_name=name_of(EXPERT_AXIS))

@@ -8,16 +8,16 @@ from flax import nnx
 from jaxtyping import PyTree
 
 from moe import sharding
-from moe.layers.assignment import capacity
-from moe.layers.forward import buffers
+from moe.layers.finding import moe_layers
 from moe.layers.moe import MoE
-from moe.layers.tensor_train import TensorTrainExperts
-from moe.model.transformer import Transformer
+from moe.model import flops
+from moe.model.attention import BaseAttention
+from moe.model.flops import size
+from moe.model.interface import Model
+from moe.model.vocabulary import Embedding
 from moe.routing.capacity import Capacity, factors_by_layer
 
-
-def _size(module: nnx.Module, kind: type[nnx.Param] = nnx.Param) -> int:
-    return sum(x.size for x in jax.tree.leaves(nnx.state(module, kind)))
+_FROZEN = nnx.All(nnx.Param, nnx.Not(nnx.LoRAParam))
 
 
 def _bytes(tree: PyTree) -> int:
@@ -29,44 +29,64 @@ class Cost(NamedTuple):
     active_parameters: int  # For one token that keeps all its assignments, and picks its share of null experts.
     trained_parameters: int
     dense_flops_per_token: int
-    flops_per_assignment: int
+    flops_per_assignment: int  # The mean over the layers.
 
     def flops(self, tokens: int, kept_assignments: int) -> int:
         return tokens * self.dense_flops_per_token + kept_assignments * self.flops_per_assignment
 
 
-def cost(model: Transformer, seq_len: int) -> Cost:
+def _of_each_expert(layer: MoE, kind: nnx.filterlib.Filter = nnx.Param) -> int:
+    """The weights that one expert has to itself."""
+    own = nnx.All(kind, lambda _, variable: sharding.has_expert_axis(variable))
+    return size(layer.experts, own) // layer.num_experts
+
+
+def _per_assignment(layer: MoE, kind: nnx.filterlib.Filter = nnx.Param) -> int:
+    """The weights that a row passes through: its expert's, and those that all share."""
+    return size(layer.experts, kind) - (layer.num_experts - 1) * _of_each_expert(layer, kind)
+
+
+def _dense_flops(model: Model, seq_len: int) -> int:
+    """What the model states. Or else those of its products, or 6 for each weight if that is more."""
+    if (own := flops.stated(model, seq_len)) is not None:
+        return own
+    layers, modules = moe_layers(model), [module for _, module in nnx.iter_modules(model)]
+    tables = [module for module in modules if isinstance(module, nnx.Embed | Embedding)]
+    weights = size(model) - sum(map(size, [*tables, *(layer.experts for layer in layers)]))
+    batch = math.lcm(*(layer.group_size(1) for layer in layers))
+    products = flops.traced(model, jax.ShapeDtypeStruct((batch, seq_len), "int32"))
+    products += 6 * sum(size(layer.router) for layer in layers)
+    scores = sum(module.score_flops(seq_len) for module in modules if isinstance(module, BaseAttention))
+    return max(6 * weights, products) + scores
+
+
+def cost(model: Model, seq_len: int) -> Cost:
     """Model FLOPs: 6 per weight used, or 4 if it is frozen, plus causal attention. Recomputation does not count."""
-    trained = nnx.LoRAParam if _size(model, nnx.LoRAParam) else nnx.Param
-    layers = model.moe_layers
-
-    def flops(module: nnx.Module) -> int:
-        return 4 * _size(module) + 2 * _size(module, trained)
-
-    dense = flops(model) - sum(flops(layer.experts) for layer in layers)
-    if model.head is not None:  # Then the embedding is only looked up.
-        dense -= flops(model.embed)
-    for mixer in (block.attention for block in model.blocks):
-        window = min(mixer.window or seq_len, seq_len)
-        dense += 6 * (2 * window - window**2 // seq_len) * mixer.num_heads * (mixer.head_dim + mixer.value_dim) // 2
-    idle = sum(_size(layer.experts) - _size(layer.experts) * layer.top_k // layer.choices for layer in layers)
+    layers, dense = moe_layers(model), _dense_flops(model, seq_len)
+    per_assignment = [6 * _per_assignment(layer) for layer in layers]
+    if adapters := size(model, nnx.LoRAParam):
+        unused = [*(layer.experts for layer in layers), model.embed if model.head else None]  # type: ignore[attr-defined]
+        dense -= 2 * (size(model, _FROZEN) - sum(size(part, _FROZEN) for part in unused))
+        per_assignment = [6 * _per_assignment(layer) - 2 * _per_assignment(layer, _FROZEN) for layer in layers]
+    own = [(_of_each_expert(layer) * layer.num_experts, layer) for layer in layers]
+    idle = sum(weights - weights * layer.top_k // layer.choices for weights, layer in own)
     return Cost(
-        parameters=_size(model),
-        active_parameters=_size(model) - idle,
-        trained_parameters=_size(model, trained),
+        parameters=size(model),
+        active_parameters=size(model) - idle,
+        trained_parameters=adapters or size(model),
         dense_flops_per_token=dense,
-        flops_per_assignment=flops(layers[0].experts) // layers[0].num_experts if layers else 0,
+        flops_per_assignment=sum(per_assignment) // max(len(layers), 1),
     )
 
 
 def most_assignments(layer: MoE, factor: float | None, batch: int, seq: int) -> int:
     """That the layer can carry out in one call. Where tokens get varying numbers of experts, at the mean number."""
-    group = batch if layer.sequences_per_group == "batch" else layer.sequences_per_group
+    group = layer.group_size(batch)
     tokens = group * seq
     wanted = tokens * layer.top_k * layer.num_experts // layer.choices
     if layer.router_traits.experts_choose:
         wanted = tokens * layer.num_experts
-    return batch // group * min(wanted, layer.num_experts * capacity(layer, tokens, factor))
+    return batch // group * min(wanted, layer.num_experts * layer.capacity(tokens, factor))
 
 
 def devices_per_token(layer: MoE, factor: float | None, batch: int, seq: int, peers: int) -> float:
@@ -86,25 +106,25 @@ def devices_per_token(layer: MoE, factor: float | None, batch: int, seq: int, pe
     return peers * sum(chance(here) * (1 - (1 - kept) ** here) for here in range(1, min(local, slots) + 1))
 
 
-def exchange_fill(model: Transformer, factors: Capacity, batch: int, seq: int) -> float:
+def exchange_fill(model: Model, factors: Capacity, batch: int, seq: int) -> float:
     """The rows that even routing sends on the current mesh, over those of each exchange's smaller buffer."""
-    layers, peers = model.moe_layers, sharding.shard_count("num_experts")
+    layers, peers = moe_layers(model), sharding.shard_count("num_experts")
     if not layers:
         return 0
     own = batch // sharding.shard_count("batch")
     sent, room = 0.0, 0
     for layer, factor in zip(layers, factors_by_layer("capacity_factor", factors, len(layers)), strict=True):
-        group = batch if layer.sequences_per_group == "batch" else layer.sequences_per_group
-        slots = capacity(layer, group * seq, factor)
-        rows = buffers(layer, batch=own, seq=seq, group=group, capacity=slots, peers=peers)
+        group = layer.group_size(batch)
+        slots = layer.capacity(group * seq, factor)
+        rows = layer.buffers(batch=own, seq=seq, group=group, capacity=slots, peers=peers)
         sent += own * seq * devices_per_token(layer, factor, batch, seq, peers)
         room += min(rows.send, rows.landing(layer.transport).tokens)
     return sent / room
 
 
-def sizes(model: Transformer, optimizer_state: PyTree) -> dict[str, int]:
+def sizes(model: Model, optimizer_state: PyTree) -> dict[str, int]:
     """Over all devices, with each array counted once."""
     found = {"parameter_bytes": _bytes(nnx.state(model, nnx.Param)), "optimizer_bytes": _bytes(optimizer_state)}
-    if trains := [layer.experts for layer in model.moe_layers if isinstance(layer.experts, TensorTrainExperts)]:
-        found["pruned_parameters"] = _size(model) - sum(_size(experts) - experts.pruned_size() for experts in trains)
+    if prunable := [layer.experts for layer in moe_layers(model) if hasattr(layer.experts, "pruned_size")]:
+        found["pruned_parameters"] = size(model) - sum(size(experts) - experts.pruned_size() for experts in prunable)
     return found

@@ -13,15 +13,18 @@ from moe import sharding
 from moe.errors import UsageError, check_choice, check_counts, check_flags, check_positive
 from moe.layers import parallel
 from moe.layers.linear import Linear
+from moe.model import flops
 from moe.model.rotary import Rotary
-from moe.ops.attention import BACK_ENDS, causal_attention
+from moe.ops.attention import causal_attention
 from moe.ops.attention.mask import MASKED, is_visible, positions_in_segments
 from moe.ops.precision import wide_dot
+from moe.ops.table import ATTENTION
 
 
 class Cache(NamedTuple):
     keys: Float[Array, "batch length kv_heads dim"]
     values: Float[Array, "batch length kv_heads dim"]
+    used: Int[Array, ""]
 
 
 class HeadNorm(nnx.Module):
@@ -61,7 +64,7 @@ class BaseAttention(nnx.Module):
         check_positive(attention_scale=1 if scale is None else scale)
         if num_heads % num_kv_heads:
             raise UsageError(f"num_kv_heads={num_kv_heads} does not divide num_heads={num_heads}.")
-        BACK_ENDS.check_name(implementation)
+        ATTENTION.check_name(implementation)
         self.num_heads = num_heads
         self.num_kv_heads = num_kv_heads
         self.head_dim = head_dim
@@ -90,21 +93,39 @@ class BaseAttention(nnx.Module):
     def __call__(
         self, x: Float[Array, "b s d"], mask: Bool[Array, "b s"] | None, segment_ids: Int[Array, "b s"] | None
     ) -> Float[Array, "b s d"]:
-        """With the heads whose weights it holds: all, or within `parallel.apply` one device's."""
+        """With the heads whose weights it holds: all, or within `parallel.on_shards` one device's."""
         positions = None if segment_ids is None else positions_in_segments(segment_ids)
         operands = *self._project(x, positions, x.shape[1]), mask, segment_ids
         sinks = None if self.sinks is None else self.sinks[...]
         heads = causal_attention(*operands, sinks, window=self.window, implementation=self.implementation)
         return self._read_out(heads)
 
+    def score_flops(self, seq_len: int) -> int:
+        """For each token, of the products that no weight takes part in. Only the scores that are seen count."""
+        window = min(self.window or seq_len, seq_len)
+        return 6 * (2 * window - window**2 // seq_len) * self.num_heads * (self.head_dim + self.value_dim) // 2
+
+    def flops_per_token(self, seq_len: int) -> int:
+        return 6 * flops.size(self) + self.score_flops(seq_len)
+
+    def empty_cache(self, batch: int, length: int, dtype: str) -> Cache:
+        shape = batch, length, self.num_kv_heads, self.head_dim
+        keys, values = (sharding.zeros(shape, dtype, "batch", "whole", "heads") for _ in range(2))
+        return Cache(keys, values, sharding.zeros((), jnp.int32))
+
     def extend(
-        self, x: Float[Array, "b new d"], cache: Cache, start: Int[Array, ""], padding: Int[Array, " b"]
+        self, x: Float[Array, "b new d"], cache: Cache, positions: Int[Array, "b new"]
     ) -> tuple[Float[Array, "b new d"], Cache]:
-        """For tokens that go into `cache` from `start` on. Each sequence begins with `padding` unused places."""
-        places, new = jnp.arange(cache.keys.shape[1]), start + jnp.arange(x.shape[1])
-        query, *pair = self._project(x, new - padding[:, None], len(places))
-        pair = [lax.dynamic_update_slice_in_dim(old, part, start, 1) for old, part in zip(cache, pair, strict=True)]
-        cache = Cache(*(sharding.constrain(part, "batch", "whole", "heads") for part in pair))
+        """For the tokens that follow those in `cache`. Padding comes first, and has negative positions."""
+        self.check_mesh()
+        places, new = jnp.arange(cache.keys.shape[1]), cache.used + jnp.arange(x.shape[1])
+        padding = cache.used - positions[:, 0]
+        query, *pair = self._project(x, positions, len(places))
+        pair = [
+            lax.dynamic_update_slice_in_dim(old, part, cache.used, 1) for old, part in zip(cache[:2], pair, strict=True)
+        ]
+        keys, values = (sharding.constrain(part, "batch", "whole", "heads") for part in pair)
+        cache = Cache(keys, values, cache.used + x.shape[1])
 
         query = query.reshape(*x.shape[:2], self.num_kv_heads, -1, self.head_dim)
         scores = wide_dot("bqhgd,bkhd->bhgqk", query, cache.keys) / math.sqrt(self.head_dim)

@@ -1,6 +1,7 @@
-"""Continuing prompts, with a cache of keys and values, and of the experts' loads."""
+"""Continuing prompts: with the cache that a model keeps, or else by reading the whole text again for each token."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -8,18 +9,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from moe import sharding
 from moe.errors import UsageError, check_counts, check_non_negative, check_positive
-from moe.layers.assignment import capacity
+from moe.layers import finding, parts
 from moe.layers.moe import MoE
-from moe.model import forward
-from moe.model.attention import Cache
-from moe.model.block import Decoding
+from moe.model import interface
+from moe.model.interface import Model
 from moe.model.transformer import Transformer
 from moe.routing.capacity import Capacity
-from moe.routing.ledger import Ledger, empty_ledger
 
 CHUNK = 32  # Prompt tokens per pass.
 
@@ -59,6 +58,19 @@ class Sampling(NamedTuple):
             ranked = jnp.where(probs.cumsum(1) - probs < self.top_p, ranked, jnp.inf)
         return jnp.where(logits >= ranked.min(1, keepdims=True), logits, -jnp.inf)
 
+    def pick(
+        self, logits: Float[Array, "batch vocab"], text: Int[Array, "batch length"], draws: Int[Array, "batch 3"]
+    ) -> Int[Array, " batch"]:
+        """-1 after a NaN, as `text` has at padding. Each row of `draws` names its own random numbers."""
+        if self.repetition_penalty != 1:
+            seen = jnp.zeros(logits.shape, bool).at[jnp.arange(len(text))[:, None], text].max(text >= 0)
+            logits = self.penalised(logits, seen)
+        logits = self.allowed(logits)
+        if self.temperature:
+            keys = jax.vmap(lambda draw: functools.reduce(jax.random.fold_in, draw, jax.random.key(0)))(draws)
+            logits += jax.vmap(lambda key: jax.random.gumbel(key, logits.shape[1:]))(keys)
+        return sharding.replicate(jnp.where(jnp.isnan(logits).any(1), -1, logits.argmax(1)))
+
 
 class Prompt(NamedTuple):
     ids: Int[np.ndarray, " _"]
@@ -66,52 +78,47 @@ class Prompt(NamedTuple):
     is_complete: Callable[[list[int]], bool]  # Given the new tokens so far.
 
 
-class Caches(NamedTuple):
-    attention: list[Cache]  # By block.
-    ledgers: list[Ledger | None]  # Only where a capacity is in force.
-    seen: Bool[Array, "batch vocab"] | None  # Only under a repetition penalty.
-
-
-@functools.partial(jax.jit, static_argnames="sampling", donate_argnames="caches")
-def _advance(
-    model: Transformer,
-    caches: Caches,
-    tokens: Int[Array, "batch new"],
-    start: Int[Array, ""],
-    padding: Int[Array, " batch"],
+@functools.partial(jax.jit, static_argnames="sampling", donate_argnames="cache")
+def _pick_with_cache(
+    model: Model,
+    cache: PyTree,
+    new: Int[Array, "batch new"],
+    positions: Int[Array, "batch new"],
+    text: Int[Array, "batch length"],
     draws: Int[Array, "batch 3"],
     sampling: Sampling,
-) -> tuple[Int[Array, " batch"], Caches]:
-    """Takes tokens in, and picks the one after them. Each row of `draws` names its own random numbers."""
+) -> tuple[Int[Array, " batch"], PyTree]:
+    def pick(model: Model, cache: PyTree, new: Array, positions: Array, text: Array, draws: Array) -> tuple:
+        logits, cache = nnx.clone(model).extend(jnp.maximum(new, 0), cache, positions)  # type: ignore[attr-defined]
+        return sampling.pick(logits, text, draws), cache
 
-    def advance(model: Transformer, caches: Caches, tokens: Array, padding: Array, draws: Array) -> tuple:
-        is_real = start + jnp.arange(tokens.shape[1]) >= padding[:, None]
-        batch = forward.make_batch(nnx.clone(model), tokens, mask=is_real)
-        by_block = [
-            own._replace(cache=cache, ledger=ledger)
-            for own, cache, ledger in zip(batch.by_block, caches.attention, caches.ledgers, strict=True)
-        ]
-        batch = batch._replace(by_block=by_block, decoding=Decoding(start, padding))
-        x, outputs = forward.through_blocks(model, forward.embed(model, batch), batch)
-        logits, seen = forward.read_out(model, x[:, -1:], batch)[:, 0], caches.seen
-        if seen is not None:
-            seen = seen.at[jnp.arange(len(tokens))[:, None], tokens].max(is_real)
-            logits = sampling.penalised(logits, seen)
-        logits = sampling.allowed(logits)
-        if sampling.temperature:
-            keys = jax.vmap(lambda draw: functools.reduce(jax.random.fold_in, draw, jax.random.key(0)))(draws)
-            logits += jax.vmap(lambda key: jax.random.gumbel(key, logits.shape[1:]))(keys)
-        picked = jnp.where(jnp.isnan(logits).any(1), -1, logits.argmax(1))
-        caches = Caches([output.cache for output in outputs], [output.ledger for output in outputs], seen)  # type: ignore[misc]
-        return sharding.replicate(picked), caches
-
-    by_row = sharding.spec("batch")
-    specs = jax.P(), Caches(sharding.spec("batch", "whole", "heads"), by_row, by_row)  # type: ignore[arg-type]
-    return sharding.with_auto_axes(advance, specs)(model, caches, tokens, padding, draws)
+    layout = jax.P(), jax.tree.map(lambda x: jax.typeof(x).sharding.spec, cache)
+    return sharding.with_auto_axes(pick, layout)(model, cache, new, positions, text, draws)
 
 
-def can_generate(model: Transformer) -> bool:
-    return not any(layer.router_traits.experts_choose for layer in model.moe_layers)
+@functools.partial(jax.jit, static_argnames="sampling")
+def _pick_without_cache(
+    model: Model, text: Int[Array, "batch length"], draws: Int[Array, "batch 3"], sampling: Sampling
+) -> Int[Array, " batch"]:
+    def pick(model: Model, text: Array, draws: Array) -> Array:
+        is_real = text >= 0
+        x, to_logits = interface.before_logits(nnx.clone(model), jnp.maximum(text, 0), is_real)
+        last = jnp.take_along_axis(x, is_real.sum(1)[:, None, None] - 1, axis=1)
+        return sampling.pick(to_logits(last)[:, 0], text, draws)
+
+    return sharding.with_auto_axes(pick, jax.P())(model, text, draws)
+
+
+def can_generate(model: Model) -> bool:
+    return not any(layer.router_traits.experts_choose for layer in finding.moe_layers(model))
+
+
+def _empty_cache(model: Model, group_lengths: Sequence[int], length: int) -> PyTree:
+    """None for a model that keeps none."""
+    if not parts.is_in_force(model, "extend", "hidden_states"):
+        return None
+    groups = [group_lengths] if type(model).empty_cache is Transformer.empty_cache else []  # type: ignore[attr-defined]
+    return model.empty_cache(len(group_lengths), length, *groups)  # type: ignore[attr-defined]
 
 
 def _check_rule(layer: MoE) -> None:
@@ -125,17 +132,15 @@ def _check_rule(layer: MoE) -> None:
         )
 
 
-def for_decoding(model: Transformer, capacity_factor: Capacity) -> Transformer:
+def for_decoding(model: Model, capacity_factor: Capacity) -> Model:
     """A copy that takes a token at a time, in a batch of any size."""
     if not can_generate(model):
         raise UsageError("router='expert_choice' weighs each token against later ones, so it cannot generate.")
     model = nnx.clone(model)
     model.eval()
-    model.remat = False
-    model.scan_blocks = False  # A loop would copy the weights and the caches at each token.
     if capacity_factor is not None:
-        model.set_capacity(capacity_factor)
-    for layer in model.moe_layers:
+        finding.set_capacity(model, capacity_factor)
+    for layer in finding.moe_layers(model):
         if (factor := layer.factor_in_force) is not None:
             if capacity_factor is None:
                 raise UsageError(
@@ -143,29 +148,15 @@ def for_decoding(model: Transformer, capacity_factor: Capacity) -> Transformer:
                     "capacity_factor= and group_length=, or call model.set_capacity(None) first."
                 )
             _check_rule(layer)
-        layer.sequences_per_group = 1
-    model.set_attributes(sequence_parallel=False)
+    interface.for_single_sequences(model)
+    if capacity_factor is not None:
+        is_ours = getattr(type(model), "extend", None) is Transformer.extend
+        if not is_ours or _empty_cache(model, [1] * sharding.shard_count("batch"), 1) is None:
+            raise UsageError(
+                f"The experts' loads are carried in the cache of moe.Transformer, which this {type(model).__name__} "
+                "does not use. So it generates only dropless."
+            )
     return model
-
-
-def _empty_caches(model: Transformer, group_lengths: Sequence[int], length: int, sampling: Sampling) -> Caches:
-    batch = len(group_lengths)
-
-    def zeros(heads: int, dim: int) -> Array:
-        return sharding.zeros((batch, length, heads, dim), model.dtype, "batch", "whole", "heads")
-
-    def ledger(network: object) -> Ledger | None:
-        if not isinstance(network, MoE) or network.factor_in_force is None:
-            return None
-        slots = [network.capacity_pool * capacity(network, own, network.factor_in_force) for own in group_lengths]
-        return empty_ledger(group_lengths, slots, network.num_experts // network.capacity_pool)
-
-    shapes = [(block.attention.num_kv_heads, block.attention.head_dim) for block in model.blocks]
-    return Caches(
-        [Cache(zeros(*shape), zeros(*shape)) for shape in shapes],
-        [ledger(block.feed_forward) for block in model.blocks],
-        sharding.zeros((batch, model.vocab_size), bool, "batch") if sampling.repetition_penalty != 1 else None,
-    )
 
 
 def checked_ids(prompts: Sequence[Sequence[int]], vocab_size: int) -> list[Int[np.ndarray, " _"]]:
@@ -178,44 +169,53 @@ def checked_ids(prompts: Sequence[Sequence[int]], vocab_size: int) -> list[Int[n
     return arrays
 
 
+def _picks(
+    model: Model, prompts: Sequence[Prompt], streams: Int[np.ndarray, "batch 2"], count: int, sampling: Sampling
+) -> Iterator[Int[np.ndarray, " batch"]]:
+    """A token for each prompt at a time. For a cache they are padded on the left, so that all end at one place."""
+    lengths = np.array([len(prompt.ids) for prompt in prompts], np.int32)
+    width = -(-int(lengths.max()) // CHUNK) * CHUNK
+    length = 1 << (width + count - 1).bit_length()  # A power of two, since each length is compiled.
+    cache = _empty_cache(model, [prompt.group_length for prompt in prompts], length)
+    if cache is None:
+        length = interface.padded_length(model, int(lengths.max()) + count - 1)
+    ends = lengths if cache is None else np.full_like(lengths, width)
+    text = np.full((len(prompts), length), -1, np.int32)
+    for row, prompt, end in zip(text, prompts, ends, strict=True):
+        row[end - len(prompt.ids) : end] = prompt.ids
+    positions = np.arange(length, dtype=np.int32) - (ends - lengths)[:, None]
+
+    unread = [slice(start, start + CHUNK) for start in range(0, width, CHUNK)]
+    for done in range(count):
+        draws = np.pad(streams, ((0, 0), (0, 1)), constant_values=done)
+        if cache is None:
+            picked = _pick_without_cache(model, text, draws, sampling)
+        for new in unread if cache is not None else ():
+            results = _pick_with_cache(model, cache, text[:, new], positions[:, new], text, draws, sampling)
+            picked, cache = jax.block_until_ready(results)
+        yield np.asarray(picked)
+        text[np.arange(len(text)), ends + done] = picked
+        unread = [slice(width + done, width + done + 1)]
+
+
 def _continue(
-    model: Transformer, prompts: Sequence[Prompt], streams: Int[np.ndarray, "batch 2"], count: int, sampling: Sampling
+    model: Model, prompts: Sequence[Prompt], streams: Int[np.ndarray, "batch 2"], count: int, sampling: Sampling
 ) -> list[list[int]]:
-    """One batch. Prompts are padded on the left, so that all of them end at one place in the cache."""
-    width = -(-max(len(prompt.ids) for prompt in prompts) // CHUNK) * CHUNK
-    padding = np.array([width - len(prompt.ids) for prompt in prompts], np.int32)
-    # A power of two, since each length is compiled.
-    tokens = np.zeros((len(prompts), 1 << (width + count - 1).bit_length()), np.int32)
-    for row, prompt in zip(tokens, prompts, strict=True):
-        row[width - len(prompt.ids) : width] = prompt.ids
-    caches = _empty_caches(model, [prompt.group_length for prompt in prompts], tokens.shape[1], sampling)
-
-    def advance(start: int, end: int) -> np.ndarray:
-        nonlocal caches
-        draws = np.pad(streams, ((0, 0), (0, 1)), constant_values=max(0, end - width))
-        picked, caches = jax.block_until_ready(
-            _advance(model, caches, tokens[:, start:end], start, padding, draws, sampling)
-        )
-        return np.asarray(picked)
-
+    """One batch."""
     new: list[list[int]] = [[] for _ in prompts]
     going_on = list(range(len(prompts)))
-    picked = [advance(start, start + CHUNK) for start in range(0, width, CHUNK)][-1]
-    for done in range(1, count + 1):
+    for picked in itertools.islice(_picks(model, prompts, streams, count, sampling), count):
         if (picked < 0).any():
             raise UsageError("The model's logits hold NaN, so there is nothing to draw from.")
-        tokens[:, width + done - 1] = picked
         for index in going_on:
             new[index].append(int(picked[index]))
-        going_on = [index for index in going_on if not prompts[index].is_complete(new[index])]
-        if not going_on or done == count:
+        if not (going_on := [index for index in going_on if not prompts[index].is_complete(new[index])]):
             break
-        picked = advance(width + done - 1, width + done)
     return new
 
 
 def continuations(
-    model: Transformer, prompts: Sequence[Prompt], count: int, sampling: Sampling, seed: int, batch_size: int
+    model: Model, prompts: Sequence[Prompt], count: int, sampling: Sampling, seed: int, batch_size: int
 ) -> Iterator[tuple[int, list[int]]]:
     """Each prompt's index and up to `count` tokens, as they are done, from a model that `for_decoding` gave."""
     devices = sharding.shard_count("batch")

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 
 from moe import sharding
 from moe.errors import UsageError, check_choice, check_counts, check_positive
-from moe.layers.experts import traits_of
+from moe.layers.experts.networks import traits_of
 from moe.layers.linear import Adapter, Linear, RaggedLinear
 from moe.layers.moe import MoE
 

@@ -51,7 +51,7 @@ def _checked(keep: Sequence[int], layer: MoE, index: int) -> list[int]:
 
 def _take(module: nnx.Module, index: Sequence[int], axis: int) -> None:
     for _, variable in nnx.iter_graph(module):
-        if sharding.is_variable(variable):
+        if sharding.is_variable(variable) and (axis or sharding.has_expert_axis(variable)):
             axes = sharding.logical_axes(variable)
 
             def take(array: jax.Array, axes: tuple[str, ...] = axes) -> jax.Array:

@@ -3,27 +3,37 @@
 import functools
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
-from jaxtyping import Array, ArrayLike, Bool, Float, Int
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
 
-from moe.errors import UsageError, check_counts, check_flags, check_positive
-from moe.layers import parts
-from moe.layers.experts import MLP
+from moe import sharding
+from moe.errors import UsageError, check_counts, check_flags, check_positive, counted
+from moe.layers import finding, parts
+from moe.layers.call import check_routing
+from moe.layers.experts.networks import MLP
 from moe.layers.moe import MoE
-from moe.model import forward
-from moe.model.attention import Attention, BaseAttention, default_head_dim
-from moe.model.block import Block
+from moe.model import flops, scanning
+from moe.model.attention import Attention, default_head_dim
+from moe.model.block import Block, ForTheLayer, Hidden, Mixer, Tokens, scaled
 from moe.model.latent_attention import Latent, LatentAttention
 from moe.model.rotary import Rotary
-from moe.model.vocabulary import Embedding, Head
-from moe.ops.remat import Remat
-from moe.routing.capacity import Capacity, factors_by_layer
-from moe.routing.stats import Stats
+from moe.model.vocabulary import Embedding, Head, cross_entropy
+from moe.ops.activations import Activation
+from moe.ops.remat import Remat, recomputed
+from moe.routing.capacity import Capacity
+from moe.routing.ledger import Ledger
+from moe.routing.stats import Stats, stack_stats
 from moe.routing.types import Routing
+
+T = TypeVar("T")
+MakeMixer = Callable[..., Mixer]
+Caches = list[tuple[PyTree, Ledger | None]]  # By block: that of its mixer, and that of its MoE layer.
 
 
 class Transformer(nnx.Module):
@@ -33,7 +43,10 @@ class Transformer(nnx.Module):
       moe: Makes one MoE layer when called with `d_model=` and `rngs=`, such as
         `functools.partial(moe.MoE, d_hidden=256, num_experts=8, top_k=2)`. `None` gives a dense model.
       dense_layers: Blocks that stay dense whatever `moe_every` says, counted from 0.
-      d_hidden: The width of the dense SwiGLU networks; by default `4 * d_model`. `dense_bias` gives them biases.
+      mixer: In place of attention, a class that is built with `(d_model, rngs=)` and called with
+        `(x, mask, segment_ids)`. A list repeats over the blocks, and `None` is attention.
+      d_hidden: The width of the dense networks; by default `4 * d_model`. `dense_bias` gives them biases.
+      activation: That of the dense networks, with its options, as `moe.Experts` takes them.
       num_kv_heads: By default `num_heads`.
       head_dim: By default `d_model / num_heads`.
       rope_scaling: A `type` of "yarn", "llama3" or "linear" with its options, such as `factor` and `original_length`.
@@ -73,7 +86,10 @@ class Transformer(nnx.Module):
         moe: Callable[..., MoE] | None = None,
         moe_every: int = 1,
         dense_layers: Sequence[int] = (),
+        mixer: MakeMixer | Sequence[MakeMixer | None] | None = None,
         d_hidden: int | None = None,
+        activation: str = "swiglu",
+        activation_options: Mapping[str, float] | None = None,
         dense_bias: bool = False,
         num_kv_heads: int | None = None,
         head_dim: int | None = None,
@@ -118,9 +134,8 @@ class Transformer(nnx.Module):
         for index in dense_layers:
             if index not in range(num_layers):
                 raise UsageError(f"dense_layers holds {index!r}, and the blocks count from 0 to {num_layers - 1}.")
-        windows = list(sliding_window) if isinstance(sliding_window, Sequence) else [sliding_window]
-        if not 0 < len(windows) <= num_layers:
-            raise UsageError(f"sliding_window has {len(windows)} entries, and there are {num_layers} blocks.")
+        Activation.checked(activation, activation_options)
+        windows, mixers = _by_block("sliding_window", sliding_window, num_layers), _by_block("mixer", mixer, num_layers)
         self.vocab_size = vocab_size
         self.dtype = parts.compute_type(dtype) or "float32"
         self.embedding_scale = embedding_scale
@@ -137,7 +152,7 @@ class Transformer(nnx.Module):
 
         norm = functools.partial(nnx.RMSNorm, d_model, epsilon=norm_epsilon, dtype=self.dtype, rngs=stream(0))
         head_dim = default_head_dim(d_model, num_heads) if head_dim is None else head_dim
-        make_attention: Callable[..., BaseAttention] = functools.partial(
+        make_attention: MakeMixer = functools.partial(
             Attention,
             d_model,
             num_heads,
@@ -169,15 +184,19 @@ class Transformer(nnx.Module):
         self.norm = norm()
         self.head = None if tie_embeddings else Head(d_model, vocab_size, rngs=stream(2))
         self.blocks: nnx.List[Block] = nnx.List()
-        for index in range(num_layers):
-            mixer = make_attention(window=windows[index % len(windows)], rngs=stream(2 * index + 3))
+        dense = {"activation": activation, "activation_options": activation_options, "use_bias": dense_bias}
+        for index, (window, make_mixer) in enumerate(zip(windows, mixers, strict=True)):
+            if make_mixer is None:
+                first = make_attention(window=window, rngs=stream(2 * index + 3))
+            else:
+                first = _built_mixer(make_mixer, d_model, stream(2 * index + 3))
             network: MoE | MLP
             if moe is not None and (index + 1) % moe_every == 0 and index not in dense_layers:
                 network = moe(d_model=d_model, rngs=stream(2 * index + 4))
                 network.sequence_parallel = sequence_parallel
             else:
-                network = MLP(d_model, d_hidden, use_bias=dense_bias, rngs=stream(2 * index + 4))
-            self.blocks.append(Block(mixer, network, norm, sequence_parallel, residual_scale))
+                network = MLP(d_model, d_hidden, **dense, rngs=stream(2 * index + 4))  # type: ignore[arg-type]
+            self.blocks.append(Block(first, network, norm, sequence_parallel, residual_scale))
         if init_scale != 1:
             for path, node in nnx.iter_graph(self):
                 if isinstance(node, nnx.Param) and path[-1] in ("kernel", "embedding"):
@@ -186,7 +205,7 @@ class Transformer(nnx.Module):
     @property
     def moe_layers(self) -> list[MoE]:
         """In the order of the layer axis of `Stats`."""
-        return [block.feed_forward for block in self.blocks if not isinstance(block.feed_forward, MLP)]
+        return finding.moe_layers(self)
 
     def __call__(
         self,
@@ -204,10 +223,8 @@ class Transformer(nnx.Module):
           right_padded: Promises that no real token follows padding. Attention then needs no mask, and can use cuDNN.
           routing: What `route` gave, to be replayed. A layer whose entry is `None` routes by itself.
         """
-        batch = forward.make_batch(
-            self, tokens, mask=mask, segment_ids=segment_ids, right_padded=right_padded, routing=routing
-        )
-        return forward.predict(self, batch)
+        x, stats = self.hidden_states(tokens, mask, segment_ids=segment_ids, right_padded=right_padded, routing=routing)
+        return self.logits(x), stats
 
     def token_losses(
         self,
@@ -220,10 +237,39 @@ class Transformer(nnx.Module):
         routing: Sequence[Routing | None] | None = None,
     ) -> tuple[Float[Array, "batch seq"], Stats]:
         """The cross-entropy of each target in nats, zero at padding. Never holds the whole batch's logits."""
-        batch = forward.make_batch(
-            self, tokens, targets, mask=mask, segment_ids=segment_ids, right_padded=right_padded, routing=routing
-        )
-        return forward.predict(self, batch)
+        if type(self).__call__ is not Transformer.__call__:  # Then only that says what the logits are.
+            replay = {} if routing is None else {"routing": routing}
+            logits, stats = self(tokens, mask, segment_ids=segment_ids, **replay)  # type: ignore[arg-type]
+            return cross_entropy(logits, *self._checked_ids("targets", targets, mask, logits.shape[:2])), stats
+        x, stats = self.hidden_states(tokens, mask, segment_ids=segment_ids, right_padded=right_padded, routing=routing)
+        return self.losses(x, targets, mask), stats
+
+    def hidden_states(
+        self,
+        tokens: Int[ArrayLike, "batch seq"],
+        mask: Bool[ArrayLike, "batch seq"] | None = None,
+        *,
+        segment_ids: Int[ArrayLike, "batch seq"] | None = None,
+        right_padded: bool = False,
+        routing: Sequence[Routing | None] | None = None,
+    ) -> tuple[Hidden, Stats]:
+        """What the last block gives, before the final norm. `logits` and `losses` go on from there."""
+        inputs = self.checked_inputs(tokens, mask, segment_ids, right_padded, routing)
+        layout = sharding.spec(*sharding.activations(self.sequence_parallel))
+        return sharding.jit(Transformer._through_blocks, (layout, jax.P()))(self, *inputs)
+
+    def logits(self, x: Hidden) -> Float[Array, "batch seq vocab"]:
+        """From hidden states, through the final norm and the head."""
+        return sharding.jit(Transformer._read_out, sharding.spec("batch"))(self, x, None, None)
+
+    def losses(
+        self, x: Hidden, targets: Int[ArrayLike, "batch seq"], mask: Bool[ArrayLike, "batch seq"] | None = None
+    ) -> Float[Array, "batch seq"]:
+        """The cross-entropy of `logits(x)`, a few of them at a time."""
+        checked = self._checked_ids("targets", targets, mask, x.shape[:2])
+        if type(self).logits is not Transformer.logits:
+            return cross_entropy(self.logits(x), *checked)
+        return sharding.jit(Transformer._read_out, sharding.spec("batch"))(self, x, *checked)
 
     def route(
         self,
@@ -232,22 +278,119 @@ class Transformer(nnx.Module):
         *,
         segment_ids: Int[ArrayLike, "batch seq"] | None = None,
     ) -> list[Routing]:
-        """The routing in each MoE layer."""
-        return forward.route(self, forward.make_batch(self, tokens, mask=mask, segment_ids=segment_ids))
+        """The routing in each block's MoE layer."""
+        inputs = self.checked_inputs(tokens, mask, segment_ids)
+        return sharding.jit(Transformer._routings, sharding.spec("batch"))(self, *inputs)
+
+    def embedded(self, ids: Int[Array, "batch seq"], mask: Bool[Array, "batch seq"] | None = None) -> Hidden:
+        ids = ids if mask is None else jnp.where(mask, ids, 0)
+        return scaled(self.embed(ids, self.dtype, sequence_parallel=self.sequence_parallel), self.embedding_scale)
+
+    def _through_blocks(self, tokens: Tokens, by_block: list[ForTheLayer]) -> tuple[Hidden, Stats]:
+        x, stats = self.embedded(tokens.ids, tokens.mask), []
+        blocks = list(zip(self.blocks, by_block, strict=True))
+        for stage in scanning.stages(recomputed(Block.__call__, self.remat), blocks, scan=self.scan_blocks):
+            x, new = stage(x, tokens)
+            stats += new
+        return x, stack_stats(stats)
+
+    def _read_out(self, x: Hidden, targets: Array | None, mask: Array | None) -> Float[Array, "batch seq ..."]:
+        readout = self.embed if self.head is None else self.head
+        x = scaled(self.norm(x), 1 / self.logit_temperature)
+        if targets is None:
+            return readout.logits(x, sequence_parallel=self.sequence_parallel)
+        losses = readout.losses(x, targets, sequence_parallel=self.sequence_parallel)
+        return losses if mask is None else jnp.where(mask, losses, 0)
+
+    def _routings(self, tokens: Tokens, by_block: list[ForTheLayer]) -> list[Routing]:
+        x, routings = self.embedded(tokens.ids, tokens.mask), []
+        for block, own in zip(self.blocks, by_block, strict=True):
+            if isinstance(layer := block.feed_forward, MoE):
+                inputs = block.feed_forward_norm(block.after_mixer(x, tokens))
+                routings.append(layer.route(inputs, tokens.mask, token_ids=tokens.ids, key=own.key))
+            x, _ = block(x, tokens, own)
+        return routings
+
+    def empty_cache(self, batch: int, length: int, group_lengths: Sequence[int] = ()) -> Caches | None:
+        """None if a mixer keeps none. With a capacity in force, each sequence needs its group's length."""
+        if not all(parts.is_in_force(block.attention, "extend") for block in self.blocks):
+            return None
+        return [
+            (
+                block.attention.empty_cache(batch, length, self.dtype),
+                layer.empty_cache(group_lengths) if isinstance(layer := block.feed_forward, MoE) else None,
+            )
+            for block in self.blocks
+        ]
+
+    def extend(
+        self, tokens: Int[Array, "batch new"], cache: Caches, positions: Int[Array, "batch new"]
+    ) -> tuple[Float[Array, "batch vocab"], Caches]:
+        """The logits after the last of these tokens. Padding comes first, at negative positions. Needs Auto axes."""
+        x, extended = self.embedded(tokens, positions >= 0), []
+        for block, (own, ledger) in zip(self.blocks, cache, strict=True):
+            y, own = block.attention.extend(block.attention_norm(x), own, positions)
+            x = sharding.constrain(block.added(x, y), "batch")
+            if isinstance(layer := block.feed_forward, MoE):
+                y, ledger = layer.extend(block.feed_forward_norm(x), ledger, positions, tokens)
+                x = block.added(x, y)
+            else:
+                x = block.after_dense(x)
+            extended.append((own, ledger))
+        return self.logits(x[:, -1:])[:, 0], extended
+
+    def flops_per_token(self, seq_len: int) -> int:
+        """Of training, without the routed experts: 6 for each weight that multiplies, and what each mixer says."""
+        mixers, d_model = [block.attention for block in self.blocks], self.embed.embedding.shape[1]
+        apart = [*mixers, *(layer.experts for layer in self.moe_layers), self.embed if self.head else None]
+        others = flops.size(self) - sum(map(flops.size, apart))
+        return 6 * others + sum(flops.of_mixer(mixer, seq_len, d_model) for mixer in mixers)
 
     def set_capacity(self, capacity_factor: Capacity) -> None:
         """Puts a factor in force, in training and in evaluation: one for all MoE layers, or a list of one for each."""
-        layers = self.moe_layers
-        if not layers and capacity_factor is not None:
-            raise UsageError("The model is dense, so it has no capacity.")
-        factors = factors_by_layer("capacity_factor", capacity_factor, len(layers))
-        for layer, factor in zip(layers, factors, strict=True):
-            layer.set_capacity(factor)
+        finding.set_capacity(self, capacity_factor)
 
     def update_balance(self, stats: Stats) -> None:
         """`MoE.update_balance` for every layer."""
-        for index, layer in enumerate(self.moe_layers):
-            layer.update_balance(jax.tree.map(lambda x, index=index: x[index] if x.ndim else x, stats))
+        finding.update_balance(self, stats)
+
+    def checked_inputs(
+        self,
+        tokens: Int[ArrayLike, "batch seq"],
+        mask: Bool[ArrayLike, "batch seq"] | None,
+        segment_ids: Int[ArrayLike, "batch seq"] | None,
+        right_padded: bool = False,
+        routing: Sequence[Routing | None] | None = None,
+    ) -> tuple[Tokens, list[ForTheLayer]]:
+        """What the blocks take. It draws from the layers' random streams."""
+        tokens = jnp.asarray(tokens)
+        if tokens.ndim != 2 or not tokens.size or not jnp.issubdtype(tokens.dtype, jnp.integer):
+            raise UsageError(f"tokens must be integers of shape [batch, seq], got {tokens.dtype}{list(tokens.shape)}.")
+        ids, real = self._checked_ids("tokens", tokens, mask, tokens.shape)
+        segments = parts.per_token("segment_ids", segment_ids, tokens.shape)
+        sharding.check_mesh_is_set(self.embed)
+        sharding.check_activations(tokens.shape, self.sequence_parallel)
+        networks = [block.feed_forward for block in self.blocks]
+        replays = iter(_checked_replays(routing, sum(isinstance(network, MoE) for network in networks)))
+        by_block = [
+            ForTheLayer(network.draw_key(), next(replays)) if isinstance(network, MoE) else ForTheLayer()
+            for network in networks
+        ]
+        return Tokens(ids, real, None if right_padded else real, segments), by_block
+
+    def _checked_ids(
+        self, name: str, given: ArrayLike, mask: ArrayLike | None, shape: tuple[int, ...]
+    ) -> tuple[Int[Array, "batch seq"], Bool[Array, "batch seq"] | None]:
+        """With their mask. Values can be read only outside jit."""
+        ids, real = parts.per_token(name, given, shape), parts.per_token("mask", mask, shape)
+        if ids is None:
+            raise UsageError(f"{name} must be token ids, got None.")
+        real = None if real is None else real.astype(bool)
+        if all(not isinstance(x, jax.core.Tracer) and x.is_fully_addressable for x in jax.tree.leaves((ids, real))):
+            values = np.asarray(ids) if real is None else np.asarray(ids)[np.asarray(real)]
+            if (outside := values[(values < 0) | (values >= self.vocab_size)]).size:
+                raise UsageError(f"{name} holds the id {outside[0]}, outside the vocabulary of {self.vocab_size}.")
+        return ids, real
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in ("capacity_factor", "eval_capacity_factor", "drop", "capacity_pool", "count_padding"):
@@ -255,3 +398,32 @@ class Transformer(nnx.Module):
             fix = f"Call model.set_capacity({value!r})" if is_factor else "Set it on each of model.moe_layers"
             warnings.warn(f"A model has no {name} of its own, so this changes nothing. {fix}.", stacklevel=2)
         super().__setattr__(name, value)
+
+
+def _by_block(name: str, given: T | Sequence[T], blocks: int) -> list[T]:
+    entries = list(given) if isinstance(given, list | tuple | range) else [given]
+    if not 0 < len(entries) <= blocks:
+        raise UsageError(f"{name} has {len(entries)} entries, and there are {blocks} blocks.")
+    return [entries[index % len(entries)] for index in range(blocks)]  # type: ignore[misc]
+
+
+def _built_mixer(make: MakeMixer, d_model: int, rngs: nnx.Rngs) -> Mixer:
+    mixer = None if isinstance(make, nnx.Module) or not callable(make) else make(d_model, rngs=rngs)
+    if not isinstance(mixer, nnx.Module):
+        raise UsageError(f"mixer must be a class that makes an nnx.Module from (d_model, rngs=), got {make!r:.60}.")
+    if finding.moe_layers(mixer):
+        raise UsageError("A mixer returns no stats, so it cannot hold an MoE layer. Use an architecture of your own.")
+    return mixer
+
+
+def _checked_replays(routing: Sequence[Routing | None] | None, layers: int) -> Sequence[Routing | None]:
+    routing = [None] * layers if routing is None else routing
+    if not isinstance(routing, Sequence) or len(routing) != layers:
+        given = f"a list of {len(routing)}" if isinstance(routing, Sequence) else type(routing).__name__
+        raise UsageError(
+            f"routing must be a list as model.route gives, for {counted(layers, 'MoE layer')}; got {given}."
+        )
+    for own in routing:
+        if own is not None:
+            check_routing(own)
+    return routing

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 
 from moe import sharding
 from moe.errors import UsageError, check_counts
-from moe.layers.experts import MLP
+from moe.layers.experts.networks import MLP
 from moe.layers.moe import MoE
 from moe.model import weights
 from moe.model.lora import merge_lora
@@ -43,6 +43,8 @@ def upcycle(
       options: Further arguments of `MoE`. The default router's gates sum to one, even at `top_k=1`.
     """
     check_counts(moe_every=moe_every)
+    if not isinstance(model, Transformer):
+        raise UsageError(f"upcycle takes a moe.Transformer, got {type(model).__name__}.")
     if model.moe_layers or moe_every > len(model.blocks):
         raise UsageError(f"upcycle needs a dense model of at least moe_every={moe_every} blocks.")
     if fixed := options.keys() & {
@@ -58,8 +60,10 @@ def upcycle(
     options.setdefault("router", functools.partial(TopKRouter, normalize=True))
     for block in list(model.blocks)[moe_every - 1 :: moe_every]:
         dense = block.feed_forward
-        assert isinstance(dense, MLP)
+        if type(dense) is not MLP:
+            raise UsageError(f"upcycle cannot make experts of a {type(dense).__name__}.")
         options |= {"use_bias": dense.up.bias is not None, "sequence_parallel": model.sequence_parallel}
+        options |= {"activation": dense.activation.name, "activation_options": dict(dense.activation.options)}
         d_model, d_hidden = dense.up.kernel.shape
         layer = MoE(d_model, d_hidden, num_experts, top_k, capacity_factor, **options, rngs=rngs)
         originals = weights.named(dense)

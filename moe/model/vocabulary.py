@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from moe import sharding
 from moe.layers import parallel
@@ -17,6 +17,16 @@ _tied_init = nnx.initializers.lecun_normal(in_axis=-1, out_axis=-2)  # As a head
 
 def _is_id(ids: Int[Array, "..."], count: int) -> Array:
     return (ids >= 0) & (ids < count)
+
+
+def cross_entropy(
+    logits: Float[Array, "b s vocab"], targets: Int[Array, "b s"], mask: Bool[Array, "b s"] | None
+) -> Float[Array, "b s"]:
+    """In nats: zero at padding, and NaN where the target is no id."""
+    is_target = targets[..., None] == jnp.arange(logits.shape[-1])
+    losses = jax.nn.logsumexp(logits, axis=-1) - jnp.where(is_target, logits, 0).sum(-1)
+    losses = jnp.where(_is_id(targets, logits.shape[-1]), losses, jnp.nan)
+    return losses if mask is None else jnp.where(mask, losses, 0)
 
 
 class Readout(nnx.Module):
@@ -74,4 +84,4 @@ class Embedding(Readout):
             rows = jnp.take(table, own, axis=0, mode="clip")
             return jnp.where(_is_id(own, len(table))[..., None], rows, missing).astype(dtype)
 
-        return parallel.apply(look_up, self, None, ids.astype(jnp.int32), sequence_parallel=sequence_parallel)
+        return parallel.on_shards(look_up, sequence_parallel=sequence_parallel)(self, None, ids.astype(jnp.int32))

@@ -1,13 +1,15 @@
 """A model's arrays by dotted name, as checkpoints and imported files know them."""
 
 from collections.abc import Callable, Container, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 from flax import nnx
 
 from moe import sharding
-from moe.model.transformer import Transformer
+
+T = TypeVar("T")
+Module = TypeVar("Module", bound=nnx.Module)
 
 
 def split(model: nnx.Module | nnx.State) -> tuple[nnx.State, nnx.State, nnx.State]:
@@ -20,25 +22,29 @@ def _dotted(path: tuple[object, ...]) -> str:
     return ".".join(map(str, path))
 
 
-def _variables(model: nnx.Module) -> dict[str, nnx.Variable]:
+def _value(node: nnx.Variable | T) -> T:
+    """A module may also hold an array as a plain attribute."""
+    return node.get_value() if isinstance(node, nnx.Variable) else node
+
+
+def variables(model: nnx.Module) -> dict[str, nnx.Variable]:
     kept = nnx.to_flat_state(nnx.state(model, nnx.Not(nnx.RngState)))
     return {_dotted(path): variable for path, variable in kept}
 
 
 def named(model: nnx.Module) -> dict[str, Any]:
     """Without the random streams."""
-    return {name: variable.get_value() for name, variable in _variables(model).items()}
+    return {name: _value(variable) for name, variable in variables(model).items()}
 
 
 def targets(model: nnx.Module) -> dict[str, jax.ShapeDtypeStruct]:
     """The shapes of `named`, each with its sharding on the current mesh."""
-    return {name: variable.get_value() for name, variable in sharding.placed(_variables(model)).items()}
+    return {name: _value(variable) for name, variable in sharding.placed(variables(model)).items()}
 
 
 def assign(model: nnx.Module, arrays: Mapping[str, jax.Array]) -> None:
-    variables = _variables(model)
-    for name, array in arrays.items():
-        variables[name].set_value(array)
+    paths = {_dotted(path): path for path, _ in nnx.to_flat_state(nnx.state(model))}
+    nnx.update(model, nnx.from_flat_state({paths[name]: array for name, array in arrays.items()}))
 
 
 def can_start_afresh(name: str) -> bool:
@@ -56,18 +62,16 @@ def new_beside(stored: Container[str]) -> Callable[[tuple[object, ...], nnx.Vari
     return is_new
 
 
-def start_afresh(
-    model: Transformer, make_model: Callable[[nnx.Rngs], Transformer], which: nnx.filterlib.Filter
-) -> None:
+def start_afresh(model: Module, make_model: Callable[[nnx.Rngs], Module], which: nnx.filterlib.Filter) -> None:
     if nnx.state(model, which):
         nnx.update(model, jax.jit(lambda: nnx.state(make_model(nnx.Rngs(0)), which))())
 
 
 def opened(
-    make_model: Callable[[nnx.Rngs], Transformer],
+    make_model: Callable[[nnx.Rngs], Module],
     stored: Container[str],
     read: Callable[[Any], Mapping[str, jax.Array]],
-) -> Transformer:
+) -> Module:
     """A model in evaluation mode, whose arrays are `read(targets)`. No weight is ever drawn."""
     model = nnx.eval_shape(lambda: make_model(nnx.Rngs(0)))
     assign(model, read({name: x for name, x in targets(model).items() if name in stored or not can_start_afresh(name)}))

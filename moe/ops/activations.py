@@ -24,13 +24,18 @@ def _clamped_swiglu(up: Array, gate: Array, *, limit: float = 7.0, alpha: float 
     return gate * jax.nn.sigmoid(alpha * gate) * (jnp.where(up < -limit, -limit, _at_most(up, limit)) + 1)
 
 
+def _relu(up: Array) -> Array:
+    return jnp.where(up <= 0, 0, up)
+
+
 _gelu = functools.partial(jax.nn.gelu, approximate=False)
 ACTIVATIONS: dict[str, Callable[..., Array]] = {
     "swiglu": lambda up, gate: jax.nn.silu(gate) * up,
     "clamped_swiglu": _clamped_swiglu,
     "geglu": lambda up, gate: _gelu(gate) * up,
     "gelu": lambda up: _gelu(up),
-    "relu": lambda up: jnp.where(up <= 0, 0, up),
+    "relu": _relu,
+    "relu2": lambda up: _relu(up) * _relu(up),
 }
 
 

@@ -1,17 +1,16 @@
-"""The form of an op's table of back ends: what each one takes, and where it is the default."""
+"""What a back end says of itself, and how one is chosen. `table.py` lists them."""
 
 import dataclasses
 import functools
-import importlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from types import ModuleType
 
 import jax
 
 from moe.errors import RunError, UsageError, check_choice, warn
-from moe.ops import cards, native
+from moe.ops import cards
 from moe.ops.tuning import read_tuning, tuning_key
 
-HALF_PRECISION = ("bfloat16", "float16")
 _HARDWARE = {"cuda": "an NVIDIA GPU", "cpu": "a CPU"}
 
 
@@ -33,9 +32,10 @@ class Problem:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class BackEnd:
-    """A row of a table. Its code is the module of its name's first word, in the op's package.
+    """A row of the table.
 
     Attributes:
+      code: Its module for each op.
       platform: The only one that it runs on.
       capabilities: The compute capabilities of the NVIDIA cards that it runs on, from the first to below the second.
       takes: Whether it can solve a problem, which `needs` puts in words.
@@ -46,6 +46,8 @@ class BackEnd:
     """
 
     name: str
+    code: Callable[[], Mapping[str, ModuleType]] = dict
+    is_interpreted: bool = False
     platform: str | None = None
     capabilities: tuple[float, float] = (8, float("inf"))
     takes: Callable[[Problem], bool] = lambda _: True
@@ -55,17 +57,10 @@ class BackEnd:
     is_persistent: bool = False
     instead: str
 
-    @property
-    def module(self) -> str:
-        return self.name.partition("_")[0]
-
-    @property
-    def is_interpreted(self) -> bool:
-        return self.name.endswith("_interpret")
-
     def interpreted(self) -> "BackEnd":
         """The same GPU kernels in Pallas's interpreter, which runs anywhere."""
-        return dataclasses.replace(self, name=f"{self.name}_interpret", platform=None, is_default=lambda _: False)
+        name = f"{self.name}_interpret"
+        return dataclasses.replace(self, name=name, is_interpreted=True, platform=None, is_default=lambda _: False)
 
     def why_not_on(self, platform: str) -> str | None:
         if self.platform not in (None, platform):
@@ -86,51 +81,6 @@ class BackEnd:
         return cause and f"is not available: {cause}"
 
 
-def native_back_end(instead: str) -> BackEnd:
-    return BackEnd(
-        name="native",
-        platform="cpu",
-        takes=lambda problem: problem.dtype in native.DTYPES,
-        needs="float32, bfloat16 or float16",
-        is_default=lambda problem: not problem.is_exported,
-        why_missing=lambda: native.why_missing(),
-        instead=instead,
-    )
-
-
-def _lacks(module: str, name: str) -> str | None:
-    """Asked late, since Pallas takes a second to import."""
-    try:
-        importlib.import_module(f"jax.experimental.pallas.{module}")
-    except ImportError:
-        return f"JAX {jax.__version__} has no {name}"
-    return None
-
-
-TRITON = BackEnd(
-    name="triton",
-    platform="cuda",
-    is_default=lambda _: True,
-    why_missing=functools.partial(_lacks, "triton", "Pallas Triton"),
-    instead="tiled",
-)
-MOSAIC = BackEnd(
-    name="mosaic",
-    platform="cuda",
-    capabilities=(9, 10),
-    takes=lambda problem: problem.dtype in HALF_PRECISION,
-    needs="bfloat16 or float16",
-    is_default=lambda problem: cards.compute_capability() is not None and not problem.is_exported,
-    why_missing=functools.partial(_lacks, "mosaic_gpu", "Mosaic GPU"),
-    is_persistent=True,
-    instead="triton",
-)
-MOSAIC_INTERPRETED = dataclasses.replace(
-    MOSAIC.interpreted(),
-    why_missing=lambda: MOSAIC.why_missing() if jax.__version_info__ >= (0, 11, 2) else "it needs JAX 0.11.2 or later",
-)
-
-
 @functools.cache
 def _say_once(name: str, cause: str) -> None:
     warn(f"Going without the {name} kernels, on the best that are left, since {cause}.")
@@ -142,11 +92,10 @@ _failed: set[tuple[str, str]] = set()
 
 @dataclasses.dataclass(frozen=True)
 class Table:
-    """`argument` is what users call the choice, and `package` holds a module for each row."""
+    """One op's part of the table. `argument` is what users call the choice."""
 
     op: str
     argument: str
-    package: str
     rows: tuple[BackEnd, ...]
 
     @property
@@ -195,5 +144,5 @@ class Table:
         jax.clear_caches()  # Programs hold the choice that they were made with.
 
     def function(self, row: BackEnd, name: str) -> Callable:
-        function = getattr(importlib.import_module(f"{self.package}.{row.module}"), name)
+        function = getattr(row.code()[self.op], name)
         return functools.partial(function, interpret=True) if row.is_interpreted else function

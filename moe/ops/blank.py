@@ -25,7 +25,7 @@ def blank(length: int, *, after: Float[Array, "n d"]) -> Float[Array, "length d"
         result = shaped_like(after, (length, after.shape[1]))
         return jax.ffi.ffi_call("AllocateBuffer", result, custom_call_api_version=1, vmap_method="broadcast_all")(after)
 
-    def twin(after: Array) -> Array:
+    def reference(after: Array) -> Array:
         return _stand_in(length, after)
 
-    return primitive.kernel("blank", allocate, twin, after[:1], like=twin(after))
+    return primitive.kernel("blank", allocate, reference, after[:1], like=reference(after))

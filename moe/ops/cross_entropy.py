@@ -70,7 +70,7 @@ def _backward(_: Target, inputs: _Chunks, log_totals: Array, terms_grad: Terms, 
     return _Chunks(head_grad.astype(inputs.head.dtype), hidden_grad, inputs.targets)
 
 
-def _outline(inputs: _Chunks) -> tuple[Terms, Float[Array, "chunks tokens"]]:
+def _shapes(inputs: _Chunks) -> tuple[Terms, Float[Array, "chunks tokens"]]:
     terms = zeros_like(inputs.hidden, (*inputs.targets.shape, 2), wide_type(inputs.hidden))
     return terms, terms[..., 0]
 
@@ -92,5 +92,5 @@ def logit_terms(
         return jnp.pad(x, [(0, -len(x) % (8 * chunks)), *[(0, 0)] * (x.ndim - 1)]).reshape(chunks, -1, *x.shape[1:])
 
     inputs = match_varying(_Chunks(head, *map(split, flat)))
-    terms = with_kernels("cross_entropy", _by_chunk, _forward, _backward, _outline, inputs)
+    terms = with_kernels("cross_entropy", _by_chunk, _forward, _backward, _shapes, inputs)
     return terms.reshape(-1, 2)[: targets.size].reshape(*targets.shape, 2)

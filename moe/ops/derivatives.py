@@ -9,7 +9,7 @@ from jaxtyping import Array, PyTree
 
 from moe.ops import primitive
 from moe.ops.primitive import Target
-from moe.ops.remat import spare
+from moe.ops.remat import checkpoint_names
 
 
 def _moving(tangents: PyTree) -> tuple[list[bool], list[Array]]:
@@ -64,18 +64,18 @@ def with_kernels(
     plain: Callable[[PyTree], PyTree],
     forward: Callable[[Target, PyTree, bool], tuple[PyTree, PyTree]],
     backward: Callable[[Target, PyTree, PyTree, PyTree, PyTree], PyTree],
-    outline: Callable[[PyTree], tuple[PyTree, PyTree]],
+    shapes: Callable[[PyTree], tuple[PyTree, PyTree]],
     inputs: PyTree,
     *,
-    spares: bool = False,
+    names_saved: bool = False,
 ) -> PyTree:
     """`plain(inputs)`, with its value and gradient from two kernels. All other derivatives are those of `plain`.
 
     Args:
       forward: `(target, inputs, saves)` to the result and, if `saves`, what the backward pass needs besides.
       backward: `(target, inputs, saved, out_grad, wanted)` to a tree like `inputs`, with the `wanted` gradients.
-      outline: From `inputs`, arrays of the types of the result and of what is saved.
-      spares: Selective remat keeps what is saved.
+      shapes: From `inputs`, arrays of the types of the result and of what is saved.
+      names_saved: Selective remat keeps what is saved.
     """
 
     @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -84,26 +84,26 @@ def with_kernels(
             out, saved = forward(target, inputs, saves)
             return out, saved if saves else None
 
-        def twin(inputs: PyTree) -> tuple[PyTree, PyTree]:
+        def reference(inputs: PyTree) -> tuple[PyTree, PyTree]:
             # Derivatives of the backward kernel come from `plain` too, so none passes through what is saved.
-            return plain(inputs), outline(inputs)[1] if saves else None
+            return plain(inputs), shapes(inputs)[1] if saves else None
 
-        out, saved = outline(inputs)
-        return primitive.kernel(f"{name}_forward", run, twin, inputs, like=(out, saved if saves else None))
+        out, saved = shapes(inputs)
+        return primitive.kernel(f"{name}_forward", run, reference, inputs, like=(out, saved if saves else None))
 
     @functools.partial(call.defjvp, symbolic_zeros=True)
     def _(saves: bool, primals: tuple[PyTree], tangents: tuple[PyTree]) -> tuple[PyTree, PyTree]:
         moving, parts = _moving(tangents)
         structure = jax.tree.structure(primals[0])
         out, saved = call(True, *primals)
-        if spares:
-            saved = spare(saved)
+        if names_saved:
+            saved = checkpoint_names(saved)
 
         def run(target: Target, inputs: PyTree, saved: PyTree, out_grad: PyTree) -> list[Array]:
             grads = backward(target, inputs, saved, out_grad, jax.tree.unflatten(structure, moving))
             return primitive.select(jax.tree.leaves(grads), moving)
 
-        def twin(inputs: PyTree, _: PyTree, out_grad: PyTree) -> list[Array]:
+        def reference(inputs: PyTree, _: PyTree, out_grad: PyTree) -> list[Array]:
             return jax.vjp(*primitive.restricted(plain, inputs, moving))[1](out_grad)[0]
 
         def push(residuals: tuple[PyTree, PyTree], parts: list[Array]) -> PyTree:
@@ -111,7 +111,7 @@ def with_kernels(
 
         def pull(residuals: tuple[PyTree, PyTree], out_grad: PyTree) -> list[Array]:
             like = primitive.select(jax.tree.leaves(residuals[0]), moving)
-            return primitive.kernel(f"{name}_backward", run, twin, *residuals, out_grad, like=like)
+            return primitive.kernel(f"{name}_backward", run, reference, *residuals, out_grad, like=like)
 
         out_tangent = primitive.linear(name, push, pull, (primals[0], saved), parts, like=out)
         saved = saved if saves else None

@@ -30,7 +30,7 @@ class _Rules:
     name: str
     out_types: Sequence[jax.core.AbstractValue]
     run: Callable[[Target], Flat]
-    twin: Flat  # The same function in a form that JAX can differentiate.
+    reference: Flat  # The same function in a form that JAX can differentiate.
     # If it is linear in all but its first `constants` inputs: from those and the cotangents, the others' cotangents.
     transpose: Flat | None = None
     constants: int = 0
@@ -52,7 +52,9 @@ def _lower(platform: str, context: mlir.LoweringRuleContext, *values: ir.Value, 
 
 def _jvp(primals: Sequence[Array], tangents: Sequence[Array], *, rules: _Rules) -> tuple[Sequence[Array], ...]:
     moving = [type(tangent) is not ad.Zero for tangent in tangents]
-    out_tangents = push_forward(lambda arrays: list(rules.twin(*arrays)), primals, moving, select(tangents, moving))
+    out_tangents = push_forward(
+        lambda arrays: list(rules.reference(*arrays)), primals, moving, select(tangents, moving)
+    )
     return _call.bind(*primals, rules=rules), out_tangents
 
 
@@ -77,7 +79,7 @@ def _batch(arrays: Sequence[Array], axes: Sequence[int | None], *, rules: _Rules
         rules,
         out_types=[core.unmapped_aval(size, 0, out_type) for out_type in rules.out_types],
         run=lambda target: jax.vmap(rules.run(target), tuple(axes)),
-        twin=jax.vmap(rules.twin, tuple(axes)),
+        reference=jax.vmap(rules.reference, tuple(axes)),
         transpose=transpose if rules.transpose else None,
     )
     return _call.bind(*arrays, rules=batched), out_axes
@@ -132,15 +134,15 @@ def _types(like: PyTree) -> list[jax.core.AbstractValue]:
 
 
 def kernel(
-    name: str, run: Callable[..., PyTree], twin: Callable[..., PyTree], *arguments: PyTree, like: PyTree
+    name: str, run: Callable[..., PyTree], reference: Callable[..., PyTree], *arguments: PyTree, like: PyTree
 ) -> PyTree:
-    """`run(target, *arguments)`, with the derivatives of `twin(*arguments)`. Results have the types of `like`."""
+    """`run(target, *arguments)`, with the derivatives of `reference(*arguments)`. Results have the types of `like`."""
 
     def for_target(target: Target) -> Flat:
         return _flat(functools.partial(run, target), *structures)
 
     structures = jax.tree.map(lambda _: 0, arguments)  # The rules outlive this trace, so they must hold no tracer.
-    return _bind(_Rules(name, _types(like), for_target, _flat(twin, *arguments)), arguments, like)
+    return _bind(_Rules(name, _types(like), for_target, _flat(reference, *arguments)), arguments, like)
 
 
 def linear(

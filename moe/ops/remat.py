@@ -12,7 +12,7 @@ Remat = bool | Literal["selective"]
 _NAME = "moe"  # Users name it in policies of their own.
 
 
-def spare(tree: Tree) -> Tree:
+def checkpoint_names(tree: Tree) -> Tree:
     """Selective remat keeps these arrays."""
     return jax.tree.map(lambda x: checkpoint_name(x, _NAME), tree)
 

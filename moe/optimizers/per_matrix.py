@@ -7,18 +7,23 @@ from typing import Any
 import jax
 import optax
 
-
-def _dotted(path: Any) -> str:
-    return jax.tree_util.keystr(path, simple=True, separator=".")
-
-
-def names_in(path: Any) -> set[str]:
-    return set(_dotted(path).split("."))
+from moe import sharding
+from moe.optimizers.by_name import dotted
 
 
-def _mapped(f: Callable[..., Any], path: Any, x: jax.Array) -> Callable[..., Any]:
+def _leaves(tree: Any) -> list[tuple[bool, jax.Array]]:
+    """Each array, after whether its first axis is that of the experts. Outside our layers, only its name can say."""
+    found = []
+    for path, node in jax.tree.leaves_with_path(tree, is_leaf=sharding.is_variable):
+        is_stacked = re.search(r"\bexperts\.\D", dotted(path)) is not None  # Unlike a list of modules, `experts.0`.
+        if sharding.logical_axes(node):
+            is_stacked = sharding.has_expert_axis(node)
+        found += [(is_stacked, x) for x in jax.tree.leaves(node)]
+    return found
+
+
+def _mapped(f: Callable[..., Any], is_stacked: bool, x: jax.Array) -> Callable[..., Any]:
     """Over all axes but the last two, and over the first of an expert's vector."""
-    is_stacked = re.search(r"\bexperts\.\D", _dotted(path)) is not None  # Unlike a list of modules, `experts.0`.
     for _ in range(max(x.ndim - 2, is_stacked)):
         f = jax.vmap(f)
     return f
@@ -28,19 +33,19 @@ def per_matrix(inner: optax.GradientTransformation) -> optax.GradientTransformat
     """No statistic then mixes experts. Each field of `inner`'s state becomes a tree like the parameters."""
 
     def init(params: Any) -> Any:
-        leaves, structure = jax.tree.flatten_with_path(params)
-        states = [_mapped(inner.init, path, x)(x) for path, x in leaves]
+        leaves, structure = _leaves(params), jax.tree.structure(params)
+        states = [_mapped(inner.init, is_stacked, x)(x) for is_stacked, x in leaves]
         return jax.tree.map(lambda *field: jax.tree.unflatten(structure, field), *states)
 
     def update(grads: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
-        (leaves, structure), stored = jax.tree.flatten_with_path(grads), jax.tree.leaves(state)
+        leaves, structure, stored = _leaves(grads), jax.tree.structure(grads), jax.tree.leaves(state)
         fields = jax.tree.structure(jax.eval_shape(inner.init, jax.ShapeDtypeStruct((), "float32")))
         weights = jax.tree.leaves(grads if params is None else params)
         results = [
-            _mapped(inner.update, path, grad)(
+            _mapped(inner.update, is_stacked, grad)(
                 grad, jax.tree.unflatten(fields, stored[index :: len(leaves)]), weights[index]
             )
-            for index, (path, grad) in enumerate(leaves)
+            for index, (is_stacked, grad) in enumerate(leaves)
         ]
         by_field = zip(*(jax.tree.leaves(new) for _, new in results), strict=True)
         state = jax.tree.unflatten(jax.tree.structure(state), [x for field in by_field for x in field])

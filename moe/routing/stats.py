@@ -2,15 +2,19 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from moe.errors import UsageError
 from moe.routing.capacity import count_each
 from moe.routing.margins import histogram
 from moe.routing.types import Routing, RoutingContext
+
+Tree = TypeVar("Tree")
 
 _LOSSES = ("aux_loss", "balance_loss", "z_loss")
 _OPTIONAL = ("null", "mean_probs", "margins")
@@ -24,7 +28,7 @@ class Stats:
     From a model, the three losses are means over its MoE layers, and every other field has a leading layer axis.
 
     Attributes:
-      aux_loss: The weighted sum of the next two, plus any penalty of the experts. Add it to the training loss.
+      aux_loss: The weighted sum of the next two, plus any penalty of the router and the experts. Add it to the loss.
       entropy: The router's mean entropy per token, in nats.
       requested: Assignments that the router made to each expert.
       kept: Assignments that each expert carried out. Rerouting can lift this above `requested`.
@@ -51,6 +55,8 @@ class Stats:
     null: Int[Array, "*layers null_experts"] | None = None
     mean_probs: Float[Array, "*layers all_experts"] | None = None
     margins: Int[Array, "*layers all_experts bins"] | None = None
+    # The `number` of each layer, where they have any. So a model may stack them in any order, and use one twice.
+    _numbers: tuple[int, ...] | None = dataclasses.field(default=None, repr=False, metadata={"static": True})
 
     @property
     def drop_rate(self) -> Float[Array, ""]:
@@ -158,23 +164,50 @@ def with_earlier(stats: Stats, earlier: Int[Array, "*layers all_experts"], balan
     return dataclasses.replace(stats, aux_loss=aux_loss, balance_loss=balance_loss)
 
 
-def stack_layers(layers: Sequence[Stats]) -> Stats:
-    """One `Stats` for a model. A dense model gets zero losses and a layer axis of length zero."""
-    if not layers:
+def rows_of(stats: Stats) -> list[Stats]:
+    """Each layer's. They all have the model's mean losses."""
+    if stats.requested.ndim == 1:
+        return [stats]
+    count, plain = len(stats.requested), dataclasses.replace(stats, _numbers=None)
+    if stats.aux_loss.ndim or len(stats._numbers or range(count)) != count:
+        raise UsageError("These Stats were stacked by a scan or a vmap. Keep each layer a module of its own.")
+    rows = [jax.tree.map(lambda x, row=row: x[row] if x.ndim else x, plain) for row in range(count)]
+    numbers = [(number,) for number in stats._numbers] if stats._numbers else [None] * count
+    return [dataclasses.replace(row, _numbers=own) for row, own in zip(rows, numbers, strict=True)]
+
+
+def stack_stats(stats: Sequence[Stats]) -> Stats:
+    """One `Stats` for a model, from those of its layers or of parts that have several.
+
+    Example:
+      x, first = self.first(x)
+      x, second = self.second(x)
+      return self.head(x), moe.stack_stats([first, second])
+
+    Returns:
+      The losses as means over the layers, and all else along a new first axis. Without layers, its length is zero.
+    """
+    if not isinstance(stats, Sequence) or not all(isinstance(own, Stats) for own in stats):
+        raise UsageError(f"stack_stats takes a list of moe.Stats, got {stats!r:.60}.")
+    if not (layers := [row for own in stats for row in rows_of(own)]):
         floats = dict.fromkeys(_LOSSES, jnp.zeros((), jnp.float32)) | {"entropy": jnp.zeros(0, jnp.float32)}
-        names = [field.name for field in dataclasses.fields(Stats) if field.name not in _OPTIONAL]
-        return Stats(**{name: floats.get(name, jnp.zeros((0, 0), jnp.int32)) for name in names})
+        names = [field.name for field in dataclasses.fields(Stats) if field.default is dataclasses.MISSING]
+        return Stats(**{name: floats.get(name, jnp.zeros((0, 0), jnp.int32)) for name in names})  # type: ignore[arg-type]
+    if len(shapes := {(len(layer.requested), len(layer.tokens_by_position)) for layer in layers}) > 1:
+        raise UsageError(f"Layers need as many experts and positions to be stacked, and these have {sorted(shapes)}.")
     given = {name: value for layer in layers for name in _OPTIONAL if (value := getattr(layer, name)) is not None}
 
     def filled(layer: Stats) -> Stats:
         """Zeros stand in for a field that only other layers have."""
         missing = {name: jnp.zeros_like(like) for name, like in given.items() if getattr(layer, name) is None}
-        return dataclasses.replace(layer, **missing)
+        return dataclasses.replace(layer, **missing, _numbers=None)  # type: ignore[arg-type]
 
     stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *map(filled, layers))
-    return dataclasses.replace(stacked, **{name: getattr(stacked, name).mean() for name in _LOSSES})
+    numbers = tuple(layer._numbers[0] for layer in layers if layer._numbers)
+    means = {name: getattr(stacked, name).mean() for name in _LOSSES}
+    return dataclasses.replace(stacked, **means, _numbers=numbers if len(numbers) == len(layers) else None)
 
 
-def pool(stacked: Stats) -> Stats:
+def pool(stacked: Tree) -> Tree:
     """Folds a leading axis of equal batches away: counts add up, and the rest is averaged."""
     return jax.tree.map(lambda x: x.sum(0) if jnp.issubdtype(x.dtype, jnp.integer) else x.mean(0), stacked)

@@ -97,12 +97,14 @@ def save(path: Path, trees: Trees, progress: Progress) -> Callable[[], object]:
     """Starts the writing, and returns a function that waits for it."""
     stored = {name: _to_stored(tree) for name, tree in trees.items()}
     arrays: dict[str, dict[str, StoredArray]] = {name: {} for name in stored}
+    nodes = jax.tree.leaves_with_path(trees["model"], is_leaf=sharding.is_variable)
+    variables = {jax.tree_util.keystr(path, simple=True, separator=".") for path, x in nodes if sharding.is_variable(x)}
     for tree, named in stored.items():
         for name, x in named.items():
             assert isinstance(x, jax.Array)
             value, finite = checksum(x)
-            is_bookkeeping = tree == "optimizer" and not x.ndim  # Optax starts a best loss at infinity.
-            if not finite and not is_bookkeeping:
+            # Optax starts a best loss at infinity, and a user's model may keep a mask of them.
+            if not finite and (x.ndim if tree == "optimizer" else name in variables):
                 raise Diverged(f"Training diverged by step {path.name}: {tree} {name} is not finite. It was not saved.")
             arrays[tree][name] = StoredArray(type=_type(x), checksum=value)
     record = make_record(int(path.name), progress, arrays)

@@ -121,6 +121,12 @@ class RunFolder:
         except OSError as error:
             raise UsageError(f"run_dir: cannot write to {self.path}: {error.strerror}.") from error
 
+    def keys_of_given_optimizer(self) -> list[str]:
+        """They only describe one that was given in Python, and its hash is compared in their place."""
+        described = ("name", "options", "weight_decay", "clip_norm", "b1", "b2", "b3", "eps")
+        was_given = self._manifest.exists() and "optimizer" in self.lineage()
+        return [f"optimizer.{key}" for key in described] if was_given else []
+
     def is_resumed_by(self, config: Config, corpus: Corpus) -> bool:
         """False for a new run. Refuses to continue one run as another."""
         manifest = self.manifest() if self._manifest.exists() else {}
@@ -130,7 +136,7 @@ class RunFolder:
                     f"{self.path} holds a finished run without checkpoints. Set run_dir to start a new one."
                 )
             return False
-        free = set(keys_with(Policy.RESUME))
+        free = {*keys_with(Policy.RESUME), *self.keys_of_given_optimizer()}
         if same_data := manifest.get("data") == corpus.hashes:
             free |= {f"data.{name}" for name, _ in config.data} - _MEANING_OF_A_DOCUMENT
         if not config.data.rules.marks_documents:  # They follow from the tokenizer, and may not be recorded.

@@ -5,7 +5,7 @@ import json
 
 from moe.config.schema import Config
 from moe.errors import UsageError
-from moe.model.transformer import Transformer
+from moe.model.interface import Model
 from moe.runs.folder import RunFolder
 from moe.sources.warm_start import WarmStart
 
@@ -15,7 +15,7 @@ def describe(base: WarmStart) -> dict[str, str]:
     return {"location": base.source.location, "sha256": digest}
 
 
-def find(folder: RunFolder, config: Config, model: Transformer) -> WarmStart:
+def find(folder: RunFolder, config: Config, model: Model) -> WarmStart:
     """The run's own copy, where it first found them, or `init_from`. If that key has changed, only there."""
     recorded = folder.lineage().get("base", {})
     locations = [config.init_from]

@@ -8,7 +8,7 @@ from moe.config.loading import to_config
 from moe.config.overrides import Overrides, as_changes, dotted, with_keys
 from moe.config.parts import imported_parts
 from moe.errors import UsageError
-from moe.model.transformer import Transformer
+from moe.model.interface import Model
 from moe.sources import text
 from moe.sources.opening import open_model
 from moe.sources.source import find_source, trained_length
@@ -38,7 +38,7 @@ class NamedModel:
         self.folder = self._source.folder
         if (parts := imported_parts(self._source.config.model)) and not allow_import:
             raise UsageError(
-                f"{name} names code to import: {min(parts.values())}. "
+                f"{name} names code to import: {parts[0][1]}. "
                 "If you trust it, add --allow-import, or in Python pass allow_import=True."
             )
         own = self._source.config.model_dump(exclude={"mesh", "data"})
@@ -58,8 +58,8 @@ class NamedModel:
                 f"{self.name} has no tokenizer.json. Name one with data.tokenizer=FILE, a hub id or bytes."
             )
 
-    def open(self) -> Transformer:
+    def open(self) -> Model:
         """Under `mesh`."""
         model = open_model(self._source, self.config, allow_import=True)
-        model.set_attributes(sequence_parallel=self.config.mesh.sequence_parallel)
+        model.set_attributes(sequence_parallel=self.config.mesh.sequence_parallel, raise_if_not_found=False)
         return model

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from moe.config.keys import Tree
-from moe.model.transformer import Transformer
+from moe.model.interface import Model
 from moe.runs.folder import Row, RunFolder
 from moe.sources.opening import load
 from moe.sources.source import Step
@@ -16,7 +16,7 @@ class Run:
     It serves as a path, in `moe.load`, `moe.evaluate`, `init_from` and `branch_from`.
 
     Args:
-      allow_import: Lets `model` import the router, drop rule or experts that the run names. That runs code.
+      allow_import: Lets `model` import the code that the run names. That runs code.
     """
 
     def __init__(self, path: str | os.PathLike[str], *, allow_import: bool = False) -> None:
@@ -40,7 +40,7 @@ class Run:
         """What `summary.json` holds, or None until the run has come to an end."""
         return self._folder.summary()
 
-    def model(self, step: Step = None) -> Transformer:
+    def model(self, step: Step = None) -> Model:
         """In evaluation mode, on the current mesh. `step` is a number or "best"; by default the newest."""
         return load(self.path, step=step, allow_import=self.allow_import)
 

@@ -10,7 +10,7 @@ from moe.config.schema import Config, keys_with
 from moe.data.tokenizer import are_alike
 from moe.errors import UsageError
 from moe.model import weights
-from moe.model.transformer import Transformer
+from moe.model.interface import Model
 from moe.model.upcycling import copied
 from moe.sources.source import RunSource, Source, find_source, tokenizer_file
 
@@ -44,7 +44,7 @@ class WarmStart:
       upcycles: The source is dense, and each expert starts as a copy of its block's network.
     """
 
-    def __init__(self, config: Config, model: Transformer, tokenizer: Path | None) -> None:
+    def __init__(self, config: Config, model: Model, tokenizer: Path | None) -> None:
         self.source = find_init_from(config)
         if config.model.lora.rank:  # Adapters need the very weights that they record, and no other step may stand in.
             self.source = find_source(self.source.location)
@@ -61,6 +61,9 @@ class WarmStart:
             )
         self._targets = weights.targets(model)
         self._names = self._match({name: target.shape for name, target in self._targets.items()}, config)
+        for name, variable in weights.variables(model).items():
+            if getattr(variable, "starts_with_each_run", False) and not config.model.lora.rank:
+                self._names.pop(name, None)  # Such as a count of steps that a schedule goes by.
         check_tokenizer("init_from", self.source, tokenizer)
 
     def _match(self, shapes: Mapping[str, tuple[int, ...]], config: Config) -> dict[str, str]:
@@ -85,7 +88,7 @@ class WarmStart:
             raise UsageError(f"init_from: the weights of {config.init_from} do not fit: {reasons}.")
         return names
 
-    def fill(self, model: Transformer) -> None:
+    def fill(self, model: Model) -> None:
         """Replaces the arrays of `model` that the source has."""
         for name, array in weights.named(model).items():
             if name in self._names and isinstance(array, jax.Array):
@@ -100,8 +103,6 @@ class WarmStart:
             array = stored.pop(theirs)
             if name != theirs:
                 array = copied(array, self._targets[name])
-            if name.endswith(".experts.steps"):
-                array = 0 * array  # Tensor-train experts keep their schedule by it, and a new run has its own.
             arrays[name] = array
         weights.assign(model, arrays)
 

@@ -9,11 +9,14 @@ from jax.sharding import AbstractMesh
 from moe.config import building
 from moe.config.capacity import final_capacity
 from moe.config.kernels import chosen_kernels
+from moe.config.models import abstract_model, warnings_about
+from moe.config.parts import working_folder_on_the_path
 from moe.config.schema import Config, ResolvedConfig
 from moe.data.corpus import Corpus
 from moe.data.tokenizer import are_alike
 from moe.errors import UsageError, warn
 from moe.evaluation.leaks import leak_of_run
+from moe.layers.finding import moe_layers
 from moe.routing.capacity import Capacity
 from moe.sources.warm_start import WarmStart, check_tokenizer
 from moe.study import identity
@@ -21,7 +24,8 @@ from moe.study.folder import Job, SweepFolder, Trunk
 from moe.study.sweep_file import Sweep
 from moe.training import branch, epochs, preflight
 from moe.training.hooks import named_callbacks
-from moe.training.optimizer import check_optimizer
+from moe.training.objective import find_objective
+from moe.training.optimizer import build_optimizer
 from moe.training.schedule import jump_in_rate, warm_up_warning
 
 
@@ -31,14 +35,15 @@ def _check(config: Config, cards: Sequence[str]) -> None:
     devices = min(len(cards), config.mesh.fewest_devices) if cards else jax.device_count()
     shape = building.mesh_shape(config.mesh, devices, platform)
     preflight.check_keys(config)
-    check_optimizer(config)
+    build_optimizer(config)
+    find_objective(config.train)
     named_callbacks(config)
     with jax.sharding.use_abstract_mesh(AbstractMesh(tuple(shape.values()), tuple(shape))):
-        model = building.abstract_model(config.model)
+        model = abstract_model(config.model)
         chosen_kernels(config, model, platform)
-        preflight.check_batch(config)
-        preflight.check_capacities(config, model)
-    leak_of_run(config)  # Calls the user's own parts.
+        with working_folder_on_the_path():
+            preflight.check_model(config, model)
+    leak_of_run(config, model)  # Calls the user's own parts.
 
 
 def _checked_corpus(config: Config, cards: Sequence[str]) -> Corpus:
@@ -60,13 +65,13 @@ def _starting_weights(config: Config, corpus: Corpus, seeds: Sequence[int]) -> o
             )
         return identity.of_start(trunk, None)
     if config.init_from:
-        model = building.abstract_model(config.model)
+        model = abstract_model(config.model)
         return identity.of_start(None, WarmStart(config, model, corpus.tokenizer_file))
     return None
 
 
 def _capacities(config: Config, sweep: Sweep) -> list[Capacity]:
-    layers = building.abstract_model(config.model).moe_layers
+    layers = moe_layers(abstract_model(config.model))
     if not layers:
         return [None]
     capacities: list[Capacity] = [*sweep.eval_capacity_factors, final_capacity(config)]
@@ -123,7 +128,9 @@ def plan_jobs(sweep: Sweep, folder: SweepFolder, cards: Sequence[str]) -> list[J
             inputs[name] = identity.inputs_of(config, corpus, start)
         except UsageError as error:
             raise UsageError(f"Setting {name!r}: {error}") from error
-        for warning in filter(None, [*epochs.warnings_about(config, corpus), warm_up_warning(config)]):
+        for warning in filter(
+            None, [*epochs.warnings_about(config, corpus), warm_up_warning(config), *warnings_about(config.model)]
+        ):
             repeats.setdefault(warning, name)
         fingerprint = identity.fingerprint(config, inputs[name], trunk.fingerprint if trunk else None)
         folders[name] = by_fingerprint.setdefault(fingerprint, folder.setting_folder(name, fingerprint))

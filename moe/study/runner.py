@@ -9,13 +9,11 @@ import subprocess
 import sys
 import time
 from collections.abc import Sequence
-from pathlib import Path
 
 import filelock
 from tqdm import tqdm
 
 from moe.errors import UsageError, counted
-from moe.files import is_watched
 from moe.study.folder import Job, read_result, write_result
 
 WORKER = [sys.executable, "-P", "-m", "moe.study.worker"]
@@ -40,67 +38,9 @@ def listing(jobs: Sequence[Job]) -> str:
     )
 
 
-def _last_logged(run_dir: Path) -> int:
-    try:
-        with (run_dir / "metrics.jsonl").open("rb") as file:
-            file.seek(max(0, file.seek(0, os.SEEK_END) - (1 << 20)))
-            logged = re.findall(rb'^\{"step": (\d+)', file.read(), re.MULTILINE)
-    except OSError:
-        return 0
-    return int(logged[-1]) if logged else 0
-
-
-def _steps_left(jobs: Sequence[Job]) -> dict[Path, int]:
-    """In each folder that these jobs train in."""
-    left = {}
-    for job in jobs:
-        done = _last_logged(job.run_dir)
-        if job.trunk is not None:
-            left[job.trunk.run_dir] = job.trunk.step - _last_logged(job.trunk.run_dir)
-            done = max(done, job.trunk.step)
-        left[job.run_dir] = job.config.train.steps - done
-    return left
-
-
 def environment() -> dict[str, str]:
     """For a process that is to see the very modules that this one does."""
     return os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-
-
-class _Progress:
-    """Counts training steps over all runs. A terminal gets a bar; a log file gets it as a line after each run."""
-
-    _LAYOUT = "{percentage:3.0f}%|{bar:20}| {elapsed} gone, {remaining} left"
-
-    def __init__(self, waiting: Sequence[Job], runs: int) -> None:
-        self._left = _steps_left(waiting)
-        self._steps = sum(self._left.values())
-        self._runs = runs
-        self._ended = runs - len(waiting)
-        self._start = time.monotonic()
-        hidden = not waiting or not is_watched()
-        self._bar = tqdm(total=self._steps, bar_format=self._LAYOUT, smoothing=0, disable=hidden)
-
-    def _steps_done(self) -> int:
-        return self._steps - sum(self._left.values())
-
-    def show(self, active: Sequence[Job]) -> None:
-        self._left |= _steps_left(active)
-        if not self._bar.disable:
-            self._bar.update(self._steps_done() - self._bar.n)
-
-    def ended(self, job: Job, outcome: str) -> None:
-        self._left |= _steps_left([job]) | {job.run_dir: 0}
-        self._ended += 1
-        self.show([])
-        self._bar.write(f"[{self._ended}/{self._runs}] {job.title}: {outcome}")
-        sys.stdout.flush()
-        if self._bar.disable and self._steps:
-            seconds = time.monotonic() - self._start
-            print(tqdm.format_meter(self._steps_done(), self._steps, seconds, bar_format=self._LAYOUT), file=sys.stderr)
-
-    def close(self) -> None:
-        self._bar.close()
 
 
 def order(job: Job) -> bytes:
@@ -193,14 +133,22 @@ def run(jobs: Sequence[Job], cards: Sequence[str]) -> int:
     waiting = [job for job in jobs if job.status() not in _SETTLED]
     place = counted(len(cards), "GPU") if cards else "CPU"
     print(f"{counted(len(jobs), 'run')}, {len(waiting)} still to do, on {place}", flush=True)
-    progress, crashes, free = _Progress(waiting, len(jobs)), 0, list(cards)
+    crashes, free = 0, list(cards)
     active: list[_Process] = []
+    layout = "{n}/{total} runs, {elapsed} gone, {remaining} left"
+    bar = tqdm(initial=len(jobs) - len(waiting), total=len(jobs), bar_format=layout, smoothing=0, disable=not waiting)
+
+    def ended(job: Job, outcome: str) -> None:
+        bar.update()
+        bar.write(f"[{bar.n}/{len(jobs)}] {job.title}: {outcome}")
+        sys.stdout.flush()
+
     try:
         while waiting or active:
             for process in [process for process in active if process.has_ended()]:
                 crashed, line = process.outcome()
                 crashes, free = crashes + crashed, free + process.cards
-                progress.ended(process.job, line)
+                ended(process.job, line)
                 active.remove(process)
                 process.close()
             while job := _next_job(waiting, [process.job for process in active], free, cards):
@@ -210,11 +158,10 @@ def run(jobs: Sequence[Job], cards: Sequence[str]) -> int:
                     active.append(_Process(job, free[:count], claim))
                     del free[:count]
                 else:
-                    progress.ended(job, "left to another sweep on this folder")
-            progress.show([process.job for process in active])
+                    ended(job, "left to another sweep on this folder")
             time.sleep(0.25 if active else 0)
     finally:
-        progress.close()
+        bar.close()
         for process in active:
             process.close()
     return crashes

@@ -14,16 +14,17 @@ import filelock
 import jax
 import jax.numpy as jnp
 
-from moe.config.building import abstract_model, build_corpus, build_mesh
+from moe.config.building import build_corpus, build_mesh
 from moe.config.capacity import final_capacity
 from moe.config.keys import Tree
+from moe.config.models import abstract_model
+from moe.config.parts import working_folder_on_the_path
 from moe.config.schema import Config, ResolvedConfig
 from moe.errors import Diverged, RunError, Stopped, UsageError
 from moe.evaluation.held_out import held_out_row, score_held_out
 from moe.evaluation.leaks import leak_when_evaluated
 from moe.evaluation.scoring import at_capacity
-from moe.layers import assignment
-from moe.layers.forward import buffers
+from moe.layers.finding import moe_layers
 from moe.model import accounting
 from moe.routing.capacity import Capacity, capacity_name, loosest
 from moe.runs.folder import Row, RunFolder
@@ -45,15 +46,15 @@ def sizes(config: Config) -> dict[str, int]:
     """
     if config.model.moe is None:
         return {}
-    layer = abstract_model(config.model).moe_layers[0]
+    layer = moe_layers(abstract_model(config.model))[0]
     batch = config.train.batch_size // config.train.microbatches
     seq = config.train.seq_len
-    group = batch if layer.sequences_per_group == "batch" else layer.sequences_per_group
+    group = layer.group_size(batch)
     factor = loosest(final_capacity(config))
-    capacity = assignment.capacity(layer, group * seq, factor)
+    capacity = layer.capacity(group * seq, factor)
     found = {} if factor is None else {"slots_per_expert": capacity}
     if layer.num_experts % EXCHANGE_DEVICES == 0:
-        rows = buffers(layer, batch=batch, seq=seq, group=group, capacity=capacity, peers=EXCHANGE_DEVICES)
+        rows = layer.buffers(batch=batch, seq=seq, group=group, capacity=capacity, peers=EXCHANGE_DEVICES)
         row_bytes = layer.d_model * jnp.dtype(config.model.dtype).itemsize
         found["exchange_bytes"] = rows.landing(layer.transport).tokens * row_bytes
     return found
@@ -109,7 +110,7 @@ def work(config: ResolvedConfig, capacities: Sequence[Capacity], inputs: Inputs,
     corpus = build_corpus(config)
     identity.check(inputs, identity.inputs_of(config, corpus, inputs["start"]))
     missing = [capacity for capacity in capacities if capacity_name(capacity) not in result["evaluations"]]
-    with jax.set_mesh(build_mesh(config.mesh, jax.devices())):
+    with jax.set_mesh(build_mesh(config.mesh, jax.devices())), working_folder_on_the_path():
         model = load(run_dir, step=summary["step"], allow_import=True)
         scores = score_held_out([at_capacity(model, capacity) for capacity in missing], corpus.held_out, config)
     for capacity, score in zip(missing, scores, strict=True):
@@ -118,7 +119,7 @@ def work(config: ResolvedConfig, capacities: Sequence[Capacity], inputs: Inputs,
         result["evaluations"][capacity_name(capacity)] = row | counts
     cost = accounting.cost(model, config.train.seq_len)
     result |= {"flops_per_assignment": cost.flops_per_assignment, "dense_flops_per_token": cost.dense_flops_per_token}
-    result["leak"] = summary["leak"] or leak_when_evaluated(config, capacities)
+    result["leak"] = summary["leak"] or leak_when_evaluated(config, model, capacities)
     write_result(run_dir, result | {"status": "finished"})
 
 

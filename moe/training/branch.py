@@ -1,5 +1,6 @@
 """Going on from another run's checkpoint, with its optimizer, its place in the data and its random streams."""
 
+from collections.abc import Collection
 from pathlib import Path
 
 from flax import nnx
@@ -11,7 +12,7 @@ from moe.model import weights
 from moe.runs import checkpoint
 from moe.runs.record import Progress
 from moe.sources.source import RunSource
-from moe.training.step import Program, State
+from moe.training.step import State, Step
 
 
 def find_trunk(config: Config) -> RunSource:
@@ -21,9 +22,9 @@ def find_trunk(config: Config) -> RunSource:
         raise UsageError(f"branch_from: {error}") from error
 
 
-def check_changes(trunk: Config, branch: Config, step: int) -> None:
+def check_changes(trunk: Config, branch: Config, step: int, also_free: Collection[str] = ()) -> None:
     """`step` is the trunk's last."""
-    free = set(keys_with(Policy.BRANCH | Policy.RESUME))
+    free = {*keys_with(Policy.BRANCH | Policy.RESUME), *also_free}
     if branch.model.lora.rank:  # Its base is checked by content, so that may move.
         free.add("init_from")
     if differences := changes(trunk, branch, free):
@@ -39,17 +40,17 @@ def check_changes(trunk: Config, branch: Config, step: int) -> None:
 
 def checked_trunk(config: Config) -> RunSource:
     trunk = find_trunk(config)
-    check_changes(trunk.run.config(), config, trunk.step)
+    check_changes(trunk.run.config(), config, trunk.step, trunk.run.keys_of_given_optimizer())
     return trunk
 
 
-def restore(trunk: RunSource, abstract: State, program: Program, seed: int) -> tuple[State, Progress]:
+def restore(trunk: RunSource, abstract: State, step: Step, seed: int) -> tuple[State, Progress]:
     """A new drop rule may bring a random stream, which then starts as it would in a new run."""
     is_new = weights.new_beside(trunk.identity)
     new_streams, stored = nnx.split_state(abstract.buffers, is_new, ...)
     restored = checkpoint.restore(Path(trunk.location), abstract._replace(buffers=stored).as_trees())
     state = State.from_trees(restored.trees, abstract.frozen)
     if new_streams:
-        fresh = nnx.filter_state(program.initial_buffers(seed), is_new)
+        fresh = nnx.filter_state(step.initial_buffers(seed), is_new)
         state = state._replace(buffers=nnx.merge_state(state.buffers, fresh))
     return state, restored.progress

@@ -12,8 +12,8 @@ import numpy as np
 
 from moe.config.keys import Tree
 from moe.config.schema import Config
-from moe.errors import UsageError
-from moe.model.transformer import Transformer
+from moe.errors import RunError, UsageError
+from moe.model.interface import Model
 from moe.runs.folder import Row
 from moe.training.metrics import OUR_NAMES
 
@@ -52,39 +52,7 @@ class Reporter(Callback):
     runs_last = True
 
 
-@dataclasses.dataclass
-class Moment:
-    """What the callbacks of one step share.
-
-    Attributes:
-      measure: Waits for the step, and gives its row.
-      copy_model: None once the weights have moved on.
-      added: The evaluation, and the values that callbacks have logged.
-      is_complete: Nothing more can be added.
-    """
-
-    step: int
-    measure: Callable[[], Row]
-    copy_model: Callable[[], Transformer] | None
-    is_logged: bool = False
-    error: BaseException | None = None
-    added: Row = dataclasses.field(default_factory=dict)
-    wants_stop: bool = False
-    is_complete: bool = False
-
-    @functools.cached_property
-    def measured(self) -> Row:
-        return self.measure()
-
-    @property
-    def row(self) -> Row:
-        return self.measured | self.added
-
-    @property
-    def has_row(self) -> bool:
-        return self.is_logged or bool(self.added)
-
-
+@dataclasses.dataclass(eq=False, repr=False)
 class Event:
     """What a hook is given. Only reading `metrics` or `model` makes the run wait for its devices.
 
@@ -95,13 +63,32 @@ class Event:
       error: In `on_end`, what cut the run short, if anything.
     """
 
-    def __init__(self, moment: Moment, config: Config, path: Path, resumed: bool) -> None:
-        self._moment = moment
-        self._config = config
-        self.step = moment.step
-        self.path = path
-        self.resumed = resumed
-        self.error = moment.error
+    step: int
+    path: Path
+    resumed: bool
+    _config: Config
+    _measure: Callable[[], Row]  # Waits for the step, and gives its row.
+    _copy_model: Callable[[], Model] | None  # None once the weights have moved on.
+    error: BaseException | None = None
+    # For the loop:
+    is_due: bool = False  # By `train.log_every`.
+    added: Row = dataclasses.field(default_factory=dict)  # The evaluation, and what callbacks have logged.
+    wants_stop: bool = False
+    is_complete: bool = False  # Nothing more can be added.
+
+    def hand_to(self, hook: Callable[["Event"], None]) -> None:
+        vars(self).pop("model", None)  # No callback sees another's changes to it.
+        try:
+            hook(self)
+        except OSError as error:  # Or it would be put down to the run folder.
+            raise RunError(f"{hook.__qualname__} failed: {error}. The run's checkpoints are untouched.") from error
+
+    def close(self) -> None:
+        self.is_complete, self._copy_model = True, None
+
+    @functools.cached_property
+    def _measured(self) -> Row:
+        return self._measure()
 
     @property
     def config(self) -> Tree:
@@ -111,19 +98,19 @@ class Event:
     @property
     def metrics(self) -> Row:
         """This step's row, as `metrics.jsonl` would hold it."""
-        return self._moment.row
+        return self._measured | self.added
 
     @property
     def is_logged(self) -> bool:
         """Whether this step's row goes into `metrics.jsonl`."""
-        return self._moment.has_row
+        return self.is_due or bool(self.added)
 
     @functools.cached_property
-    def model(self) -> Transformer:
+    def model(self) -> Model:
         """A copy in evaluation mode, on the run's mesh. It may be changed or kept."""
-        if self._moment.copy_model is None:
+        if self._copy_model is None:
             raise UsageError("event.model is there only while its hook runs, and not after an error.")
-        return self._moment.copy_model()
+        return self._copy_model()
 
     def log(self, **values: object) -> None:
         """Adds numbers, text or lists to this step's row, which is then written whatever `train.log_every` says.
@@ -133,15 +120,15 @@ class Event:
         self._check_in_time("log")
         if taken := sorted(values.keys() & OUR_NAMES):
             raise UsageError(f"event.log: the trainer itself reports {taken[0]}. Choose another name.")
-        self._moment.added |= {name: as_json(value, f"event.log({name}=...)") for name, value in values.items()}
+        self.added |= {name: as_json(value, f"event.log({name}=...)") for name, value in values.items()}
 
     def stop(self) -> None:
         """Ends the run after this step, with an evaluation, a checkpoint and a summary. The same call would go on."""
         self._check_in_time("stop")
-        self._moment.wants_stop = True
+        self.wants_stop = True
 
     def _check_in_time(self, action: str) -> None:
-        if self._moment.is_complete:
+        if self.is_complete:
             raise UsageError(f"event.{action} comes too late: after its hook, or in a callback that runs last.")
 
 

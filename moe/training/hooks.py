@@ -5,13 +5,13 @@ import contextlib
 import copy
 import inspect
 import json
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 from moe.config import parts
 from moe.config.schema import Config
-from moe.errors import RunError, UsageError
+from moe.errors import UsageError
 from moe.runs.record import Progress
-from moe.training.callbacks import Callback, Event, Moment, Reporter, as_json
+from moe.training.callbacks import Callback, Event, Reporter, as_json
 from moe.training.trackers import TRACKERS, Tracker
 
 
@@ -38,12 +38,9 @@ def checked_callbacks(given: Iterable[Callback]) -> list[Callback]:
 
 
 class Hooks:
-    """`make_event` gives each call an event of its own, so that no callback sees another's changes to the model."""
-
-    def __init__(self, callbacks: Sequence[Callback], make_event: Callable[[Moment], Event]) -> None:
+    def __init__(self, callbacks: Sequence[Callback]) -> None:
         self._first = [callback for callback in callbacks if not callback.runs_last]
         self._last = [callback for callback in callbacks if callback.runs_last]
-        self._make_event = make_event
         self._started: list[Callback] = []
         self._of_absent_callbacks: dict[str, object] = {}
         # A state belongs to a class, by name, so that a callback may move between a notebook and a file.
@@ -54,57 +51,47 @@ class Hooks:
             seen[name] += 1
             self._by_name[f"{name} {seen[name]}"] = callback
 
-    def start(self, moment: Moment) -> None:
+    def start(self, event: Event) -> None:
         for callback in self._first + self._last:
-            moment.is_complete = callback.runs_last
-            self._call(callback.on_start, moment)
+            event.is_complete = callback.runs_last
+            event.hand_to(callback.on_start)
             self._started.append(callback)
-        self._close(moment)
+        event.close()
 
-    def on_step(self, moment: Moment) -> None:
+    def on_step(self, event: Event) -> None:
         for callback in self._first:
-            self._call(callback.on_step, moment)
+            event.hand_to(callback.on_step)
 
-    def on_evaluation(self, moment: Moment) -> None:
+    def on_evaluation(self, event: Event) -> None:
         for callback in self._first:
-            self._call(callback.on_evaluation, moment)
+            event.hand_to(callback.on_evaluation)
 
-    def complete_step(self, moment: Moment) -> None:
+    def complete_step(self, event: Event) -> None:
         """Before any checkpoint, which holds the states of these callbacks too."""
-        self._hand_over(moment, [callback for callback in self._last if not isinstance(callback, Reporter)])
+        self._hand_over(event, [callback for callback in self._last if not isinstance(callback, Reporter)])
 
-    def report(self, moment: Moment) -> None:
-        self._hand_over(moment, [callback for callback in self._last if isinstance(callback, Reporter)])
-        self._close(moment)
+    def report(self, event: Event) -> None:
+        self._hand_over(event, [callback for callback in self._last if isinstance(callback, Reporter)])
+        event.close()
 
-    def _hand_over(self, moment: Moment, callbacks: Sequence[Callback]) -> None:
-        moment.is_complete = True
+    def _hand_over(self, event: Event, callbacks: Sequence[Callback]) -> None:
+        event.is_complete = True
         for callback in callbacks:
-            self._call(callback.on_step, moment)
-            if "val_loss" in moment.added:
-                self._call(callback.on_evaluation, moment)
+            event.hand_to(callback.on_step)
+            if "val_loss" in event.added:
+                event.hand_to(callback.on_evaluation)
 
-    def end(self, moment: Moment) -> None:
+    def end(self, event: Event) -> None:
         """Each callback that has started gets its turn, even if one before it fails."""
 
         def end_one(callback: Callback) -> None:
-            moment.is_complete = callback.runs_last
-            self._call(callback.on_end, moment)
+            event.is_complete = callback.runs_last
+            event.hand_to(callback.on_end)
 
         with contextlib.ExitStack() as turns:
-            turns.callback(self._close, moment)
+            turns.callback(event.close)
             for callback in reversed(self._started):
                 turns.callback(end_one, callback)
-
-    def _call(self, hook: Callable[[Event], None], moment: Moment) -> None:
-        try:
-            hook(self._make_event(moment))
-        except OSError as error:  # Or it would be put down to the run folder.
-            raise RunError(f"{hook.__qualname__} failed: {error}. The run's checkpoints are untouched.") from error
-
-    def _close(self, moment: Moment) -> None:
-        moment.is_complete = True
-        moment.copy_model = None
 
     def progress(self) -> Progress:
         """As text, since a state may hold infinities and a checkpoint's record cannot."""

@@ -1,14 +1,16 @@
 """The keys that a config leaves to `init_from` or `branch_from`."""
 
+import json
 import os
+import shlex
 from pathlib import Path
 
 from moe.config.capacity import after_trunk, as_written, capacity_in
 from moe.config.keys import Policy, Tree, flatten
 from moe.config.loading import to_config
 from moe.config.overrides import Changes, gives_length, with_keys
-from moe.config.parts import imported_parts
-from moe.config.schema import Config, DataConfig, ModelConfig, MoEConfig, keys_with
+from moe.config.parts import imported_by_run
+from moe.config.schema import Config, DataConfig, ModelConfig, keys_with
 from moe.data import markers
 from moe.data.markers import AUTO
 from moe.data.sources import default_folder
@@ -126,6 +128,8 @@ def _upcycled(dense: ModelConfig) -> Tree:
     return {
         "d_hidden": dense.d_hidden or 4 * dense.d_model,
         "use_bias": dense.dense_bias,
+        "activation": dense.activation,
+        "activation_options": dense.activation_options,
         # Copies add up to the dense network only under gates that sum to one.
         "router": "top_k",
         "router_options": {"normalize": True},
@@ -147,9 +151,8 @@ def _overlaid(inherited: Tree, given: Tree) -> Tree:
 
 def _without_unnamed_code(merged: Config, given: Config, source_key: str) -> Config:
     """Another's run folder must not get to run code."""
-    for key, name in imported_parts(merged.model).items():
-        if getattr(given.model.moe or MoEConfig(), key) != name:
-            raise UsageError(
-                f"{source_key} names code to import. If you trust it, set model.moe.{key}={name} yourself."
-            )
+    for key, _ in imported_by_run(merged):
+        if flatten(given).get(key) != (value := flatten(merged)[key]):
+            written = value if isinstance(value, str) else shlex.quote(json.dumps(value))
+            raise UsageError(f"{source_key} names code to import. If you trust it, set {key}={written} yourself.")
     return merged

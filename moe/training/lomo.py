@@ -3,6 +3,7 @@
 Clipping needs the whole gradient's norm before the first update, so as in the paper it costs a second backward pass.
 """
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -13,14 +14,14 @@ from flax import nnx
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from moe.model import forward
-from moe.model.block import Batch, Block, BlockInput, BlockOutput
+from moe.config.schema import Config
+from moe.model.block import Block, ForTheLayer, Hidden
 from moe.model.transformer import Transformer
-from moe.model.walk import Hidden, walk
 from moe.ops.remat import recomputed
-from moe.routing.stats import Stats
+from moe.routing.stats import Stats, stack_stats
+from moe.training.objective import Batch, Outcome
 
-# From a module's parameters and their gradient, to the new parameters.
+# From some of the model's parameters and their gradient, to the new parameters.
 Descend = Callable[[nnx.State, nnx.State], nnx.State]
 PullBack = Callable[..., tuple]
 Scalar = Float[Array, ""]
@@ -36,25 +37,41 @@ class _PullBacks(NamedTuple):
     readout: PullBack
 
 
-def _forward(model: Transformer, batch: Batch) -> tuple[Scalar, Stats, _PullBacks]:
-    def with_its_loss(block: Block, x: Hidden, own: BlockInput) -> tuple[tuple[Hidden, Scalar], BlockOutput]:
-        x, output = block(x, batch, own)
-        aux_loss = jnp.zeros(()) if output.stats is None else output.stats.aux_loss / len(model.moe_layers)
-        return (x, aux_loss), output
+def unsupported(config: Config) -> dict[str, str]:
+    asked = {
+        ("train.microbatches", "it keeps no gradient to add to"): config.train.microbatches > 1,
+        ("model.scan_blocks", "a loop would copy all the weights"): config.model.scan_blocks,
+        ("model.lora.rank", "adapters leave no gradient worth saving"): config.model.lora.rank,
+        ("model.architecture", "it goes through the blocks of moe.Transformer"): config.model.architecture,
+        ("train.objective", "it goes back from the cross-entropy"): config.train.objective,
+    }
+    return dict(pair for pair, is_asked in asked.items() if is_asked)
 
-    def visit(block: Block, x: Hidden, own: BlockInput) -> tuple[Hidden, BlockOutput]:
-        run = recomputed(with_its_loss, model.remat)
-        (x, _), pull_back, output = jax.vjp(lambda block, x: run(block, x, own), block, x, has_aux=True)
-        blocks.append(pull_back)
-        return x, output
 
-    blocks: list[PullBack] = []
+def _forward(model: Transformer, batch: Batch) -> tuple[Outcome, _PullBacks]:
+    tokens, by_block = model.checked_inputs(batch.tokens, None, batch.segment_ids)
+    layers = len(model.moe_layers)
+
+    def with_its_loss(own: ForTheLayer, block: Block, x: Hidden) -> tuple[tuple[Hidden, Scalar], list[Stats]]:
+        x, stats = block(x, tokens, own)
+        return (x, sum((layer.aux_loss / layers for layer in stats), jnp.zeros(()))), stats
+
     ends = nnx.clone(model)
     ends.blocks = nnx.List()
-    x, embedding = jax.vjp(lambda ends: forward.embed(ends, batch), ends)
-    x, outputs = walk(visit, list(model.blocks), x, batch.by_block)
-    loss, readout = jax.vjp(lambda ends, x: forward.read_out(ends, x, batch).mean(), ends, x)
-    return loss, forward.stats_of(outputs), _PullBacks(embedding, blocks, readout)
+    x, embedding = jax.vjp(lambda ends: ends.embedded(tokens.ids), ends)
+    blocks, stats = [], []
+    for block, own in zip(model.blocks, by_block, strict=True):
+        run = functools.partial(recomputed(with_its_loss, model.remat), own)
+        (x, _), pull_back, new = jax.vjp(run, block, x, has_aux=True)
+        blocks.append(pull_back)
+        stats += new
+    loss, readout = jax.vjp(lambda ends, x: jnp.average(ends.losses(x, batch.targets), weights=batch.weights), ends, x)
+    return Outcome(loss, stack_stats(stats), {}), _PullBacks(embedding, blocks, readout)
+
+
+def _in_block(index: int, block: Block) -> nnx.State:
+    """Under their names in the model."""
+    return nnx.State({"blocks": {index: nnx.state(block, nnx.Param).raw_mapping}})
 
 
 def _backward(
@@ -70,10 +87,10 @@ def _backward(
         return optax.tree.where(jnp.isfinite(square), descend(old, grads), old), square
 
     def update_block(
-        pull_back: PullBack, old: nnx.State, x_grad: Hidden, square: Scalar
+        index: int, pull_back: PullBack, old: nnx.State, x_grad: Hidden, square: Scalar
     ) -> tuple[nnx.State, Scalar, Hidden]:
         block_grad, x_grad = pull_back((x_grad, scale))
-        new, square = apply_gradient(old, nnx.state(block_grad, nnx.Param), square)
+        new, square = apply_gradient(old, _in_block(index, block_grad), square)
         return new, square, x_grad
 
     def skip_block(_: PullBack, old: nnx.State, x_grad: Hidden, square: Scalar) -> tuple[nnx.State, Scalar, Hidden]:
@@ -83,11 +100,11 @@ def _backward(
     readout_grad, x_grad = pull_backs.readout(scale)
     new, square = apply_gradient(nnx.state(model, _OF_THE_READOUT), nnx.state(readout_grad, _OF_THE_READOUT), square)
     nnx.update(model, new)
-    for block, pull_back in zip(reversed(model.blocks), reversed(pull_backs.blocks), strict=True):
-        old = nnx.state(block, nnx.Param)
+    for index, pull_back in reversed(list(enumerate(pull_backs.blocks))):
+        old, update = _in_block(index, model.blocks[index]), functools.partial(update_block, index)
         # XLA moves nothing out of a branch. Otherwise it may make room for every block's gradient at the start.
-        new, square, x_grad = lax.cond(jnp.isfinite(square), update_block, skip_block, pull_back, old, x_grad, square)
-        nnx.update(block, new)
+        new, square, x_grad = lax.cond(jnp.isfinite(square), update, skip_block, pull_back, old, x_grad, square)
+        nnx.update(model, new)
     (embedding_grad,) = pull_backs.embedding(x_grad)
     ends_grad = optax.tree.add(embedding_grad, readout_grad)  # A tied embedding has a gradient at both ends.
     new, square = apply_gradient(nnx.state(model, _OF_THE_EMBEDDING), nnx.state(ends_grad, _OF_THE_EMBEDDING), square)
@@ -95,15 +112,20 @@ def _backward(
     return jnp.sqrt(square), jnp.isfinite(square)
 
 
-def update_in_place(
-    model: Transformer, batch: Batch, descend: Descend, clip_norm: float | None
-) -> tuple[Scalar, Scalar, Bool[Array, ""], Stats]:
-    """One step on `model`, under Auto axes. Gives the loss, the gradient's norm, whether both are finite, and stats."""
-    loss, stats, pull_backs = _forward(model, batch)
-    finite = jnp.isfinite(loss + stats.aux_loss)
-    if clip_norm is None:
-        norm, finite = _backward(model, pull_backs, jnp.ones(()), finite, descend)
+def descend(
+    config: Config, model: Transformer, batch: Batch, optimizer: optax.GradientTransformation, state: optax.OptState
+) -> tuple[Outcome, Scalar, Bool[Array, ""], optax.OptState]:
+    """One step on `model`, in place. Gives the outcome, the gradient's norm, whether both are finite, and the state."""
+
+    def updated(params: nnx.State, grads: nnx.State) -> nnx.State:
+        return optax.apply_updates(params, optimizer.update(grads, state, params)[0])
+
+    outcome, pull_backs = _forward(model, batch)
+    finite = jnp.isfinite(outcome.loss + outcome.stats.aux_loss)
+    if (clip_norm := config.optimizer.clip_norm) is None:
+        norm, finite = _backward(model, pull_backs, jnp.ones(()), finite, updated)
     else:
         norm, finite = _backward(model, pull_backs, jnp.ones(()), finite, None)
-        _backward(model, pull_backs, clip_norm / jnp.maximum(norm, clip_norm), finite, descend)
-    return loss, norm, finite, stats
+        _backward(model, pull_backs, clip_norm / jnp.maximum(norm, clip_norm), finite, updated)
+    # The optimizer's only state is the schedule's count, which any update advances.
+    return outcome, norm, finite, optimizer.update({}, state, {})[1]

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -12,13 +13,14 @@ from moe.data import sampler
 from moe.errors import Diverged, Stopped, warn
 from moe.evaluation.held_out import held_out_row, rows_of_sets, score_held_out
 from moe.evaluation.scoring import for_evaluation
-from moe.model.transformer import Transformer
+from moe.model import interface
+from moe.model.interface import Model
 from moe.routing.capacity import capacity_name
 from moe.runs.folder import Row
 from moe.runs.record import Progress
 from moe.runtime import chips, processes
 from moe.runtime.stopping import BY_CALLBACK, StopRequests
-from moe.training.callbacks import Moment
+from moe.training.callbacks import Event
 from moe.training.hooks import Hooks
 from moe.training.metrics import routing_row
 from moe.training.setup import Setup
@@ -35,7 +37,7 @@ def runs_ahead() -> bool:
 
 
 @jax.jit
-def _copied(model: Transformer) -> Transformer:
+def _copied(model: Model) -> Model:
     """The next step reuses the memory of these weights."""
     return jax.tree.map(jnp.copy, model)
 
@@ -48,24 +50,24 @@ class Loop:
       held_out: The evaluation of that step, if it has one.
     """
 
-    def __init__(self, setup: Setup, start: Start, hooks: Hooks) -> None:
+    def __init__(self, setup: Setup, start: Start, hooks: Hooks, *, resumed: bool) -> None:
+        self.step, self.state, progress = start
+        self._resumed = resumed
         self._setup = setup
         self._config = setup.config
         self._checkpoints = setup.folder.checkpoints
         self._hooks = hooks
         self.stops = StopRequests(setup.mesh)
         self._stopwatch = Stopwatch()
-        self._profiler = Profiler(setup.path / BOARD, setup.config.train.profile_steps, start.step)
+        self._profiler = Profiler(setup.path / BOARD, setup.config.train.profile_steps, self.step)
         self._runs_ahead = runs_ahead()
         self._lowest_loss: float | None = None
-        self.skips = Skips(setup.config.train.max_skips_in_a_row, start.progress)
-        self.step = start.step
-        self.state = start.state
+        self.skips = Skips(setup.config.train.max_skips_in_a_row, progress)
         self.held_out: Row = {}
 
     def run(self) -> None:
         """To the last step, or to that at which a callback stops it."""
-        opening = Moment(self.step, measure=functools.partial(dict, step=self.step), copy_model=self.copy_model)
+        opening = self.event()
         self._hooks.start(opening)
         self._hooks.progress()  # Refuses a state that could not be saved.
         if self.step and any(processes.gather(opening.wants_stop)):
@@ -76,25 +78,32 @@ class Loop:
             cleanup.callback(self._checkpoints.wait)
             cleanup.enter_context(self._profiler)
             for batch in cleanup.enter_context(contextlib.closing(sampler.prefetch(self._batch, steps))):
-                moment = self._advance(batch)
+                event = self._advance(batch)
                 if self.step == steps.start:
-                    moment.added |= opening.added
-                    moment.wants_stop = opening.wants_stop
-                request = self._attend_to(moment)
+                    event.added |= opening.added
+                    event.wants_stop = opening.wants_stop
+                request = self._attend_to(event)
                 if request == BY_CALLBACK:
                     return
                 if request and self.step < self._config.train.steps:
                     raise Stopped(request, self.step)
 
-    def model(self) -> Transformer:
-        """It shares its arrays with the state."""
-        return self._setup.program.model(self.state, capacity_in(self._config, self.step))
+    def event(self, measure: Callable[[], Row] | None = None, error: BaseException | None = None) -> Event:
+        """Of the present step. By default, its metrics are the step alone."""
+        measure = measure or functools.partial(dict, step=self.step)
+        copy_model = None if error else self._copy_model
+        return Event(self.step, self._setup.path, self._resumed, self._config, measure, copy_model, error)
 
-    def copy_model(self) -> Transformer:
+    def model(self) -> Model:
+        """It shares its arrays with the state."""
+        model = self._setup.step.model(self.state, capacity_in(self._config, self.step))
+        interface.set_lengths(model, self._setup.context, self._config.train.seq_len)
+        return model
+
+    def _copy_model(self) -> Model:
         self._wait()
         model = self.model()
         model.eval()
-        model.context, model.trained_length = self._setup.context, self._config.train.seq_len
         return _copied(model)
 
     def evaluate(self, *, is_last: bool) -> Row:
@@ -118,14 +127,13 @@ class Loop:
             self._setup.sources, step, seed=self._config.seed, batch_size=train.batch_size, seq_len=train.seq_len
         )
         starts = starts.reshape(train.microbatches, -1)
-        return sampler.read_windows(corpus.train, starts, train.seq_len, self._setup.program.batch_sharding)
+        return sampler.read_windows(corpus.train, starts, train.seq_len, self._setup.step.batch_sharding)
 
-    def _advance(self, batch: Windows) -> Moment:
+    def _advance(self, batch: Windows) -> Event:
         step = self.step + 1
-        compiled = self._setup.program.compiled_steps[capacity_in(self._config, step)]
         with self._profiler.around(step):
             self._stopwatch.launch()
-            self.state, metrics = compiled(self.state, batch)
+            self.state, metrics = self._setup.step(self.state, batch, capacity_in(self._config, step))
             self.step, self.held_out = step, {}
             if not self._runs_ahead:
                 jax.block_until_ready(self.state)  # Two programs' collectives must not overlap on CPU.
@@ -135,34 +143,35 @@ class Loop:
                 self._wait()
         self._profiler.after(step)
         self._checkpoints.check()
-        measure = functools.partial(self._row, step, metrics, self._stopwatch.seconds_per_step())
-        return Moment(step, measure, self.copy_model, is_logged=self._is_due(self._config.train.log_every))
+        event = self.event(functools.partial(self._row, step, metrics, self._stopwatch.seconds_per_step()))
+        event.is_due = self._is_due(self._config.train.log_every)
+        return event
 
-    def _attend_to(self, moment: Moment) -> int:
+    def _attend_to(self, event: Event) -> int:
         """All that follows a step. Returns any request to stop."""
-        self._hooks.on_step(moment)
-        request = self.stops.poll(moment.wants_stop, wait=self._is_a_stop() or not self._runs_ahead)
+        self._hooks.on_step(event)
+        request = self.stops.poll(event.wants_stop, wait=self._is_a_stop() or not self._runs_ahead)
         if self._is_due(self._config.train.eval_every) or request == BY_CALLBACK:
             self._wait()
             self.held_out = self.evaluate(is_last=request == BY_CALLBACK or self._is_due(None))
-            moment.is_logged = True
-            moment.added |= self.held_out
+            event.is_due = True
+            event.added |= self.held_out
             if self.held_out:
-                self._hooks.on_evaluation(moment)
-            request = self.stops.poll(moment.wants_stop, wait=True)
-        if moment.has_row and processes.is_leader():
-            self._setup.folder.append_row(moment.row)
+                self._hooks.on_evaluation(event)
+            request = self.stops.poll(event.wants_stop, wait=True)
+        if event.is_logged and processes.is_leader():
+            self._setup.folder.append_row(event.metrics)
         try:
-            self._hooks.complete_step(moment)
+            self._hooks.complete_step(event)
         except Exception:
             self._save_if_due(request)
             raise
-        if moment.has_row:
+        if event.is_logged:
             self._wait()
             self._stopwatch.reset()
             self._hooks.progress()
         self._save_if_due(request)
-        self._hooks.report(moment)
+        self._hooks.report(event)
         return request
 
     def _save_if_due(self, request: int) -> None:
@@ -214,7 +223,7 @@ class Loop:
         if step == self.step and self._stopwatch.has_steps:
             self._wait()
             seconds = self._stopwatch.seconds_per_step()
-        loss, grad_norm, finite, stats = jax.device_get(metrics)
+        (loss, stats, values), grad_norm, finite = jax.device_get(metrics)
         skipped = self.skips.up_to(step)
         flops = setup.cost.flops(setup.step_tokens, int(stats.kept.sum())) / seconds
         row: Row = {"step": step, "loss": float(loss), "grad_norm": float(grad_norm)}
@@ -226,4 +235,4 @@ class Loop:
         row |= {"skipped_steps": skipped, "tokens_per_second": setup.step_tokens / seconds, "tflops": flops / 1e12}
         if peak := chips.peak_flops(setup.mesh, self._config.model.dtype):
             row["mfu"] = flops / peak
-        return row | routing_row(stats)
+        return row | {name: float(value) for name, value in values.items()} | routing_row(stats)

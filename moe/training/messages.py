@@ -12,8 +12,8 @@ from moe.data.versions import NEWEST
 from moe.errors import UsageError, counted
 from moe.hf.matching import matching_config
 from moe.model.accounting import Cost
-from moe.model.transformer import Transformer
-from moe.ops import fused
+from moe.model.interface import Model
+from moe.ops.table import SEPARATE
 from moe.ops.tuning import read_tuning, tuning_file
 from moe.routing.capacity import loosest
 from moe.runs.folder import Row
@@ -28,7 +28,7 @@ def about_the_machine(config: Config, mesh: Mesh, kernels: Kernels) -> list[str]
     chosen = kernels.in_use()
     if kernels.transport in ("ragged", "rounds") and device.platform == "cpu":
         chosen["transport"] += " (emulated)"
-    if kernels.experts not in (None, fused.SEPARATE.name):
+    if kernels.experts not in (None, SEPARATE.name):
         chosen["experts"] += " (fused)"
         del chosen["ragged_dot"]
     if device.platform == "gpu" and kernels.experts and _is_tuned(device.device_kind):
@@ -52,7 +52,7 @@ def about_the_run(config: Config, cost: Cost, corpus: Corpus) -> list[str]:
     return [model, *about_the_data(config, corpus), length]
 
 
-def about_the_export(model: Transformer) -> list[str]:
+def about_the_export(model: Model) -> list[str]:
     """Nothing if there can be one."""
     try:
         matching_config(model)

@@ -13,10 +13,14 @@ from jax.tree_util import KeyPath
 from optax.contrib import MuonDimensionNumbers, scale_by_muon
 
 from moe import sharding
+from moe.config import parts
+from moe.config.keys import Tree
 from moe.config.schema import Config, OptimizerConfig
 from moe.errors import UsageError, first_line
+from moe.optimizers import by_name
 from moe.optimizers.came import scale_by_came
-from moe.optimizers.per_matrix import names_in, per_matrix
+from moe.optimizers.per_matrix import per_matrix
+from moe.training import lomo
 from moe.training.schedule import build_schedule
 
 # A transformation, or a function that makes one from the config's schedule, such as `optax.lion`.
@@ -24,10 +28,8 @@ GivenOptimizer: TypeAlias = optax.GradientTransformation | Callable[[optax.Sched
 
 _SCHEDULE_KEYS = ("learning_rate", "schedule", "warmup_steps", "decay_fraction", "final_fraction")
 _METHOD_KEYS = ("b1", "b2", "b3", "eps")
-
-
-def _is_matrix(path: KeyPath, value: jax.Array | nnx.Variable) -> bool:
-    return value.ndim > 1 and not {"bias", "embedding", "rank_gates"} & names_in(path)
+_DECAYS = ("weight_decay", "weight_decay_rate")  # As Optax calls them.
+_GIVEN = "given in Python"
 
 
 def _adam(config: OptimizerConfig) -> optax.GradientTransformation:
@@ -42,7 +44,8 @@ def _muon(config: OptimizerConfig) -> optax.GradientTransformation:
     """For the blocks' matrices, and scaled to the size of Adam's updates. The rest get Adam."""
 
     def label(path: KeyPath, variable: nnx.Variable) -> str:
-        return "muon" if _is_matrix(path, variable) and not {"head", "router"} & names_in(path) else "adam"
+        name = by_name.dotted(path)
+        return "muon" if by_name.is_matrix(name, variable) and not {"head", "router"} & set(name.split(".")) else "adam"
 
     def last_two_axes(tree: optax.Params) -> optax.Params:
         return jax.tree.map(lambda x: MuonDimensionNumbers(x.ndim - 2, x.ndim - 1), tree)
@@ -56,8 +59,20 @@ def _muon(config: OptimizerConfig) -> optax.GradientTransformation:
 
 
 class _Method(NamedTuple):
+    """Any optimizer of a config. Clipping comes before its direction, and weight decay and multipliers after.
+
+    Attributes:
+      reads: Among `_METHOD_KEYS`.
+      has_rate: The direction is an update, with the learning rate in it.
+      descent: In place of the usual step, one that clips and updates while it works the gradient out.
+      unsupported: The keys of a config that it cannot honour, each with the reason.
+    """
+
     direction: Callable[[OptimizerConfig], optax.GradientTransformation]
-    reads: tuple[str, ...] = ()  # Among _METHOD_KEYS.
+    reads: tuple[str, ...] = ()
+    has_rate: bool = False
+    descent: Callable[..., tuple] | None = None
+    unsupported: Callable[[Config], dict[str, str]] = lambda _: {}
 
 
 METHODS = {
@@ -66,60 +81,83 @@ METHODS = {
     "came": _Method(lambda config: scale_by_came(config.b1, config.b2, config.b3), ("b1", "b2", "b3")),
     "muon": _Method(_muon, ("b1", "b2", "eps")),
     "sgd": _Method(lambda _: optax.identity()),
-    "lomo": _Method(lambda _: optax.identity()),  # The same update, which its step applies block by block.
+    "lomo": _Method(lambda _: optax.identity(), descent=lomo.descend, unsupported=lomo.unsupported),
 }
+
+
+def _imported(config: Config) -> _Method:
+    """Any weight decay of its own is off unless the options ask for it, so that the config says all that decays."""
+    key, name, options = "optimizer.name", config.optimizer.name, config.optimizer.options
+    make = parts.find_part(key, name, METHODS, allow_import=True)  # type: ignore[arg-type]
+    arguments = parts.parameters_of(make)
+    options = {decay: 0.0 for decay in _DECAYS if decay in arguments} | options
+    make = parts.with_options(key, name, make, options, given=("learning_rate",))
+    with_rate = (lambda rate: make(learning_rate=rate)) if "learning_rate" in arguments else make
+    if not takes_schedule(with_rate):
+        raise UsageError(f"{key}={name} has a rate of its own. Name a function that takes the learning rate.")
+    return _Method(lambda _: build_given(with_rate, build_schedule(config), f"{key}={name}"), has_rate=True)
+
+
+def _method(config: Config) -> _Method:
+    settings = config.optimizer
+    if settings.name == _GIVEN:
+        raise UsageError(
+            "This config is that of a run with moe.train(optimizer=...). Pass that, or set optimizer.name."
+        )
+    method = METHODS.get(settings.name) or _imported(config)
+    reason = "give it in optimizer.options" if method.has_rate else "it has no such setting"
+    unread = [*(key for key in _METHOD_KEYS if key not in method.reads), *["options"] * (not method.has_rate)]
+    unsupported = {f"optimizer.{key}": reason for key in _changed_keys(settings) if key in unread}
+    for key, reason in (unsupported | method.unsupported(config)).items():
+        raise UsageError(f"optimizer.name={settings.name} cannot honour {key}: {reason}. Leave that key out.")
+    return method
 
 
 def _changed_keys(settings: OptimizerConfig) -> list[str]:
     return [key for key, default in OptimizerConfig() if getattr(settings, key) != default]
 
 
-def check_optimizer(config: Config) -> None:
-    name = config.optimizer.name
+def own_descent(config: Config) -> Callable[..., tuple] | None:
+    return _method(config).descent
 
-    def refuse(key: str, reason: str) -> None:
-        raise UsageError(f"optimizer.name={name} cannot honour {key}: {reason}. Leave that key out.")
 
-    for key in _changed_keys(config.optimizer):
-        if key in _METHOD_KEYS and key not in METHODS[name].reads:
-            refuse(f"optimizer.{key}", "it has no such setting")
-    if name != "lomo":
-        return
-    if config.train.microbatches > 1:
-        refuse("train.microbatches", "it keeps no gradient to add to")
-    if config.model.scan_blocks:
-        refuse("model.scan_blocks", "a loop would copy all the weights")
-    if config.model.lora.rank:
-        refuse("model.lora.rank", "adapters leave no gradient worth saving")
+def with_one_decay(config: Config) -> Config:
+    """Weight decay among the options takes the place of ours."""
+    settings = config.optimizer
+    if not (own := settings.options.keys() & _DECAYS):
+        return config
+    if settings.weight_decay and "weight_decay" in _changed_keys(settings):
+        raise UsageError(f"optimizer.weight_decay and optimizer.options.{min(own)} would both apply. Keep one.")
+    return config.model_copy(update={"optimizer": settings.model_copy(update={"weight_decay": 0.0})})
 
 
 def build_optimizer(config: Config) -> optax.GradientTransformation:
-    check_optimizer(config)
-    settings = config.optimizer
-    # The same chain either way, so that a checkpoint's keys do not depend on clipping. LOMO clips in its step.
+    settings, method = config.optimizer, _method(config)
+    # The same chain either way, so that a checkpoint's keys do not depend on clipping.
     clip = optax.identity()
-    if settings.clip_norm is not None and settings.name != "lomo":
+    if settings.clip_norm is not None and method.descent is None:
         clip = optax.clip_by_global_norm(settings.clip_norm)
-    direction = METHODS[settings.name].direction(settings)
-    decay = optax.add_decayed_weights(settings.weight_decay, lambda params: jax.tree.map_with_path(_is_matrix, params))
-    rate = optax.scale_by_learning_rate(build_schedule(config))
-    return optax.chain(clip, optax.chain(direction, decay, rate))
+    by_pattern = settings.weight_decays, settings.lr_multipliers
+    descend = by_name.descend(build_schedule(config), settings.weight_decay, *by_pattern, has_rate=method.has_rate)
+    return optax.chain(clip, optax.chain(method.direction(settings), optax.identity(), descend))
 
 
 def takes_schedule(given: GivenOptimizer) -> bool:
     return not (hasattr(given, "init") and hasattr(given, "update"))
 
 
-def build_given(given: GivenOptimizer, schedule: optax.Schedule) -> optax.GradientTransformationExtraArgs:
+def build_given(
+    given: GivenOptimizer, schedule: optax.Schedule, name: str = "optimizer="
+) -> optax.GradientTransformationExtraArgs:
     made = given
     if takes_schedule(given) and callable(given):
         try:
             made = given(schedule)
         except TypeError as error:
-            raise UsageError(f"optimizer= was called with the learning-rate schedule, and failed: {error}") from error
+            raise UsageError(f"{name} was called with the learning-rate schedule, and failed: {error}") from error
     if takes_schedule(made):
         raise UsageError(
-            "optimizer= must be an Optax transformation, or a function from a schedule to one such as optax.lion; "
+            f"{name} must be an Optax transformation, or a function from a schedule to one such as optax.lion; "
             f"got {given!r:.60}."
         )
     if not isinstance(made, optax.GradientTransformation):  # Such as optax.MultiSteps.
@@ -129,8 +167,23 @@ def build_given(given: GivenOptimizer, schedule: optax.Schedule) -> optax.Gradie
 
 def replaced_keys(config: Config, given: GivenOptimizer) -> list[str]:
     """Those that differ from their defaults, and have no say beside this optimizer."""
-    heeded = _SCHEDULE_KEYS if takes_schedule(given) else ()
-    return [f"optimizer.{key}" for key in _changed_keys(config.optimizer) if key not in heeded]
+    heeded, truth = _SCHEDULE_KEYS if takes_schedule(given) else (), describing(config, given).optimizer
+    changed = [key for key in _changed_keys(config.optimizer) if key not in heeded]
+    is_as_asked = {
+        key for key in changed if key not in _SCHEDULE_KEYS and getattr(truth, key) == getattr(config.optimizer, key)
+    }
+    return [f"optimizer.{key}" for key in changed if key not in is_as_asked]
+
+
+def describing(config: Config, given: GivenOptimizer) -> Config:
+    """With `optimizer` keys that say what `given` does, as far as keys can."""
+    name = parts.name_of(given) if takes_schedule(given) else None
+    arguments = parts.parameters_of(given) if name else {}  # type: ignore[arg-type]
+    own = {key: arguments[key].default for key in _DECAYS if key in arguments}
+    keys: Tree = {key: value for key, value in OptimizerConfig() if key not in _SCHEDULE_KEYS}
+    keys |= {"name": name or _GIVEN, "weight_decay": 0.0, "clip_norm": None}
+    keys["options"] = {key: value for key, value in own.items() if isinstance(value, int | float)}
+    return config.model_copy(update={"optimizer": config.optimizer.model_copy(update=keys)})
 
 
 def fingerprint(given: GivenOptimizer, params: nnx.State) -> str:

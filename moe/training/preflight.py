@@ -2,15 +2,21 @@
 
 from collections.abc import Iterator
 
+from flax import nnx
+
 from moe import sharding
+from moe.config import models
 from moe.config.capacity import capacities, is_overruled
 from moe.config.schema import Config, LoRAConfig, MoEConfig, OptimizerConfig
 from moe.data import sampler
 from moe.data.corpus import Corpus
 from moe.errors import UsageError
 from moe.files import writable_path
-from moe.layers.experts import traits_of
-from moe.model.transformer import Transformer
+from moe.layers.experts.networks import traits_of
+from moe.layers.finding import moe_layers
+from moe.model import interface, weights
+from moe.model.interface import Model
+from moe.optimizers.by_name import check_patterns
 from moe.routing.capacity import factors_by_layer
 
 MAX_CAPACITIES = 64  # In one run, since each is compiled.
@@ -54,9 +60,9 @@ def check_batch(config: Config) -> None:
         sharding.check_divides("With mesh.sequence_parallel, train.seq_len", train.seq_len, "seq")
 
 
-def check_capacities(config: Config, model: Transformer) -> None:
+def check_capacities(config: Config, model: Model) -> None:
     """`model` needs no weights."""
-    layers = model.moe_layers
+    layers = moe_layers(model)
     schedule = config.train.capacity_schedule or {}
     if schedule and not layers:
         raise UsageError("train.capacity_schedule is set, and the model is dense. Set it to null.")
@@ -68,6 +74,22 @@ def check_capacities(config: Config, model: Transformer) -> None:
         raise UsageError(
             f"train.capacity_schedule has {count} capacities. Each is compiled, so the limit is {MAX_CAPACITIES}."
         )
+
+
+def check_model(config: Config, model: Model) -> None:
+    """Under the mesh. `model` needs no weights."""
+    check_batch(config)
+    check_capacities(config, model)
+    trained = [".".join(map(str, path)) for path, _ in nnx.to_flat_state(weights.split(model)[0])]
+    for key in ("weight_decays", "lr_multipliers"):
+        check_patterns(f"optimizer.{key}", getattr(config.optimizer, key), trained)
+    if name := interface.own_code(model):
+        train = config.train
+        logits, _ = interface.output_shapes(model, train.batch_size // train.microbatches, train.seq_len)
+        if logits.shape[-1] != config.model.vocab_size:
+            raise UsageError(
+                f"{name} gives {logits.shape[-1]} logits, and model.vocab_size is {config.model.vocab_size}."
+            )
 
 
 def check_data(corpus: Corpus, config: Config) -> None:
@@ -93,15 +115,15 @@ def check_data(corpus: Corpus, config: Config) -> None:
             )
 
 
-def warnings_about(config: Config, model: Transformer) -> Iterator[str]:
+def warnings_about(config: Config, model: Model) -> Iterator[str]:
     """Settings that will not do what they seem to."""
     steps, moe, optimizer = config.train.steps, config.model.moe, config.optimizer
-    steering = moe.experts_options.get("steer_steps") if moe and moe.experts == "tensor_train" else None
-    if steering and steering[1] > steps:
-        yield f"steer_steps ends at {steering[1]}, after train.steps={steps}, so compression may be missed."
-    if config.mesh.tensor > 1 and model.moe_layers and not traits_of(model.moe_layers[0].experts).splits:
-        name = type(model.moe_layers[0].experts).__name__
-        yield f"{name} does not declare that it splits, so each device of mesh.tensor runs all of it."
+    yield from models.warnings_about(config.model)
+    for layer in moe_layers(model)[:1]:
+        yield from filter(None, (warning_for(steps) for warning_for in layer.hooks("warning_for")))
+        if config.mesh.tensor > 1 and not traits_of(layer.experts).splits:
+            name = type(layer.experts).__name__
+            yield f"{name} does not declare that it splits, so each device of mesh.tensor runs all of it."
     if late := [step for step in config.train.capacity_schedule or {} if step >= steps]:
         yield f"train.capacity_schedule changes after step {late[0]}, which train.steps={steps} does not pass."
     if moe and moe.capacity_factor != MoEConfig().capacity_factor and is_overruled(config):

@@ -3,16 +3,18 @@
 import math
 from collections.abc import Mapping
 
-from moe.config.building import abstract_model
 from moe.config.capacity import after_trunk, stages
 from moe.config.keys import Policy
-from moe.config.schema import Config, ResolvedConfig, keys_with
+from moe.config.models import abstract_model
+from moe.config.schema import Config, MoEConfig, ResolvedConfig, keys_with
 from moe.data import markers, tokenizer
-from moe.errors import UsageError
+from moe.errors import UsageError, warn
+from moe.layers.finding import moe_layers
 from moe.model import accounting
 from moe.routing.capacity import factors_by_layer
 from moe.runs.folder import RunFolder
 from moe.training import inheritance, preflight
+from moe.training.optimizer import with_one_decay
 
 MAX_STEPS = 2**31 - 1
 _MARKER_KEYS = ("start_token", "end_token")
@@ -32,7 +34,7 @@ def resolve(config: Config, trunk: tuple[Config, int] | None = None) -> Resolved
         config = inheritance.from_source(config)
     if trunk is not None:
         config = after_trunk(config, *trunk)
-    return ResolvedConfig(_with_steps(_with_vocabulary(_with_markers(config))))
+    return ResolvedConfig(_with_steps(_dense_if_it_is(_with_vocabulary(_with_markers(with_one_decay(config))))))
 
 
 def _check_one_length(config: Config) -> None:
@@ -89,6 +91,16 @@ def _with_vocabulary(config: Config) -> Config:
     return config.model_copy(update={"model": model, "train": train})
 
 
+def _dense_if_it_is(config: Config) -> Config:
+    """So that no config or report gives experts to an architecture that makes none."""
+    model = config.model
+    if model.architecture is None or model.moe is None or moe_layers(abstract_model(model)):
+        return config
+    if model.moe != MoEConfig():
+        warn(f"{model.architecture} makes no MoE layer, so the model.moe keys have no effect.")
+    return config.model_copy(update={"model": model.model_copy(update={"moe": None})})
+
+
 def _with_steps(config: Config) -> Config:
     """A budget becomes the most steps that stay within it."""
     train = config.train
@@ -116,10 +128,10 @@ def _steps_within(flops: float, config: Config) -> int:
     ends = [stage.done for stage in all_stages[1:]]
     left = int(flops)
     for stage, end in zip(all_stages, [*ends, None], strict=True):
-        factors = factors_by_layer("capacity_factor", stage.capacity, len(model.moe_layers))
+        factors = factors_by_layer("capacity_factor", stage.capacity, len(moe_layers(model)))
         assignments = sum(
             accounting.most_assignments(layer, factor, microbatch, train.seq_len)
-            for layer, factor in zip(model.moe_layers, factors, strict=True)
+            for layer, factor in zip(moe_layers(model), factors, strict=True)
         )
         per_step = cost.flops(train.batch_size * train.seq_len, train.microbatches * assignments)
         steps = stage.done + left // per_step

@@ -5,6 +5,7 @@ from jax.sharding import Mesh
 from moe.config.building import build_corpus
 from moe.config.kernels import Kernels, chosen_kernels
 from moe.config.schema import ResolvedConfig
+from moe.errors import UsageError
 from moe.model import accounting
 from moe.model.rotary import longest_context
 from moe.runs.folder import Place, RunFolder
@@ -13,7 +14,7 @@ from moe.sources.warm_start import WarmStart, check_tokenizer
 from moe.training import branch, data_order, preflight
 from moe.training.optimizer import GivenOptimizer, takes_schedule
 from moe.training.schedule import build_schedule
-from moe.training.step import Program
+from moe.training.step import Step
 
 
 class Setup:
@@ -37,6 +38,8 @@ class Setup:
         self.folder = RunFolder(str(config.run_dir), config.checkpoint.keep, config.checkpoint.keep_best)
         self.path = self.folder.path.absolute()
         is_new = not self.folder.checkpoints.exist()
+        if not is_new or config.branch_from:
+            _check_optimizer(branch.find_trunk(config).run if is_new else self.folder, optimizer)
         self.trunk = branch.checked_trunk(config) if config.branch_from and is_new else None
         self.branched_at = 0
         if self.trunk is not None:
@@ -44,8 +47,8 @@ class Setup:
         elif not is_new and (trunk := self.folder.lineage().get("trunk")):
             self.branched_at = trunk["step"]
 
-        self.program = Program(config, mesh, optimizer, self.branched_at)
-        model = self.program.abstract_model
+        self.step = Step(config, mesh, optimizer, self.branched_at)
+        model = self.step.abstract_model
         self.kernels()  # Refuses one that is named, and cannot run here.
         self.cost = accounting.cost(model, config.train.seq_len)
         self.step_tokens = config.train.batch_size * config.train.seq_len
@@ -74,4 +77,16 @@ class Setup:
 
     def kernels(self) -> Kernels:
         """They change if one fails its check."""
-        return chosen_kernels(self.config, self.program.abstract_model, self.mesh.devices.flat[0].platform)
+        return chosen_kernels(self.config, self.step.abstract_model, self.mesh.devices.flat[0].platform)
+
+
+def _check_optimizer(folder: RunFolder, given: GivenOptimizer | None) -> None:
+    """Two optimizers may have states of one shape, so a checkpoint that fits proves nothing."""
+    was_given = "optimizer" in folder.lineage()
+    if was_given and given is None:
+        raise UsageError(f"{folder.path} was trained with moe.train(optimizer=...). Pass that optimizer again.")
+    if given is not None and not was_given:
+        raise UsageError(
+            f"{folder.path} was trained with its config's optimizer, so it cannot go on with optimizer=. "
+            "Set run_dir to start a new run, and init_from to start it from these weights."
+        )

@@ -39,7 +39,7 @@ class Skips:
             return
         self._skipped.append(step)
         self.in_a_row += 1
-        cause = f"the loss is {float(metrics.loss):.4g} and the gradient norm {float(metrics.grad_norm):.4g}"
+        cause = f"the loss is {float(metrics.outcome.loss):.4g} and the gradient norm {float(metrics.grad_norm):.4g}"
         if self.in_a_row > self._limit:
             raise Diverged(
                 f"Training diverged at step {step - self.in_a_row + 1}: no step was finite from there to {step}, where "

@@ -1,7 +1,6 @@
 """The three ways into a run: anew, from its own checkpoint, or from a trunk's. Each readies the run folder."""
 
 from pathlib import Path
-from typing import NamedTuple
 
 from moe.config.capacity import capacity_in
 from moe.config.keys import Policy
@@ -18,17 +17,13 @@ from moe.training.schedule import jump_in_rate
 from moe.training.setup import Setup
 from moe.training.step import State
 
-
-class Start(NamedTuple):
-    step: int
-    state: State
-    progress: Progress
+Start = tuple[int, State, Progress]  # The steps that are done, and what they left.
 
 
 def anew(setup: Setup) -> Start:
     config, warm_start = setup.config, setup.warm_start
     processes.say(f"Starting {setup.folder.path}")
-    state = setup.program.initialize(config.seed)
+    state = setup.step.initialize(config.seed)
     companions: Path | None = None
     if warm_start is not None:
         message = f"The weights come from {config.init_from}"
@@ -43,12 +38,11 @@ def anew(setup: Setup) -> Start:
     setup.folder.begin(config, setup.corpus, 0, [], _lineage(setup, base))
     setup.folder.keep_companions(companions)
     _keep(setup, base)
-    return Start(0, state, {})
+    return 0, state, {}
 
 
 def resumed(setup: Setup) -> Start:
     config, folder = setup.config, setup.folder
-    _check_optimizer(setup, folder)
     abstract, base = _with_frozen_weights(setup, folder)
     found = folder.checkpoints.newest_whole(abstract.as_trees())
     if found.step > config.train.steps:
@@ -74,15 +68,14 @@ def resumed(setup: Setup) -> Start:
         lineage["trunk"] = before["trunk"]
     folder.begin(config, setup.corpus, found.step, folder.rows(), lineage)
     _keep(setup, base)
-    return Start(found.step, State.from_trees(found.trees, abstract.frozen), found.progress)
+    return found.step, State.from_trees(found.trees, abstract.frozen), found.progress
 
 
 def branched(setup: Setup, trunk: RunSource) -> Start:
     """The branch gets the trunk's metrics, so that its curves are whole."""
     config = setup.config
-    _check_optimizer(setup, trunk.run)
     abstract, base = _with_frozen_weights(setup, trunk.run)
-    state, progress = branch.restore(trunk, abstract, setup.program, config.seed)
+    state, progress = branch.restore(trunk, abstract, setup.step, config.seed)
     rows = trunk.run.rows()
     processes.say(f"Branching {setup.folder.path} from step {trunk.step} of {trunk.folder}")
     theirs = trunk.run.config()
@@ -95,21 +88,21 @@ def branched(setup: Setup, trunk: RunSource) -> Start:
     setup.folder.begin(config, setup.corpus, trunk.step, rows, lineage)
     setup.folder.keep_companions(trunk.folder)
     _keep(setup, base)
-    return Start(trunk.step, state, progress)
+    return trunk.step, state, progress
 
 
 def _filled(setup: Setup, state: State, warm_start: WarmStart) -> State:
-    model = setup.program.model(state, capacity_in(setup.config, 1))
+    model = setup.step.model(state, capacity_in(setup.config, 1))
     warm_start.fill(model)
     return State.of(model, state.optimizer)
 
 
 def _with_frozen_weights(setup: Setup, folder: RunFolder) -> tuple[State, WarmStart | None]:
     """The abstract state, but for the weights under any adapters, which the checkpoints in `folder` leave out."""
-    abstract = setup.program.abstract_state
+    abstract = setup.step.abstract_state
     if not abstract.frozen:
         return abstract, None
-    base = lora_base.find(folder, setup.config, setup.program.abstract_model)
+    base = lora_base.find(folder, setup.config, setup.step.abstract_model)
     return abstract._replace(frozen=_filled(setup, abstract, base).frozen), base
 
 
@@ -124,18 +117,6 @@ def _lineage(setup: Setup, base: WarmStart | None) -> Lineage:
         lineage["context"] = setup.inherited_context
     if base is not None:
         lineage["base"] = lora_base.describe(base)
-    if setup.program.optimizer_hash is not None:
-        lineage["optimizer"] = setup.program.optimizer_hash
+    if setup.step.optimizer_hash is not None:
+        lineage["optimizer"] = setup.step.optimizer_hash
     return lineage
-
-
-def _check_optimizer(setup: Setup, folder: RunFolder) -> None:
-    """Two optimizers may have states of one shape, so a checkpoint that fits proves nothing."""
-    was_given = "optimizer" in folder.lineage()
-    if was_given and setup.optimizer is None:
-        raise UsageError(f"{folder.path} was trained with moe.train(optimizer=...). Pass that optimizer again.")
-    if setup.optimizer is not None and not was_given:
-        raise UsageError(
-            f"{folder.path} was trained with its config's optimizer, so it cannot go on with optimizer=. "
-            "Set run_dir to start a new run, and init_from to start it from these weights."
-        )

@@ -1,4 +1,4 @@
-"""The training state and the compiled functions that act on it."""
+"""The training state, and the compiled step that acts on it."""
 
 import functools
 from collections.abc import Callable
@@ -13,19 +13,20 @@ from jax.sharding import Mesh, NamedSharding
 from jaxtyping import Array, Bool, Float, Int
 
 from moe import sharding
-from moe.config.building import model_factory, set_by_layer
 from moe.config.capacity import capacities
 from moe.config.documents import segment_ids
+from moe.config.models import model_factory, set_by_layer
+from moe.config.parts import imported_parts
 from moe.config.schema import Config
-from moe.layers.experts import FollowsSteps
+from moe.layers.finding import moe_layers, stats_by_layer, update_balance
 from moe.model import weights
-from moe.model.forward import make_batch
-from moe.model.transformer import Transformer
+from moe.model.interface import Model
 from moe.routing.capacity import Capacity
-from moe.routing.stats import Stats, all_requests, pool, with_earlier
+from moe.routing.stats import all_requests, pool, with_earlier
 from moe.runs.checkpoint import Trees
-from moe.training import lomo, preflight
-from moe.training.optimizer import GivenOptimizer, build_given, build_optimizer, fingerprint
+from moe.training import compiling, preflight
+from moe.training.objective import Batch, Outcome, build_objective, checked_outcome
+from moe.training.optimizer import GivenOptimizer, build_given, build_optimizer, fingerprint, own_descent
 from moe.training.schedule import build_schedule
 
 T = TypeVar("T")
@@ -50,45 +51,14 @@ class State(NamedTuple):
         return cls.of(nnx.merge_state(trees["model"], frozen), trees["optimizer"])
 
     @classmethod
-    def of(cls, model: Transformer | nnx.State, optimizer: optax.OptState) -> "State":
+    def of(cls, model: Model | nnx.State, optimizer: optax.OptState) -> "State":
         return cls(*weights.split(model), optimizer)
 
 
 class Metrics(NamedTuple):
-    loss: Float[Array, ""]  # Cross-entropy alone.
+    outcome: Outcome
     grad_norm: Float[Array, ""]
     finite: Bool[Array, ""]  # If not, the step changed nothing.
-    stats: Stats
-
-
-class Outcome(NamedTuple):
-    """Of a forward pass."""
-
-    loss: Float[Array, ""]  # Cross-entropy alone.
-    stats: Stats
-    buffers: nnx.State  # After all draws.
-
-
-class _Sums(NamedTuple):
-    """Over a step's microbatches so far."""
-
-    grads: nnx.State
-    buffers: nnx.State
-    requests: Requests | None
-
-
-class Memory(NamedTuple):
-    """Bytes on each device during a step, by the compiler's count."""
-
-    state: int
-    scratch: int
-
-
-def memory_of(step: jax.stages.Compiled) -> Memory:
-    analysis = step.memory_analysis()
-    assert analysis is not None
-    scratch = analysis.temp_size_in_bytes + analysis.output_size_in_bytes - analysis.alias_size_in_bytes
-    return Memory(analysis.argument_size_in_bytes, scratch)
 
 
 def _scans(config: Config, mesh: Mesh) -> bool:
@@ -99,187 +69,190 @@ def _scans(config: Config, mesh: Mesh) -> bool:
     return bool(config.model.remat) and not is_cpu and config.model.num_layers >= SCAN_FROM
 
 
-class Program:
-    """What a config computes. Make and use it under `mesh`; making it checks the config and compiles nothing.
+class Step:
+    """A model, an objective and an optimizer. Make and use it under `mesh`; making it compiles nothing.
 
     Args:
       optimizer: In place of the config's.
       done: The steps that the run began after. Their capacities need no program.
 
     Attributes:
-      steps: The jitted step for each capacity.
-      step: The first of those.
+      gradients: From `(params, state, windows, capacity)` to the gradients, the outcome and the new buffers.
       optimizer_hash: Of one that was given.
     """
 
     def __init__(self, config: Config, mesh: Mesh, optimizer: GivenOptimizer | None = None, done: int = 0) -> None:
-        self._config = config
-        self._make_model = functools.partial(
-            model_factory(config.model, allow_import=True),
+        self._config, train = config, config.train
+        self._make_model = model_factory(
+            config.model,
+            allow_import=True,
             scan_blocks=_scans(config, mesh),
             sequence_parallel=config.mesh.sequence_parallel,
         )
-        self.abstract_model: Transformer = nnx.eval_shape(lambda: self._make_model(rngs=nnx.Rngs(0)))
-        preflight.check_batch(config)
-        preflight.check_capacities(config, self.abstract_model)
+        self.abstract_model = nnx.eval_shape(lambda: self._make_model(nnx.Rngs(0)))
+        preflight.check_model(config, self.abstract_model)
         self._graph = nnx.graphdef(self.abstract_model)
-        self._by_block = optimizer is None and config.optimizer.name == "lomo"
+        self._objective = build_objective(train)
+        self._own_descent = own_descent(config) if optimizer is None else None
         self._optimizer = build_given(
             build_optimizer(config) if optimizer is None else optimizer, build_schedule(config)
         )
-        params, _, _ = weights.split(self.abstract_model)
-        self.optimizer_hash = None if optimizer is None else fingerprint(optimizer, params)
-        self.abstract_state: State = sharding.placed(jax.eval_shape(lambda: self._new_state(0, self._init)), mesh)
-        self._layout = jax.tree.map(lambda x: x.sharding, self.abstract_state)
+        self.gradients = jax.grad(self._loss, has_aux=True) if train.microbatches == 1 else self._mean_gradients
 
-        train = config.train
+        params, frozen, buffers = weights.split(self.abstract_model)
+        self.optimizer_hash = None if optimizer is None else fingerprint(optimizer, params)
+        self.abstract_state = sharding.placed(State(params, frozen, buffers, jax.eval_shape(self._init, params)), mesh)
+        self._layout = jax.tree.map(lambda x: x.sharding, self.abstract_state)
         shape = (train.microbatches, train.batch_size // train.microbatches, train.seq_len + 1)
         self.batch_sharding = NamedSharding(mesh, sharding.spec("microbatch", "batch"))
-        self.abstract_batch = jax.ShapeDtypeStruct(shape, jnp.int32, sharding=self.batch_sharding)
+        arguments = self.abstract_state, jax.ShapeDtypeStruct(shape, jnp.int32, sharding=self.batch_sharding)
 
-        results = self._layout, NamedSharding(mesh, sharding.spec())
-        self.steps = {
-            capacity: jax.jit(functools.partial(self._step, capacity), donate_argnums=0, out_shardings=results)
-            for capacity in capacities(config, done)
-        }
-        self.step = next(iter(self.steps.values()))
-        # Some mistakes, in a user's own router say, show only when it is called. The trace is kept for compiling.
-        self.step.trace(self.abstract_state, self.abstract_batch)
-        self._compiling: Future[jax.stages.Compiled] | None = None
+        # Some mistakes, in a user's own router say, show only when it is called. So all are traced now.
+        self.traced: dict[Capacity, jax.stages.Traced] = {}
+        self._held: dict[Capacity, list[Array]] = {}
+        for capacity in capacities(config, done):
+            step, self._held[capacity] = functools.partial(self._step, capacity), []
+            if train.objective or config.model.architecture:
+                step, self._held[capacity] = compiling.hoisted(step, *arguments)  # type: ignore[assignment]
+            jitted = jax.jit(step, donate_argnums=0, out_shardings=(self._layout, NamedSharding(mesh, jax.P())))
+            self.traced[capacity] = jitted.trace(*arguments, [compiling.on_mesh(x, mesh) for x in self._held[capacity]])
+        self._compiling: dict[Capacity, Future[jax.stages.Compiled]] = {}
+        self._mesh = mesh
+
+    def __call__(self, state: State, windows: Windows, capacity: Capacity) -> tuple[State, Metrics]:
+        """It reuses the memory of `state`."""
+        if held := self._held[capacity]:
+            self._held[capacity] = jax.device_put(held, [compiling.on_mesh(x, self._mesh).sharding for x in held])
+        return self.compiled[capacity](state, windows, self._held[capacity])
 
     def start_compiling(self) -> None:
-        """The first step, on other cores, while the caller makes or loads the weights."""
-        threads = ThreadPoolExecutor(1)
-        self._compiling = threads.submit(self.step.lower(self.abstract_state, self.abstract_batch).compile)
+        """At the first capacity, on other cores, while the caller makes or loads the weights."""
+        threads, (capacity, traced) = ThreadPoolExecutor(1), next(iter(self.traced.items()))
+        self._compiling[capacity] = threads.submit(traced.lower().compile)
         threads.shutdown(wait=False)
 
     @functools.cached_property
-    def compiled_steps(self) -> dict[Capacity, jax.stages.Compiled]:
-        """All before the first runs, so that a mistake in a late one costs no training."""
-
-        def compiled(step: jax.stages.Wrapped) -> jax.stages.Compiled:
-            if step is self.step and self._compiling:
-                return self._compiling.result()
-            return step.lower(self.abstract_state, self.abstract_batch).compile()
-
-        return {capacity: compiled(step) for capacity, step in self.steps.items()}
+    def compiled(self) -> dict[Capacity, jax.stages.Compiled]:
+        """All before the first runs, so that a failure in a late one costs no training."""
+        return {
+            capacity: self._compiling[capacity].result() if capacity in self._compiling else traced.lower().compile()
+            for capacity, traced in self.traced.items()
+        }
 
     @property
-    def largest_step(self) -> jax.stages.Compiled:
-        return max(self.compiled_steps.values(), key=lambda step: sum(memory_of(step)))
+    def costliest_capacity(self) -> Capacity:
+        return max(self.compiled, key=lambda capacity: sum(compiling.memory_of(self.compiled[capacity])))
 
-    def memory(self) -> Memory:
-        return memory_of(self.largest_step)
+    def memory(self) -> compiling.Memory:
+        return compiling.memory_of(self.compiled[self.costliest_capacity])
 
-    def model(self, state: State, capacity: Capacity) -> Transformer:
+    def model(self, state: State, capacity: Capacity) -> Model:
         """A copy, whose random draws leave `state` as it is."""
         model = nnx.merge(self._graph, state.params, state.frozen, state.buffers, copy=True)
         set_by_layer(model, "capacity_factor", capacity)
         return model
 
     def initialize(self, seed: int) -> State:
-        """Array by array, each made sharded. One program for all of them would take longer to compile than the step."""
+        """Our arrays are made one by one, each sharded. A program for all would compile longer than the step."""
+        if self._config.mesh.fsdp > 1 and imported_parts(self._config.model):  # A user's would be made whole.
+            return jax.jit(lambda: self._new_state(seed, self._init), out_shardings=self._layout)()
         state = self._new_state(seed, jax.jit(self._init, out_shardings=self._layout.optimizer))
-        return jax.device_put(state, self._layout)
+        # Copies of what a user's class keeps outside of a variable, since the step reuses their memory.
+        return jax.device_put(state._replace(buffers=jax.tree.map(jnp.array, state.buffers)), self._layout)
 
     def initial_buffers(self, seed: int) -> nnx.State:
         """Without making the weights."""
         return jax.jit(lambda: self._new_state(seed, self._init).buffers, out_shardings=self._layout.buffers)()
 
     def _new_state(self, seed: int, init_optimizer: Callable[[nnx.State], optax.OptState]) -> State:
-        params, frozen, buffers = weights.split(self._make_model(rngs=nnx.Rngs(jax.random.key(seed))))
+        params, frozen, buffers = weights.split(self._make_model(nnx.Rngs(jax.random.key(seed))))
         return State(params, frozen, buffers, init_optimizer(params))
 
     def _init(self, params: nnx.State) -> optax.OptState:
         # A step donates its state, so no two arrays of that may be one.
         return jax.tree.map(jnp.copy, self._optimizer.init(params))
 
-    def _inputs(self, windows: Int[Array, "batch window"]) -> dict[str, Array | None]:
-        tokens = windows[:, :-1]
-        return {"tokens": tokens, "targets": windows[:, 1:], "segment_ids": segment_ids(self._config, tokens)}
+    def _batch(self, windows: Int[Array, "... window"]) -> Batch:
+        windows = windows.reshape(-1, windows.shape[-1])
+        tokens, targets = windows[:, :-1], windows[:, 1:]
+        return Batch(tokens, targets, jnp.ones(tokens.shape, jnp.float32), segment_ids(self._config, tokens))
 
-    def _objective(
-        self,
-        params: nnx.State,
-        state: State,
-        windows: Int[Array, "batch window"],
-        capacity: Capacity,
-        earlier: Requests | None = None,
-    ) -> tuple[Float[Array, ""], Outcome]:
+    def _loss(
+        self, params: nnx.State, state: State, windows: Array, capacity: Capacity, earlier: Requests | None = None
+    ) -> tuple[Float[Array, ""], tuple[Outcome, nnx.State]]:
+        """Of one microbatch, with the buffers after all draws."""
         model = self.model(state._replace(params=params), capacity)
-        losses, stats = model.token_losses(**self._inputs(windows))  # type: ignore[arg-type]
+        outcome = checked_outcome(self._objective(model, self._batch(windows)))
+        layers = moe_layers(model)
+        stats_by_layer(outcome.stats, len(layers))  # Refuses those that leave a layer out.
         if earlier is not None:
-            stats = with_earlier(stats, earlier, model.moe_layers[0].balance_weight)
+            outcome = outcome._replace(stats=with_earlier(outcome.stats, earlier, layers[0].balance_weight))
         _, _, buffers = weights.split(model)
-        return losses.mean() + stats.aux_loss, Outcome(losses.mean(), stats, buffers)
+        return outcome.loss + outcome.stats.aux_loss, (outcome, nnx.filter_state(buffers, nnx.Not(nnx.Intermediate)))
 
-    def gradients(self, state: State, windows: Windows, capacity: Capacity) -> tuple[nnx.State, Outcome]:
+    def _mean_gradients(
+        self, params: nnx.State, state: State, windows: Windows, capacity: Capacity
+    ) -> tuple[nnx.State, tuple[Outcome, nnx.State]]:
         """Means over the microbatches, with their counts added up."""
-        gradient = jax.grad(self._objective, has_aux=True)
-        if len(windows) == 1:
-            return gradient(state.params, state, windows[0], capacity)
 
-        def accumulate(carry: _Sums, windows: Array) -> tuple[_Sums, tuple[Array, Stats]]:
-            so_far = state._replace(buffers=carry.buffers)
-            grads, outcome = gradient(state.params, so_far, windows, capacity, carry.requests)
-            requests = None if carry.requests is None else carry.requests + all_requests(outcome.stats)
-            return _Sums(optax.tree.add(carry.grads, grads), outcome.buffers, requests), (outcome.loss, outcome.stats)
+        def add(sums: tuple, windows: Array) -> tuple[tuple, Outcome]:
+            total, buffers, earlier = sums
+            so_far = state._replace(buffers=buffers)
+            grads, (outcome, buffers) = jax.grad(self._loss, has_aux=True)(params, so_far, windows, capacity, earlier)
+            return (optax.tree.add(total, grads), buffers, _with_requests(earlier, outcome)), outcome
 
-        start = _Sums(optax.tree.zeros_like(state.params), state.buffers, self._no_requests())
-        (total, buffers, _), (losses, stats) = jax.lax.scan(accumulate, start, windows)
-        return optax.tree.scale(1 / len(windows), total), Outcome(losses.mean(), pool(stats), buffers)
+        start = optax.tree.zeros_like(params), state.buffers, self._no_requests(state, windows, capacity)
+        (total, buffers, _), outcomes = jax.lax.scan(add, start, windows)
+        return optax.tree.scale(1 / len(windows), total), (pool(outcomes), buffers)
 
-    def _no_requests(self) -> Requests | None:
+    def _no_requests(self, state: State, windows: Windows, capacity: Capacity) -> Requests | None:
         """What the step's first microbatch adds its requests to, if the balance loss spans them all."""
         moe = self._config.model.moe
         if moe is None or moe.balance_scope != "step":
             return None
-        return jnp.zeros((len(self.abstract_model.moe_layers), moe.num_experts + moe.null_experts), jnp.int32)
+        requests = jax.eval_shape(
+            lambda: all_requests(self._loss(state.params, state, windows[0], capacity)[1][0].stats)
+        )
+        return jnp.zeros(requests.shape, requests.dtype)
 
-    # Two ways to descend. Each keeps what is not finite out of the parameters; `_step` does so for the rest.
+    def _value_at(self, state: State, windows: Windows, capacity: Capacity, params: nnx.State) -> Float[Array, ""]:
+        """For line searches."""
 
-    def _descend(self, state: State, windows: Windows, capacity: Capacity) -> tuple[State, Metrics]:
-        def value_at(params: nnx.State) -> Float[Array, ""]:  # For line searches.
-            def add(earlier: Requests | None, part: Array) -> tuple[Requests | None, Array]:
-                value, outcome = self._objective(params, state, part, capacity, earlier)
-                return None if earlier is None else earlier + all_requests(outcome.stats), value
+        def add(earlier: Requests | None, part: Array) -> tuple[Requests | None, Array]:
+            value, (outcome, _) = self._loss(params, state, part, capacity, earlier)
+            return _with_requests(earlier, outcome), value
 
-            return jax.lax.scan(add, self._no_requests(), windows)[1].mean()
+        return jax.lax.scan(add, self._no_requests(state, windows, capacity), windows)[1].mean()
 
-        grads, (loss, stats, buffers) = self.gradients(state, windows, capacity)
-        with jax.named_scope("optimizer"):
-            value = loss + stats.aux_loss
-            updates, optimizer = self._optimizer.update(
-                grads, state.optimizer, state.params, value=value, grad=grads, value_fn=value_at
-            )
-            grad_norm = optax.tree.norm(grads)
-            finite = jnp.isfinite(value + grad_norm)
-            params = _select(finite, optax.apply_updates(state.params, updates), state.params)
-        return State(params, state.frozen, buffers, optimizer), Metrics(loss, grad_norm, finite, stats)
-
-    def _descend_by_block(self, state: State, windows: Windows, capacity: Capacity) -> tuple[State, Metrics]:
-        def descend(params: nnx.State, grads: nnx.State) -> nnx.State:
-            updates, _ = self._optimizer.update(grads, state.optimizer, params)
-            return optax.apply_updates(params, updates)
-
-        model = self.model(state, capacity)
-        batch = make_batch(model, **self._inputs(windows[0]))  # type: ignore[arg-type]
-        metrics = Metrics(*lomo.update_in_place(model, batch, descend, self._config.optimizer.clip_norm))
-        # The optimizer's only state is the schedule's count, which any update advances.
-        _, optimizer = self._optimizer.update({}, state.optimizer, {})
-        return State.of(model, optimizer), metrics
-
-    def _step(self, capacity: Capacity, state: State, windows: Windows) -> tuple[State, Metrics]:
-        descend = self._descend_by_block if self._by_block else self._descend
-        descended, metrics = descend(state, windows, capacity)
-        model = self.model(descended, capacity)
+    def _step(self, capacity: Capacity, state: State, windows: Windows, _held: object = ()) -> tuple[State, Metrics]:
+        """Either way to descend keeps what is not finite out of the parameters."""
+        if self._own_descent is None:
+            grads, (outcome, buffers) = self.gradients(state.params, state, windows, capacity)
+            with jax.named_scope("optimizer"):
+                value = outcome.loss + outcome.stats.aux_loss
+                value_at = functools.partial(self._value_at, state, windows, capacity)
+                updates, optimizer = self._optimizer.update(
+                    grads, state.optimizer, state.params, value=value, grad=grads, value_fn=value_at
+                )
+                grad_norm = optax.tree.norm(grads)
+                finite = jnp.isfinite(value + grad_norm)
+                params = _select(finite, optax.apply_updates(state.params, updates), state.params)
+            model = self.model(state._replace(params=params, buffers=buffers), capacity)
+        else:
+            model = self.model(state, capacity)
+            descent = self._own_descent(self._config, model, self._batch(windows), self._optimizer, state.optimizer)
+            outcome, grad_norm, finite, optimizer = descent
+            params, _, _ = weights.split(nnx.clone(model))
         if not state.frozen:  # Under LoRA, routers and experts stay as they are.
-            model.update_balance(metrics.stats)
-            for layer in model.moe_layers:
-                if isinstance(layer.experts, FollowsSteps):
-                    layer.experts.after_step()
-        if_skipped = state._replace(params=descended.params)
-        return _select(metrics.finite, State.of(model, descended.optimizer), if_skipped), metrics
+            update_balance(model, outcome.stats)
+            for after_step in (hook for layer in moe_layers(model) for hook in layer.hooks("after_step")):
+                after_step()
+        new = _select(finite, State.of(model, optimizer), state._replace(params=params))
+        return new, Metrics(outcome, grad_norm, finite)
+
+
+def _with_requests(earlier: Requests | None, outcome: Outcome) -> Requests | None:
+    return None if earlier is None else earlier + all_requests(outcome.stats)
 
 
 def _select(condition: Bool[Array, ""], new: T, old: T) -> T:

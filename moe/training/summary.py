@@ -9,9 +9,10 @@ import numpy as np
 from moe import __version__
 from moe.data.tokenizer import read_tokenizer
 from moe.files import printable
+from moe.layers.finding import set_capacity
 from moe.model import accounting
 from moe.model.generation import Prompt, Sampling, can_generate, continuations, for_decoding
-from moe.model.transformer import Transformer
+from moe.model.interface import Model
 from moe.runs.folder import Row
 from moe.training import epochs
 from moe.training.loop import Loop
@@ -19,7 +20,7 @@ from moe.training.metrics import SPEEDS
 from moe.training.setup import Setup
 
 
-def summarise(setup: Setup, loop: Loop, leak: str | None) -> Row:
+def summarise(setup: Setup, loop: Loop) -> Row:
     corpus, cost = setup.corpus, setup.cost
     summary: Row = {"step": loop.step, **(loop.held_out or loop.evaluate(is_last=True))}
     if rows := setup.folder.rows():
@@ -39,7 +40,7 @@ def summarise(setup: Setup, loop: Loop, leak: str | None) -> Row:
         "active_parameters": cost.active_parameters,
         "trained_parameters": cost.trained_parameters,
         **accounting.sizes(loop.model(), loop.state.optimizer),
-        "compiled_bytes": sum(setup.program.memory()),
+        "compiled_bytes": sum(setup.step.memory()),
         "tokens": tokens,
         "epochs": tokens / len(corpus.train),
         "data": corpus.hashes | {"train": len(corpus.train), "held_out": len(corpus.held_out.tokens)},
@@ -47,17 +48,15 @@ def summarise(setup: Setup, loop: Loop, leak: str | None) -> Row:
         "mesh": dict(setup.mesh.shape),
         "kernels": setup.kernels().in_use(),
         "versions": {"ragged-moe": __version__, "jax": jax.__version__},
-        "causal": not leak,
-        "leak": leak,
     }
 
 
-def sample(setup: Setup, model: Transformer) -> str | None:
+def sample(setup: Setup, model: Model) -> str | None:
     """Half a training sequence at a time, since the model knows no longer context."""
     corpus, train = setup.corpus, setup.config.train
     if not train.sample_tokens or not corpus.held_out.text_bytes or not can_generate(model):
         return None
-    model.set_capacity(None)
+    set_capacity(model, None)
     model = for_decoding(model, None)
     sampling = Sampling(temperature=0.8, top_k=None, top_p=None, vocab_size=corpus.vocab_size)
     half = max(1, min(train.seq_len // 2, train.sample_tokens))

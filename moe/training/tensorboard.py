@@ -19,7 +19,7 @@ def _as_if_not_installed(name: str) -> Iterator[None]:
             del sys.modules[name]
 
 
-with _as_if_not_installed("torch"):  # tensorboardX would spend seconds importing it, for one type annotation.
+with _as_if_not_installed("torch"):  # tensorboardX would spend over a second importing it, for one type annotation.
     from tensorboardX.event_file_writer import EventsWriter
     from tensorboardX.proto import event_pb2
     from tensorboardX.proto.summary_pb2 import Summary

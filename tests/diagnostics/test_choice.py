@@ -13,9 +13,10 @@ from moe import cli
 from moe.diagnostics import contest, tune
 from moe.diagnostics.load import Load
 from moe.errors import RunError, UsageError
-from moe.ops import attention, back_ends, cards, dot, fused
+from moe.ops import back_ends, cards, fused
 from moe.ops.back_ends import Problem
 from moe.ops.dot import mosaic
+from moe.ops.table import ATTENTION, FUSED, RAGGED_DOT
 from moe.ops.tuning import Tuning, read_tuning, save_tuning
 from tests.helpers import ON_GPU, TRITON, compiling_for, has_mosaic, needs_gpu_compiler
 from tests.ops.test_fused_compiled import compiled_layer
@@ -41,16 +42,16 @@ def default(table, problem=LAYER):
 
 def test_triton_is_the_default_until_mosaic_has_won_on_this_card_and_shape(use_card, monkeypatch):
     use_card("H100")
-    assert default(fused.BACK_ENDS) == "triton"
-    save_tuning(Tuning(fastest={fused.BACK_ENDS.tuning_key(LAYER): "mosaic"}))
-    assert default(fused.BACK_ENDS) == "mosaic"
-    assert default(fused.BACK_ENDS, Problem("cuda", "bfloat16", widths=(256, 256), activation="swiglu")) == "triton"
-    assert default(dot.BACK_ENDS) == "triton"
+    assert default(FUSED) == "triton"
+    save_tuning(Tuning(fastest={FUSED.tuning_key(LAYER): "mosaic"}))
+    assert default(FUSED) == "mosaic"
+    assert default(FUSED, Problem("cuda", "bfloat16", widths=(256, 256), activation="swiglu")) == "triton"
+    assert default(RAGGED_DOT) == "triton"
     with monkeypatch.context() as patch:
         patch.setattr(back_ends, "_failed", {("experts", "mosaic")})
-        assert default(fused.BACK_ENDS) == "triton"
+        assert default(FUSED) == "triton"
     use_card("H200")
-    assert default(fused.BACK_ENDS) == "triton"
+    assert default(FUSED) == "triton"
 
 
 def test_a_tuning_file_with_tiles_alone_opens(tuning_file):
@@ -64,7 +65,7 @@ def test_a_tuning_file_with_tiles_alone_opens(tuning_file):
 def test_mosaic_is_refused_on_other_cards(card, use_card):
     use_card(card)
     with pytest.raises(UsageError, match=f"implementation='mosaic' does not run on NVIDIA {card}"):
-        fused.BACK_ENDS.choose("mosaic", LAYER)
+        FUSED.choose("mosaic", LAYER)
 
 
 @pytest.mark.skipif(ON_GPU, reason="a live card would have cuDNN")
@@ -83,12 +84,12 @@ def test_without_triton_each_op_takes_the_best_that_is_left(
     monkeypatch.setitem(sys.modules, "jax.experimental.pallas.triton", None)
     back_ends._say_once.cache_clear()
     problem = Problem("cuda", dtype, is_plain=False)
-    chosen = [default(table, problem) for table in (fused.BACK_ENDS, dot.BACK_ENDS, attention.BACK_ENDS)]
+    chosen = [default(table, problem) for table in (FUSED, RAGGED_DOT, ATTENTION)]
     assert chosen == [experts, product, "blockwise"]
     assert fused.fuses(None, "cuda", dtype) == (experts != "separate")
     assert capsys.readouterr().err.count("has no Pallas Triton") == 1
     with pytest.raises(UsageError, match=r"'triton' is not available: JAX .* has no Pallas Triton"):
-        dot.BACK_ENDS.choose("triton", problem)
+        RAGGED_DOT.choose("triton", problem)
 
 
 @needs_gpu_compiler
@@ -112,7 +113,7 @@ sys.exit(cli.main(["train", *keys]) or cli.main(["plan", *keys, "--chip=h100", "
 @needs_gpu_compiler
 def test_the_winner_is_what_gets_compiled():
     with compiling_for("h100"):
-        save_tuning(Tuning(fastest={fused.BACK_ENDS.tuning_key(LAYER): "mosaic"}))
+        save_tuning(Tuning(fastest={FUSED.tuning_key(LAYER): "mosaic"}))
     text = compiled_layer("h100", "bfloat16", *LAYER.widths, "swiglu", tokens=64, wanted=2).as_text()
     assert ("mosaic_gpu" in text, "xla.gpu.triton" in text) == (True, False)
 
@@ -140,7 +141,7 @@ def test_tune_saves_what_it_timed(keys, products, op, capsys):
 @pytest.mark.skipif(ON_GPU, reason="plants its faults in the interpreted kernels")
 def test_mosaic_wins_only_if_it_is_right_and_faster(plant, monkeypatch):
     load = Load(tokens=8, slots=2, groups=2, d_model=16, d_hidden=16, dtype="bfloat16", interpret=True)
-    hold = functools.partial(contest.hold, dot.BACK_ENDS, Problem("cuda", "bfloat16", widths=(16, 16)), load, None)
+    hold = functools.partial(contest.hold, RAGGED_DOT, Problem("cuda", "bfloat16", widths=(16, 16)), load, None)
     assert hold().tflops.keys() == {"triton", "mosaic"}
 
     seconds = {"triton": 2.0, "mosaic": 1.0}

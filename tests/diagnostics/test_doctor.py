@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import pytest
 
 from moe import cli, doctor
-from moe.config.building import abstract_model
+from moe.config.models import abstract_model
 from moe.diagnostics import tune, workloads
 from moe.diagnostics.load import Load
 from moe.doctor import verification

@@ -130,11 +130,11 @@ def test_a_run_goes_on_without_its_default_kernels_and_transport(plant, tmp_path
     assert not (tmp_path / "named" / "metrics.jsonl").exists()
 
     kernels = train(small_config(tmp_path / "run", *keys))["kernels"]
-    assert [kernels[op] for op in ("experts", "attention", "transport")] == ["tiled", "strips", "padded"]
+    assert [kernels[op] for op in ("experts", "attention", "transport")] == ["separate", "strips", "padded"]
     assert column(tmp_path / "run", "loss") == column(tmp_path / "safe", "loss")
     output = capsys.readouterr()
     assert output.err.count("gives way to the next") == 3
-    assert "experts=tiled" in output.out
+    assert "experts=separate" in output.out
 
 
 def test_when_every_default_fails(monkeypatch):
@@ -179,7 +179,7 @@ def test_mosaic_passes_in_a_process_of_its_own():
 @pytest.mark.parametrize("widths", [(72, 136), (1536, 256), (4096, 14336)], ids=str)
 def test_on_a_card_mosaics_check_gives_each_multiprocessor_several_tiles(widths, monkeypatch):
     monkeypatch.setattr(cards, "multiprocessors", lambda: 132)
-    sizes = doctor.products._group_sizes(back_ends.MOSAIC, *widths)
+    sizes = doctor.products._group_sizes(MOSAIC, *widths)
     narrow, wide = sorted(widths)
     assert np.ceil(sizes / 128).sum() * np.ceil(narrow / 256) >= 3 * 132
     assert len(sizes) * np.ceil(wide / 128) * np.ceil(narrow / 256) >= 3 * 132

@@ -144,3 +144,10 @@ def test_each_form_of_a_config_means_what_transformers_makes_of_it_or_is_refused
         assert ours == meaning(stated | {"quantization_config": None}), (keys, form)
         read += 1
     assert read > 40
+
+
+@each_model
+def test_settings_are_described_as_the_model_that_they_build_is(model):
+    given = settings.from_config(shortened(model["config"]))
+    want, got = matching.describe(settings.outline(given)), matching.described(given)
+    assert {key: got[key] for key in want} == want

@@ -36,7 +36,7 @@ CASES = {
     "reroute within expert groups": {"drop": "reroute", "options": DEEPSEEK},
     "geglu with biases": {"activation": "geglu", "use_bias": True, "shared_experts": 2},
     "gelu, groups of 4": {"activation": "gelu", "sequences_per_group": 4},
-    "relu, renormalised": {"activation": "relu", "renormalize_kept": True, "top_k": 3},
+    "relu, renormalised": {"activation": "relu2", "renormalize_kept": True, "top_k": 3},
     "paced": {"drop": "paced", "sequences_per_group": "batch", "capacity_factor": 0.75},
     "paced, pools, real tokens": {
         "drop": "paced",

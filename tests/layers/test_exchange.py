@@ -19,7 +19,7 @@ from moe.layers.buffers import Room, buffer_rows
 from moe.layers.traffic import Traffic
 from moe.model.accounting import devices_per_token
 from moe.ops.dispatch import Choices
-from moe.ops.transports import TRANSPORTS
+from moe.ops.table import TRANSPORTS
 from moe.sharding import EXPERT_AXIS
 from tests.helpers import make_mesh, slow_if
 

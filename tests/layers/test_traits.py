@@ -9,7 +9,7 @@ from flax import nnx
 
 import moe
 from moe.hf.matching import describe
-from moe.layers.experts import fused_form, traits_of
+from moe.layers.experts.networks import is_fused, traits_of
 from tests.helpers import make_mesh
 from tests.layers.cases import make_inputs, make_layer
 from tests.my_parts import LinearExperts
@@ -68,7 +68,7 @@ def make_model(experts):
 def test_an_empty_subclass_keeps_all_four():
     layer = make_layer(experts=Empty)
     assert traits_of(layer.experts) == moe.ExpertTraits(fused=True, splits=True, lora=True, export=True)
-    assert fused_form(layer.experts, "float32", "cpu")
+    assert is_fused(layer.experts, "float32", "cpu")
     assert moe.add_lora(layer, 2, rngs=nnx.Rngs(0)).experts.up.adapter is not None
     assert describe(make_model(Empty)) == describe(make_model(None))
 
@@ -87,10 +87,11 @@ def test_a_new_call_or_part_inherits_nothing(experts):
 def test_own_calls_run_and_split_only_if_declared(experts, local_units, monkeypatch):
     want = make_layer()(X)[0] * (1 if experts is Empty else 2)
     np.testing.assert_allclose(make_layer(experts=experts)(X)[0], want, atol=1e-5)
+    jax.clear_caches()
     seen, mix = set(), moe.ops.fused.mix
     monkeypatch.setattr(moe.ops.fused, "mix", lambda network, *rest: seen.add(network.d_hidden) or mix(network, *rest))
     with jax.set_mesh(make_mesh(expert=2, tensor=2)):
-        layer = make_layer(experts=functools.partial(experts, implementation="tiled"))
+        layer = make_layer(experts=experts)
         np.testing.assert_allclose(layer(X)[0], want, atol=1e-5)
     assert seen == {local_units}  # So the rows that arrive over the mesh take the fused operation too.
 

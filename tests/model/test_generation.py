@@ -1,12 +1,9 @@
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
 
 import moe
-from moe.layers import forward
-from moe.layers.call import checked_call
 from moe.model.generation import Sampling
 from moe.routing.ledger import empty_ledger
 from tests.helpers import make_mesh, slow_if
@@ -62,8 +59,8 @@ def test_past_the_group_length_a_new_group_begins():
     layer = moe.MoE(4, 4, 4, 2, 0.6, "paced", rngs=nnx.Rngs(0))
     x = np.float32(np.random.default_rng(0).normal(size=(2, 140, 4)))
     want = layer(x.reshape(4, 70, 4))[0].reshape(x.shape)
-    call, places = checked_call(layer, jnp.asarray(x), None, None, None), np.tile(np.arange(140), (2, 1))
-    got, _ = jax.jit(forward.continued)(layer, call, empty_ledger([70, 70], [21, 21], 4), places)
+    positions = np.tile(np.arange(140), (2, 1))
+    got, _ = jax.jit(moe.MoE.extend)(layer, x, empty_ledger([70, 70], [21, 21], 4), positions, positions)
     np.testing.assert_allclose(got, want, atol=1e-5)
 
 

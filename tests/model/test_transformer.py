@@ -7,7 +7,7 @@ import pytest
 from flax import nnx
 
 import moe
-from moe.model.walk import _repeats
+from moe.model.scanning import _repeats
 from tests.helpers import make_mesh
 
 TOKENS = np.random.default_rng(0).integers(0, 50, (4, 12))

@@ -31,6 +31,7 @@ ACTIVATIONS = {
     "geglu": lambda up, gate: up * _gelu(gate),
     "gelu": _gelu,
     "relu": lambda up: np.maximum(up, 0),
+    "relu2": lambda up: np.maximum(up, 0) ** 2,
 }
 
 

@@ -11,8 +11,9 @@ from hypothesis import strategies as st
 from jax.sharding import PartitionSpec as P
 
 from moe.errors import UsageError
-from moe.ops import cards, dot, ragged_dot
+from moe.ops import cards, ragged_dot
 from moe.ops.back_ends import Problem
+from moe.ops.table import RAGGED_DOT
 from tests.helpers import NATIVE, ON_GPU, TRITON, make_mesh, on_mosaic
 from tests.ops.loops import ragged_dot as by_loop
 
@@ -122,7 +123,7 @@ def test_under_an_explicit_mesh(rows_spec):
 @pytest.mark.parametrize(("capability", "name"), [(None, "triton"), (7.5, "tiled"), (8.0, "triton")])
 def test_the_default_on_cuda_needs_ampere(capability, name, monkeypatch):
     monkeypatch.setattr(cards, "live_compute_capability", lambda: capability)
-    assert dot.BACK_ENDS.choose(None, Problem("cuda", "bfloat16")).name == name
+    assert RAGGED_DOT.choose(None, Problem("cuda", "bfloat16")).name == name
 
 
 def test_second_call_compiles_nothing(count_compiles):

@@ -14,7 +14,7 @@ from tests.ops import loops
 from tests.ops.trials import experts_trial, make_network, make_plan, with_gradients
 
 pytestmark = pytest.mark.usefixtures("no_races")
-IN_FLOAT32 = [*NATIVE, "tiled", TRITON]
+IN_FLOAT32 = [*NATIVE, TRITON]
 FUSED = [*IN_FLOAT32, on_mosaic()]
 
 
@@ -34,7 +34,7 @@ def test_every_activation_with_biases(implementation, activation):
 
 
 @pytest.mark.parametrize(
-    "implementation", [*(slow_if("interpret" in name, name) for name in [*IN_FLOAT32, "xla"]), on_mosaic()]
+    "implementation", [*(slow_if("interpret" in name, name) for name in [*IN_FLOAT32, "tiled"]), on_mosaic()]
 )
 def test_over_many_blocks_of_rows_and_hidden_units(implementation):
     tokens = 300 if "interpret" in implementation else 900  # Its blocks have at most 128 rows.

@@ -18,7 +18,7 @@ LAYERS = [
     (2880, 2880, "clamped_swiglu", True),
     (2048, 1024, "gelu", True),
     (200, 328, "geglu", False),
-    (512, 2048, "relu", False),
+    (512, 2048, "relu2", False),
 ]
 
 GATHER, GATHER_WAIT = r"cp\.async\.cg", r"cp\.async\.wait_group"

@@ -112,7 +112,7 @@ def any_shapes(seed):
 
     dtype = ("float32", "bfloat16", "float32", "float16")[seed % 4]
     # Half precision can put a projection on the other side of a kink.
-    activation = list(loops.ACTIVATIONS)[seed % 5] if dtype == "float32" else "swiglu"
+    activation = list(loops.ACTIVATIONS)[seed % 6] if dtype == "float32" else "swiglu"
     return [
         dot_trial(rng, "native", dtype, *sizes(1500, 300, 300, 9)),
         experts_trial(rng, "native", dtype, *sizes(700, 100, 600, 9, 4), activation, seed % 3 == 0),

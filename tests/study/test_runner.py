@@ -98,7 +98,7 @@ def test_ctrl_c_ends_the_workers_and_records_no_crash(plan, monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(runner._Progress, "show", interrupt)
+    monkeypatch.setattr(runner._Process, "has_ended", interrupt)
     jobs = plan("a: {train.steps: 16}")
     with pytest.raises(KeyboardInterrupt):
         runner.run(jobs, [])

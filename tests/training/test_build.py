@@ -6,8 +6,8 @@ import pytest
 from flax import nnx
 
 import moe
-from moe.config.building import layer_factory
 from moe.config.loading import load_config
+from moe.config.models import layer_factory
 from moe.routing.routers import ROUTERS
 from tests.layers.cases import CASES
 

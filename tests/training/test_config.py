@@ -5,8 +5,8 @@ from flax import nnx
 from hypothesis import given
 from hypothesis import strategies as st
 
-from moe.config.building import model_factory
 from moe.config.loading import load_config
+from moe.config.models import model_factory
 from moe.config.yaml_text import to_yaml
 from moe.errors import UsageError
 from moe.training.preflight import check_keys
@@ -22,7 +22,7 @@ def test_the_defaults_equal_the_tiny_config():
 @pytest.mark.parametrize("path", sorted(CONFIGS.glob("tiny_*.yaml")), ids=lambda path: path.stem)
 def test_the_small_example_configs_describe_a_model_and_its_training(path):
     check_keys(config := load_config(path))
-    model = nnx.eval_shape(lambda: model_factory(config.model, allow_import=False)(rngs=nnx.Rngs(0)))
+    model = nnx.eval_shape(lambda: model_factory(config.model, allow_import=False)(nnx.Rngs(0)))
     assert len(model.moe_layers) == 2
     assert config != load_config(None, [f"run_dir={config.run_dir}"])
 

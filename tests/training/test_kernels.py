@@ -3,12 +3,13 @@
 import jax
 import pytest
 
-from moe.config.building import abstract_model, build_mesh
+from moe.config.building import build_mesh
 from moe.config.kernels import Kernels, chosen_kernels, runnable_here
+from moe.config.models import abstract_model
 from moe.errors import UsageError
 from moe.ops import native
 from moe.training import messages, preflight
-from moe.training.step import Program
+from moe.training.step import Step
 from tests.helpers import ON_GPU, exhaustive_if, has_mosaic, slow_if
 from tests.training.small import column, small_config, train
 
@@ -30,7 +31,7 @@ def chosen(platform, *overrides):
         (IN_LOOPS, "attention=native, experts=native (fused)", FUSED_CALLS),
         (
             ["model.moe.implementation=tiled", "model.attention=strips"],
-            "attention=strips, experts=tiled (fused)",
+            "attention=strips, experts=separate, ragged_dot=tiled",
             set(),
         ),
         (
@@ -48,10 +49,10 @@ def chosen(platform, *overrides):
 def test_the_banner_names_the_kernels_in_the_step(overrides, line, native_calls):
     config = small_config("unused", *overrides)
     with jax.set_mesh(mesh := build_mesh(config.mesh, jax.devices())):
-        program = Program(config, mesh)
-        text = program.step.lower(program.abstract_state, program.abstract_batch).as_text()
+        step = Step(config, mesh)
+        text = step.traced[1.0].lower().as_text()
     assert (
-        messages.about_the_machine(config, mesh, chosen_kernels(config, program.abstract_model, "cpu"))[2]
+        messages.about_the_machine(config, mesh, chosen_kernels(config, step.abstract_model, "cpu"))[2]
         == f"Kernels: {line}"
     )
     calls = ("attention_backward", "experts_backward", "matmul")
@@ -102,7 +103,7 @@ def test_a_gpu_kernel_among_the_experts_options_is_refused_and_gives_way_on_load
 
 def test_without_a_compiler(monkeypatch):
     monkeypatch.setattr(native, "why_missing", lambda: "there is none")
-    assert chosen("cpu") == Kernels("strips", "tiled", "tiled")
+    assert chosen("cpu") == Kernels("strips", "separate", "tiled")
     with pytest.warns(match="native"):
         assert runnable_here(small_config("unused", "model.attention=native").model).attention is None
 

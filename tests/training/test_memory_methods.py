@@ -16,7 +16,7 @@ from moe.evaluation.scoring import for_evaluation
 from moe.model import weights
 from moe.runs.folder import RunFolder
 from moe.runs.record import read_record
-from moe.training.step import Program
+from moe.training.step import Step
 from tests.helpers import exhaustive_if, needs_gpu_compiler
 from tests.training.small import FIXTURES, small_config, train
 from tests.training.test_step import WINDOWS
@@ -34,8 +34,8 @@ METHODS = {
 
 def held_out_loss_at_the_start(config):
     with jax.set_mesh(mesh := build_mesh(config.mesh, jax.devices())):
-        program = Program(config, mesh)
-        model = moe.load(config.init_from) if config.init_from else program.model(program.initialize(config.seed), 1.0)
+        step = Step(config, mesh)
+        model = moe.load(config.init_from) if config.init_from else step.model(step.initialize(config.seed), 1.0)
         return score_held_out([for_evaluation(model)], build_corpus(config).held_out, config)[0].loss
 
 
@@ -90,11 +90,11 @@ def test_adapters_outlive_their_base_and_open_on_no_other(tmp_path):
 def stepped(*keys):
     config = small_config("unused", "model.num_layers=2", "model.moe_every=2", "optimizer.learning_rate=1", *keys)
     with jax.set_mesh(mesh := build_mesh(config.mesh, jax.devices())):
-        program = Program(config, mesh)
-        state, metrics = program.step(program.initialize(0), WINDOWS)
-        result = jax.device_get((weights.named(program.model(state, 1.0)), metrics.loss, metrics.grad_norm))
-        state, metrics = program.step(state, np.full_like(WINDOWS, 256))  # No id, so the loss is NaN.
-        chex.assert_trees_all_equal(jax.device_get(weights.named(program.model(state, 1.0))), result[0])
+        step = Step(config, mesh)
+        state, metrics = step(step.initialize(0), WINDOWS, 1.0)
+        result = jax.device_get((weights.named(step.model(state, 1.0)), metrics.outcome.loss, metrics.grad_norm))
+        state, metrics = step(state, np.full_like(WINDOWS, 256), 1.0)  # No id, so the loss is NaN.
+        chex.assert_trees_all_equal(jax.device_get(weights.named(step.model(state, 1.0))), result[0])
         return result
 
 
@@ -120,7 +120,7 @@ def test_lomo_saves_that_memory_on_cpu_too():
         "model.d_model=64",
     )
     with jax.set_mesh(mesh := build_mesh(config.mesh, jax.devices())):
-        memory = Program(config, mesh).memory()
+        memory = Step(config, mesh).memory()
     assert memory.scratch < 0.5 * memory.state
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from moe.config.building import build_mesh
-from moe.training.step import Program
+from moe.training.step import Step
 from tests.training.small import small_config
 
 WINDOWS = np.random.default_rng(0).integers(0, 256, (2, 8, 17), np.int32)
@@ -24,9 +24,9 @@ def one_step(overrides=""):
     config = small_config("unused", *MODEL, *overrides.split())
     mesh = build_mesh(config.mesh, jax.devices() if jax.device_count() >= 8 else jax.devices("cpu"))
     with jax.set_mesh(mesh):
-        program = Program(config, mesh)
-        state, _ = program.step(program.initialize(0), WINDOWS)  # Moves the biases off zero.
-        state, metrics = program.step(state, WINDOWS[::-1])
+        step = Step(config, mesh)
+        state, _ = step(step.initialize(0), WINDOWS, 1.0)  # Moves the biases off zero.
+        state, metrics = step(state, WINDOWS[::-1], 1.0)
     held = sum(x.addressable_shards[0].data.size for x in jax.tree.leaves((state.params, state.optimizer)))
     # Adam's first moment is linear in the gradients, where its update is not.
     return jax.device_get((metrics, state.optimizer[1][0].mu)), held
@@ -66,7 +66,7 @@ def test_the_state_is_split_from_the_moment_it_is_made(monkeypatch):
     config = small_config("unused", "mesh.fsdp=2", "mesh.expert=2", "mesh.tensor=2")
     with jax.set_mesh(mesh := build_mesh(config.mesh, jax.devices("cpu"))):
         monkeypatch.setattr(jax, "device_put", lambda tree, _: tree)  # Which would split it afterwards.
-        state = Program(config, mesh).initialize(0)
+        state = Step(config, mesh).initialize(0)
     for tree in (state.params, state.optimizer[1][0].mu, state.optimizer[1][0].nu):
         assert tree["blocks"][0]["feed_forward"]["experts"]["up"]["kernel"][...].addressable_shards[0].data.shape == (
             2,

@@ -12,6 +12,7 @@ from tokenizers import Tokenizer
 
 import moe
 from moe.config.loading import load_config
+from moe.config.models import abstract_model
 from moe.errors import RunError
 from moe.evaluation.leaks import leak_of_run
 from moe.runs.folder import RunFolder
@@ -148,7 +149,8 @@ def test_a_run_that_names_gpu_kernels_loads_on_cpu(finished, interrupted):
 )
 def test_a_rule_leaks_only_where_a_capacity_can_bind(factors, leaks):
     overrides = (f"model.moe.{prefix}capacity_factor={f}" for prefix, f in zip(("", "eval_"), factors, strict=True))
-    assert bool(leak_of_run(small_config("unused", "model.moe.drop=priority", *overrides))) is leaks
+    config = small_config("unused", "model.moe.drop=priority", *overrides)
+    assert bool(leak_of_run(config, abstract_model(config.model))) is leaks
 
 
 def test_other_files_and_other_jobs_are_left_alone(finished, tmp_path):

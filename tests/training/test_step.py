@@ -11,7 +11,7 @@ from moe.data.documents import Rows
 from moe.evaluation import scoring
 from moe.model import accounting, attention
 from moe.training.optimizer import build_optimizer
-from moe.training.step import Program
+from moe.training.step import Step
 from tests.training.small import small_config
 
 WINDOWS = np.random.default_rng(0).integers(0, 256, (1, 8, 17), np.int32)
@@ -19,31 +19,36 @@ NO_NOISE = "model.moe.router_options.noise=0"
 
 
 @pytest.fixture
-def make_program():
+def make_step():
     mesh = build_mesh(small_config("unused").mesh, jax.devices())
     with jax.set_mesh(mesh):
-        yield lambda *overrides: Program(small_config("unused", *overrides), mesh)
+        yield lambda *overrides: Step(small_config("unused", *overrides), mesh)
 
 
-def test_four_microbatches_give_the_gradient_of_the_whole_batch(make_program):
+def test_four_microbatches_give_the_gradient_of_the_whole_batch(make_step):
     """Without the balance loss, which looks at one microbatch."""
-    program = make_program(NO_NOISE, "model.moe.balance_weight=0")
-    state = program.initialize(0)
-    gradients = jax.jit(program.gradients, static_argnums=2)
-    (want, whole), (got, four) = (gradients(state, WINDOWS.reshape(count, -1, 17), 1.0) for count in (1, 4))
+    step = make_step(NO_NOISE, "model.moe.balance_weight=0")
+    state = step.initialize(0)
+    in_parts = make_step(NO_NOISE, "model.moe.balance_weight=0", "train.microbatches=4")
+    want, (whole, _) = jax.jit(step.gradients, static_argnums=3)(state.params, state, WINDOWS, 1.0)
+    got, (four, _) = jax.jit(in_parts.gradients, static_argnums=3)(state.params, state, WINDOWS.reshape(4, 2, 17), 1.0)
     chex.assert_trees_all_close((got, four.loss), (want, whole.loss), atol=1e-6)
     assert four.stats.requested.tolist() == whole.stats.requested.tolist()
     assert four.stats.drop_rate == whole.stats.drop_rate > 0
 
 
-def test_the_balance_loss_of_a_step_weighs_each_microbatch_by_the_requests_so_far(make_program):
-    program = make_program(
-        NO_NOISE, "model.moe.balance_scope=step", "model.moe.balance_weight=1", "model.moe.null_experts=1"
+def test_the_balance_loss_of_a_step_weighs_each_microbatch_by_the_requests_so_far(make_step):
+    step = make_step(
+        NO_NOISE,
+        "model.moe.balance_scope=step",
+        "model.moe.balance_weight=1",
+        "model.moe.null_experts=1",
+        "train.microbatches=2",
     )
-    state, parts = program.initialize(0), WINDOWS.reshape(2, 4, 17)
+    state, parts = step.initialize(0), WINDOWS.reshape(2, 4, 17)
 
     def by_hand(params):
-        model, total, load = program.model(state._replace(params=params), 1.0), 0, 0
+        model, total, load = step.model(state._replace(params=params), 1.0), 0, 0
         for part in parts:
             losses, stats = model.token_losses(part[:, :-1], part[:, 1:])
             (routing,) = model.route(part[:, :-1])
@@ -51,39 +56,39 @@ def test_the_balance_loss_of_a_step_weighs_each_microbatch_by_the_requests_so_fa
             total += losses.mean() + 0.001 * stats.z_loss + 5 * (load / load.sum() * routing.probs.mean((0, 1))).sum()
         return total / 2
 
-    got, _ = jax.jit(program.gradients, static_argnums=2)(state, parts, 1.0)
+    got, _ = jax.jit(step.gradients, static_argnums=3)(state.params, state, parts, 1.0)
     chex.assert_trees_all_close(got, jax.jit(jax.grad(by_hand))(state.params), atol=1e-5)
 
 
-def test_lora_leaves_the_selection_bias_alone(make_program):
-    program = make_program("model.lora.rank=2")
-    state, metrics = program.step(program.initialize(0), WINDOWS)
-    assert metrics.stats.max_violation[0] > 0
-    assert not program.model(state, 1.0).moe_layers[0].router.selection_bias[...].any()
+def test_lora_leaves_the_selection_bias_alone(make_step):
+    step = make_step("model.lora.rank=2")
+    state, metrics = step(step.initialize(0), WINDOWS, 1.0)
+    assert metrics.outcome.stats.max_violation[0] > 0
+    assert not step.model(state, 1.0).moe_layers[0].router.selection_bias[...].any()
 
 
-def test_a_step_donates_its_state_draws_afresh_and_moves_the_bias_once(make_program):
-    program = make_program("train.microbatches=2")
-    before = program.initialize(0)
-    after, metrics = program.step(before, WINDOWS.reshape(2, 4, 17))
+def test_a_step_donates_its_state_draws_afresh_and_moves_the_bias_once(make_step):
+    step = make_step("train.microbatches=2")
+    before = step.initialize(0)
+    after, metrics = step(before, WINDOWS.reshape(2, 4, 17), 1.0)
     assert all(leaf.is_deleted() for leaf in jax.tree.leaves(before.params))
-    (layer,), load = program.model(after, 1.0).moe_layers, np.asarray(metrics.stats.requested[0])
+    (layer,), load = step.model(after, 1.0).moe_layers, np.asarray(metrics.outcome.stats.requested[0])
     assert load.sum() == 8 * 16 * 2
     np.testing.assert_allclose(layer.router.selection_bias[...], 0.01 * np.sign(load.mean() - load))
     assert layer.noise.count[...] == 2
 
 
-def test_evaluation_gives_attention_no_mask_since_cudnn_takes_none(make_program, monkeypatch):
+def test_evaluation_gives_attention_no_mask_since_cudnn_takes_none(make_step, monkeypatch):
     spy = mock.Mock(wraps=attention.causal_attention)
     monkeypatch.setattr(attention, "causal_attention", spy)
     rows = Rows(*[WINDOWS[0, :7, :4]] * 3)
-    scoring._losses.trace(make_program().abstract_model, rows, None, np.uint32(0))
+    scoring._losses.trace(make_step().abstract_model, rows, None, np.uint32(0))
     query, _, _, mask, *_ = spy.call_args.args
     assert (query.shape[:2], mask) == ((7, 4), None)
 
 
-def test_weight_decay_reaches_only_matrices(make_program):
-    params = jax.tree.map(lambda x: np.ones(x.shape), make_program("model.moe.use_bias=true").abstract_state.params)
+def test_weight_decay_reaches_only_matrices(make_step):
+    params = jax.tree.map(lambda x: np.ones(x.shape), make_step("model.moe.use_bias=true").abstract_state.params)
     optimizer = build_optimizer(small_config("unused"))
     updates, _ = jax.jit(optimizer.update)(jax.tree.map(np.zeros_like, params), optimizer.init(params), params)
     assert {(path[-1], bool(update[...].any())) for path, update in nnx.to_flat_state(updates)} == {
@@ -92,8 +97,8 @@ def test_weight_decay_reaches_only_matrices(make_program):
     }
 
 
-def test_worked_parameter_and_flop_counts(make_program):
-    cost = accounting.cost(make_program().abstract_model, seq_len=16)
+def test_worked_parameter_and_flop_counts(make_step):
+    cost = accounting.cost(make_step().abstract_model, seq_len=16)
     # Head, attention, router and three norms; then the embedding; then experts of three 8x8 matrices.
     dense = 8 * 256 + 4 * 64 + 8 * 4 + 3 * 8
     assert (cost.parameters, cost.active_parameters) == (dense + 2048 + 4 * 192, dense + 2048 + 2 * 192)

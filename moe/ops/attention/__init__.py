@@ -1,4 +1,4 @@
-"""Causal grouped-query attention: its contract and its table of back ends.
+"""Causal grouped-query attention.
 
 A back end other than cuDNN is a module with two functions, on the types of `types.py`:
 
@@ -16,56 +16,15 @@ from jaxtyping import Array, Bool, Float, Int
 
 from moe.errors import UsageError
 from moe.ops import cards
-from moe.ops.attention import cudnn, plain, strips
+from moe.ops.attention import cudnn, plain
 from moe.ops.attention.mask import Visibility, reach
 from moe.ops.attention.types import Inputs, Results
-from moe.ops.back_ends import HALF_PRECISION, TRITON, BackEnd, Problem, Table, native_back_end
+from moe.ops.back_ends import Problem
 from moe.ops.derivatives import with_kernels
 from moe.ops.precision import wide_type
 from moe.ops.primitive import Target
+from moe.ops.table import ATTENTION, CUDNN
 from moe.ops.varying import match_varying, zeros_like
-
-
-def _cudnn_takes(problem: Problem) -> bool:
-    head_fits = problem.head_dim % 8 == 0 and problem.head_dim <= 128
-    return problem.dtype in HALF_PRECISION and head_fits and problem.is_plain
-
-
-_CUDNN = BackEnd(
-    name="cudnn",
-    platform="cuda",
-    takes=_cudnn_takes,
-    needs="bfloat16 or float16, no mask, segments or sinks, and a head size that is a multiple of 8 up to 128",
-    # JAX asks a live GPU for its versions while tracing cuDNN, so that cannot be chosen without one.
-    is_default=lambda _: cards.live_compute_capability() is not None,
-    instead="blockwise",
-)
-_TRITON = dataclasses.replace(
-    TRITON,
-    takes=lambda problem: problem.head_dim <= 128,
-    needs="heads of up to 128",
-    # It also stands in for cuDNN on cards that are only compiled for.
-    is_default=lambda problem: not problem.is_plain or (_cudnn_takes(problem) and not problem.is_exported),
-    instead="blockwise",
-)
-_STRIPS = BackEnd(
-    name="strips",
-    is_default=lambda problem: problem.platform != "cuda" and problem.seq <= strips.LONGEST,
-    instead="blockwise",
-)
-BACK_ENDS = Table(
-    "attention",
-    "attention",
-    __name__,
-    (
-        native_back_end(instead="blockwise"),
-        _CUDNN,
-        _TRITON,
-        _STRIPS,
-        BackEnd(name="blockwise", is_default=lambda _: True, instead="strips"),
-        _TRITON.interpreted(),
-    ),
-)
 
 
 @functools.partial(jax.jit, static_argnames=("window", "implementation"))
@@ -86,7 +45,7 @@ def causal_attention(
       sinks: A logit per head that joins each softmax and carries no value.
       window: How many tokens a query sees, itself included.
     """
-    BACK_ENDS.check_name(implementation)
+    ATTENTION.check_name(implementation)
     _check_operands(query, key, value)
     is_plain = mask is None and segment_ids is None and sinks is None
     seq, head_dim = query.shape[1], query.shape[3]
@@ -98,10 +57,10 @@ def causal_attention(
         return out if sinks is None else (out * jax.nn.sigmoid(log_total - sinks[:, None])).astype(out.dtype)
 
     by_cudnn = functools.partial(cudnn.attend, query, key, value, window)
-    if implementation == _CUDNN.name:
-        BACK_ENDS.choose(implementation, problem)
+    if implementation == CUDNN.name:
+        ATTENTION.choose(implementation, problem)
         return by_cudnn()
-    if implementation is None and problem.platform == "cuda" and BACK_ENDS.choose(None, problem) is _CUDNN:
+    if implementation is None and problem.platform == "cuda" and ATTENTION.choose(None, problem) is CUDNN:
         return lax.platform_dependent(cuda=by_cudnn, default=by_our_kernels)
     return by_our_kernels()
 
@@ -118,8 +77,8 @@ def _check_operands(query: Array, key: Array, value: Array) -> None:
 def _attend(inputs: Inputs, implementation: str | None, problem: Problem) -> Results:
     def kernel(name: str, target: Target) -> Callable:
         compiled_for = dataclasses.replace(problem, platform=target.platform, is_exported=target.is_exported)
-        row = BACK_ENDS.without(_CUDNN.name).choose(implementation, compiled_for)
-        return BACK_ENDS.function(row, name)
+        row = ATTENTION.without(CUDNN.name).choose(implementation, compiled_for)
+        return ATTENTION.function(row, name)
 
     def forward(target: Target, inputs: Inputs, saves: bool) -> tuple[Results, Results]:
         results = kernel("forward", target)(inputs)
@@ -129,9 +88,9 @@ def _attend(inputs: Inputs, implementation: str | None, problem: Problem) -> Res
         query_grad, key_grad, value_grad = kernel("backward", target)(inputs, results, result_grads)
         return Inputs(query_grad, key_grad, value_grad, inputs.seen)
 
-    def outline(inputs: Inputs) -> tuple[Results, Results]:
+    def shapes(inputs: Inputs) -> tuple[Results, Results]:
         query = inputs.query
         results = Results(zeros_like(query, query.shape), zeros_like(query, (*query.shape[:3], 1), wide_type(query)))
         return results, results
 
-    return with_kernels("attention", plain.attend, forward, backward, outline, inputs)
+    return with_kernels("attention", plain.attend, forward, backward, shapes, inputs)

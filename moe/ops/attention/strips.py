@@ -15,8 +15,6 @@ from moe.ops.attention.mask import MASKED, Visibility, is_visible
 from moe.ops.attention.types import Gradients, Inputs, Results
 from moe.ops.precision import wide_dot
 
-LONGEST = 1024  # Strips are unrolled, so beyond this they grow taller than the cache.
-
 # Inside this file arrays are [kv_heads, rows, dim]. The queries that share a key head are consecutive rows.
 
 

@@ -1,4 +1,4 @@
-"""`ragged_dot`: its contract, its table of back ends and its derivatives.
+"""`ragged_dot`: its contract and its derivatives.
 
 A back end is a module with two functions:
 
@@ -6,7 +6,6 @@ A back end is a module with two functions:
     outer(lhs[m, k], rhs[m, n], group_sizes) -> [g, k, n]                   (lhs.T @ rhs over each group's rows)
 """
 
-import dataclasses
 import functools
 
 import jax
@@ -17,27 +16,10 @@ from jaxtyping import Array, ArrayLike, Float, Int
 from moe import sharding
 from moe.errors import UsageError
 from moe.ops import primitive
-from moe.ops.back_ends import MOSAIC, MOSAIC_INTERPRETED, TRITON, BackEnd, Problem, Table, native_back_end
+from moe.ops.back_ends import BackEnd, Problem
 from moe.ops.primitive import Target
+from moe.ops.table import RAGGED_DOT
 from moe.ops.varying import match_varying, zeros_like
-
-# The same ragged dot. Experts that name it forgo the fused kernels.
-TRITON_SEPARATE = dataclasses.replace(TRITON, name="triton_separate", is_default=lambda _: False)
-BACK_ENDS = Table(
-    "ragged_dot",
-    "implementation",
-    __name__,
-    (
-        native_back_end(instead="tiled"),
-        TRITON,
-        TRITON_SEPARATE,
-        MOSAIC,
-        BackEnd(name="xla", is_default=lambda problem: problem.platform == "tpu", instead="tiled"),
-        BackEnd(name="tiled", is_default=lambda _: True, instead="xla"),
-        TRITON.interpreted(),
-        MOSAIC_INTERPRETED,
-    ),
-)
 
 
 def ragged_dot(
@@ -57,7 +39,7 @@ def ragged_dot(
         Triton. "triton_interpret" and "mosaic_interpret" run those kernels slowly on any device. A named
         implementation runs or raises.
     """
-    BACK_ENDS.check_name(implementation)
+    RAGGED_DOT.check_name(implementation)
     lhs, rhs, group_sizes = jnp.asarray(lhs), jnp.asarray(rhs), jnp.asarray(group_sizes)
     if (lhs.ndim, rhs.ndim) != (2, 3) or lhs.shape[1] != rhs.shape[1] or group_sizes.shape != rhs.shape[:1]:
         raise UsageError(
@@ -100,12 +82,12 @@ Factors = dict[str, Array]
 
 def _run(row: BackEnd, wanted: str, factors: Factors, group_sizes: Array) -> Array:
     if wanted == "rhs":
-        return BACK_ENDS.function(row, "outer")(factors["lhs"], factors["out"], group_sizes)
+        return RAGGED_DOT.function(row, "outer")(factors["lhs"], factors["out"], group_sizes)
     rows = factors["lhs" if wanted == "out" else "out"]
-    return BACK_ENDS.function(row, "matmul")(rows, factors["rhs"], group_sizes, transpose_rhs=wanted == "lhs")
+    return RAGGED_DOT.function(row, "matmul")(rows, factors["rhs"], group_sizes, transpose_rhs=wanted == "lhs")
 
 
-def _outline(wanted: str, factors: Factors, group_sizes: Array) -> Array:
+def _shapes(wanted: str, factors: Factors, group_sizes: Array) -> Array:
     if wanted == "rhs":
         return zeros_like(factors["lhs"], (group_sizes.size, factors["lhs"].shape[1], factors["out"].shape[1]))
     rows = factors["lhs" if wanted == "out" else "out"]
@@ -114,16 +96,16 @@ def _outline(wanted: str, factors: Factors, group_sizes: Array) -> Array:
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def _product(wanted: str, implementation: str | None, factors: Factors, group_sizes: Array) -> Array:
-    like = _outline(wanted, factors, group_sizes)
+    like = _shapes(wanted, factors, group_sizes)
     _, k, n = (like if wanted == "rhs" else factors["rhs"]).shape
     dtype = like.dtype.name
 
     def run(target: Target, factors: Factors, group_sizes: Array) -> Array:
-        row = BACK_ENDS.choose(implementation, Problem(target.platform, dtype, target.is_exported, (k, n)))
+        row = RAGGED_DOT.choose(implementation, Problem(target.platform, dtype, target.is_exported, (k, n)))
         return _run(row, wanted, factors, group_sizes)
 
-    twin = functools.partial(_product, wanted, implementation)
-    return primitive.kernel("ragged_dot", run, twin, factors, group_sizes, like=like)
+    reference = functools.partial(_product, wanted, implementation)
+    return primitive.kernel("ragged_dot", run, reference, factors, group_sizes, like=like)
 
 
 @functools.partial(_product.defjvp, symbolic_zeros=True)

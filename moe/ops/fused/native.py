@@ -8,7 +8,7 @@ from moe.ops.activations import Activation
 from moe.ops.fused.network import Inputs, Network, Projection, Saved
 from moe.ops.native import call
 
-_ACTIVATIONS = ("swiglu", "clamped_swiglu", "geglu", "gelu", "relu")  # In the order of activation.h.
+_ACTIVATIONS = ("swiglu", "clamped_swiglu", "geglu", "gelu", "relu", "relu2")  # In the order of activation.h.
 _NOTHING = (0, 0)  # The shape of an array that is absent, or not wanted.
 
 

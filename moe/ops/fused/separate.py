@@ -28,7 +28,7 @@ def mix(inputs: Inputs, implementation: str | None = None) -> Float[Array, "toke
     return combine(project(network.down, hidden, plan.group_sizes, implementation), gates, plan)
 
 
-def outline(inputs: Inputs, is_padded: bool = False) -> tuple[Float[Array, "tokens d"], Saved]:
+def shapes(inputs: Inputs, is_padded: bool = False) -> tuple[Float[Array, "tokens d"], Saved]:
     """Zeros in place of what a forward pass returns."""
     network, x, _, plan = inputs
     shape = plan.slot_of_row.size, network.d_hidden

@@ -28,7 +28,7 @@ MOE_INLINE Curve gelu(Vec x) {
 }
 
 struct Activation {
-  enum Kind { kSwiglu, kClampedSwiglu, kGeglu, kGelu, kRelu };  // As in moe/ops/fused/native.py.
+  enum Kind { kSwiglu, kClampedSwiglu, kGeglu, kGelu, kRelu, kRelu2 };  // As in moe/ops/fused/native.py.
   struct Result {
     Vec value, up_slope, gate_slope;
   };
@@ -37,6 +37,10 @@ struct Activation {
 
   MOE_INLINE Result operator()(Vec up, Vec gate) const {
     if (kind == kRelu) return {at_least(up, Vec{}), up > 0 ? splat(1) : Vec{}, Vec{}};
+    if (kind == kRelu2) {
+      Vec positive = at_least(up, Vec{});
+      return {positive * positive, 2 * positive, Vec{}};
+    }
     if (kind == kGelu) {
       Curve curve = gelu(up);
       return {curve.value, curve.slope, Vec{}};

@@ -18,7 +18,7 @@ _SAME_CHIP = {"A800": "A100", "H200": "H100", "H800": "H100", "B300": "B200"}
 _ANY_CARD = {2: Tiles(64, 128, 32, 4, 3), 4: Tiles(64, 64, 16, 4, 2)}
 # Kernels that hold this many arrays of a tile's size in registers get that much narrower a tile.
 _TILES_HELD = {"up": 2, "inner_grad": 2, "hidden_grad": 4}
-_ACTIVATING, _SHORT_ACTIVATIONS = ("up", "hidden_grad"), ("swiglu", "relu")
+_ACTIVATING, _SHORT_ACTIVATIONS = ("up", "hidden_grad"), ("swiglu", "relu", "relu2")
 
 
 def choose_tiles(product: str, dtype: jax.typing.DTypeLike, k: int, n: int, activation: str | None = None) -> Tiles:

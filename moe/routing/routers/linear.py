@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int
 
 from moe import sharding
 from moe.errors import check_counts, check_flags, check_non_negative
-from moe.ops.remat import spare
+from moe.ops.remat import checkpoint_names
 from moe.ops.split_product import split_product
 from moe.routing.types import Routing, RoutingContext
 
@@ -21,8 +21,8 @@ def best_k(
     """Left to XLA, `top_k` gathers the whole batch's scores on every device."""
     best, batch = functools.partial(lax.top_k, k=k), sharding.spec("batch")
     if sharding.is_split():
-        return spare(jax.shard_map(best, in_specs=batch, out_specs=batch)(scores))
-    return spare(best(scores))
+        return checkpoint_names(jax.shard_map(best, in_specs=batch, out_specs=batch)(scores))
+    return checkpoint_names(best(scores))
 
 
 class SelectionBias(nnx.Variable):
@@ -70,7 +70,7 @@ class LinearRouter(nnx.Module):
             logits = split_product(x, kernel)
         else:
             logits = jnp.matmul(x.astype(jnp.float32), kernel, precision=lax.Precision.HIGHEST)
-        logits = spare(logits)
+        logits = checkpoint_names(logits)
         if self.bias is not None:
             logits += self.bias[...]
         if self.noise and context.training:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, Protocol, runtime_checkable
+from typing import Any, ClassVar
 
 import jax.numpy as jnp
 from flax import nnx
@@ -10,29 +10,14 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from moe.errors import UsageError, check_counts, check_flags
-from moe.layers import parts
+from moe.layers import parallel, parts
+from moe.layers.experts.traits import ExpertTraits, declared_traits
 from moe.layers.linear import Draw, Linear, RaggedLinear
-from moe.layers.traits import ExpertTraits, declared_traits
 from moe.ops import cards, dot, fused
 from moe.ops.activations import Activation
 from moe.ops.dispatch import Permutation
 from moe.ops.fused.network import Network
-
-Mix = Callable[[Float[Array, "tokens d"], Float[Array, "tokens k"], Permutation], Float[Array, "tokens d"]]
-
-
-@runtime_checkable
-class HasPenalty(Protocol):
-    """Experts with a term of their own in `aux_loss`."""
-
-    def penalty(self) -> Float[Array, ""]: ...
-
-
-@runtime_checkable
-class FollowsSteps(Protocol):
-    """Experts that change their state after each optimizer step."""
-
-    def after_step(self) -> None: ...
+from moe.ops.table import RAGGED_DOT
 
 
 def checked_draw(kernel_init: nnx.Initializer | None, param_dtype: DTypeLike) -> Draw:
@@ -65,12 +50,12 @@ class Experts(FeedForward):
     """`num_experts` feed-forward networks, created sharded over the current mesh.
 
     Args:
-      activation: "swiglu", "clamped_swiglu", "geglu", "gelu" or "relu".
+      activation: "swiglu", "clamped_swiglu", "geglu", "gelu", "relu" or "relu2".
       activation_options: For "clamped_swiglu", its `limit` and `alpha`; by default gpt-oss's 7.0 and 1.702.
       dtype: The type to compute in; by default that of the rows.
       param_dtype: The type that the weights are held in.
       kernel_init: A Flax initializer, called for each expert's matrix. By default LeCun's normal.
-      implementation: One of `ragged_dot`'s. "native", "triton" and "tiled" run the network as one operation.
+      implementation: One of `ragged_dot`'s. "native", "triton" and "mosaic" run the network as one operation.
     """
 
     traits: ClassVar[ExpertTraits] = ExpertTraits(fused=True, splits=True, lora=True, export=True)
@@ -92,7 +77,7 @@ class Experts(FeedForward):
     ) -> None:
         check_counts(d_model=d_model, d_hidden=d_hidden, num_experts=num_experts)
         check_flags(use_bias=use_bias)
-        dot.BACK_ENDS.check_name(implementation)
+        RAGGED_DOT.check_name(implementation)
         self.dtype = dtype
         linear = functools.partial(
             RaggedLinear,
@@ -110,11 +95,16 @@ class Experts(FeedForward):
         if rows.ndim != 2 or group_sizes.ndim != 1:
             shapes = f"{list(rows.shape)} and {list(group_sizes.shape)}"
             raise UsageError(f"Experts take rows [m, d] and group_sizes [experts], got {shapes}.")
-        mix = self._fused(rows.dtype, cards.expected_platform())
-        if mix is None or not rows.size or not jnp.issubdtype(rows.dtype, jnp.floating):
+        if not (rows.size and jnp.issubdtype(rows.dtype, jnp.floating) and self._fuses(rows.dtype)):
             return self._apply(rows, group_sizes)
         plan = Permutation.identity(dot.sizes_within(group_sizes, rows.shape[0]), rows.shape[0])
-        return mix(rows, jnp.ones(plan.kept.shape, jnp.float32), plan)
+        gates = jnp.ones(plan.kept.shape, jnp.float32)
+        return fused.mix(self.network(rows.dtype), rows, gates, plan, implementation_of(self))
+
+    def network(self, dtype: DTypeLike) -> Network:
+        """As the fused operation takes it."""
+        *inner, down = (linear.projection(dtype) for linear in self.projections)
+        return Network(tuple(inner), down, self.activation)
 
     @property
     def _has_own_parts(self) -> bool:
@@ -124,18 +114,10 @@ class Experts(FeedForward):
         own_projections = all(type(linear) is RaggedLinear for linear in self.projections)
         return own_projections and isinstance(self.activation, Activation)
 
-    def _fused(self, dtype: DTypeLike, platform: str) -> Mix | None:
-        dtype, implementation = self.dtype or dtype, implementation_of(self)
+    def _fuses(self, dtype: DTypeLike, platform: str | None = None) -> bool:
         if not self._has_own_parts or any(linear.adapter is not None for linear in self.projections):
-            return None
-        if not fused.fuses(implementation, platform, dtype):
-            return None
-
-        def mix(x: Array, gates: Array, plan: Permutation) -> Array:
-            *inner, down = (linear.projection(dtype) for linear in self.projections)
-            return fused.mix(Network(tuple(inner), down, self.activation), x.astype(dtype), gates, plan, implementation)
-
-        return mix
+            return False
+        return fused.fuses(implementation_of(self), platform or cards.expected_platform(), self.dtype or dtype)
 
 
 def traits_of(module: nnx.Module) -> ExpertTraits:
@@ -148,15 +130,15 @@ def traits_of(module: nnx.Module) -> ExpertTraits:
     return traits if module._has_own_parts else ExpertTraits()
 
 
-def fused_form(module: nnx.Module, dtype: DTypeLike, platform: str) -> Mix | None:
-    """Gather, experts and combine as one operation on tokens of `dtype`, if the module and `platform` have that."""
-    return module._fused(dtype, platform) if isinstance(module, Experts) and traits_of(module).fused else None
+def is_fused(module: nnx.Module, dtype: DTypeLike, platform: str) -> bool:
+    """Whether gather, experts and combine are one operation, on tokens of `dtype`."""
+    return isinstance(module, Experts) and traits_of(module).fused and module._fuses(dtype, platform)
 
 
 def implementation_of(module: nnx.Module) -> str | None:
     """The back end that an expert module, or a part of it, names in an attribute `implementation`."""
     named = (getattr(part, "implementation", None) for _, part in nnx.iter_modules(module))
-    return next((name for name in named if name in dot.BACK_ENDS.names), None)
+    return next((name for name in named if name in RAGGED_DOT.names), None)
 
 
 class MLP(FeedForward):
@@ -186,3 +168,10 @@ class MLP(FeedForward):
     def __call__(self, x: Float[Array, "... d"]) -> Float[Array, "... d"]:
         y = self._apply(x)
         return y if self.output_gate is None else y * nnx.sigmoid(self.output_gate(x))
+
+
+def run_dense(network: nnx.Module, x: Float[Array, "b s d"], *, sequence_parallel: bool) -> Float[Array, "b s d"]:
+    """On each device's shards. Only the call of an `MLP` is known to be a sum over its hidden units."""
+    call = functools.partial(parts.call, "dense network")
+    splits = type(network).__call__ is MLP.__call__
+    return parallel.on_shards(call, sequence_parallel=sequence_parallel, splits=splits)(network, x)

@@ -16,9 +16,10 @@ from jaxtyping import Array, Float, Int
 
 from moe import sharding
 from moe.errors import UsageError, check_counts, check_non_negative, check_positive
-from moe.layers.experts import FeedForward
+from moe.layers.experts.networks import FeedForward
 from moe.ops.activations import Activation
-from moe.ops.dot import BACK_ENDS, ragged_dot
+from moe.ops.dot import ragged_dot
+from moe.ops.table import RAGGED_DOT
 
 _core_init = nnx.initializers.lecun_normal(batch_axis=0)
 # Adam moves a number by about its rate in a step. Stored this much smaller, a gate can shut within a short run.
@@ -118,7 +119,7 @@ class TensorTrainExperts(FeedForward):
     ) -> None:
         check_counts(d_model=d_model, d_hidden=d_hidden, num_experts=num_experts, rank=rank)
         check_non_negative(size_weight=size_weight)
-        BACK_ENDS.check_name(implementation)
+        RAGGED_DOT.check_name(implementation)
 
         def linear(sizes: dict[str, int]) -> TensorTrain:
             d_in, d_out = sizes.values()
@@ -127,7 +128,8 @@ class TensorTrainExperts(FeedForward):
         super().__init__(linear, d_model, d_hidden, Activation.checked(activation, activation_options))
         self.size_weight, self.full_size = size_weight, len(self.projections) * d_model * d_hidden
         self.target, self.steer_steps = self._checked_target(compression, steer_steps)
-        self.steps = StepCount(jnp.zeros(num_experts, jnp.int32))
+        zeros, axes = jnp.zeros(num_experts, jnp.int32), ("num_experts",)
+        self.steps = StepCount(sharding.place(zeros, axes), logical_axes=axes, starts_with_each_run=True)
 
     def _checked_target(self, compression: Any, steps: Any) -> tuple[int | None, tuple[int, int]]:
         if compression is None and steps is None:
@@ -156,6 +158,11 @@ class TensorTrainExperts(FeedForward):
             steer = sharding.with_auto_axes(self._steered, sharding.spec("num_experts"))
             for gate, value in zip(gates, steer([gate[...] for gate in gates], self.steps[...]), strict=True):
                 gate.set_value(value)
+
+    def warning_for(self, steps: int) -> str | None:
+        if (last := self.steer_steps[1]) <= steps:
+            return None
+        return f"steer_steps ends at {last}, after train.steps={steps}, so compression may be missed."
 
     def _steered(self, gates: list[Array], steps: Int[Array, " experts"]) -> list[Array]:
         """One threshold on the gates' strength sets all ranks: the lowest at which the experts fit the target."""

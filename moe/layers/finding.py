@@ -1,0 +1,52 @@
+"""The MoE layers within any model, and what is done to all of them at once."""
+
+import collections
+import math
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from moe.errors import UsageError, counted
+from moe.layers.moe import MoE
+from moe.routing.capacity import Capacity, factors_by_layer
+from moe.routing.stats import Stats, pool, rows_of
+
+
+def moe_layers(model: nnx.Module) -> list[MoE]:
+    """By their numbers. Without any, those of `blocks` come first."""
+
+    def rank(found: tuple[tuple[object, ...], MoE]) -> tuple[float, bool]:
+        path, layer = found
+        return math.inf if layer.number is None else layer.number, path[:1] != ("blocks",)
+
+    found = [(path, module) for path, module in nnx.iter_modules(model) if isinstance(module, MoE)]
+    return [layer for _, layer in sorted(found, key=rank)]
+
+
+def set_capacity(model: nnx.Module, capacity: Capacity) -> None:
+    layers = moe_layers(model)
+    if not layers and capacity is not None:
+        raise UsageError("The model is dense, so it has no capacity.")
+    for layer, factor in zip(layers, factors_by_layer("capacity_factor", capacity, len(layers)), strict=True):
+        layer.set_capacity(factor)
+
+
+def stats_by_layer(stats: Stats, layers: int) -> list[Stats]:
+    """Where a layer was called several times, its counts add up."""
+    rows, by_layer = rows_of(stats), collections.defaultdict(list)
+    for index, row in enumerate(rows):
+        by_layer[row._numbers[0] if row._numbers else index % max(layers, 1)].append(row)
+    if sorted(by_layer) != list(range(layers)) or (stats._numbers is None and len(rows) % max(layers, 1)):
+        raise UsageError(
+            f"The model has {counted(layers, 'MoE layer')}, and its stats are those of {counted(len(rows), 'call')}. "
+            "Return moe.stack_stats([...]) of every layer's, or a layer's losses and counts are lost."
+        )
+    calls = (by_layer[number] for number in range(layers))
+    return [own[0] if len(own) == 1 else pool(jax.tree.map(lambda *x: jnp.stack(x), *own)) for own in calls]
+
+
+def update_balance(model: nnx.Module, stats: Stats) -> None:
+    layers = moe_layers(model)
+    for layer, own in zip(layers, stats_by_layer(stats, len(layers)), strict=True):
+        layer.update_balance(own)

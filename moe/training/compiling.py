@@ -1,0 +1,43 @@
+"""Compiling a step, with the arrays that a user's code holds as arguments, and not as constants of the program."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+from jax.sharding import Mesh, NamedSharding
+from jaxtyping import PyTree
+
+
+class Memory(NamedTuple):
+    """Bytes on each device during a step, by the compiler's count."""
+
+    state: int
+    scratch: int
+
+
+def memory_of(step: jax.stages.Compiled) -> Memory:
+    analysis = step.memory_analysis()
+    assert analysis is not None
+    scratch = analysis.temp_size_in_bytes + analysis.output_size_in_bytes - analysis.alias_size_in_bytes
+    return Memory(analysis.argument_size_in_bytes, scratch)
+
+
+def hoisted(step: Callable[..., PyTree], *arguments: PyTree) -> tuple[Callable[..., PyTree], list[jax.Array]]:
+    """The arrays that `step` closes over, such as a teacher's weights, and `step` with them as a last argument."""
+    traced, results = jax.make_jaxpr(step, return_shape=True)(*arguments)
+    held = {index: array for index, array in enumerate(traced.consts) if isinstance(array, jax.Array)}
+
+    def with_them(*arguments: PyTree) -> PyTree:
+        given = dict(zip(held, arguments[-1], strict=True))
+        constants = [given.get(index, constant) for index, constant in enumerate(traced.consts)]
+        leaves = jax.core.eval_jaxpr(traced.jaxpr, constants, *jax.tree.leaves(arguments[:-1]))
+        return jax.tree.unflatten(jax.tree.structure(results), leaves)
+
+    return with_them, list(held.values())
+
+
+def on_mesh(array: jax.Array, mesh: Mesh) -> jax.ShapeDtypeStruct:
+    """Split as it is if it lies there, and otherwise whole on each device."""
+    is_there = getattr(array.sharding, "mesh", None) == mesh
+    layout = array.sharding if is_there else NamedSharding(mesh, jax.P())
+    return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=layout)
