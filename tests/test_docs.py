@@ -6,8 +6,10 @@ import re
 from pathlib import Path
 from types import SimpleNamespace
 
+import jax
 import nbclient
 import nbformat
+import numpy as np
 import pytest
 from flax import nnx
 
@@ -35,6 +37,25 @@ def test_the_readme_example():
 def test_the_routing_examples(capsys):
     exec("\n".join(python_blocks(ROOT / "docs/routing.md")), {})
     assert capsys.readouterr().out.startswith("Causal: no earlier output moved.")
+
+
+def test_the_examples_of_extending():
+    names, tokens = {}, np.arange(16).reshape(2, 8)
+    exec("\n".join(python_blocks(ROOT / "docs/extending.md")), names)
+    layer = functools.partial(moe.MoE, d_hidden=8, num_experts=4, top_k=2)
+    logits, stats = names["Net"](16, 8, 2, moe=layer, rngs=nnx.Rngs(0))(tokens)
+    assert (logits.shape, stats.kept.shape) == ((2, 8, 16), (2, 4))
+    model = names["Capped"](16, 8, 1, 2, rngs=nnx.Rngs(0))
+    _, _, values = names["with_small_states"](model, moe.Batch(tokens, tokens, np.ones((2, 8)), None))
+    assert values["cross_entropy"] == pytest.approx(model.token_losses(tokens, tokens)[0].mean())
+
+
+def test_the_readmes_mesh_takes_a_plain_embedding_beside_the_layer():
+    with eval(re.search(r"`(jax.set_mesh.*?)`", (ROOT / "README.md").read_text())[1], {"jax": jax}):
+        embed, layer = nnx.Embed(16, 8, rngs=nnx.Rngs(0)), moe.MoE(8, 8, 4, 2, rngs=nnx.Rngs(0))
+        tokens = jax.device_put(np.zeros((8, 4), int), jax.P(("data", "expert")))
+        grads = jax.eval_shape(jax.grad(lambda embed: layer(embed(tokens))[0].sum()), embed)
+    assert grads.embedding.shape == (16, 8)
 
 
 def test_the_callback_example():

@@ -17,6 +17,7 @@ from moe.data.tokenizer import are_alike
 from moe.errors import UsageError, warn
 from moe.evaluation.leaks import leak_of_run
 from moe.layers.finding import moe_layers
+from moe.model import weights
 from moe.routing.capacity import Capacity
 from moe.sources.warm_start import WarmStart, check_tokenizer
 from moe.study import identity
@@ -25,7 +26,7 @@ from moe.study.sweep_file import Sweep
 from moe.training import branch, epochs, preflight
 from moe.training.hooks import named_callbacks
 from moe.training.objective import find_objective
-from moe.training.optimizer import build_optimizer
+from moe.training.optimizer import check_optimizer
 from moe.training.schedule import jump_in_rate, warm_up_warning
 
 
@@ -35,7 +36,6 @@ def _check(config: Config, cards: Sequence[str]) -> None:
     devices = min(len(cards), config.mesh.fewest_devices) if cards else jax.device_count()
     shape = building.mesh_shape(config.mesh, devices, platform)
     preflight.check_keys(config)
-    build_optimizer(config)
     find_objective(config.train)
     named_callbacks(config)
     with jax.sharding.use_abstract_mesh(AbstractMesh(tuple(shape.values()), tuple(shape))):
@@ -43,6 +43,7 @@ def _check(config: Config, cards: Sequence[str]) -> None:
         chosen_kernels(config, model, platform)
         with working_folder_on_the_path():
             preflight.check_model(config, model)
+    check_optimizer(config, weights.split(model)[0])
     leak_of_run(config, model)  # Calls the user's own parts.
 
 

@@ -121,6 +121,17 @@ def own_descent(config: Config) -> Callable[..., tuple] | None:
     return _method(config).descent
 
 
+def check_optimizer(config: Config, params: nnx.State) -> None:
+    """`params` need no values."""
+    settings, names = config.optimizer, [".".join(map(str, path)) for path, _ in nnx.to_flat_state(params)]
+    for key in ("weight_decays", "lr_multipliers"):
+        by_name.check_patterns(f"optimizer.{key}", getattr(settings, key), names)
+    if _method(config).has_rate:
+        _first_update(
+            build_given(build_optimizer(config), build_schedule(config)), params, f"optimizer.name={settings.name}"
+        )
+
+
 def with_one_decay(config: Config) -> Config:
     """Weight decay among the options takes the place of ours."""
     settings = config.optimizer
@@ -186,21 +197,25 @@ def describing(config: Config, given: GivenOptimizer) -> Config:
     return config.model_copy(update={"optimizer": config.optimizer.model_copy(update=keys)})
 
 
-def fingerprint(given: GivenOptimizer, params: nnx.State) -> str:
-    """A hash of the computation, since Optax keeps its settings in closures. Other versions of JAX give others."""
-    optimizer = build_given(given, optax.constant_schedule(1.0))
+def _first_update(optimizer: optax.GradientTransformationExtraArgs, params: nnx.State, name: str) -> str:
+    """As the text of its computation."""
 
-    def first_update(params: nnx.State) -> optax.Updates:
+    def update(params: nnx.State) -> optax.Updates:
         extras = {"value": jnp.zeros(()), "grad": params, "value_fn": optax.tree.norm}
         return optimizer.update(params, optimizer.init(params), params, **extras)
 
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), params)
     try:
         with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
-            text = str(jax.make_jaxpr(first_update)(shapes))
+            return str(jax.make_jaxpr(update)(shapes))
     except (TypeError, ValueError, AttributeError) as error:
         raise UsageError(
-            f"optimizer= cannot update the model's weights: {first_line(error)}. It must take plain parameters, and "
-            "as a function it must take the learning rate first."
+            f"{name} cannot update the model's weights: {first_line(error)}. It must take plain parameters, and "
+            "as a function it must take the learning rate first, which may be a schedule."
         ) from error
+
+
+def fingerprint(given: GivenOptimizer, params: nnx.State) -> str:
+    """A hash of the computation, since Optax keeps its settings in closures. Other versions of JAX give others."""
+    text = _first_update(build_given(given, optax.constant_schedule(1.0)), params, "optimizer=")
     return hashlib.sha256(re.sub(r"0x[0-9a-f]+", "", text).encode()).hexdigest()

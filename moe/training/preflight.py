@@ -2,8 +2,6 @@
 
 from collections.abc import Iterator
 
-from flax import nnx
-
 from moe import sharding
 from moe.config import models
 from moe.config.capacity import capacities, is_overruled
@@ -14,9 +12,8 @@ from moe.errors import UsageError
 from moe.files import writable_path
 from moe.layers.experts.networks import traits_of
 from moe.layers.finding import moe_layers
-from moe.model import interface, weights
+from moe.model import interface
 from moe.model.interface import Model
-from moe.optimizers.by_name import check_patterns
 from moe.routing.capacity import factors_by_layer
 
 MAX_CAPACITIES = 64  # In one run, since each is compiled.
@@ -80,9 +77,6 @@ def check_model(config: Config, model: Model) -> None:
     """Under the mesh. `model` needs no weights."""
     check_batch(config)
     check_capacities(config, model)
-    trained = [".".join(map(str, path)) for path, _ in nnx.to_flat_state(weights.split(model)[0])]
-    for key in ("weight_decays", "lr_multipliers"):
-        check_patterns(f"optimizer.{key}", getattr(config.optimizer, key), trained)
     if name := interface.own_code(model):
         train = config.train
         logits, _ = interface.output_shapes(model, train.batch_size // train.microbatches, train.seq_len)

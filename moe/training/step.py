@@ -26,7 +26,14 @@ from moe.routing.stats import all_requests, pool, with_earlier
 from moe.runs.checkpoint import Trees
 from moe.training import compiling, preflight
 from moe.training.objective import Batch, Outcome, build_objective, checked_outcome
-from moe.training.optimizer import GivenOptimizer, build_given, build_optimizer, fingerprint, own_descent
+from moe.training.optimizer import (
+    GivenOptimizer,
+    build_given,
+    build_optimizer,
+    check_optimizer,
+    fingerprint,
+    own_descent,
+)
 from moe.training.schedule import build_schedule
 
 T = TypeVar("T")
@@ -100,6 +107,8 @@ class Step:
         self.gradients = jax.grad(self._loss, has_aux=True) if train.microbatches == 1 else self._mean_gradients
 
         params, frozen, buffers = weights.split(self.abstract_model)
+        if optimizer is None:
+            check_optimizer(config, params)
         self.optimizer_hash = None if optimizer is None else fingerprint(optimizer, params)
         self.abstract_state = sharding.placed(State(params, frozen, buffers, jax.eval_shape(self._init, params)), mesh)
         self._layout = jax.tree.map(lambda x: x.sharding, self.abstract_state)

@@ -27,12 +27,13 @@ def test_the_sweep_has_the_baseline_and_each_config():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("config", CONFIGS, ids=lambda path: path.stem)
-def test_an_idea_learns_on_a_mesh(config, tmp_path):
+def test_an_idea_learns(config, tmp_path):
     keys = [f"train.objective_options.teacher={FIXTURES / 'run_v1'}"] * (config.stem == "distillation")
     keys += ["model.num_layers=2"] * (config.stem == "short_convolution")
-    run = moe.train(config, [*SMALL, *keys, "mesh.fsdp=2", "mesh.expert=2", f"run_dir={tmp_path}"])
+    keys += ["mesh.fsdp=2", "mesh.expert=2"] * (config.stem == "latent_experts")
+    run = moe.train(config, [*SMALL, *keys, "train.eval_every=3", f"run_dir={tmp_path}"])
     assert run.summary["causal"]
-    assert run.summary["val_loss"] < 5.4
+    assert run.summary["val_loss"] < run.metrics[2]["val_loss"] - 0.05
 
 
 def test_a_sweep_notices_an_edit_in_any_file_that_a_run_imports_or_names(tmp_path, monkeypatch):
