@@ -120,6 +120,7 @@ def test_the_cards_that_jax_would_use(tmp_path, monkeypatch):
 
 
 @needs_gpu_compiler
+@pytest.mark.exhaustive
 def test_plan(tmp_path):
     sizes = "model.num_layers=1", "model.dtype=bfloat16", "mesh.expert=4"
     done = run_process("-m", "moe", "plan", "--chip", "a100", "--devices", "8", *sizes, f"--hlo={tmp_path}/a")

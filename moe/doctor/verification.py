@@ -118,14 +118,17 @@ def _failures(in_use: list[Use], afresh: bool) -> list[_Failure]:
     return [_Failure(*failure) for theirs in processes.gather(failures) for failure in theirs]
 
 
-def verify_kernels(model: Model, seq_len: int = 0, packed: Collection[bool] = (), *, afresh: bool = False) -> None:
+def verify_kernels(model: Model, seq_len: int = 0, packed: Collection[bool] = (), *, afresh: bool = False) -> bool:
     """On a GPU, runs those checks of `uses` that have not passed here before. `afresh` runs all, on any device.
 
     A default that fails gives way to the next, which is then checked too. One that the user named raises.
+
+    Returns:
+      Whether any gave way. What was traced before then still has it.
     """
-    if not afresh and not is_on_gpu():
-        return
-    while failures := _failures(uses(model, seq_len, packed), afresh):
+    has_changed = False
+    while (afresh or is_on_gpu()) and (failures := _failures(uses(model, seq_len, packed), afresh)):
+        has_changed = True
         if named := next((failure for failure in failures if failure.is_named), None):
             raise RunError(
                 f"The {named.op} back end that you named, {named.back_end}, {named.fault} here.\n{named.report}"
@@ -135,3 +138,4 @@ def verify_kernels(model: Model, seq_len: int = 0, packed: Collection[bool] = ()
                 what = f"The default {failure.op} back end, {failure.back_end}, {failure.fault} here"
                 warn(f"{what}, so it gives way to the next.\n{failure.report}")
             _TABLES[failure.op].give_up(failure.back_end)
+    return has_changed

@@ -128,6 +128,8 @@ def described(given: Settings) -> Settings:
         found["moe.shared_width"] = found["moe.shared_experts"] * (
             found["moe.shared_d_hidden"] or found["moe.d_hidden"]
         )
+    else:
+        found["dense_layers"] = list(range(found["num_layers"]))
     windows = found["sliding_window"]
     rotary = Rotary.checked(*(found[f"rope_{name}"] for name in ("theta", "scaling", "fraction", "interleaved")))
     return _in_one_form(

@@ -11,6 +11,7 @@ from types import ModuleType
 from typing import NamedTuple
 
 import jax
+from flax import nnx
 from jaxtyping import PyTree
 
 from moe import sharding
@@ -93,18 +94,22 @@ def _for_orbax(path: Path) -> Path:
     return link / path.name
 
 
+def _outside_variables(model: PyTree) -> set[str]:
+    nodes = nnx.to_flat_state(model) if isinstance(model, nnx.State) else ()
+    return {".".join(map(str, path)) for path, node in nodes if not sharding.is_variable(node)}
+
+
 def save(path: Path, trees: Trees, progress: Progress) -> Callable[[], object]:
     """Starts the writing, and returns a function that waits for it."""
     stored = {name: _to_stored(tree) for name, tree in trees.items()}
     arrays: dict[str, dict[str, StoredArray]] = {name: {} for name in stored}
-    nodes = jax.tree.leaves_with_path(trees["model"], is_leaf=sharding.is_variable)
-    variables = {jax.tree_util.keystr(path, simple=True, separator=".") for path, x in nodes if sharding.is_variable(x)}
+    constants = _outside_variables(trees["model"])
     for tree, named in stored.items():
         for name, x in named.items():
             assert isinstance(x, jax.Array)
             value, finite = checksum(x)
             # Optax starts a best loss at infinity, and a user's model may keep a mask of them.
-            if not finite and (x.ndim if tree == "optimizer" else name in variables):
+            if not finite and (x.ndim if tree == "optimizer" else name not in constants):
                 raise Diverged(f"Training diverged by step {path.name}: {tree} {name} is not finite. It was not saved.")
             arrays[tree][name] = StoredArray(type=_type(x), checksum=value)
     record = make_record(int(path.name), progress, arrays)

@@ -61,9 +61,6 @@ class WarmStart:
             )
         self._targets = weights.targets(model)
         self._names = self._match({name: target.shape for name, target in self._targets.items()}, config)
-        for name, variable in weights.variables(model).items():
-            if getattr(variable, "starts_with_each_run", False) and not config.model.lora.rank:
-                self._names.pop(name, None)  # Such as a count of steps that a schedule goes by.
         check_tokenizer("init_from", self.source, tokenizer)
 
     def _match(self, shapes: Mapping[str, tuple[int, ...]], config: Config) -> dict[str, str]:
@@ -98,11 +95,13 @@ class WarmStart:
             for name, theirs in self._names.items()
         }
         stored = self.source.read(wanted)
-        arrays = {}
+        arrays, variables = {}, weights.variables(model)
         for name, theirs in self._names.items():
             array = stored.pop(theirs)
             if name != theirs:
                 array = copied(array, self._targets[name])
+            if getattr(variables[name], "starts_with_each_run", False):
+                array = 0 * array  # A count of steps, which a schedule goes by.
             arrays[name] = array
         weights.assign(model, arrays)
 

@@ -88,6 +88,8 @@ def from_trunk(config: Config) -> Config:
     inherited["data.cut"] = folder.manifest().get("cut", [])
     for key in _replaced_data(config):
         inherited[key] = None
+    for key in config.optimizer.model_fields_set & {"weight_decays", "lr_multipliers"}:
+        inherited[f"optimizer.{key}"] = {}
     merged = _overlaid(with_keys({}, inherited.items()), given)
     recorded_names = theirs.data.tokenizer, folder.config().data.tokenizer
     if folder.tokenizer_file and _needs_the_copy(merged["data"]["tokenizer"], *recorded_names):

@@ -16,7 +16,6 @@ from moe import sharding
 from moe.config.capacity import capacities
 from moe.config.documents import segment_ids
 from moe.config.models import model_factory, set_by_layer
-from moe.config.parts import imported_parts
 from moe.config.schema import Config
 from moe.layers.finding import moe_layers, stats_by_layer, update_balance
 from moe.model import weights
@@ -163,11 +162,12 @@ class Step:
 
     def initialize(self, seed: int) -> State:
         """Our arrays are made one by one, each sharded. A program for all would compile longer than the step."""
-        if self._config.mesh.fsdp > 1 and imported_parts(self._config.model):  # A user's would be made whole.
+        is_users = self._config.model.architecture or self._config.model.mixer
+        if is_users and self._config.mesh.fsdp > 1:  # Or its weights would first be whole on each device.
             return jax.jit(lambda: self._new_state(seed, self._init), out_shardings=self._layout)()
         state = self._new_state(seed, jax.jit(self._init, out_shardings=self._layout.optimizer))
-        # Copies of what a user's class keeps outside of a variable, since the step reuses their memory.
-        return jax.device_put(state._replace(buffers=jax.tree.map(jnp.array, state.buffers)), self._layout)
+        # The step reuses this memory, and a user's class may hold an array twice, or share it with its module.
+        return jax.device_put(jax.tree.map(jnp.array, state) if is_users else state, self._layout)
 
     def initial_buffers(self, seed: int) -> nnx.State:
         """Without making the weights."""

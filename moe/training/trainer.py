@@ -29,6 +29,7 @@ from moe.training.progress_bar import ProgressBar
 from moe.training.resolving import resolve
 from moe.training.schedule import warm_up_warning
 from moe.training.setup import Setup
+from moe.training.step import Step
 from moe.training.tensorboard import TensorBoard
 
 
@@ -179,7 +180,8 @@ def _check_kernels(setup: Setup) -> None:
     train = setup.config.train
     if train.check_kernels is not False:
         packed = [train.document_end is not None]
-        verify_kernels(setup.step.abstract_model, train.seq_len, packed, afresh=bool(train.check_kernels))
+        if verify_kernels(setup.step.abstract_model, train.seq_len, packed, afresh=bool(train.check_kernels)):
+            setup.step = Step(setup.config, setup.mesh, setup.optimizer, setup.branched_at)
 
 
 def _begin(setup: Setup, callbacks: Sequence[Callback], resumes: bool) -> tuple[Loop, Hooks]:

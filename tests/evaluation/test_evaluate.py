@@ -99,8 +99,8 @@ def test_expert_choice_has_no_dropless_row_by_whatever_name():
     [
         (True, {}, "needs tokenizer="),
         (True, {"tokenizer": 3}, "tokenizer must be"),
-        (True, {"overrides": ONE}, "mesh.data does not apply to a Transformer"),
-        (False, {"tokenizer": "bytes"}, "is for a Transformer"),
+        (True, {"overrides": ONE}, "mesh.data does not apply to a model in memory"),
+        (False, {"tokenizer": "bytes"}, "is for a model in memory"),
         (False, {"capacity_factors": 1.0}, "must be a list"),
         (False, {"capacity_factors": [[1, 1]]}, "lists 2 factors, for 1 MoE layer"),
         (False, {"capacity_factors": ["none"]}, "must be a finite number"),

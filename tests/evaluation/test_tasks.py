@@ -52,7 +52,7 @@ def requests(*arguments):
     return [Instance("loglikelihood", {}, own, 0) for own in arguments]
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_published_model_gets_the_scores_of_the_harnesss_own_back_end(tasks):
     pytest.importorskip("accelerate")
     from lm_eval.models.huggingface import HFLM

@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import shutil
 
 import chex
 import jax
@@ -12,6 +13,8 @@ from flax import nnx
 
 import moe
 from moe.config.building import build_mesh
+from moe.config.loading import load_config
+from moe.config.yaml_text import to_yaml
 from moe.model import weights
 from moe.training.optimizer import build_optimizer
 from moe.training.resolving import resolve
@@ -95,6 +98,15 @@ def test_rates_and_decay_go_by_name_and_a_gain_is_no_matrix(model):
         multiplier = 0 if "router" in name else 0.5 if name.startswith("blocks") else 1
         decay = 2 * build_schedule(small_config("unused"))(0) * values[name] * name.endswith("gain")
         np.testing.assert_allclose(got[name], multiplier * (change - decay), atol=1e-7)
+
+
+def test_a_branchs_patterns_replace_its_trunks(tmp_path):
+    trunk = shutil.copytree(FIXTURES / "run_v1", tmp_path / "trunk")
+    config = load_config(trunk / "config.yaml", ["optimizer.lr_multipliers={'head.*': 2}"])
+    (trunk / "config.yaml").write_text(to_yaml(config))
+    keys = {"branch_from": trunk, "run_dir": tmp_path / "branch"}
+    assert resolve(load_config(keys)).optimizer.lr_multipliers == {"head.*": 2}
+    assert resolve(load_config(keys | {"optimizer.lr_multipliers": {}})).optimizer.lr_multipliers == {}
 
 
 def test_lomo_knows_the_whole_names():

@@ -125,6 +125,7 @@ def test_lomo_saves_that_memory_on_cpu_too():
 
 
 @needs_gpu_compiler
+@pytest.mark.exhaustive
 def test_lomo_never_holds_the_whole_gradient():
     deep = "model.num_layers=6", "model.moe=null", "model.d_model=256", "model.d_hidden=2048", "model.remat=true"
     lomo, sgd = (plan(small_config("unused", *deep, f"optimizer.name={name}"), "h100", 1) for name in ("lomo", "sgd"))

@@ -44,7 +44,7 @@ def one_step(overrides=""):
 def test_losses_gradients_and_kept_tokens_match_one_device(overrides, most_held):
     (want, whole), (got, held) = one_step(), one_step(overrides)
     chex.assert_trees_all_close(got, want, rtol=1e-4, atol=1e-6)
-    assert want[0].stats.dropped.sum() > 0
+    assert want[0].outcome.stats.dropped.sum() > 0
     assert held <= most_held * whole
 
 
