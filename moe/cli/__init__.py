@@ -1,6 +1,7 @@
 """The `moe` command. Each subcommand has a file, and imports what is slow only when it runs."""
 
 import argparse
+import contextlib
 import os
 import sys
 import traceback
@@ -10,6 +11,7 @@ import jax
 
 from moe import __version__
 from moe.cli import doctor, evaluate, export, generate, plan, prepare, report, sweep, train, tune
+from moe.config.parts import working_folder_on_the_path
 from moe.errors import RunError, Stopped, UsageError, collective_advice, first_line, is_out_of_memory
 from moe.runtime import processes, setup
 
@@ -81,9 +83,12 @@ def _last_words(message: str) -> None:
 def main(argv: Sequence[str] | None = None) -> int:
     """Exit codes: 0 for success, 1 for a failed run or check, 2 for a mistake in the input, 128 + a signal."""
     arguments = _parse(argv)
+    # A run's code may import a neighbour when it is called.
+    trusting = working_folder_on_the_path if getattr(arguments, "allow_import", False) else contextlib.nullcontext
     setup.for_a_command()
     try:
-        code = _COMMANDS[arguments.command].run(arguments)
+        with trusting():
+            code = _COMMANDS[arguments.command].run(arguments)
         sys.stdout.flush()
         return code
     except Stopped as error:  # By all processes together, so they can part in order.

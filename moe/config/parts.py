@@ -34,6 +34,11 @@ def working_folder_on_the_path() -> Iterator[None]:
         yield
 
 
+def importing_late(config: Config) -> contextlib.AbstractContextManager[None]:
+    """A user's code may import a neighbour when it is called. Without any, no file there can stand in for a package."""
+    return working_folder_on_the_path() if imported_by_run(config) else contextlib.nullcontext()
+
+
 def module_of(path: str) -> str:
     return path.rpartition(":" if ":" in path else ".")[0]
 

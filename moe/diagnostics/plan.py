@@ -8,7 +8,7 @@ import jax
 
 from moe.config.building import build_mesh
 from moe.config.kernels import chosen_kernels
-from moe.config.parts import working_folder_on_the_path
+from moe.config.parts import importing_late
 from moe.config.schema import Config
 from moe.diagnostics.collectives import Collective, find_collectives
 from moe.diagnostics.deviceless import gpu_devices
@@ -76,7 +76,7 @@ def plan(config: Config, chip: str, devices: int) -> Plan:
     if config.model.attention == "cudnn":
         raise UsageError("model.attention=cudnn cannot be compiled without a GPU. Plan with model.attention=triton.")
     mesh = build_mesh(config.mesh, gpu_devices(chip, devices))
-    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh), working_folder_on_the_path():
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh), importing_late(config):
         step = Step(config, mesh)
         kernels = chosen_kernels(config, step.abstract_model, "cuda")
         memory = step.memory()

@@ -26,7 +26,8 @@ def load(run_dir: str | os.PathLike[str], *, step: Step = None, allow_import: bo
     source = RunSource(run_dir, step)
     # An objective may load its teacher while it is traced, and in `moe plan` under a mesh that is not there.
     with jax.core.eval_context(), jax.sharding.use_abstract_mesh(jax.sharding.get_mesh().abstract_mesh):
-        return open_model(source, source.config, allow_import=allow_import)
+        model = open_model(source, source.config, allow_import=allow_import)
+    return nnx.clone(model)  # NNX ties a variable to the trace that made it.
 
 
 def open_model(source: Source, config: Config, *, allow_import: bool) -> Model:

@@ -10,7 +10,7 @@ from moe.config import building
 from moe.config.capacity import final_capacity
 from moe.config.kernels import chosen_kernels
 from moe.config.models import abstract_model, warnings_about
-from moe.config.parts import working_folder_on_the_path
+from moe.config.parts import importing_late
 from moe.config.schema import Config, ResolvedConfig
 from moe.data.corpus import Corpus
 from moe.data.tokenizer import are_alike
@@ -41,7 +41,7 @@ def _check(config: Config, cards: Sequence[str]) -> None:
     with jax.sharding.use_abstract_mesh(AbstractMesh(tuple(shape.values()), tuple(shape))):
         model = abstract_model(config.model)
         chosen_kernels(config, model, platform)
-        with working_folder_on_the_path():
+        with importing_late(config):
             preflight.check_model(config, model)
     check_optimizer(config, weights.split(model)[0])
     leak_of_run(config, model)  # Calls the user's own parts.

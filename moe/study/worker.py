@@ -18,7 +18,7 @@ from moe.config.building import build_corpus, build_mesh
 from moe.config.capacity import final_capacity
 from moe.config.keys import Tree
 from moe.config.models import abstract_model
-from moe.config.parts import working_folder_on_the_path
+from moe.config.parts import importing_late
 from moe.config.schema import Config, ResolvedConfig
 from moe.errors import Diverged, RunError, Stopped, UsageError
 from moe.evaluation.held_out import held_out_row, score_held_out
@@ -110,7 +110,7 @@ def work(config: ResolvedConfig, capacities: Sequence[Capacity], inputs: Inputs,
     corpus = build_corpus(config)
     identity.check(inputs, identity.inputs_of(config, corpus, inputs["start"]))
     missing = [capacity for capacity in capacities if capacity_name(capacity) not in result["evaluations"]]
-    with jax.set_mesh(build_mesh(config.mesh, jax.devices())), working_folder_on_the_path():
+    with jax.set_mesh(build_mesh(config.mesh, jax.devices())), importing_late(config):
         model = load(run_dir, step=summary["step"], allow_import=True)
         scores = score_held_out([at_capacity(model, capacity) for capacity in missing], corpus.held_out, config)
     for capacity, score in zip(missing, scores, strict=True):

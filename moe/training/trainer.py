@@ -79,7 +79,7 @@ def _on_its_mesh(config: ResolvedConfig) -> Iterator[Mesh]:
     """It also puts a lack of memory or disk into words."""
     mesh = build_mesh(config.mesh, jax.devices())
     try:
-        with jax.set_mesh(mesh), sharding.axis_names(), parts.working_folder_on_the_path():
+        with jax.set_mesh(mesh), sharding.axis_names(), parts.importing_late(config):
             yield mesh
     except Exception as error:
         if is_out_of_memory(error):

@@ -18,7 +18,7 @@ class Net(nnx.Module):
         self.embed = nnx.Embed(vocab_size, d_model, rngs=rngs)
         self.positions = nnx.Param(jax.random.normal(rngs.params(), (16, d_model)))
         self.mask = np.where(np.tri(16, k=int(peeks)), 0, -np.inf).astype(np.float32)
-        self.dropout = nnx.Dropout(0.1, rngs=rngs)
+        self.dropout = nnx.Dropout(0.1, deterministic=None, rngs=rngs)
         self.up = moe(d_model=d_model, rngs=rngs)
         self.down = moe(d_model=d_model, rngs=rngs)
         self.head = nnx.Linear(d_model, vocab_size, use_bias=False, rngs=rngs)

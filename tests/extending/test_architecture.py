@@ -9,6 +9,7 @@ from flax import nnx
 import moe
 from moe import cli
 from moe.config.building import build_mesh
+from moe.config.models import abstract_model
 from moe.model import accounting
 from moe.training.resolving import resolve
 from moe.training.step import Step
@@ -111,7 +112,7 @@ def test_an_export_is_refused_by_name(run, tmp_path, capsys):
 
 
 def test_worked_flops():
-    cost = accounting.cost(nnx.eval_shape(lambda: mine.Net(256, 8, moe=mine.LAYER, rngs=nnx.Rngs(0))), 16)
+    cost = accounting.cost(abstract_model(small_config("unused", *NET).model), 16)
     # The head, a product over 16 positions, and two routers.
     assert (cost.dense_flops_per_token, cost.flops_per_assignment) == (6 * (8 * 256 + 16 * 8 + 2 * 32), 6 * 192)
     tied = nnx.eval_shape(lambda: mine.Bigram(256, 8, nnx.Rngs(0)))
@@ -141,10 +142,8 @@ def test_what_a_subclass_overrides_holds_in_losses_and_generation(kind):
 
 
 def test_the_check_finds_a_model_that_peeks():
-    reports = [
-        moe.check_causality(mine.Net(256, 8, moe=mine.LAYER, peeks=peeks, rngs=nnx.Rngs(0)), TOKENS)
-        for peeks in (False, True)
-    ]
+    models = [mine.Net(256, 8, moe=mine.LAYER, peeks=peeks, rngs=nnx.Rngs(0)) for peeks in (False, True)]
+    reports = [moe.check_causality(nnx.view(model, deterministic=False), TOKENS) for model in models]
     assert [report.causal for report in reports] == [True, False]
     assert reports[1].position == reports[1].changed_from - 1
 

@@ -6,7 +6,7 @@ import moe
 from moe.config.building import build_corpus
 from moe.config.keys import flatten
 from moe.config.loading import load_config
-from moe.config.overrides import dotted
+from moe.config.overrides import as_changes, dotted
 from moe.config.yaml_text import read_mapping
 from moe.study import identity
 from moe.training.resolving import resolve
@@ -60,7 +60,7 @@ def test_a_sweep_notices_an_edit_in_any_file_that_a_run_imports_or_names(tmp_pat
 
 @pytest.mark.exhaustive
 def test_a_sweep_marks_an_architecture_that_peeks(tmp_path):
-    overrides = dict(dotted(load_config(None, SMALL).model_dump(exclude_unset=True)))
+    overrides = dict(as_changes(SMALL))
     overrides["model.architecture"] = "tests.extending.mine:Net"
     settings = {"fair": {"optimizer.name": "optax:lion"}, "peeks": {"model.architecture_options.peeks": True}}
     rows = moe.sweep({"overrides": overrides, "settings": settings, "seeds": [0], "run_dir": tmp_path})
