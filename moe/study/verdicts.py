@@ -68,6 +68,11 @@ def findings(study: Study) -> list[str]:
         lines.append(f"At each seed, all settings share one trunk for the first {study.branch_at:,} steps.")
     if any(run.summary["step"] < run.config.train.steps for run in study.finished()):
         lines.append("A callback stopped some runs early. Their figures are those of the step at which they stopped.")
+    if own := [name for name in study.settings if study.configs[name].train.objective]:
+        lines.append(
+            f"For {names(own)}, the training loss is that of another objective, and FLOPs leave out what that adds. "
+            "Held-out losses are all cross-entropies."
+        )
     leaks = {name: leak for name in study.settings if (leak := study.leak(name))}
     if leaks:
         reasons = "; ".join(dict.fromkeys(leaks.values()))

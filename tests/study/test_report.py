@@ -187,6 +187,11 @@ def test_a_grid_has_a_line_per_rule_and_its_answer_is_the_tightest_causal_settin
     assert (folder / "loss_by_flops.png").exists()
 
 
+def test_another_objective_is_named_and_its_code_not_imported(folder, no_plots):
+    edit(folder / "sweep.json", lambda sweep: sweep["settings"]["tight"]["config"]["train"].update(objective="no:such"))
+    assert "For “tight”, the training loss is that of another objective" in write_report(folder)
+
+
 def test_other_data_is_not_ranked(folder, no_plots):
     edit(
         result(folder, "tight", 0).with_name("summary.json"),
