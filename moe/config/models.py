@@ -112,7 +112,6 @@ def _adopt(model: Model, config: ModelConfig, made: list[MoE], vocab_size: int) 
         raise UsageError(f"lora needs the matrices of a moe.Transformer, and {config.architecture} is none.")
     if config.moe is None and moe_layers(model):
         raise UsageError(f"moe is null, and {config.architecture} has MoE layers. Their capacity comes from that key.")
-    model.train()
     order = {id(layer): number for number, layer in enumerate(made)}
     for number, layer in enumerate(sorted(moe_layers(model), key=lambda layer: order.get(id(layer), len(made)))):
         layer.number = number
@@ -161,6 +160,7 @@ def model_factory(
         model = architecture(**settings, rngs=rngs)
         if not isinstance(model, Transformer):
             _adopt(model, config, made, vocab_size)
+        model.train()
         _lay_out(model)
         if config.moe is not None:
             set_by_layer(model, "capacity_factor", config.moe.capacity_factor)

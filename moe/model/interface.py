@@ -14,7 +14,9 @@ from jaxtyping import Array, Bool, Float, Int
 from moe import sharding
 from moe.errors import UsageError
 from moe.layers import parts
+from moe.layers.experts.networks import MLP
 from moe.layers.finding import moe_layers
+from moe.layers.moe import MoE
 from moe.model.attention import BaseAttention
 from moe.model.transformer import Transformer
 from moe.model.vocabulary import cross_entropy
@@ -39,12 +41,13 @@ def check_model(model: object, name: str = "model") -> None:
 
 
 def own_code(model: Model) -> str | None:
-    """The class through which a user's code sees several positions at once, if there is one."""
+    """The class through which a user's code sees whole sequences, if there is one."""
     steps = ("__call__", "hidden_states", "logits", "losses", "token_losses")
     if any(getattr(type(model), step, None) is not getattr(Transformer, step) for step in steps):
         return type(model).__name__
-    mixers = (type(block.attention) for block in model.blocks)  # type: ignore[attr-defined]
-    return next((mixer.__name__ for mixer in mixers if mixer.__call__ is not BaseAttention.__call__), None)
+    kinds = (type(part) for block in model.blocks for part in (block.attention, block.feed_forward))  # type: ignore[attr-defined]
+    ours = BaseAttention.__call__, MLP.__call__, MoE.__call__
+    return next((kind.__name__ for kind in kinds if kind.__call__ not in ours), None)
 
 
 def as_stats(given: object, source: str) -> Stats:

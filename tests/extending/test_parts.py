@@ -12,6 +12,7 @@ from flax import nnx
 
 import moe
 from experiments.ideas.short_convolution import ShortConvolution
+from moe.evaluation.leaks import leak_of_model
 from moe.layers.experts.networks import MLP
 from moe.model import accounting
 from moe.model.attention import Attention
@@ -68,6 +69,17 @@ def test_the_calls_of_subclasses_are_heard_also_where_the_tensor_axis_splits():
     )
     with jax.set_mesh(mesh_of(tensor=2)):
         np.testing.assert_allclose(logits(attention=Bent, feed_forward=Lifted), both, atol=1e-5)
+
+
+def test_a_replaced_network_is_tried_for_leaks_too():
+    class Pooled(MLP):
+        def __call__(self, x):
+            return super().__call__(x.mean(1, keepdims=True) + x)
+
+    model = moe.Transformer(32, 8, 1, 2, rngs=nnx.Rngs(0))
+    assert leak_of_model(model, 8) is None
+    model.blocks[0].feed_forward = Pooled(8, 8, rngs=nnx.Rngs(0))
+    assert leak_of_model(model, 8) == "moe.check_causality found a leak in Pooled"
 
 
 def test_a_mixer_whose_state_would_be_lost_is_refused():
