@@ -3,33 +3,32 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from moe import hf, ops
-from moe.causality import CausalityReport, check_causality
-from moe.errors import RunError, UsageError
-from moe.layers.experts.networks import Experts
-from moe.layers.experts.tensor_train import TensorTrainExperts
-from moe.layers.experts.traits import ExpertTraits
-from moe.layers.moe import MoE
-from moe.model.lora import add_lora, merge_lora
-from moe.model.pruning import prune_experts
-from moe.model.transformer import Transformer
-from moe.model.upcycling import upcycle
-from moe.optimizers.came import came
-from moe.routing.capacity import expert_capacity, keep_highest
-from moe.routing.routers.expert_choice import ExpertChoiceRouter
-from moe.routing.routers.hashed import HashRouter
-from moe.routing.routers.sinkhorn import SinkhornRouter
-from moe.routing.routers.threshold import ThresholdRouter
-from moe.routing.routers.top_k import TopKRouter
-from moe.routing.stats import Stats, stack_stats
-from moe.routing.types import Routing, RoutingContext
-from moe.sharding import axis_names
-
 if TYPE_CHECKING:
+    from moe import hf, ops
+    from moe.causality import CausalityReport, check_causality
+    from moe.errors import RunError, UsageError
     from moe.evaluation.documents import evaluate
     from moe.evaluation.generating import generate
     from moe.evaluation.ranking import rank_experts
     from moe.evaluation.tasks import lm_eval_model
+    from moe.layers.experts.networks import Experts
+    from moe.layers.experts.tensor_train import TensorTrainExperts
+    from moe.layers.experts.traits import ExpertTraits
+    from moe.layers.moe import MoE
+    from moe.model.lora import add_lora, merge_lora
+    from moe.model.pruning import prune_experts
+    from moe.model.transformer import Transformer
+    from moe.model.upcycling import upcycle
+    from moe.optimizers.came import came
+    from moe.routing.capacity import expert_capacity, keep_highest
+    from moe.routing.routers.expert_choice import ExpertChoiceRouter
+    from moe.routing.routers.hashed import HashRouter
+    from moe.routing.routers.sinkhorn import SinkhornRouter
+    from moe.routing.routers.threshold import ThresholdRouter
+    from moe.routing.routers.top_k import TopKRouter
+    from moe.routing.stats import Stats, stack_stats
+    from moe.routing.types import Routing, RoutingContext
+    from moe.sharding import axis_names
     from moe.sources.opening import load
     from moe.sources.run import Run
     from moe.study.sweeping import sweep
@@ -38,21 +37,47 @@ if TYPE_CHECKING:
     from moe.training.trackers import MLflowCallback, WandbCallback
     from moe.training.trainer import train
 
-# Imported at their first use, so that the layer alone loads no trainer.
-_LATER = {
+# Each is imported at its first use. So the layer alone loads no trainer, and `moe --help` not even JAX.
+_HOMES = {
     "Batch": "moe.training.objective",
     "Callback": "moe.training.callbacks",
+    "CausalityReport": "moe.causality",
     "Event": "moe.training.callbacks",
+    "ExpertChoiceRouter": "moe.routing.routers.expert_choice",
+    "ExpertTraits": "moe.layers.experts.traits",
+    "Experts": "moe.layers.experts.networks",
+    "HashRouter": "moe.routing.routers.hashed",
     "MLflowCallback": "moe.training.trackers",
+    "MoE": "moe.layers.moe",
+    "Routing": "moe.routing.types",
+    "RoutingContext": "moe.routing.types",
     "Run": "moe.sources.run",
+    "RunError": "moe.errors",
+    "SinkhornRouter": "moe.routing.routers.sinkhorn",
+    "Stats": "moe.routing.stats",
+    "TensorTrainExperts": "moe.layers.experts.tensor_train",
+    "ThresholdRouter": "moe.routing.routers.threshold",
+    "TopKRouter": "moe.routing.routers.top_k",
+    "Transformer": "moe.model.transformer",
+    "UsageError": "moe.errors",
     "WandbCallback": "moe.training.trackers",
+    "add_lora": "moe.model.lora",
+    "axis_names": "moe.sharding",
+    "came": "moe.optimizers.came",
+    "check_causality": "moe.causality",
     "evaluate": "moe.evaluation.documents",
+    "expert_capacity": "moe.routing.capacity",
     "generate": "moe.evaluation.generating",
+    "keep_highest": "moe.routing.capacity",
     "lm_eval_model": "moe.evaluation.tasks",
     "load": "moe.sources.opening",
+    "merge_lora": "moe.model.lora",
+    "prune_experts": "moe.model.pruning",
     "rank_experts": "moe.evaluation.ranking",
+    "stack_stats": "moe.routing.stats",
     "sweep": "moe.study.sweeping",
     "train": "moe.training.trainer",
+    "upcycle": "moe.model.upcycling",
 }
 
 __version__ = "0.1.0"
@@ -103,10 +128,12 @@ __all__ = [
 
 
 def __getattr__(name: str) -> object:
-    if name not in _LATER:
-        raise AttributeError(f"module 'moe' has no attribute {name!r}")
-    return getattr(importlib.import_module(_LATER[name]), name)
+    if name in _HOMES:
+        return getattr(importlib.import_module(_HOMES[name]), name)
+    if name in __all__:
+        return importlib.import_module(f"moe.{name}")
+    raise AttributeError(f"module 'moe' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *_LATER})
+    return sorted({*globals(), *__all__})

@@ -22,7 +22,7 @@ def probe(file: str, *overrides: str) -> dict[str, object]:
     return {
         "description": f"{jax.device_count()} x {jax.devices()[0].device_kind}, JAX {jax.__version__}",
         "cards": jax.device_count() if is_on_gpu else 0,
-        "why_no_card": None if is_on_gpu else hardware.idle_gpu_warning() or "JAX finds no GPU.",
+        "why_no_card": None if is_on_gpu else hardware.idle_gpu_warning(jax.default_backend()) or "JAX finds no GPU.",
         "checkpoint_bytes": _BYTES_PER_PARAMETER * parameters,
     }
 

@@ -1,19 +1,15 @@
-"""The `moe` command. Each subcommand has a file, and imports what is slow only when it runs."""
+"""The `moe` command. Each subcommand has a file, and imports JAX only once its arguments have passed."""
 
 import argparse
-import contextlib
 import os
 import sys
 import traceback
 from collections.abc import Sequence
 
-import jax
-
 from moe import __version__
-from moe.cli import doctor, evaluate, export, generate, plan, prepare, report, sweep, train, tune
-from moe.config.parts import working_folder_on_the_path
+from moe.cli import doctor, evaluate, export, generate, plan, prepare, report, shared, sweep, train, tune
 from moe.errors import RunError, Stopped, UsageError, collective_advice, first_line, is_out_of_memory
-from moe.runtime import processes, setup
+from moe.runtime import setup
 
 # Each has a docstring, a USAGE, `add_arguments` and `run`.
 _COMMANDS = {
@@ -67,7 +63,7 @@ def _explain(error: BaseException, arguments: argparse.Namespace) -> tuple[str, 
         return "Error: Out of memory. Try a lower --batch-size, model.dtype=bfloat16 or mesh.expert.", 1
     if advice := collective_advice(error):
         return f"Error: {advice}\n{first_line(error)}", 1
-    if jax.distributed.is_initialized():
+    if shared.is_one_of_several(arguments):
         return traceback.format_exc(), 1
     return None
 
@@ -83,12 +79,9 @@ def _last_words(message: str) -> None:
 def main(argv: Sequence[str] | None = None) -> int:
     """Exit codes: 0 for success, 1 for a failed run or check, 2 for a mistake in the input, 128 + a signal."""
     arguments = _parse(argv)
-    # A run's code may import a neighbour when it is called.
-    trusting = working_folder_on_the_path if getattr(arguments, "allow_import", False) else contextlib.nullcontext
     setup.for_a_command()
     try:
-        with trusting():
-            code = _COMMANDS[arguments.command].run(arguments)
+        code = _COMMANDS[arguments.command].run(arguments)
         sys.stdout.flush()
         return code
     except Stopped as error:  # By all processes together, so they can part in order.
@@ -99,5 +92,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise
     message, code = explained
     _last_words(message)
-    processes.abandon(code)
+    if shared.is_one_of_several(arguments):
+        from moe.runtime import processes
+
+        processes.abandon(code)
     return code

@@ -4,14 +4,8 @@ import argparse
 import importlib.metadata
 import platform
 
-import jax
-
-from moe import __version__, doctor
+from moe import __version__
 from moe.cli import shared
-from moe.config.building import build_mesh
-from moe.config.models import abstract_model
-from moe.doctor import passes, verification
-from moe.ops import native
 from moe.runtime import hardware
 
 USAGE = shared.CONFIG_USAGE
@@ -21,10 +15,17 @@ _PACKAGES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint")
 
 
 def run(arguments: argparse.Namespace) -> int:
+    given = shared.given_config(arguments)
+    import jax
+
+    from moe import doctor
+    from moe.config.building import build_mesh
+    from moe.config.models import abstract_model
+    from moe.doctor import passes, verification
     from moe.training.resolving import resolve
 
     if arguments.words:
-        config = resolve(shared.given_config(arguments))
+        config = resolve(given)
         with jax.set_mesh(build_mesh(config.mesh, jax.devices())):
             packed = [config.train.document_end is not None]
             checks = [
@@ -42,10 +43,14 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _introduce() -> None:
+    import jax
+
+    from moe.ops import native
+
     versions = (f"{name} {importlib.metadata.version(name)}" for name in _PACKAGES)
     print(f"ragged-moe {__version__}, Python {platform.python_version()}, {', '.join(versions)}")
     print(f"Devices: {jax.device_count()} x {jax.devices()[0].device_kind}")
-    if warning := hardware.idle_gpu_warning():
+    if warning := hardware.idle_gpu_warning(jax.default_backend()):
         print(f"Warning: {warning}")
     if jax.default_backend() == "cpu" and (cause := native.why_missing()):
         print(f"The native kernels are left out, since {cause}.")

@@ -6,11 +6,12 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from moe.cli import shared, tasks
+from moe.cli import shared
+from moe.config.loading import check_key_names
+from moe.config.overrides import as_changes
 from moe.errors import UsageError, counted
 from moe.files import printable
-from moe.routing.capacity import capacity_name
-from moe.runtime import compilation_cache, processes
+from moe.runtime import setup
 
 if TYPE_CHECKING:
     from moe.evaluation.documents import Report
@@ -47,23 +48,43 @@ def add_arguments(command: argparse.ArgumentParser) -> None:
         metavar="N",
         help="default: a run's own, or else up to 2048; with --tasks, the model's whole context",
     )
-    tasks.add_arguments(command)
+    _add_task_arguments(command)
     shared.add_process_flags(command)
 
 
-def run(arguments: argparse.Namespace) -> int:
-    shared.start_processes(arguments)
-    compilation_cache.turn_off_unless_shared()
-    from moe.evaluation import documents, subject
+def _add_task_arguments(command: argparse.ArgumentParser) -> None:
+    group = command.add_argument_group("benchmarks, in place of DATA")
+    group.add_argument("--tasks", action="append", default=[], metavar="LIST", help="of lm-eval, such as arc_easy,piqa")
+    group.add_argument("--include-path", type=Path, metavar="FOLDER", help="with task files of your own")
+    group.add_argument("--num-fewshot", type=int, metavar="N", help="default: the task's own")
+    group.add_argument("--limit", type=int, metavar="N", help="examples per task")
+    group.add_argument("--chat", action="store_true", help="apply the model's chat template")
+    group.add_argument("--plot", metavar="FILE", help=f"a PNG; default: {shared.TASKS_PLOT}")
 
+
+def _check_no_task_arguments(arguments: argparse.Namespace) -> None:
+    for name in (*shared.TASK_OPTIONS, "plot"):
+        if getattr(arguments, name) is not None and getattr(arguments, name) is not False:
+            raise UsageError(f"--{name.replace('_', '-')} needs --tasks.")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    shared.join_processes(arguments)
     overrides = [word for word in arguments.words if _OVERRIDE.match(word) and not Path(word).exists()]
     data = [word for word in arguments.words if word not in overrides]
     if arguments.tasks and (data or arguments.by_file):
         raise UsageError("--tasks takes the place of DATA and --by-file. Separate several tasks with commas.")
     if not arguments.tasks:
-        tasks.check_unused(arguments)
+        _check_no_task_arguments(arguments)
         if not data:
             raise UsageError("moe eval needs DATA, which is a file, a folder or a pattern, or else --tasks.")
+    check_key_names(as_changes(overrides))
+    from moe.cli import tasks
+    from moe.evaluation import documents, subject
+    from moe.runtime import processes
+
+    setup.keep_freed_memory()
+    shared.use_cache()
     words = [word for text in arguments.capacity_factors for word in text.split(",")]
     factors = [shared.capacity_factor("--capacity-factors", word, "a list such as 0.5,1.25,none") for word in words]
     model = subject.on_disk(arguments.model, overrides, allow_import=arguments.allow_import)
@@ -76,6 +97,8 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _table(report: "Report") -> str:
+    from moe.routing.capacity import capacity_name
+
     results = report["results"]
     shown = {name: column for name, column in _COLUMNS.items() if results[0].get(name) is not None}
     by_file = "file" in results[0]

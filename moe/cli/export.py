@@ -2,12 +2,11 @@
 
 import argparse
 
-import jax
-
 from moe.cli import shared
+from moe.config.loading import check_key_names
+from moe.config.overrides import as_changes
 from moe.errors import UsageError
 from moe.files import read_json
-from moe.runtime import processes
 
 USAGE = "MODEL FOLDER [key=value ...]"
 
@@ -20,15 +19,18 @@ def add_arguments(command: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    if stray := [word for word in arguments.words if not word.startswith(("mesh.", "model."))]:
+        raise UsageError(f"{stray[0]!r} does not apply here. Overrides of mesh.* and model.* do.")
+    check_key_names(as_changes(arguments.words))
+    import jax
     from flax import nnx
 
     from moe.config.models import abstract_model
     from moe.hf import matching, writing
     from moe.model.lora import merge_lora
+    from moe.runtime import processes
     from moe.sources.named import NamedModel
 
-    if stray := [word for word in arguments.words if not word.startswith(("mesh.", "model."))]:
-        raise UsageError(f"{stray[0]!r} does not apply here. Overrides of mesh.* and model.* do.")
     folder = writing.check_target(arguments.folder)
     named = NamedModel(arguments.model, arguments.words, allow_import=arguments.allow_import)
     with jax.set_mesh(named.mesh):

@@ -5,9 +5,11 @@ import json
 from pathlib import Path
 
 from moe.cli import shared
+from moe.config.loading import check_key_names
+from moe.config.overrides import as_changes
 from moe.errors import UsageError
 from moe.files import printable
-from moe.runtime import compilation_cache, processes
+from moe.runtime import setup
 
 USAGE = "MODEL [--prompt TEXT ...] [key=value ...] [...]"
 
@@ -33,13 +35,16 @@ def add_arguments(command: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    shared.start_processes(arguments)
-    compilation_cache.turn_off_unless_shared()
-    from moe.evaluation import completion
-    from moe.sources.named import NamedModel
-
+    shared.join_processes(arguments)
     if stray := [word for word in arguments.words if "=" not in word]:
         raise UsageError(f"{stray[0]!r} is no key=value. Give a prompt as --prompt TEXT.")
+    check_key_names(as_changes(arguments.words))
+    from moe.evaluation import completion
+    from moe.runtime import processes
+    from moe.sources.named import NamedModel
+
+    setup.keep_freed_memory()
+    shared.use_cache()
     options = {name: getattr(arguments, name) for name in _OPTIONS}
     options["capacity_factor"] = shared.capacity_factor(
         "--capacity-factor", arguments.capacity_factor, "a number or none"

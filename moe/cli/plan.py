@@ -7,7 +7,6 @@ from moe.errors import UsageError, warn
 from moe.files import writable_path
 from moe.runtime import setup
 from moe.runtime.chips import CHIPS
-from moe.training import epochs
 
 USAGE = f"{shared.CONFIG_USAGE} [--chip CHIP] [--devices N] [--hlo FILE]"
 
@@ -20,14 +19,16 @@ def add_arguments(command: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    given = shared.given_config(arguments)
     from moe.diagnostics.plan import plan
+    from moe.training import epochs
     from moe.training.resolving import resolve
 
     setup.keep_off_the_gpus()
     file = arguments.hlo and writable_path("--hlo", arguments.hlo)
     if file and (file.is_dir() or not file.parent.is_dir()):
         raise UsageError(f"--hlo {file} must name a file in a folder that exists.")
-    config = resolve(shared.given_config(arguments))
+    config = resolve(given)
     result = plan(config, arguments.chip, arguments.devices)
     print(result)
     for warning in epochs.warnings_ahead(config):

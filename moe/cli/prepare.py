@@ -3,21 +3,22 @@
 import argparse
 
 from moe.cli import shared
-from moe.config.building import build_corpus
 from moe.errors import warn
 from moe.files import cache_folder
 from moe.runtime import setup
-from moe.training import epochs, messages, preflight
 
 USAGE = f"{shared.CONFIG_USAGE} [data.max_tokens=N]"
 add_arguments = shared.add_config
 
 
 def run(arguments: argparse.Namespace) -> int:
+    given = shared.given_config(arguments)
+    from moe.config.building import build_corpus
+    from moe.training import epochs, messages, preflight
     from moe.training.resolving import resolve
 
     setup.keep_off_the_gpus()
-    config = resolve(shared.given_config(arguments))
+    config = resolve(given)
     corpus = build_corpus(config)
     print("\n".join(messages.about_the_data(config, corpus)))
     preflight.check_data(corpus, config)

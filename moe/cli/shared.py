@@ -7,10 +7,12 @@ from pathlib import Path
 from moe.config.loading import load_config
 from moe.config.schema import Config
 from moe.errors import UsageError
-from moe.routing.capacity import check_capacity_factor
-from moe.runtime import launchers, processes, setup
+from moe.runtime import launchers
 
 CONFIG_USAGE = "[CONFIG] [key=value ...]"
+TASK_OPTIONS = ("include_path", "num_fewshot", "limit", "chat")
+TASKS_PLOT = "scores_by_capacity.png"
+_PROCESS_FLAGS = ("coordinator", "num_processes", "process_id", "cluster")
 
 
 def add_config(command: argparse.ArgumentParser) -> None:
@@ -39,6 +41,8 @@ def add_model(command: argparse.ArgumentParser, *, words: str, about: str, batch
 
 
 def capacity_factor(flag: str, word: str, expected: str) -> float | None:
+    from moe.routing.capacity import check_capacity_factor
+
     word = word.strip().lower()
     try:
         factor = None if word in ("none", "null", "dropless") else float(word)
@@ -61,7 +65,21 @@ def add_process_flags(command: argparse.ArgumentParser) -> None:
     group.add_argument("--cluster", choices=launchers.LAUNCHERS, help="take N and I from it, and share out the GPUs")
 
 
-def start_processes(arguments: argparse.Namespace) -> None:
+def is_one_of_several(arguments: argparse.Namespace) -> bool:
+    return any(getattr(arguments, flag, None) is not None for flag in _PROCESS_FLAGS)
+
+
+def join_processes(arguments: argparse.Namespace) -> None:
     """Comes first in a command, so that the other processes hear of it if this one then fails."""
-    setup.keep_freed_memory()
-    processes.connect(arguments.coordinator, arguments.num_processes, arguments.process_id, arguments.cluster)
+    if is_one_of_several(arguments):
+        from moe.runtime import processes
+
+        processes.connect(*(getattr(arguments, flag) for flag in _PROCESS_FLAGS))
+
+
+def use_cache(is_wanted: bool = True) -> None:
+    from moe.runtime import compilation_cache
+
+    if is_wanted:
+        compilation_cache.turn_on()
+    compilation_cache.turn_off_unless_shared()

@@ -3,7 +3,9 @@
 import argparse
 import shlex
 
+from moe.config.loading import check_key_names
 from moe.config.overrides import as_changes
+from moe.config.schema import Config
 
 USAGE = "SWEEP [key=value ...] [--dry-run] [--shard I/N]"
 
@@ -18,11 +20,13 @@ def add_arguments(command: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    changes = as_changes(arguments.words)
+    check_key_names([(key, value) for key, value in changes if key.partition(".")[0] in Config.model_fields])
     from moe.study import runner
     from moe.study.planning import plan_here
     from moe.study.sweeping import carry_out
 
-    plan = plan_here(arguments.file, as_changes(arguments.words))
+    plan = plan_here(arguments.file, changes)
     jobs = runner.shard(plan.jobs, arguments.shard)
     if arguments.dry_run:
         print(runner.listing(jobs))

@@ -21,34 +21,15 @@ if TYPE_CHECKING:
     from moe.evaluation.subject import Subject
     from moe.evaluation.tasks import Score
 
-_OPTIONS = ("include_path", "num_fewshot", "limit", "chat")
-_PLOT = "scores_by_capacity.png"
-
-
-def add_arguments(command: argparse.ArgumentParser) -> None:
-    group = command.add_argument_group("benchmarks, in place of DATA")
-    group.add_argument("--tasks", action="append", default=[], metavar="LIST", help="of lm-eval, such as arc_easy,piqa")
-    group.add_argument("--include-path", type=Path, metavar="FOLDER", help="with task files of your own")
-    group.add_argument("--num-fewshot", type=int, metavar="N", help="default: the task's own")
-    group.add_argument("--limit", type=int, metavar="N", help="examples per task")
-    group.add_argument("--chat", action="store_true", help="apply the model's chat template")
-    group.add_argument("--plot", metavar="FILE", help=f"a PNG; default: {_PLOT}")
-
-
-def check_unused(arguments: argparse.Namespace) -> None:
-    for name in (*_OPTIONS, "plot"):
-        if getattr(arguments, name) is not None and getattr(arguments, name) is not False:
-            raise UsageError(f"--{name.replace('_', '-')} needs --tasks.")
-
 
 def run(arguments: argparse.Namespace, model: "Subject", capacities: Sequence[Capacity]) -> None:
     from moe.evaluation import tasks
 
-    plot = writable_path("--plot", arguments.plot or _PLOT)
+    plot = writable_path("--plot", arguments.plot or shared.TASKS_PLOT)
     if plot.suffix.lower() != ".png" or not plot.parent.is_dir():
         raise UsageError(f"--plot {plot} must be a .png file in a folder that exists.")
     names = [name.strip() for text in arguments.tasks for name in text.split(",")]
-    options = {name: getattr(arguments, name) for name in (*_OPTIONS, "seq_len", "batch_size")}
+    options = {name: getattr(arguments, name) for name in (*shared.TASK_OPTIONS, "seq_len", "batch_size")}
     os.environ.setdefault("DISABLE_MULTIPROC", "1")  # The harness would fork, which JAX's threads do not survive.
     with contextlib.redirect_stdout(sys.stderr):  # It prints as it works.
         scores = tasks.scores(model, names, capacities, **options)

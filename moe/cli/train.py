@@ -5,8 +5,7 @@ import json
 
 from moe.cli import shared
 from moe.config.schema import describe_keys
-from moe.ops import native
-from moe.runtime import compilation_cache, hardware
+from moe.runtime import hardware, setup
 
 USAGE = f"{shared.CONFIG_USAGE} [--coordinator HOST:PORT ...]"
 
@@ -22,16 +21,17 @@ def add_arguments(command: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    shared.start_processes(arguments)
+    shared.join_processes(arguments)
     given = shared.given_config(arguments)
+    from moe.ops import native
+
     if not hardware.has_nvidia_gpu():
         native.build.start_building()
     from moe.training.resolving import resolve
     from moe.training.trainer import train_resolved
 
+    setup.keep_freed_memory()
     config = resolve(given)
-    if config.train.compilation_cache:
-        compilation_cache.turn_on()
-    compilation_cache.turn_off_unless_shared()
+    shared.use_cache(config.train.compilation_cache)
     train_resolved(config)
     return 0

@@ -10,7 +10,7 @@ import pydantic
 from pydantic_core import ErrorDetails
 
 from moe.config.keys import Tree
-from moe.config.overrides import Overrides, as_changes, with_keys
+from moe.config.overrides import Changes, Overrides, as_changes, with_keys
 from moe.config.schema import Config, describe_keys
 from moe.config.yaml_text import locate, read_mapping
 from moe.errors import UsageError
@@ -49,6 +49,15 @@ def to_config(tree: Mapping[str, Any], source: Callable[[str], str | None] = lam
         key, message = _explain(error.errors())
         place = source(key)
         raise UsageError(f"{place}: {message}" if place else message) from error
+
+
+def check_key_names(changes: Changes) -> None:
+    """For overrides of a config that takes long to find. Their values can be checked only beside that."""
+    try:
+        Config.model_validate(with_keys({}, changes))
+    except pydantic.ValidationError as error:
+        if unknown := [each for each in error.errors() if each["type"] == "extra_forbidden"]:
+            raise UsageError(_explain(unknown)[1]) from error
 
 
 def _path_of(error: ErrorDetails) -> str:

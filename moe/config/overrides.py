@@ -5,10 +5,6 @@ import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-import jax
-import numpy as np
-
-from moe.config import parts
 from moe.config.keys import Policy, Tree
 from moe.config.schema import callbacks_by_name, keys_with
 from moe.config.yaml_text import MAX_DEPTH, parse_override
@@ -51,7 +47,7 @@ def as_tree(mapping: Mapping[Any, Any], prefix: str = "", depth: int = 0) -> Tre
 def _as_written(value: object, key: str, depth: int) -> object:
     if depth > MAX_DEPTH:
         raise UsageError(f"{key:.60} is nested more than {MAX_DEPTH} deep.")
-    if isinstance(value, np.generic | np.ndarray | jax.Array):
+    if hasattr(value, "tolist") and not isinstance(value, type):  # Of NumPy or JAX.
         return value.tolist()
     if value is None or isinstance(value, str | int | float):
         return value
@@ -61,6 +57,16 @@ def _as_written(value: object, key: str, depth: int) -> object:
         return [_as_written(entry, key, depth + 1) for entry in value]
     if isinstance(value, os.PathLike):
         return os.fspath(value)
+    return _named(value, key)
+
+
+def _named(value: object, key: str) -> str:
+    """A type, class or function."""
+    # Here, since a command checks its keys before it spends seconds on importing JAX.
+    import numpy as np
+
+    from moe.config import parts
+
     if key.endswith("dtype"):
         with contextlib.suppress(TypeError):
             return np.dtype(value).name  # type: ignore[call-overload]

@@ -22,7 +22,7 @@ from moe.config.keys import (
     key,
     keys_of,
 )
-from moe.data.sampler import MAX_SOURCES
+from moe.data import MAX_SOURCES
 from moe.data.versions import NEWEST, RULES, Rules
 
 BRANCH, RESUME, TEXT, WHOLE = Policy.BRANCH, Policy.RESUME, Policy.TEXT, Policy.WHOLE

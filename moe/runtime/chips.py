@@ -2,10 +2,6 @@
 
 from typing import NamedTuple
 
-from jax.sharding import Mesh
-
-from moe.ops import cards
-
 
 class Chip(NamedTuple):
     name: str
@@ -22,13 +18,3 @@ CHIPS = {
     "h200": Chip("NVIDIA H200", 9, 132, 227, 140, 989),
     "b200": Chip("NVIDIA B200", 10, 148, 227, 179, 2250),
 }
-
-
-def peak_flops(mesh: Mesh, dtype: str) -> float | None:
-    """Of all the mesh's cards together, where it is known."""
-    kind = mesh.devices.flat[0].device_kind
-    by_name = {chip.name: chip for chip in CHIPS.values()}
-    chip = CHIPS["a100"] if cards.is_card("A100", kind) else by_name.get(kind)
-    if chip is None or dtype != "bfloat16":
-        return None
-    return chip.bf16_tflops * 1e12 * mesh.size

@@ -1,6 +1,7 @@
 """JAX's cache of compiled programs on disk."""
 
 import contextlib
+import os
 import uuid
 from pathlib import Path
 
@@ -20,6 +21,9 @@ def turn_on() -> None:
     """For commands."""
     if not _folder():
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "jax"))
+    if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
+        # JAX keeps only what took a second, and a run has dozens of programs that take a little less.
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 def _is_shared(folder: str | None) -> bool:

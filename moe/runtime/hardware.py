@@ -7,8 +7,6 @@ import shutil
 import subprocess
 from pathlib import Path
 
-import jax
-
 from moe.runtime.driver import installed_driver
 
 
@@ -36,8 +34,9 @@ def usable_cards() -> list[str]:
     return [name.strip() for name in names.split(",") if name.strip() not in ("", "-1")]
 
 
-def idle_gpu_warning() -> str | None:
-    if jax.default_backend() != "cpu" or not has_nvidia_gpu():
+def idle_gpu_warning(platform: str) -> str | None:
+    """`platform` is the one that JAX took."""
+    if platform != "cpu" or not has_nvidia_gpu():
         return None
     warning = "An NVIDIA GPU is present, but JAX is on CPU."
     for variable, values in (("JAX_PLATFORMS", ("cpu",)), ("CUDA_VISIBLE_DEVICES", ("", "-1"))):

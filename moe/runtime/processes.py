@@ -19,9 +19,7 @@ HEARTBEAT_SECONDS = 20
 
 
 def connect(coordinator: str | None, count: int | None, index: int | None, cluster: str | None) -> None:
-    """Joins the other processes, if any argument is given. Call it before JAX touches a device."""
-    if (coordinator, count, index, cluster) == (None,) * 4:
-        return
+    """Joins the other processes. Call it before JAX touches a device."""
     cards = None
     if cluster is not None:
         if (count, index) != (None, None):

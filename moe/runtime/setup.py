@@ -10,8 +10,6 @@ import traceback
 import warnings
 from pathlib import Path
 
-import jax
-
 from moe.runtime.hardware import has_nvidia_gpu
 
 _M_TRIM_THRESHOLD = -1
@@ -26,6 +24,12 @@ def for_a_command() -> None:
         sys.path.append(str(Path.cwd()))
 
 
+def _configure_jax(name: str, value: object) -> None:
+    import jax  # Not before a command has checked its arguments.
+
+    jax.config.update(name, value)
+
+
 def keep_freed_memory() -> None:
     """XLA on CPU allocates its scratch space anew at each step, and glibc would fault every page of it in again.
 
@@ -35,11 +39,11 @@ def keep_freed_memory() -> None:
         ctypes.CDLL(None).mallopt(_M_MMAP_MAX, 0)
         ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
         # Only the main thread's heap can hold on to blocks this large.
-        jax.config.update("jax_cpu_enable_async_dispatch", False)
+        _configure_jax("jax_cpu_enable_async_dispatch", False)
 
 
 def keep_off_the_gpus() -> None:
-    jax.config.update("jax_platforms", "cpu")
+    _configure_jax("jax_platforms", "cpu")
 
 
 def quiet_logs() -> None:

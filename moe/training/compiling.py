@@ -1,11 +1,12 @@
-"""Compiling a step, with the arrays that a user's code holds as arguments, and not as constants of the program."""
+"""Compiling a step, with the arrays that it closes over as arguments, so that other values need no other program."""
 
 from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
+import numpy as np
 from jax.sharding import Mesh, NamedSharding
-from jaxtyping import PyTree
+from jaxtyping import ArrayLike, PyTree
 
 
 class Memory(NamedTuple):
@@ -20,6 +21,11 @@ def memory_of(step: jax.stages.Compiled) -> Memory:
     assert analysis is not None
     scratch = analysis.temp_size_in_bytes + analysis.output_size_in_bytes - analysis.alias_size_in_bytes
     return Memory(analysis.argument_size_in_bytes, scratch)
+
+
+def as_argument(value: ArrayLike) -> jax.Array:
+    """Numbers as `hoisted` finds them. Make it before tracing."""
+    return jax.device_put(np.asarray(value))
 
 
 def hoisted(step: Callable[..., PyTree], *arguments: PyTree) -> tuple[Callable[..., PyTree], list[jax.Array]]:

@@ -18,7 +18,7 @@ from moe.model.interface import Model
 from moe.routing.capacity import capacity_name
 from moe.runs.folder import Row
 from moe.runs.record import Progress
-from moe.runtime import chips, processes
+from moe.runtime import processes
 from moe.runtime.stopping import BY_CALLBACK, StopRequests
 from moe.training.callbacks import Event
 from moe.training.hooks import Hooks
@@ -28,7 +28,7 @@ from moe.training.skips import Skips
 from moe.training.start import Start
 from moe.training.step import Metrics, Windows
 from moe.training.tensorboard import BOARD
-from moe.training.timing import Profiler, Stopwatch
+from moe.training.timing import Profiler, Stopwatch, peak_flops
 
 
 def runs_ahead() -> bool:
@@ -233,6 +233,6 @@ class Loop:
         if self._config.train.capacity_schedule:
             row["capacity_factor"] = as_written(capacity_in(self._config, step))
         row |= {"skipped_steps": skipped, "tokens_per_second": setup.step_tokens / seconds, "tflops": flops / 1e12}
-        if peak := chips.peak_flops(setup.mesh, self._config.model.dtype):
+        if peak := peak_flops(setup.mesh, self._config.model.dtype):
             row["mfu"] = flops / peak
         return row | {name: float(value) for name, value in values.items()} | routing_row(stats)

@@ -119,9 +119,7 @@ class Step:
         self.traced: dict[Capacity, jax.stages.Traced] = {}
         self._held: dict[Capacity, list[Array]] = {}
         for capacity in capacities(config, done):
-            step, self._held[capacity] = functools.partial(self._step, capacity), []
-            if train.objective or config.model.architecture:
-                step, self._held[capacity] = compiling.hoisted(step, *arguments)  # type: ignore[assignment]
+            step, self._held[capacity] = compiling.hoisted(functools.partial(self._step, capacity), *arguments)
             jitted = jax.jit(step, donate_argnums=0, out_shardings=(self._layout, NamedSharding(mesh, jax.P())))
             self.traced[capacity] = jitted.trace(*arguments, [compiling.on_mesh(x, mesh) for x in self._held[capacity]])
         self._compiling: dict[Capacity, Future[jax.stages.Compiled]] = {}
@@ -129,9 +127,14 @@ class Step:
 
     def __call__(self, state: State, windows: Windows, capacity: Capacity) -> tuple[State, Metrics]:
         """It reuses the memory of `state`."""
-        if held := self._held[capacity]:
-            self._held[capacity] = jax.device_put(held, [compiling.on_mesh(x, self._mesh).sharding for x in held])
-        return self.compiled[capacity](state, windows, self._held[capacity])
+        return self.compiled[capacity](state, windows, self._placed[capacity])
+
+    @functools.cached_property
+    def _placed(self) -> dict[Capacity, list[Array]]:
+        """What the step closes over. Each array goes to the devices once, for all capacities."""
+        held = {id(x): x for arrays in self._held.values() for x in arrays}
+        placed = {key: jax.device_put(x, compiling.on_mesh(x, self._mesh).sharding) for key, x in held.items()}
+        return {capacity: [placed[id(x)] for x in arrays] for capacity, arrays in self._held.items()}
 
     def start_compiling(self) -> None:
         """At the first capacity, on other cores, while the caller makes or loads the weights."""
@@ -233,7 +236,7 @@ class Step:
 
         return jax.lax.scan(add, self._no_requests(state, windows, capacity), windows)[1].mean()
 
-    def _step(self, capacity: Capacity, state: State, windows: Windows, _held: object = ()) -> tuple[State, Metrics]:
+    def _step(self, capacity: Capacity, state: State, windows: Windows) -> tuple[State, Metrics]:
         """Either way to descend keeps what is not finite out of the parameters."""
         if self._own_descent is None:
             grads, (outcome, buffers) = self.gradients(state.params, state, windows, capacity)

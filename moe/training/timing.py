@@ -7,6 +7,9 @@ from pathlib import Path
 
 import jax
 
+from moe.ops import cards
+from moe.runtime.chips import CHIPS
+
 
 class Stopwatch:
     """Runs from the launch of a step until the devices are known to be idle. So it leaves evaluating and saving out."""
@@ -61,3 +64,13 @@ class Profiler(contextlib.ExitStack):
     def after(self, step: int) -> None:
         if step == self.last:
             self.close()
+
+
+def peak_flops(mesh: jax.sharding.Mesh, dtype: str) -> float | None:
+    """Of all the mesh's cards together, where it is known."""
+    kind = mesh.devices.flat[0].device_kind
+    by_name = {chip.name: chip for chip in CHIPS.values()}
+    chip = CHIPS["a100"] if cards.is_card("A100", kind) else by_name.get(kind)
+    if chip is None or dtype != "bfloat16":
+        return None
+    return chip.bf16_tflops * 1e12 * mesh.size

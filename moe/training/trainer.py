@@ -163,7 +163,7 @@ def _introduce(setup: Setup) -> None:
     lines += messages.about_the_run(config, setup.cost, setup.corpus)
     lines += messages.about_the_export(setup.step.abstract_model)
     processes.say("\n".join(lines))
-    if idle := hardware.idle_gpu_warning():
+    if idle := hardware.idle_gpu_warning(jax.default_backend()):
         warn(idle)
     model, corpus = setup.step.abstract_model, setup.corpus
     warnings = [

@@ -56,10 +56,10 @@ def test_make_installs_the_build_that_the_driver_and_every_card_take(nvidia_smi,
 @on_cpu
 def test_a_gpu_that_jax_does_not_use_is_explained(nvidia_smi, monkeypatch):
     nvidia_smi("550.54.15, 8.0")
-    assert "driver 550.54.15 with a card of compute capability 8.0" in hardware.idle_gpu_warning()
-    assert "pip install '.[cuda12]'" in hardware.idle_gpu_warning()
+    assert "driver 550.54.15 with a card of compute capability 8.0" in hardware.idle_gpu_warning(jax.default_backend())
+    assert "pip install '.[cuda12]'" in hardware.idle_gpu_warning(jax.default_backend())
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
-    assert hardware.idle_gpu_warning().endswith("JAX_PLATFORMS=cpu hides it.")
+    assert hardware.idle_gpu_warning(jax.default_backend()).endswith("JAX_PLATFORMS=cpu hides it.")
 
 
 @pytest.mark.parametrize(
