@@ -45,6 +45,20 @@ def test_a_reader_that_leaves_stops_a_command_without_a_traceback(words):
     assert (done.returncode, done.stderr.splitlines()[-1]) == (141, "Stopped: broken pipe."), done.stderr
 
 
+def test_help_and_a_wrong_key_need_no_jax():
+    program = """
+import contextlib, sys
+from moe import cli
+for words in "train", "prepare", "plan", "tune", "doctor", "sweep a", "eval a b", "generate a", "export a b":
+    assert cli.main([*words.split(), "model.d_modle=8"]) == 2
+with contextlib.suppress(SystemExit):
+    cli.main(["--help"])
+print(sorted({"jax", "numpy"} & sys.modules.keys()))
+"""
+    done = run_process("-c", program)
+    assert (done.stdout.splitlines()[-1], done.stderr.count("Did you mean model.d_model?")) == ("[]", 9)
+
+
 def test_help_lists_the_keys(capsys):
     with pytest.raises(SystemExit, match="0"):
         cli.main(["train", "--help"])

@@ -14,7 +14,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from experiments.benchmarks import compiled
+from experiments.benchmarks import commands, compiled
 from experiments.benchmarks.cases import SIZES
 from experiments.benchmarks.report import HEADER, Result, against_pytorch, table_row, write_report
 from experiments.benchmarks.suites import HAS_TORCH, SUITES, Match
@@ -29,8 +29,12 @@ def play(suite: str, match: Match, rounds: int, turn: float) -> Iterator[Result]
     """Contenders far behind meet the first in a shorter match, where their memory traffic disturbs no close race."""
     calls, first = {name: contender.call for name, contender in match.contenders.items()}, next(iter(match.contenders))
     measure = functools.partial(interleaved, pause=turn / 10, turn=turn)
-    trial = {name: interleaved({name: call}, 1)[name][0] / match.contenders[name].work for name, call in calls.items()}
-    behind = [name for name in calls if trial[name] > _FAR_BEHIND * trial[first]]
+    behind = []
+    if len(calls) > 2:
+        trial = {
+            name: interleaved({name: call}, 1)[name][0] / match.contenders[name].work for name, call in calls.items()
+        }
+        behind = [name for name in calls if trial[name] > _FAR_BEHIND * trial[first]]
     far = measure({name: calls[name] for name in (first, *behind)}, min(rounds, 3)) if behind else {}
     close = measure({name: call for name, call in calls.items() if name not in behind}, rounds)
     for name, contender in match.contenders.items():
@@ -53,9 +57,14 @@ def _hardware() -> str:
 def main(argv: Sequence[str]) -> None:
     parser = argparse.ArgumentParser(prog="python -m experiments.benchmarks", description=__doc__)
     parser.add_argument(
-        "--suites", nargs="+", choices=[*SUITES, "compiled"], default=list(SUITES), help="default: the timed ones"
+        "--suites",
+        nargs="+",
+        choices=[*SUITES, "commands", "compiled"],
+        default=list(SUITES),
+        help="default: all but the last two",
     )
     parser.add_argument("--sizes", choices=SIZES, help="default: by the device")
+    parser.add_argument("--against", default="HEAD", metavar="COMMIT", help="what the commands are compared with")
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--turn", type=float, default=0.5, help="seconds for each contender in each round")
     switch: dict[str, Any] = {"action": argparse.BooleanOptionalAction, "default": True}
@@ -74,7 +83,7 @@ def main(argv: Sequence[str]) -> None:
         keep_freed_memory()
     if "compiled" in arguments.suites:
         compiled.write_table(arguments.out)
-    if timed := [suite for suite in SUITES if suite in arguments.suites]:
+    if timed := [suite for suite in (*SUITES, "commands") if suite in arguments.suites]:
         _time(timed, arguments, f"{parser.prog} {' '.join(argv)}".strip())
 
 
@@ -90,7 +99,9 @@ def _time(suites: list[str], arguments: argparse.Namespace, command: str) -> Non
     print(setting, HEADER, sep="\n\n", flush=True)
     results = []
     for suite in suites:
-        for match in SUITES[suite](sizes, arguments.compile):
+        for match in (
+            SUITES[suite](sizes, arguments.compile) if suite in SUITES else commands.matches(arguments.against)
+        ):
             results += (played := list(play(suite, match, arguments.rounds, arguments.turn)))
             print(*map(table_row, played), sep="\n", flush=True)
             del match  # Its arrays would stay on the card while the next match is set up.

@@ -1,6 +1,7 @@
 """Problem sizes and synthetic inputs, shared by all contenders."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -10,7 +11,7 @@ from jaxtyping import Float, Int
 
 class Contender(NamedTuple):
     call: Callable[[], object]  # Returns only once the work is done.
-    peak_bytes: int  # Beyond the inputs: temporaries and results.
+    peak_bytes: float = math.nan  # Beyond the inputs: temporaries and results.
     work: float = 1.0  # Its useful FLOPs, as a share of the dropless case's.
 
 
@@ -89,6 +90,25 @@ class Packing(NamedTuple):
         return np.repeat(np.arange(len(self.lengths), dtype=np.int32), self.lengths)[None]
 
 
+class Generation(NamedTuple):
+    """Greedy continuations by a model with random weights, whose experts are those of a small Granite."""
+
+    batch: int
+    prompt: int
+    new: int
+    width: int = 512
+    layers: int = 12
+    vocab: int = 16_384
+    dtype: str = "float32"
+
+    def __str__(self) -> str:
+        return f"{self.batch} x {self.prompt} prompt tokens, {self.new} new"
+
+    def prompts(self) -> Int[np.ndarray, "batch prompt"]:
+        return np.random.default_rng(0).integers(0, self.vocab, (self.batch, self.prompt))
+
+
+_REQUESTS = [(1, 16, 32), (8, 16, 32), (1, 900, 8)]
 LENGTHS = (299, 1614, 1385, 971, 959, 1777, 293, 1467)
 
 
@@ -98,6 +118,7 @@ class Sizes(NamedTuple):
     steps: list[Case]
     expert_counts: list[int]
     packing: Packing
+    generations: list[Generation]
 
 
 # The two shapes that SonicMoE reports.
@@ -117,7 +138,14 @@ _SMOKE = Case(2, 16, 32, 4, 16, 2)
 _EXPERT_COUNTS = [8, 16, 32, 64, 128, 256]
 
 SIZES = {
-    "cpu": Sizes(_CPU_MAIN, _CPU_NEIGHBOURS, _CPU_MAIN + _CPU_NEIGHBOURS, _EXPERT_COUNTS, Packing(LENGTHS, 4, 128)),
+    "cpu": Sizes(
+        main=_CPU_MAIN,
+        neighbours=_CPU_NEIGHBOURS,
+        steps=_CPU_MAIN + _CPU_NEIGHBOURS,
+        expert_counts=_EXPERT_COUNTS,
+        packing=Packing(LENGTHS, 4, 128),
+        generations=[Generation(*request) for request in _REQUESTS],
+    ),
     "gpu": Sizes(
         main=[_GPU_FEW, Case(8, 1024, 2048, 64, 2048, 4, "bfloat16")],
         neighbours=[FINE_GRAINED, WIDE, _GPU_MANY],
@@ -125,6 +153,7 @@ SIZES = {
         steps=[_GPU_FEW, _GPU_MANY],
         expert_counts=_EXPERT_COUNTS,
         packing=Packing(LENGTHS, 32, 128, "bfloat16"),
+        generations=[Generation(*request, 1024, 24, 49_152, "bfloat16") for request in _REQUESTS],
     ),
-    "smoke": Sizes([_SMOKE], [], [_SMOKE], [4, 8], Packing((3, 9), 2, 8)),
+    "smoke": Sizes([_SMOKE], [], [_SMOKE], [4, 8], Packing((3, 9), 2, 8), [Generation(2, 5, 3, 32, 1, 64)]),
 }

@@ -11,7 +11,7 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 import moe
-from experiments.benchmarks.cases import Case, Contender, Packing
+from experiments.benchmarks.cases import Case, Contender, Generation, Packing
 from moe import doctor
 from moe.config.building import build_mesh
 from moe.config.schema import Config
@@ -162,3 +162,16 @@ def attention(case: Packing) -> dict[str, Contender]:
         f"{OURS}, padded": contender(causal_attention, True),
         "jax.nn, padded": contender(functools.partial(jax.nn.dot_product_attention, is_causal=True), True),
     }
+
+
+def language_model(case: Generation) -> moe.Transformer:
+    experts = functools.partial(moe.MoE, d_hidden=case.width // 2, num_experts=32, top_k=8, capacity_factor=None)
+    settings: dict[str, Any] = {"num_kv_heads": 4, "tie_embeddings": True, "dtype": case.dtype}
+    model = moe.Transformer(case.vocab, case.width, case.layers, 8, moe=experts, **settings, rngs=nnx.Rngs(0))
+    return jax.tree.map(lambda weights: weights.astype(case.dtype), model)
+
+
+def generation(model: moe.Transformer, case: Generation) -> Contender:
+    call = functools.partial(moe.generate, model, case.prompts().tolist(), max_new_tokens=case.new, temperature=0)
+    call()  # It compiles.
+    return Contender(call)

@@ -2,6 +2,7 @@
 
 import csv
 import itertools
+import math
 from pathlib import Path
 from typing import NamedTuple
 
@@ -32,9 +33,13 @@ HEADER = (
 )
 
 
+def _whole(number: float) -> str:
+    return "" if math.isnan(number) else f"{number:,.0f}"
+
+
 def table_row(r: Result) -> str:
     ratio = f"{r.ratio:.2f} ({r.ratio_q1:.2f} to {r.ratio_q3:.2f})"
-    times, rest = f"{r.median_ms:.2f} | {r.spread_ms:.2f}", f"{r.gflops:,.0f} | {r.peak_mib:.0f}"
+    times, rest = f"{r.median_ms:.2f} | {r.spread_ms:.2f}", f"{_whole(r.gflops)} | {_whole(r.peak_mib)}"
     return f"| {r.case} | {r.contender} | {times} | {ratio} | {rest} |"
 
 
@@ -46,7 +51,7 @@ def against_pytorch(results: list[Result]) -> str:
         if peers := [r for r in others if r.contender.startswith("PyTorch")]:
             best = min(peers, key=lambda r: r.ratio)
             ratio = f"{1 / best.ratio:.2f} ({1 / best.ratio_q3:.2f} to {1 / best.ratio_q1:.2f})"
-            memory = f"{ours.peak_mib:.0f} | {min(r.peak_mib for r in peers):.0f}"
+            memory = f"{_whole(ours.peak_mib)} | {_whole(min(r.peak_mib for r in peers))}"
             lines.append(f"| {suite} | {case} | {best.contender} | {ratio} | {memory} |")
     return "\n".join(lines) if len(lines) > 2 else "PyTorch took no part."
 

@@ -2,9 +2,13 @@
 
 import dataclasses
 import importlib.util
+import math
+import tempfile
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
+import moe
 from experiments.benchmarks import jax_contenders
 from experiments.benchmarks.cases import Case, Contender, Sizes
 from experiments.benchmarks.jax_contenders import OURS, our_layer
@@ -14,7 +18,7 @@ HAS_TORCH = all(importlib.util.find_spec(name) for name in ("torch", "transforme
 
 class Match(NamedTuple):
     case: str
-    flops: int
+    flops: float  # NaN where they say nothing.
     contenders: dict[str, Contender]
 
 
@@ -66,4 +70,15 @@ def attention(sizes: Sizes, compiles: bool) -> Iterator[Match]:
     yield Match(str(case), case.flops, jax_contenders.attention(case) | _torch("attention", case))
 
 
-SUITES = {suite.__name__: suite for suite in (op, layer, step, attention, growth)}
+def generation(sizes: Sizes, compiles: bool) -> Iterator[Match]:
+    model = jax_contenders.language_model(sizes.generations[0])
+    with tempfile.TemporaryDirectory(prefix="moe-") as scratch:
+        folder = Path(scratch, "model")
+        if HAS_TORCH:
+            moe.hf.save(model, folder)
+        for case in sizes.generations:
+            ours = {OURS: jax_contenders.generation(model, case)}
+            yield Match(str(case), math.nan, ours | _torch("generation", folder, case))
+
+
+SUITES = {suite.__name__: suite for suite in (op, layer, step, attention, generation, growth)}

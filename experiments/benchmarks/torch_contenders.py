@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -9,7 +10,7 @@ import torch
 import transformers
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeSparseMoeBlock
 
-from experiments.benchmarks.cases import Case, Contender, Packing
+from experiments.benchmarks.cases import Case, Contender, Generation, Packing
 from moe.config.schema import Config
 from moe.errors import warn
 
@@ -162,3 +163,16 @@ def attention(case: Packing) -> dict[str, Contender]:
         "PyTorch, padded": contender(True, [max(case.lengths)]),
         "PyTorch, a call per document": contender(False, list(case.lengths)),
     }
+
+
+def generation(folder: Path, case: Generation) -> dict[str, Contender]:
+    """`folder` holds our model, as exported."""
+    prompts = torch.tensor(case.prompts(), device=DEVICE)
+    options = {"max_new_tokens": case.new, "min_new_tokens": case.new, "do_sample": False, "pad_token_id": 0}
+
+    def contender(loop: str) -> Contender:
+        model = transformers.AutoModelForCausalLM.from_pretrained(folder, experts_implementation=loop, dtype=case.dtype)
+        model.to(DEVICE)
+        return Contender(lambda: model.generate(prompts, attention_mask=torch.ones_like(prompts), **options).tolist())
+
+    return {f"PyTorch {loop}": contender(loop) for loop in EXPERT_LOOPS}

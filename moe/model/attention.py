@@ -15,9 +15,8 @@ from moe.layers import parallel
 from moe.layers.linear import Linear
 from moe.model import flops
 from moe.model.rotary import Rotary
-from moe.ops.attention import causal_attention
-from moe.ops.attention.mask import MASKED, is_visible, positions_in_segments
-from moe.ops.precision import wide_dot
+from moe.ops.attention import cached, causal_attention
+from moe.ops.attention.mask import positions_in_segments
 from moe.ops.table import ATTENTION
 
 
@@ -118,25 +117,16 @@ class BaseAttention(nnx.Module):
     ) -> tuple[Float[Array, "b new d"], Cache]:
         """For the tokens that follow those in `cache`. Padding comes first, and has negative positions."""
         self.check_mesh()
-        places, new = jnp.arange(cache.keys.shape[1]), cache.used + jnp.arange(x.shape[1])
-        padding = cache.used - positions[:, 0]
-        query, *pair = self._project(x, positions, len(places))
+        query, *pair = self._project(x, positions, cache.keys.shape[1])
         pair = [
             lax.dynamic_update_slice_in_dim(old, part, cache.used, 1) for old, part in zip(cache[:2], pair, strict=True)
         ]
         keys, values = (sharding.constrain(part, "batch", "whole", "heads") for part in pair)
-        cache = Cache(keys, values, cache.used + x.shape[1])
-
-        query = query.reshape(*x.shape[:2], self.num_kv_heads, -1, self.head_dim)
-        scores = wide_dot("bqhgd,bkhd->bhgqk", query, cache.keys) / math.sqrt(self.head_dim)
-        real = places >= padding[:, None, None, None, None]
-        reach = None if self.window is None else jnp.array(self.window - 1)
-        scores = jnp.where(is_visible(new[:, None] - places, real, reach), scores, MASKED)
-        log_total = jax.nn.logsumexp(scores, -1, keepdims=True)
+        reach = jnp.clip(positions, 0, self.window and self.window - 1)
+        heads, log_total = cached.attend(query, keys, values, reach, cache.used)
         if self.sinks is not None:
-            log_total = jnp.logaddexp(log_total, self.sinks[...].reshape(self.num_kv_heads, -1, 1, 1))
-        heads = wide_dot("bhgqk,bkhd->bqhgd", jnp.exp(scores - log_total).astype(x.dtype), cache.values)
-        return self._read_out(heads.astype(x.dtype)), cache
+            heads = (heads * jax.nn.sigmoid(log_total - self.sinks[...][:, None])).astype(x.dtype)
+        return self._read_out(heads), Cache(keys, values, cache.used + x.shape[1])
 
 
 def default_head_dim(d_model: int, num_heads: int) -> int:

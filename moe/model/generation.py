@@ -3,13 +3,13 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jaxtyping import Array, Bool, Float, Int, PyTree
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
 
 from moe import sharding
 from moe.errors import UsageError, check_counts, check_non_negative, check_positive
@@ -18,9 +18,17 @@ from moe.layers.moe import MoE
 from moe.model import interface
 from moe.model.interface import Model
 from moe.model.transformer import Transformer
+from moe.ops import cards
 from moe.routing.capacity import Capacity
 
-CHUNK = 32  # Prompt tokens per pass.
+# Prompt tokens in a pass. Each size is a program, so there are two.
+SHORT_PASS, LONG_PASS = 32, 256
+_MOST_SHORT_PASSES = 5  # Each reads all weights, so padding up to a long one is faster than more.
+_SHORTEST_CACHE = 1024  # Each length is a program too.
+_SMALL_CACHE = 2048  # Tokens in all. A large batch gets no more than it needs.
+
+Seen: TypeAlias = Bool[Array, "batch vocab"] | None  # The tokens so far, if repeating them has a penalty.
+Streams: TypeAlias = Int[np.ndarray, "batch 2"]  # Each prompt's seed and index.
 
 
 class Sampling(NamedTuple):
@@ -42,6 +50,13 @@ class Sampling(NamedTuple):
         cuts = (top_k, top_p) if temperature else (None, None)
         return cls(temperature, *cuts, vocab_size, penalty)
 
+    def note(self, seen: Seen, tokens: Int[Array, "batch new"]) -> Seen:
+        """Adds these tokens, of which padding is negative."""
+        return None if seen is None else seen.at[jnp.arange(len(seen))[:, None], tokens].max(tokens >= 0, mode="drop")
+
+    def nothing_seen(self, batch: int) -> Seen:
+        return None if self.repetition_penalty == 1 else sharding.zeros((batch, self.vocab_size), bool, "batch")
+
     def penalised(self, logits: Float[Array, "batch vocab"], seen: Bool[Array, "batch vocab"]) -> Array:
         """As in CTRL (Keskar et al., arXiv 1909.05858), and so that a negative logit falls too."""
         penalty = self.repetition_penalty
@@ -59,17 +74,16 @@ class Sampling(NamedTuple):
         return jnp.where(logits >= ranked.min(1, keepdims=True), logits, -jnp.inf)
 
     def pick(
-        self, logits: Float[Array, "batch vocab"], text: Int[Array, "batch length"], draws: Int[Array, "batch 3"]
-    ) -> Int[Array, " batch"]:
-        """-1 after a NaN, as `text` has at padding. Each row of `draws` names its own random numbers."""
-        if self.repetition_penalty != 1:
-            seen = jnp.zeros(logits.shape, bool).at[jnp.arange(len(text))[:, None], text].max(text >= 0)
-            logits = self.penalised(logits, seen)
+        self, logits: Float[Array, "batch vocab"], seen: Seen, draws: Int[Array, "batch 3"]
+    ) -> Int[Array, "batch 1"]:
+        """-1 after a NaN. Each row of `draws` names its own random numbers."""
+        if seen is not None:
+            logits = self.penalised(logits[:, : self.vocab_size], seen)
         logits = self.allowed(logits)
         if self.temperature:
             keys = jax.vmap(lambda draw: functools.reduce(jax.random.fold_in, draw, jax.random.key(0)))(draws)
             logits += jax.vmap(lambda key: jax.random.gumbel(key, logits.shape[1:]))(keys)
-        return sharding.replicate(jnp.where(jnp.isnan(logits).any(1), -1, logits.argmax(1)))
+        return sharding.replicate(jnp.where(jnp.isnan(logits).any(1), -1, logits.argmax(1))[:, None])
 
 
 class Prompt(NamedTuple):
@@ -78,35 +92,38 @@ class Prompt(NamedTuple):
     is_complete: Callable[[list[int]], bool]  # Given the new tokens so far.
 
 
-@functools.partial(jax.jit, static_argnames="sampling", donate_argnames="cache")
+@functools.partial(jax.jit, static_argnames=("structure", "sampling"), donate_argnames="past")
 def _pick_with_cache(
-    model: Model,
-    cache: PyTree,
+    structure: jax.tree_util.PyTreeDef,
+    weights: list[Array],
+    past: tuple[PyTree, Seen],
     new: Int[Array, "batch new"],
     positions: Int[Array, "batch new"],
-    text: Int[Array, "batch length"],
     draws: Int[Array, "batch 3"],
     sampling: Sampling,
-) -> tuple[Int[Array, " batch"], PyTree]:
-    def pick(model: Model, cache: PyTree, new: Array, positions: Array, text: Array, draws: Array) -> tuple:
-        logits, cache = nnx.clone(model).extend(jnp.maximum(new, 0), cache, positions)  # type: ignore[attr-defined]
-        return sampling.pick(logits, text, draws), cache
+) -> tuple[Int[Array, "batch 1"], tuple[PyTree, Seen]]:
+    """The model comes taken apart, since doing that for each token would take milliseconds."""
 
-    layout = jax.P(), jax.tree.map(lambda x: jax.typeof(x).sharding.spec, cache)
-    return sharding.with_auto_axes(pick, layout)(model, cache, new, positions, text, draws)
+    def pick(model: Model, past: tuple[PyTree, Seen], new: Array, positions: Array, draws: Array) -> tuple:
+        logits, cache = nnx.clone(model).extend(jnp.maximum(new, 0), past[0], positions)  # type: ignore[attr-defined]
+        seen = sampling.note(past[1], new)
+        return sampling.pick(logits, seen, draws), (cache, seen)
+
+    layout = jax.P(), jax.tree.map(lambda x: jax.typeof(x).sharding.spec, past)
+    return sharding.with_auto_axes(pick, layout)(jax.tree.unflatten(structure, weights), past, new, positions, draws)
 
 
 @functools.partial(jax.jit, static_argnames="sampling")
 def _pick_without_cache(
-    model: Model, text: Int[Array, "batch length"], draws: Int[Array, "batch 3"], sampling: Sampling
-) -> Int[Array, " batch"]:
-    def pick(model: Model, text: Array, draws: Array) -> Array:
+    model: Model, text: Int[Array, "batch length"], seen: Seen, draws: Int[Array, "batch 3"], sampling: Sampling
+) -> Int[Array, "batch 1"]:
+    def pick(model: Model, text: Array, seen: Seen, draws: Array) -> Array:
         is_real = text >= 0
         x, to_logits = interface.before_logits(nnx.clone(model), jnp.maximum(text, 0), is_real)
         last = jnp.take_along_axis(x, is_real.sum(1)[:, None, None] - 1, axis=1)
-        return sampling.pick(to_logits(last)[:, 0], text, draws)
+        return sampling.pick(to_logits(last)[:, 0], sampling.note(seen, text), draws)
 
-    return sharding.with_auto_axes(pick, jax.P())(model, text, draws)
+    return sharding.with_auto_axes(pick, jax.P())(model, text, seen, draws)
 
 
 def can_generate(model: Model) -> bool:
@@ -169,46 +186,87 @@ def checked_ids(prompts: Sequence[Sequence[int]], vocab_size: int) -> list[Int[n
     return arrays
 
 
-def _picks(
-    model: Model, prompts: Sequence[Prompt], streams: Int[np.ndarray, "batch 2"], count: int, sampling: Sampling
-) -> Iterator[Int[np.ndarray, " batch"]]:
-    """A token for each prompt at a time. For a cache they are padded on the left, so that all end at one place."""
-    lengths = np.array([len(prompt.ids) for prompt in prompts], np.int32)
-    width = -(-int(lengths.max()) // CHUNK) * CHUNK
-    length = 1 << (width + count - 1).bit_length()  # A power of two, since each length is compiled.
-    cache = _empty_cache(model, [prompt.group_length for prompt in prompts], length)
-    if cache is None:
-        length = interface.padded_length(model, int(lengths.max()) + count - 1)
-    ends = lengths if cache is None else np.full_like(lengths, width)
+def _passes(length: int) -> list[int]:
+    """The sizes in which a prompt goes in. Padding fills the first up."""
+    long, rest = divmod(length, LONG_PASS)
+    short = -(-rest // SHORT_PASS)
+    return [LONG_PASS] * (long + 1) if short > _MOST_SHORT_PASSES else [SHORT_PASS] * short + [LONG_PASS] * long
+
+
+def _cache_length(needed: int, batch: int) -> int:
+    """A power of two."""
+    return 1 << (max(needed, min(_SHORTEST_CACHE, _SMALL_CACHE // batch)) - 1).bit_length()
+
+
+def _text(prompts: Sequence[Prompt], ends: Sequence[int], length: int) -> Int[np.ndarray, "batch length"]:
     text = np.full((len(prompts), length), -1, np.int32)
     for row, prompt, end in zip(text, prompts, ends, strict=True):
         row[end - len(prompt.ids) : end] = prompt.ids
-    positions = np.arange(length, dtype=np.int32) - (ends - lengths)[:, None]
+    return text
 
-    unread = [slice(start, start + CHUNK) for start in range(0, width, CHUNK)]
+
+def _draws(streams: Streams, done: int) -> Int[np.ndarray, "batch 3"]:
+    return np.column_stack([streams, np.full(len(streams), done, streams.dtype)])
+
+
+def _picks_without_cache(
+    model: Model, prompts: Sequence[Prompt], streams: Streams, count: int, sampling: Sampling
+) -> Iterator[Int[np.ndarray, "batch 1"]]:
+    ends = [len(prompt.ids) for prompt in prompts]
+    text, seen = (
+        _text(prompts, ends, interface.padded_length(model, max(ends) + count - 1)),
+        sampling.nothing_seen(len(ends)),
+    )
     for done in range(count):
-        draws = np.pad(streams, ((0, 0), (0, 1)), constant_values=done)
-        if cache is None:
-            picked = _pick_without_cache(model, text, draws, sampling)
-        for new in unread if cache is not None else ():
-            results = _pick_with_cache(model, cache, text[:, new], positions[:, new], text, draws, sampling)
-            picked, cache = jax.block_until_ready(results)
+        yield (picked := np.asarray(_pick_without_cache(model, text, seen, _draws(streams, done), sampling)))
+        if done + 1 < count:
+            text[np.arange(len(text)), np.add(ends, done)] = picked[:, 0]
+
+
+def _picks(
+    model: Model, prompts: Sequence[Prompt], streams: Streams, count: int, sampling: Sampling
+) -> Iterator[Int[np.ndarray, "batch 1"]]:
+    """A token for each prompt at a time. Prompts are padded on the left, so that all end at one place in the cache."""
+    lengths = np.array([[len(prompt.ids)] for prompt in prompts], np.int32)
+    passes = _passes(int(lengths.max()))
+    width, groups = sum(passes), [prompt.group_length for prompt in prompts]
+    cache = _empty_cache(model, groups, _cache_length(width + count - 1, len(prompts)))
+    if cache is None:
+        yield from _picks_without_cache(model, prompts, streams, count, sampling)
+        return
+    weights, structure = jax.tree.flatten(model)
+    past = cache, sampling.nothing_seen(len(prompts))
+    del cache
+    runs_ahead = cards.runs_ahead()
+
+    def advance(new: ArrayLike, positions: np.ndarray, done: int) -> Int[Array, "batch 1"]:
+        nonlocal past
+        results = _pick_with_cache(structure, weights, past, new, positions, _draws(streams, done), sampling)
+        picked, past = results if runs_ahead else jax.block_until_ready(results)
+        return picked
+
+    text, positions = _text(prompts, [width] * len(prompts), width), np.arange(-width, 0, dtype=np.int32) + lengths
+    for end, size in zip(itertools.accumulate(passes), passes, strict=True):
+        picked = advance(text[:, end - size : end], positions[:, end - size : end], 0)
+    for done in range(1, count):
+        # A GPU works on the next token while the host looks at this one.
+        following = advance(picked, lengths + done - 1, done) if runs_ahead else None
         yield np.asarray(picked)
-        text[np.arange(len(text)), ends + done] = picked
-        unread = [slice(width + done, width + done + 1)]
+        picked = advance(picked, lengths + done - 1, done) if following is None else following
+    yield np.asarray(picked)
 
 
 def _continue(
-    model: Model, prompts: Sequence[Prompt], streams: Int[np.ndarray, "batch 2"], count: int, sampling: Sampling
+    model: Model, prompts: Sequence[Prompt], streams: Streams, count: int, sampling: Sampling
 ) -> list[list[int]]:
     """One batch."""
     new: list[list[int]] = [[] for _ in prompts]
     going_on = list(range(len(prompts)))
-    for picked in itertools.islice(_picks(model, prompts, streams, count, sampling), count):
+    for picked in _picks(model, prompts, streams, count, sampling):
         if (picked < 0).any():
             raise UsageError("The model's logits hold NaN, so there is nothing to draw from.")
         for index in going_on:
-            new[index].append(int(picked[index]))
+            new[index].append(int(picked[index, 0]))
         if not (going_on := [index for index in going_on if not prompts[index].is_complete(new[index])]):
             break
     return new

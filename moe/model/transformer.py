@@ -22,6 +22,7 @@ from moe.model import flops, scanning
 from moe.model.attention import Attention, default_head_dim
 from moe.model.block import Block, ForTheLayer, Hidden, Mixer, Tokens, scaled
 from moe.model.latent_attention import Latent, LatentAttention
+from moe.model.norm import RMSNorm
 from moe.model.rotary import Rotary
 from moe.model.vocabulary import Embedding, Head, cross_entropy
 from moe.ops.activations import Activation
@@ -150,7 +151,7 @@ class Transformer(nnx.Module):
         def stream(index: int) -> nnx.Rngs:
             return nnx.Rngs(jax.random.fold_in(root, index))
 
-        norm = functools.partial(nnx.RMSNorm, d_model, epsilon=norm_epsilon, dtype=self.dtype, rngs=stream(0))
+        norm = functools.partial(RMSNorm, d_model, epsilon=norm_epsilon, dtype=self.dtype, rngs=stream(0))
         head_dim = default_head_dim(d_model, num_heads) if head_dim is None else head_dim
         make_attention: MakeMixer = functools.partial(
             Attention,

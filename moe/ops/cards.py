@@ -29,6 +29,11 @@ def expected_platform() -> str:
     return platform_name(getattr(device, "platform", device) or jax.default_backend())
 
 
+def runs_ahead() -> bool:
+    """A GPU gets one program ahead, so that it never idles. Virtual CPU devices deadlock when programs queue up."""
+    return jax.default_backend() != "cpu"
+
+
 def is_card(name: str, kind: str) -> bool:
     """Whether "NVIDIA A100-SXM4-80GB" or "NVIDIA GH200" is an "A100" or an "H200". An "RTX A1000" is neither."""
     return re.search(rf"{name}(?!\d)", kind) is not None

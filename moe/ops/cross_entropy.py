@@ -1,5 +1,6 @@
 """Cross-entropy from hidden states, without the logits of the whole batch."""
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -7,7 +8,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from moe.ops import native
 from moe.ops.derivatives import with_kernels
+from moe.ops.native import shortcuts
 from moe.ops.precision import wide_dot, wide_type
 from moe.ops.primitive import Target
 from moe.ops.varying import match_varying, zeros_like
@@ -75,6 +78,30 @@ def _shapes(inputs: _Chunks) -> tuple[Terms, Float[Array, "chunks tokens"]]:
     return terms, terms[..., 0]
 
 
+def _in_one_chunk(head: Array, hidden: Float[Array, "tokens d"], targets: Int[Array, " tokens"]) -> Array:
+    """`_terms`, natively on CPU, where XLA would take the logits through memory six times."""
+    (tokens, width), vocab = hidden.shape, head.shape[1]
+    results = [(tokens, 2), (tokens, vocab), (tokens, 1)]
+
+    def shapes(inputs: _Chunks) -> tuple[Array, list[Array]]:
+        terms, *saved = (zeros_like(inputs.hidden, shape) for shape in results)
+        return terms, saved
+
+    def forward(inputs: _Chunks) -> tuple[Array, list[Array]]:
+        terms, *saved = native.call("cross_entropy_forward", inputs, results)
+        return terms, saved
+
+    def backward(inputs: _Chunks, saved: list[Array], grad: Array) -> _Chunks:
+        # Threads take shares of the tokens, each with a head's gradient of its own, while those stay small.
+        shares = max(1, min(8, tokens // 512, tokens // width // 4))
+        grads = [(shares, width, vocab), (tokens, width)]
+        head_grads, hidden_grad = native.call("cross_entropy_backward", [*inputs, *saved, grad], grads)
+        return _Chunks(functools.reduce(jnp.add, head_grads), hidden_grad, inputs.targets)
+
+    inputs = _Chunks(head, hidden, targets.astype(jnp.int32))
+    return shortcuts.with_gradient("cross_entropy", lambda inputs: _terms(*inputs), forward, backward, shapes, inputs)
+
+
 def logit_terms(
     head: Float[Array, "d vocab"], hidden: Float[Array, "batch seq d"], targets: Int[Array, "batch seq"]
 ) -> Float[Array, "batch seq 2"]:
@@ -85,7 +112,7 @@ def logit_terms(
     flat = hidden.reshape(targets.size, -1), targets.ravel()
     chunks = -(-targets.size * head.shape[1] // CHUNK_LOGITS)
     if chunks == 1:
-        return _terms(head, *flat).reshape(*targets.shape, 2)
+        return _in_one_chunk(head, *flat).reshape(*targets.shape, 2)
 
     def split(x: Array) -> Array:
         # Whole multiples of 8 rows suit tensor cores.

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import optax
 from flax import nnx
 from jax.tree_util import KeyPath
+from jax.typing import ArrayLike
 
 from moe import sharding
 from moe.errors import UsageError, suggest
@@ -44,7 +45,7 @@ def check_patterns(key: str, patterns: Patterns, names: Collection[str]) -> None
 
 
 def descend(
-    schedule: optax.Schedule, weight_decay: float, decays: Patterns, multipliers: Patterns, *, has_rate: bool
+    schedule: optax.Schedule, weight_decay: ArrayLike, decays: Patterns, multipliers: Patterns, *, has_rate: bool
 ) -> optax.GradientTransformation:
     """From a direction to an update, with decoupled weight decay.
 
@@ -52,7 +53,7 @@ def descend(
       has_rate: What comes in is an update already, as Optax's whole optimizers give.
     """
 
-    def value(patterns: Patterns, name: str, default: float) -> float:
+    def value(patterns: Patterns, name: str, default: ArrayLike) -> ArrayLike:
         return next((patterns[pattern] for pattern in _longest_matches(patterns, name)), default)
 
     def update(
@@ -60,16 +61,13 @@ def descend(
     ) -> tuple[optax.Updates, optax.ScaleByScheduleState]:
         def one(path: KeyPath, parameter: nnx.Variable, change: nnx.Variable) -> nnx.Variable:
             name = dotted(path)
-            decay, multiplier = (
-                value(decays, name, weight_decay * is_matrix(name, parameter)),
-                value(multipliers, name, 1),
-            )
+            decay = value(decays, name, weight_decay if is_matrix(name, parameter) else 0)
+            multiplier = value(multipliers, name, 1)
 
             def of_arrays(change: jax.Array, weights: jax.Array) -> jax.Array:
                 step = jnp.asarray(-schedule(state.count), change.dtype)
-                if has_rate:
-                    return multiplier * (change + step * decay * weights if decay else change)
-                return multiplier * step * (change + decay * weights if decay else change)
+                pull = jnp.asarray(decay, change.dtype) * weights
+                return (change + step * pull) * multiplier if has_rate else step * multiplier * (change + pull)
 
             return jax.tree.map(of_arrays, change, parameter)
 

@@ -13,6 +13,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from moe.errors import UsageError, check_choice, check_counts, counted
+from moe.ops import selection
 from moe.routing.types import Routing, RoutingContext
 
 # One factor for a whole model, or one for each of its MoE layers. `None` is dropless.
@@ -105,13 +106,7 @@ def sort_by_expert(
     experts: Int[Array, " n"], kept: Bool[Array, " n"], num_experts: int
 ) -> tuple[Int[Array, " n"], Int[Array, " experts+1"]]:
     """The stable order of assignments by expert, dropped ones last, and where each expert's run starts in it."""
-    keys, index = jnp.where(kept, experts, num_experts), jnp.arange(experts.size, dtype=jnp.int32)
-    if (num_experts + 1) * experts.size < 2**31:
-        # One packed operand sorts several times faster than a pair.
-        keys, order = jnp.divmod(lax.sort(keys * experts.size + index, is_stable=False), experts.size)
-    else:
-        keys, order = lax.sort((keys, index), num_keys=1)
-    return order, jnp.searchsorted(keys, jnp.arange(num_experts + 1), method="scan_unrolled")
+    return selection.sort(jnp.where(kept, experts, num_experts), num_experts + 1)
 
 
 def first_refused(pools: Int[Array, " n"], wanted: Bool[Array, " n"], slots: Int[Array, " pools"]) -> Array:

@@ -1,14 +1,16 @@
-"""Runs a sweep's jobs, each in its own process, side by side where there are several GPUs."""
+"""Runs a sweep's jobs, in worker processes, side by side where there are several GPUs."""
 
 import contextlib
 import json
 import os
 import re
+import select
 import signal
 import subprocess
 import sys
 import time
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import filelock
 from tqdm import tqdm
@@ -17,6 +19,7 @@ from moe.errors import UsageError, counted
 from moe.study.folder import Job, read_result, write_result
 
 WORKER = [sys.executable, "-P", "-m", "moe.study.worker"]
+_LOG = "log.txt"
 _SETTLED = ("finished", "diverged")  # A crash may have been the machine's fault, so it is tried again.
 
 
@@ -55,55 +58,83 @@ def order(job: Job) -> bytes:
         "capacities": job.capacities,
         "inputs": job.inputs,
         "trunk": trunk,
+        "log": str(job.run_dir / _LOG),
     }
     return json.dumps(fields).encode() + b"\n"
 
 
-class _Process:
-    """A job at work. The worker ends when its input closes, so it never outlives the sweep."""
+class _Worker:
+    """A process that takes one job after another, so that it imports and compiles once. It ends with its input.
 
-    def __init__(self, job: Job, cards: list[str], claim: filelock.BaseFileLock) -> None:
-        self.job = job
+    It answers each order with a line. After a crash or a user's own code it ends instead, and is replaced.
+    """
+
+    def __init__(self, cards: list[str], first: Job) -> None:
         self.cards = cards
-        self._claim = claim
-        self._log = job.run_dir / "log.txt"
-        variables = environment()
-        if cards:
-            variables["CUDA_VISIBLE_DEVICES"] = ",".join(cards)
-        with self._log.open("ab") as log:
+        self._uses_cache = first.config.train.compilation_cache  # JAX reads that setting once.
+        variables = environment() | ({"CUDA_VISIBLE_DEVICES": ",".join(cards)} if cards else {})
+        with (first.run_dir / _LOG).open("ab") as log:
             # In its own session, so that Ctrl-C reaches it once, through `close`.
-            self._worker = subprocess.Popen(
-                WORKER, stdin=subprocess.PIPE, stdout=log, stderr=log, env=variables, start_new_session=True
+            self._process = subprocess.Popen(
+                WORKER, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log, env=variables, start_new_session=True
             )
-        assert self._worker.stdin is not None
-        self._input = self._worker.stdin
+        assert self._process.stdin is not None and self._process.stdout is not None
+        self._orders, self._answers = self._process.stdin, self._process.stdout
+
+    def can_take(self, job: Job, cards: list[str]) -> bool:
+        is_alike = (self.cards, self._uses_cache) == (cards, job.config.train.compilation_cache)
+        return is_alike and self._process.poll() is None
+
+    def start(self, job: Job) -> None:
         with contextlib.suppress(BrokenPipeError):
-            self._input.write(order(job))
-            self._input.flush()
+            self._orders.write(order(job))
+            self._orders.flush()
 
-    def has_ended(self) -> bool:
-        return self._worker.poll() is not None
+    def is_done(self) -> bool:
+        """With its job, or for good."""
+        if not select.select([self._answers], [], [], 0)[0]:
+            return self._process.poll() is not None
+        if not os.read(self._answers.fileno(), 1):
+            self._process.wait()
+        return True
 
-    def outcome(self) -> tuple[bool, str]:
+    def outcome(self, job: Job) -> tuple[bool, str]:
         """Records a crash, which the worker cannot. Returns whether there was one, and a line about the run."""
-        job, code = self.job, self._worker.returncode
+        code, log = self._process.returncode or 0, job.run_dir / _LOG
         result = read_result(job.run_dir)
         if job.status() not in _SETTLED:
-            last_words = self._log.read_text(errors="replace").strip().rpartition("\n")[2][-500:]
+            log.touch()
+            last_words = log.read_text(errors="replace").strip().rpartition("\n")[2][-500:]
             error = f"Killed by signal {-code}, {signal.strsignal(-code)}." if code < 0 else last_words
             # A finished run that fails at a further capacity keeps what it has.
             status = "finished" if result["status"] == "finished" else "crashed"
             write_result(job.run_dir, result | {"status": status, "error": error})
-            return True, f"crashed. {error} See {self._log}"
+            return True, f"crashed. {error} See {log}"
         if result["status"] == "diverged":
             return False, result["error"]
         return False, f"{result['evaluations'][job.own_capacity]['val_bits_per_byte']:.4f} bits per byte"
 
     def close(self) -> None:
         with contextlib.suppress(BrokenPipeError):
-            self._input.close()
-        self._worker.wait()
-        self._claim.release()
+            self._orders.close()
+        self._process.wait()
+        self._answers.close()
+
+
+class _Task(NamedTuple):
+    job: Job
+    worker: _Worker
+    claim: filelock.BaseFileLock
+
+
+def _worker_for(job: Job, cards: list[str], idle: list[_Worker]) -> _Worker:
+    """Takes it out of `idle`, and ends any other there that holds memory on these cards."""
+    for worker in [worker for worker in idle if not cards or set(cards) & set(worker.cards)]:
+        idle.remove(worker)
+        if worker.can_take(job, cards):
+            return worker
+        worker.close()
+    return _Worker(cards, job)
 
 
 def _claim(job: Job) -> filelock.BaseFileLock | None:
@@ -134,7 +165,8 @@ def run(jobs: Sequence[Job], cards: Sequence[str]) -> int:
     place = counted(len(cards), "GPU") if cards else "CPU"
     print(f"{counted(len(jobs), 'run')}, {len(waiting)} still to do, on {place}", flush=True)
     crashes, free = 0, list(cards)
-    active: list[_Process] = []
+    active: list[_Task] = []
+    idle: list[_Worker] = []
     layout = "{n}/{total} runs, {elapsed} gone, {remaining} left"
     bar = tqdm(initial=len(jobs) - len(waiting), total=len(jobs), bar_format=layout, smoothing=0, disable=not waiting)
 
@@ -145,23 +177,28 @@ def run(jobs: Sequence[Job], cards: Sequence[str]) -> int:
 
     try:
         while waiting or active:
-            for process in [process for process in active if process.has_ended()]:
-                crashed, line = process.outcome()
-                crashes, free = crashes + crashed, free + process.cards
-                ended(process.job, line)
-                active.remove(process)
-                process.close()
-            while job := _next_job(waiting, [process.job for process in active], free, cards):
+            for task in [task for task in active if task.worker.is_done()]:
+                crashed, line = task.worker.outcome(task.job)
+                crashes, free = crashes + crashed, task.worker.cards + free
+                ended(task.job, line)
+                active.remove(task)
+                idle.append(task.worker)
+                task.claim.release()
+            while job := _next_job(waiting, [task.job for task in active], free, cards):
                 waiting.remove(job)
                 if claim := _claim(job):
                     count = job.config.mesh.fewest_devices
-                    active.append(_Process(job, free[:count], claim))
+                    active.append(_Task(job, _worker_for(job, free[:count], idle), claim))
+                    active[-1].worker.start(job)
                     del free[:count]
                 else:
                     ended(job, "left to another sweep on this folder")
-            time.sleep(0.25 if active else 0)
+            time.sleep(0.05 if active else 0)
     finally:
         bar.close()
-        for process in active:
-            process.close()
+        for worker in idle:
+            worker.close()
+        for task in active:
+            task.worker.close()
+            task.claim.release()
     return crashes

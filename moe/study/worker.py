@@ -1,8 +1,10 @@
-"""One run of a sweep, in its own process: trains it, then evaluates it at each capacity."""
+"""A process that does a sweep's runs: it trains each, then evaluates it at each capacity."""
 
 import functools
+import gc
 import json
 import os
+import queue
 import signal
 import sys
 import threading
@@ -18,7 +20,7 @@ from moe.config.building import build_corpus, build_mesh
 from moe.config.capacity import final_capacity
 from moe.config.keys import Tree
 from moe.config.models import abstract_model
-from moe.config.parts import importing_late
+from moe.config.parts import imported_by_run, importing_late
 from moe.config.schema import Config, ResolvedConfig
 from moe.errors import Diverged, RunError, Stopped, UsageError
 from moe.evaluation.held_out import held_out_row, score_held_out
@@ -36,6 +38,7 @@ from moe.study.provenance import provenance
 from moe.training.callbacks import Callback, Event
 from moe.training.trainer import train_resolved
 
+_MOST_RUNS = 32  # In one process, since JAX keeps every program that it has compiled.
 _COUNTS = ("requested", "kept", "dropped", "requested_by_position", "dropped_by_position")
 
 
@@ -123,28 +126,58 @@ def work(config: ResolvedConfig, capacities: Sequence[Capacity], inputs: Inputs,
     write_result(run_dir, result | {"status": "finished"})
 
 
-def _end_with_the_sweep() -> None:
-    os.read(sys.stdin.fileno(), 1)
-    os.kill(os.getpid(), signal.SIGTERM)
+def _take_orders(orders: queue.SimpleQueue[bytes], is_idle: threading.Event) -> None:
+    """When the sweep ends, so does this process. A run under way saves its step first."""
+    with open(sys.stdin.fileno(), "rb", buffering=0, closefd=False) as lines:  # A buffer's lock would hold up the exit.
+        for line in lines:
+            is_idle.clear()
+            orders.put(line)
+    orders.put(b"")
+    if not is_idle.is_set():
+        os.kill(os.getpid(), signal.SIGTERM)
     time.sleep(60)
     os._exit(1)
 
 
-def main() -> None:
-    order = json.loads(sys.stdin.buffer.readline())
-    threading.Thread(target=_end_with_the_sweep, daemon=True).start()
+def _write_output_to(path: str) -> None:
+    with Path(path).open("ab") as log:
+        for stream in (sys.stdout, sys.stderr):
+            stream.flush()
+            os.dup2(log.fileno(), stream.fileno())
+
+
+def _carry_out(order: Tree) -> bool:
+    """Returns whether the next run would find this process as good as new. A user's code may have changed anything."""
     config = ResolvedConfig(Config.model_validate(order["config"]))
     trunk = None
     if shared := order["trunk"]:
         trunk = Trunk(ResolvedConfig(Config.model_validate(shared["config"])), shared["step"], shared["inputs"])
-    setup.for_a_command()
-    setup.keep_freed_memory()
     if config.train.compilation_cache:
         compilation_cache.turn_on()
-    try:
-        work(config, order["capacities"], order["inputs"], trunk)
-    except (UsageError, RunError, Stopped) as error:
-        sys.exit(" ".join(str(error).split()))
+    work(config, order["capacities"], order["inputs"], trunk)
+    return not any(imported_by_run(each) or each.callbacks for each in (config, trunk.config if trunk else config))
+
+
+def main() -> None:
+    answers = os.dup(sys.stdout.fileno())
+    orders: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+    is_idle = threading.Event()
+    threading.Thread(target=_take_orders, args=(orders, is_idle), daemon=True).start()
+    setup.for_a_command()
+    setup.keep_freed_memory()
+    for count, line in enumerate(iter(orders.get, b""), 1):
+        order = json.loads(line)
+        _write_output_to(order["log"])
+        try:
+            can_go_on = _carry_out(order)
+        except (UsageError, RunError, Stopped) as error:
+            sys.exit(" ".join(str(error).split()))
+        is_idle.set()
+        if not can_go_on or count == _MOST_RUNS:
+            return
+        gc.collect()  # A run's arrays lie in cycles, and the next needs their memory.
+        sys.stdout.flush()
+        os.write(answers, b"\n")
 
 
 if __name__ == "__main__":

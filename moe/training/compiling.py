@@ -42,6 +42,14 @@ def hoisted(step: Callable[..., PyTree], *arguments: PyTree) -> tuple[Callable[.
     return with_them, list(held.values())
 
 
+def in_place(step: Callable[..., PyTree], layout: PyTree, mesh: Mesh) -> jax.stages.Wrapped:
+    """Jitted so that its results, laid out as `layout` says, reuse the memory of its first argument."""
+    # Without this, XLA on CPU copies both of Adam's moments before it overwrites them.
+    on_cpu = {"xla_cpu_copy_insertion_use_region_analysis": True}
+    options = on_cpu if mesh.devices.flat[0].platform == "cpu" else None
+    return jax.jit(step, donate_argnums=0, out_shardings=layout, compiler_options=options)
+
+
 def on_mesh(array: jax.Array, mesh: Mesh) -> jax.ShapeDtypeStruct:
     """Split as it is if it lies there, and otherwise whole on each device."""
     is_there = getattr(array.sharding, "mesh", None) == mesh

@@ -15,6 +15,7 @@ from moe.evaluation.held_out import held_out_row, rows_of_sets, score_held_out
 from moe.evaluation.scoring import for_evaluation
 from moe.model import interface
 from moe.model.interface import Model
+from moe.ops import cards
 from moe.routing.capacity import capacity_name
 from moe.runs.folder import Row
 from moe.runs.record import Progress
@@ -29,11 +30,6 @@ from moe.training.start import Start
 from moe.training.step import Metrics, Windows
 from moe.training.tensorboard import BOARD
 from moe.training.timing import Profiler, Stopwatch, peak_flops
-
-
-def runs_ahead() -> bool:
-    """A GPU gets one step ahead, so that it never idles. Virtual CPU devices deadlock when steps queue up."""
-    return jax.default_backend() != "cpu"
 
 
 @jax.jit
@@ -60,7 +56,7 @@ class Loop:
         self.stops = StopRequests(setup.mesh)
         self._stopwatch = Stopwatch()
         self._profiler = Profiler(setup.path / BOARD, setup.config.train.profile_steps, self.step)
-        self._runs_ahead = runs_ahead()
+        self._runs_ahead = cards.runs_ahead()
         self._lowest_loss: float | None = None
         self.skips = Skips(setup.config.train.max_skips_in_a_row, progress)
         self.held_out: Row = {}

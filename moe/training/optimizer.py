@@ -7,6 +7,7 @@ from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from flax import nnx
 from jax.tree_util import KeyPath
@@ -21,6 +22,7 @@ from moe.optimizers import by_name
 from moe.optimizers.came import scale_by_came
 from moe.optimizers.per_matrix import per_matrix
 from moe.training import lomo
+from moe.training.compiling import as_argument
 from moe.training.schedule import build_schedule
 
 # A transformation, or a function that makes one from the config's schedule, such as `optax.lion`.
@@ -142,14 +144,26 @@ def with_one_decay(config: Config) -> Config:
     return config.model_copy(update={"optimizer": settings.model_copy(update={"weight_decay": 0.0})})
 
 
+def _clip(most: float) -> optax.GradientTransformation:
+    """By the global norm. Optax's own divides each element, and XLA on CPU keeps that as a second gradient."""
+    limit = as_argument(np.float32(most))
+
+    def clipped(grads: optax.Updates, _: optax.Params | None) -> optax.Updates:
+        factor = limit / jnp.maximum(optax.tree.norm(grads), limit)
+        return jax.tree.map(lambda grad: grad * factor.astype(grad.dtype), grads)
+
+    return optax.stateless(clipped)
+
+
 def build_optimizer(config: Config) -> optax.GradientTransformation:
     settings, method = config.optimizer, _method(config)
     # The same chain either way, so that a checkpoint's keys do not depend on clipping.
     clip = optax.identity()
     if settings.clip_norm is not None and method.descent is None:
-        clip = optax.clip_by_global_norm(settings.clip_norm)
+        clip = _clip(settings.clip_norm)
+    decay = as_argument(np.float32(settings.weight_decay))
     by_pattern = settings.weight_decays, settings.lr_multipliers
-    descend = by_name.descend(build_schedule(config), settings.weight_decay, *by_pattern, has_rate=method.has_rate)
+    descend = by_name.descend(build_schedule(config), decay, *by_pattern, has_rate=method.has_rate)
     return optax.chain(clip, optax.chain(method.direction(settings), optax.identity(), descend))
 
 

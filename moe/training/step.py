@@ -120,7 +120,7 @@ class Step:
         self._held: dict[Capacity, list[Array]] = {}
         for capacity in capacities(config, done):
             step, self._held[capacity] = compiling.hoisted(functools.partial(self._step, capacity), *arguments)
-            jitted = jax.jit(step, donate_argnums=0, out_shardings=(self._layout, NamedSharding(mesh, jax.P())))
+            jitted = compiling.in_place(step, (self._layout, NamedSharding(mesh, jax.P())), mesh)
             self.traced[capacity] = jitted.trace(*arguments, [compiling.on_mesh(x, mesh) for x in self._held[capacity]])
         self._compiling: dict[Capacity, Future[jax.stages.Compiled]] = {}
         self._mesh = mesh

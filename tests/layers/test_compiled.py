@@ -18,6 +18,8 @@ from tests.helpers import compiling_for, exhaustive_if, needs_gpu_compiler
 
 pytestmark = [needs_gpu_compiler, pytest.mark.xdist_group("compiled layer")]
 
+_EXCHANGES = ("ragged-all-to-all", "ragged-all-to-all-start")
+
 
 def placed(make_layer, array):
     layer = nnx.eval_shape(make_layer)
@@ -75,11 +77,11 @@ def test_kernels_scopes_and_collectives():
 @pytest.mark.parametrize("settings", [{"capacity_factor": 1.0}, {"capacity_factor": None, "transport": "rounds"}])
 def test_no_exchange_buffer_is_filled_or_copied(settings):
     module = Module(gradient_on_eight_h100s(**settings).as_text())
-    for instruction, computation, _ in module.walk():
-        if instruction.operation.startswith("ragged-all-to-all"):
-            landing = computation[instruction.operands[1]]
-            assert "AllocateBuffer" in landing.attributes or landing.operation == "get-tuple-element"
-        assert instruction.operation != "copy" or instruction.bytes < 8192 * 4 * 2048
+    steps = list(module.walk())
+    landings = [body[step.operands[1]] for step, body, _ in steps if step.operation in _EXCHANGES]
+    assert len(landings) >= 4  # There and back, forward and backward.
+    assert all("AllocateBuffer" in each.attributes or each.operation == "get-tuple-element" for each in landings)
+    assert all(step.bytes < 8192 * 4 * 2048 for step, *_ in steps if step.operation == "copy")
 
 
 @pytest.mark.parametrize("implementation", [None, exhaustive_if(True, "mosaic")])
@@ -109,7 +111,8 @@ def test_a_fine_grained_layer_moves_and_keeps_little(implementation):
 
 def test_padded_transport_compiles_without_the_ragged_collective():
     hlo = gradient_on_eight_h100s(transport="padded").as_text()
-    assert "all-to-all" in hlo
+    found = find_collectives(hlo, {"expert": 8})
+    assert sum(c.kind == "all-to-all" and c.inputs[0].startswith("bf16") for c in found) == 4
     assert "ragged-all-to-all" not in hlo
 
 

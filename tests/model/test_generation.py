@@ -4,7 +4,9 @@ import pytest
 from flax import nnx
 
 import moe
+from moe.evaluation.scoring import at_capacity
 from moe.model.generation import Sampling
+from moe.ops import cards
 from moe.routing.ledger import empty_ledger
 from tests.helpers import make_mesh, slow_if
 from tests.model.test_transformer import TOKENS, VARIANT, make_model
@@ -53,6 +55,25 @@ def test_with_a_capacity_greedy_tokens_are_those_of_the_pass_over_a_whole_group(
 
         model.eval()
         assert new == likeliest(factor) != likeliest(None)
+
+
+def test_prompts_of_any_length_share_three_programs_and_give_the_forward_passes_tokens(model, count_compiles):
+    text = np.random.default_rng(0).integers(0, 50, 800)
+    lengths, options = [300, 1, 32, 33, 160, 161, 256, 257, 700], {"max_new_tokens": 3, "temperature": 0}
+    new = moe.generate(model, [text[: lengths[0]]], **options)
+    count_compiles.clear()
+    new += [moe.generate(model, [text[:length]], **options)[0] for length in lengths[1:]]
+    assert not count_compiles
+    texts = np.stack([np.resize([*text[:length], *tail], 703) for length, tail in zip(lengths, new, strict=True)])
+    best = np.asarray(at_capacity(model, None)(np.resize(texts, (10, 703)))[0]).argmax(-1)
+    assert new == [row[length - 1 :][:3].tolist() for row, length in zip(best, lengths, strict=False)]
+
+
+def test_running_ahead_as_on_a_gpu_changes_no_token(model, monkeypatch):
+    options = {"max_new_tokens": 6, "temperature": 0}
+    want = moe.generate(model, PROMPTS, **options)
+    monkeypatch.setattr(cards, "runs_ahead", lambda: True)
+    assert moe.generate(model, PROMPTS, **options) == want
 
 
 def test_past_the_group_length_a_new_group_begins():

@@ -3,6 +3,7 @@
 import concurrent.futures
 import os
 import platform
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -13,8 +14,9 @@ import numpy as np
 import pytest
 
 from moe.ops import ragged_dot
-from moe.ops.native import build
+from moe.ops.native import build, shortcuts
 from tests.helpers import ON_GPU, exhaustive_if
+from tests.model.test_transformer import make_model
 from tests.ops import trials
 
 pytestmark = pytest.mark.skipif(ON_GPU, reason="the native kernels are for CPU")
@@ -32,6 +34,24 @@ def python(*arguments, **environment):
 @pytest.mark.parametrize("seed", range(4))
 def test_any_shape(seed):
     trials.any_shapes(seed)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_the_plain_form_of_each_shortcut_passes_the_same_trial(dtype, monkeypatch):
+    monkeypatch.setattr(shortcuts, "suits", lambda *_: False)
+    rng = np.random.default_rng(0)
+    trials.cached_trial(rng, dtype, 3, 7, 12, 2, 3, 6)
+    trials.cross_entropy_trial(rng, 9, 5, 11)
+    trials.selection_trial(rng, 9, 5, 2)
+
+
+def test_a_model_takes_every_shortcut_unless_it_is_exported():
+    model, tokens = make_model(1), np.zeros((1, 4), np.int32)
+    step = jax.jit(jax.grad(lambda model: model.token_losses(tokens, tokens)[0].sum()))
+    kernels = set(re.findall(r'kernel = "(\w+?)(?:_forward|_backward)?"', step.lower(model).as_text()))
+    assert kernels == {"attention", "cross_entropy", "experts", "norm", "sort", "top_k"}
+    exported = jax.export.export(jax.jit(lambda: model.token_losses(tokens, tokens)[0]))()
+    np.testing.assert_allclose(exported.call(), model.token_losses(tokens, tokens)[0], rtol=1e-5)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])

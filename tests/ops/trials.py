@@ -4,6 +4,7 @@ As a program, it tries the native kernels for the seeds it is given, and prints 
 process of its own wherever the build or the number of threads is to differ.
 """
 
+import functools
 import hashlib
 import sys
 from pathlib import Path
@@ -11,13 +12,16 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 
-from moe.ops import fused, ragged_dot
+from moe.model.norm import RMSNorm
+from moe.ops import fused, ragged_dot, selection
 from moe.ops.activations import Activation
-from moe.ops.attention import causal_attention
+from moe.ops.attention import cached, causal_attention
 from moe.ops.attention import native as native_attention
 from moe.ops.attention.mask import Visibility
 from moe.ops.attention.types import Inputs as AttentionInputs
+from moe.ops.cross_entropy import logit_terms
 from moe.ops.dispatch import Permutation
 from moe.ops.dot import native as native_dot
 from moe.ops.fused import native as native_experts
@@ -103,6 +107,54 @@ def attention_trial(rng, implementation, dtype, batch, seq, kv_heads, share, dim
     return assert_close(with_gradients(attend, grad, query, key, value), want, dtype)
 
 
+def cached_trial(rng, dtype, batch, new, used, kv_heads, share, dim):
+    """What lies in the cache past the new tokens must not matter."""
+    seq, window = used + new, int(rng.integers(1, used + new + 5))
+    query, key, value = (normal(rng, dtype, batch, seq, n, dim) for n in (kv_heads * share, kv_heads, kv_heads))
+    positions = np.arange(seq, dtype=np.int32) - rng.integers(0, seq, (batch, 1), np.int32)
+    want = loops.attention(query, key, value, query, positions >= 0, 0 * positions, window)[0]
+    keys, values = (np.concatenate([x, normal(rng, dtype, batch, 3, kv_heads, dim)], 1) for x in (key, value))
+    got = jax.jit(cached.attend)(query[:, used:], keys, values, positions[:, used:].clip(0, window - 1), np.int32(used))
+    return assert_close(got.out, want[:, used:], dtype)
+
+
+def cross_entropy_trial(rng, tokens, width, vocab):
+    """Some targets are no ids, as on a device that holds a part of the vocabulary."""
+    head, hidden, grad = (
+        normal(rng, "float32", *shape) for shape in [(width, vocab), (1, tokens, width), (1, tokens, 2)]
+    )
+    targets = rng.integers(-1, vocab + 1, (1, tokens))
+    got = with_gradients(lambda *inputs: logit_terms(*inputs, targets), grad, head, hidden)
+    logits, is_target = np.float64(hidden[0]) @ head, targets[0, :, None] == np.arange(vocab)
+    log_totals = np.logaddexp.reduce(logits, 1)
+    slopes = grad[0, :, :1] * np.exp(logits - log_totals[:, None]) + grad[0, :, 1:] * is_target
+    terms = np.stack([log_totals, (logits * is_target).sum(1)], 1)
+    return assert_close(got, (terms[None], hidden[0].T @ slopes, (slopes @ head.T)[None]), "float32")
+
+
+def norm_trial(rng, tokens, width):
+    x, grad, scale = (normal(rng, "float32", *shape) for shape in [(tokens, width), (tokens, width), (width,)])
+
+    def norm(kind, x, scale):
+        module = kind(width, epsilon=0.1, dtype="float32", rngs=nnx.Rngs(0))
+        module.scale = nnx.Param(scale)
+        return module(x)
+
+    ours, flaxs = (with_gradients(functools.partial(norm, kind), grad, x, scale) for kind in (RMSNorm, nnx.RMSNorm))
+    return assert_close(ours, jax.device_get(flaxs), "float32")
+
+
+def selection_trial(rng, rows, columns, k):
+    """With ties, zeros of both signs, infinities and NaN."""
+    odd = rng.choice(np.float32([0, -0.0, 1, -1, np.inf, -np.inf, np.nan]), (rows, columns))
+    scores, k = np.where(rng.random(odd.shape) < 0.3, odd, normal(rng, "float32", rows, columns)), min(k, columns)
+    keys = rng.integers(0, columns, rows, np.int32)
+    got = jax.jit(lambda scores, keys: (selection.top_k(scores, k), *selection.sort(keys, columns)))(scores, keys)
+    want = jax.lax.top_k(scores, k)[1], np.argsort(keys, stable=True), np.searchsorted(np.sort(keys), range(columns))
+    jax.tree.map(np.testing.assert_array_equal, got, want)
+    return got
+
+
 def any_shapes(seed):
     """Sizes are spread by their logarithm, from 1 to past the kernels' blocks."""
     rng = np.random.default_rng(seed)
@@ -117,6 +169,10 @@ def any_shapes(seed):
         dot_trial(rng, "native", dtype, *sizes(1500, 300, 300, 9)),
         experts_trial(rng, "native", dtype, *sizes(700, 100, 600, 9, 4), activation, seed % 3 == 0),
         attention_trial(rng, "native", dtype, *sizes(3, 400, 3, 3, 140)),
+        cached_trial(rng, dtype, *sizes(3, 1 if seed % 4 < 2 else 150, 250, 3, 3, 70)),
+        cross_entropy_trial(rng, *sizes(1500, 70, 700)),
+        norm_trial(rng, *sizes(700, 100)),
+        selection_trial(rng, *sizes(700, 70, 9)),
     ]
 
 
@@ -127,6 +183,9 @@ def overloaded():
         dot_trial(rng, "native", "float32", 1700, 270, 75, 2),
         experts_trial(rng, "native", "float32", 1500, 35, 300, 2, 2, "swiglu", True),
         attention_trial(rng, "native", "float32", 1, 450, 1, 2, 20),
+        cached_trial(rng, "float32", 1, 150, 130, 1, 2, 20),
+        cross_entropy_trial(rng, 700, 180, 600),
+        cross_entropy_trial(rng, 1600, 20, 300),
     ]
 
 
@@ -149,6 +208,9 @@ def wild_indices(seed):
         native_dot.outer(x, x, wild(4)),
         (y, grads[:3]),
         (results, native_attention.backward(operands, results, results)),
+        [cached.attend(heads[:, :new], heads, heads, wild(2, new), wild(1)[0]) for new in (1, 5)],
+        logit_terms(x.T, x[None], wild(1, 23)),
+        selection.sort(wild(9), 4),
     ]
 
 

@@ -69,6 +69,16 @@ def test_failures_are_recorded_and_only_crashes_are_tried_again(plan):
     assert [len(calls(job)) for job in jobs] == [2, 2, 1, 1]
 
 
+def test_one_process_does_run_after_run_and_a_crash_costs_only_its_own(plan):
+    jobs = plan(", ".join(f"{steps}: {{train.steps: {steps}}}" for steps in (1, 15, 13, 2, 3)))
+    assert runner.run(jobs, []) == 1
+    assert statuses(jobs) == ["finished", "diverged", "crashed", "finished", "finished"]
+    first, *others = [(job.run_dir / "pid").read_text() for job in jobs]
+    assert others[:2] == [first] * 2
+    assert first != others[2] == others[3]
+    assert read_result(jobs[2].run_dir)["error"] == "MemoryError: out of memory"
+
+
 def test_a_failure_at_a_further_capacity_loses_no_result(plan, monkeypatch):
     runner.run(plan("a: {}"), [])
     monkeypatch.setattr(runner, "WORKER", [sys.executable, "-c", "1 / 0"])
@@ -98,7 +108,7 @@ def test_ctrl_c_ends_the_workers_and_records_no_crash(plan, monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(runner._Process, "has_ended", interrupt)
+    monkeypatch.setattr(runner._Worker, "is_done", interrupt)
     jobs = plan("a: {train.steps: 16}")
     with pytest.raises(KeyboardInterrupt):
         runner.run(jobs, [])

@@ -1,6 +1,7 @@
 """`moe.sweep`, with real workers."""
 
 import csv
+import re
 import shutil
 
 import pytest
@@ -45,3 +46,19 @@ def test_settings_branch_from_one_trunk(tmp_path, capsys):
     assert stored(runs[0], 6) == stored(moe.train(base, {"seed": 3, "run_dir": tmp_path / "unbroken"}), 6)
     assert (same["capacity_factor"], tight["capacity_factor"], tight["tokens"]) == ("1.0", "0.5/dropless", 5 * 128)
     assert 0.25 <= tight["drop_rate"] < 0.5
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(ON_GPU, reason="compares bit for bit")
+def test_a_worker_that_is_used_again_gives_the_same_run_and_a_users_code_gets_a_new_one(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "counting.py").write_text(
+        "import os, moe\nclass Process(moe.Callback):\n    def on_end(self, event): print('process', os.getpid())"
+    )
+    base, mine = dict(map(parse_override, SMALL)), {"callbacks": "counting:Process"}
+    moe.sweep({"base": base, "settings": {"plain": {}, "mine": mine}, "seeds": [0, 1], "run_dir": "out"})
+    plain, own = (sorted(tmp_path.glob(f"out/runs/{name}-*/seed-*")) for name in ("plain", "mine"))
+    assert stored(plain[0], 6) == stored(own[0], 6) != stored(plain[1], 6) == stored(own[1], 6)
+    logs = [(run / "log.txt").read_text() for run in plain + own]
+    assert [log.count("Starting") for log in logs] == [1] * 4
+    assert len({*re.findall(r"process (\d+)", "".join(logs))}) == 2

@@ -18,7 +18,7 @@ import pytest
 import moe
 from moe.config.loading import load_config
 from moe.model import weights
-from moe.training import loop
+from moe.ops import cards
 from tests import my_parts
 from tests.helpers import ON_GPU, exhaustive_if
 from tests.training.small import FIXTURES, SMALL, column, stored, train_small, without_speed
@@ -84,7 +84,7 @@ def test_callbacks_change_nothing_and_a_kept_event_has_its_own_steps_row(watched
 
 @exact
 def test_running_a_step_ahead_as_on_a_gpu_changes_nothing(watched, tmp_path, monkeypatch):
-    monkeypatch.setattr(loop, "runs_ahead", lambda: True)
+    monkeypatch.setattr(cards, "runs_ahead", lambda: True)
     train_small(tmp_path, "train.log_every=4", callbacks=[Diary(), my_parts.Patience(3)])
     run = train_small(tmp_path, "train.log_every=4", callbacks=[Diary()])
     assert stored(run, 6) == stored(watched[0], 6)

@@ -32,7 +32,6 @@ def size(shape):
 
 
 @needs_gpu_compiler
-@pytest.mark.exhaustive
 def test_sequence_parallelism_halves_the_saved_activations_and_sends_little_more():
     plain, split = planned(), planned("mesh.sequence_parallel=true")
     assert plain.scratch_bytes - split.scratch_bytes > 0.8 * LAYERS * ACTIVATIONS / 2
@@ -41,7 +40,6 @@ def test_sequence_parallelism_halves_the_saved_activations_and_sends_little_more
 
 
 @needs_gpu_compiler
-@pytest.mark.exhaustive
 def test_the_state_is_divided():
     result = planned()
     experts = LAYERS * 8 * 3 * 512 * 128
@@ -51,7 +49,6 @@ def test_the_state_is_divided():
 
 @needs_gpu_compiler
 @pytest.mark.parametrize("overrides", [(), ("mesh.sequence_parallel=true",)])
-@pytest.mark.exhaustive
 def test_nothing_but_counts_is_gathered_over_the_expert_axis(overrides):
     gathers = [c for c in planned(*overrides).collectives if c.kind == "all-gather"]
     assert {shape for c in gathers if "expert" in c.axes for shape in c.inputs} == {"s32[1,4]"}
@@ -61,7 +58,6 @@ def test_nothing_but_counts_is_gathered_over_the_expert_axis(overrides):
 
 
 @needs_gpu_compiler
-@pytest.mark.exhaustive
 def test_the_plan_counts_the_rows_of_even_routing():
     sent = sum(c.bytes_sent for c in planned().collectives if c.kind == "ragged-all-to-all")
     # Of the 28 pairs of 8 experts, 6 have none on the other device.

@@ -8,10 +8,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import moe
+from moe.config.building import build_mesh
 from moe.config.loading import load_config
 from moe.training.optimizer import build_optimizer
 from moe.training.resolving import resolve
 from moe.training.schedule import build_schedule
+from moe.training.step import Step
 from tests.training.small import small_config
 
 
@@ -42,6 +44,18 @@ def test_wsd_is_the_constant_schedule_until_it_falls_to_its_floor(steps, warmup,
     assert wsd[: steps - falling] == constant[: steps - falling]
     assert wsd[steps - falling :] == pytest.approx([(falling - 1 - n) / falling for n in range(falling)], abs=1e-6)
     assert constant[warmup:] == [1] * len(constant[warmup:])
+
+
+@pytest.mark.parametrize("name", ["adamw", "optax:lion"])
+def test_runs_that_differ_in_rate_length_or_seed_have_one_program(name):
+    def program(*keys):
+        config = resolve(small_config("unused", f"optimizer.name={name}", *keys))
+        with jax.set_mesh(mesh := build_mesh(config.mesh, jax.devices())):
+            (traced,) = Step(config, mesh).traced.values()
+            return traced.lower().as_text()
+
+    keys = "learning_rate=0.3", "schedule=wsd", "warmup_steps=0", "final_fraction=0", "weight_decay=0", "clip_norm=2"
+    assert program() == program("seed=5", "train.steps=99", *(f"optimizer.{key}" for key in keys))
 
 
 def test_eps_is_adams():

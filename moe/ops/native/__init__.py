@@ -5,7 +5,6 @@ import functools
 from collections.abc import Sequence
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
@@ -43,12 +42,16 @@ def peak_scratch_bytes() -> int:
 
 
 def call(
-    kernel: str, inputs: Sequence[Array], shapes: Sequence[tuple[int, ...]], options: Sequence[float] = (0,)
+    kernel: str,
+    inputs: Sequence[Array],
+    shapes: Sequence[tuple[int, ...]],
+    options: Sequence[float] = (0,),
+    dtype: str = "float32",
 ) -> Sequence[Array]:
-    """Results have `shapes` and are float32. The kernel trusts all shapes, and no index or size within an array."""
+    """Results have `shapes` and `dtype`. The kernel trusts all shapes, and no index or size within an array."""
     _library()
     assert all(x.dtype.name in (*DTYPES, "int32", "bool") for x in inputs), "It would misread any other type."
     inputs = match_varying(inputs)
-    like = [zeros_like(inputs[0], shape, jnp.float32) for shape in shapes]
+    like = [zeros_like(inputs[0], shape, dtype) for shape in shapes]
     function = jax.ffi.ffi_call(_TARGET, like, vmap_method="sequential")
     return function(*inputs, kernel=kernel, options=np.array(options, np.float32))

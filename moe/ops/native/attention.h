@@ -16,6 +16,7 @@ constexpr float kMasked = -1e30f;           // Finite, so that a block with noth
 // Tokens that see none before them and that no later token sees, with one head of keys.
 struct Span {
   Index first_token, length, kv_head;
+  Index cached = 0;  // The first so many have keys, and no rows in the queries' arrays.
 };
 
 // Arrays have a row per token, over all sequences, with the heads side by side.
@@ -59,27 +60,29 @@ struct QueryBlock {
   int32_t positions[kQueries], first_keys[kQueries];
 
   static Index count_in(const Attention& attention, Span span) {
-    return attention.share() * ceil_div(span.length, kQueries);
+    return attention.share() * ceil_div(span.length - span.cached, kQueries);
   }
 
   // The last queries come first, since they have the most to do.
   QueryBlock(const Attention& attention, Span span, Index index) : attention(attention), span(span) {
     head = span.kv_head * attention.share() + index % attention.share();
-    first = (ceil_div(span.length, kQueries) - 1 - index / attention.share()) * kQueries;
+    first = span.cached + (ceil_div(span.length - span.cached, kQueries) - 1 - index / attention.share()) * kQueries;
     count = std::min(kQueries, span.length - first);
     lanes = round_up(count, kLanes);
     for (Index i = 0; i < kQueries; ++i) {
       Index position = first + std::min(i, count - 1);  // Spare lanes repeat the last.
       positions[i] = position;
-      first_keys[i] = position - std::clamp<Index>(attention.reach[span.first_token + position], 0, position);
+      first_keys[i] = position - std::clamp<Index>(attention.reach[row_of(position)], 0, position);
     }
     first_key = *std::min_element(first_keys, first_keys + kQueries);
   }
 
+  Index row_of(Index position) const { return span.first_token + position - span.cached; }
+
   template <typename Tokens>
   Tokens part_of(Tokens all) const {
     Index width = all.columns / attention.heads;
-    return all.block(span.first_token + first, head * width, count, width);
+    return all.block(row_of(first), head * width, count, width);
   }
 
   // Calls `visit(first, count)` for the keys within [from, to) that these queries can see, on a fixed grid.
@@ -90,6 +93,11 @@ struct QueryBlock {
       end = std::min(to, round_up(key + 1, kKeys));
       visit(key, end - key);
     }
+  }
+
+  // How many of the `count` keys from `from` on come no later than a vector's last query. The rest weigh nothing.
+  Index keys_before(Index lane, Index from, Index count) const {
+    return std::clamp<Index>(positions[lane + kLanes - 1] + 1 - from, 0, count);
   }
 
   // A token always sees itself, so that padding has something to attend to.
@@ -117,13 +125,15 @@ inline void attend(const QueryBlock& block, Matrix keys, Matrix values, Matrix o
     multiply_in_cache(scores, keys.slice(first, count), queries, Write::kSet);
     for (Index lane = 0; lane < block.lanes; lane += kLanes) {
       Vec old_peak = load(peaks + lane), peak = old_peak;
-      for (Index key = 0; key < count; ++key) {
+      const Index seen = block.keys_before(lane, first, count);
+      for (Index key = seen; key < count; ++key) store(scores[key] + lane, Vec{});
+      for (Index key = 0; key < seen; ++key) {
         Vec score = block.masked(scale * load(scores[key] + lane), first + key, lane);
         store(scores[key] + lane, score);
         peak = at_least(score, peak);
       }
       Vec fade = exp(old_peak - peak), total = {};
-      for (Index key = 0; key < count; ++key) {
+      for (Index key = 0; key < seen; ++key) {
         Vec weight = exp(load(scores[key] + lane) - peak);
         store(scores[key] + lane, weight);
         total += weight;
@@ -167,13 +177,15 @@ inline void pull_back(const QueryBlock& block, Index from, Index to, const SpanG
   const Index dim = work.keys.columns;
   Scratch query_rows(block.part_of(block.attention.query)), queries(query_rows.T());
   Scratch grad_rows(block.part_of(work.result_grads.out)), grads(grad_rows.T());
-  Scratch outs(block.part_of(work.results.out).T()), log_totals(block.part_of(work.results.log_total).T());
-  // The mean gradient of each query's probabilities, less that of its denominator.
-  Scratch baselines(block.part_of(work.result_grads.log_total).T());
-  for (Index lane = 0; lane < block.lanes; lane += kLanes) {
-    Vec baseline = -load(baselines[0] + lane);
-    for (Index i = 0; i < dim; ++i) baseline += load(grads[i] + lane) * load(outs[i] + lane);
-    store(baselines[0] + lane, baseline);
+  Scratch outs(block.part_of(work.results.out));
+  Scratch log_total_rows(block.part_of(work.results.log_total)), total_grads(block.part_of(work.result_grads.log_total));
+  // A baseline is the mean gradient of a query's probabilities, less that of its denominator.
+  float log_totals[kQueries] = {}, baselines[kQueries] = {};
+  for (Index query = 0; query < block.count; ++query) {
+    Vec products = {};
+    for (Index i = 0; i < dim; i += kLanes) products += load(grad_rows[query] + i) * load(outs[query] + i);
+    baselines[query] = sum(products) - *total_grads[query];
+    log_totals[query] = *log_total_rows[query];
   }
   Scratch query_grad(dim, block.lanes), probs_room(kKeys, block.lanes), grads_room(kKeys, block.lanes);
   query_grad.clear();
@@ -182,8 +194,13 @@ inline void pull_back(const QueryBlock& block, Index from, Index to, const SpanG
     multiply_in_cache(probs, work.keys.slice(first, count), queries, Write::kSet);
     multiply_in_cache(score_grads, work.values.slice(first, count), grads, Write::kSet);
     for (Index lane = 0; lane < block.lanes; lane += kLanes) {
-      Vec log_total = load(log_totals[0] + lane), baseline = load(baselines[0] + lane);
-      for (Index key = 0; key < count; ++key) {
+      Vec log_total = load(log_totals + lane), baseline = load(baselines + lane);
+      const Index seen = block.keys_before(lane, first, count);
+      for (Index key = seen; key < count; ++key) {
+        store(probs[key] + lane, Vec{});
+        store(score_grads[key] + lane, Vec{});
+      }
+      for (Index key = 0; key < seen; ++key) {
         Vec prob = exp(block.masked(scale * load(probs[key] + lane), first + key, lane) - log_total);
         store(probs[key] + lane, prob);
         store(score_grads[key] + lane, scale * prob * (load(score_grads[key] + lane) - baseline));

@@ -52,14 +52,16 @@ struct Plan {
   Index tokens, slots_per_token;
 
   Index slot(Index row) const { return std::clamp<Index>(slot_of_row[row], 0, tokens * slots_per_token - 1); }
-  Index token(Index row) const { return slot(row) / slots_per_token; }
+  Index token(Index row) const { return uint32_t(slot(row)) / uint32_t(slots_per_token); }
 };
 
 inline void gather(const Team& team, const Plan& plan, Index first_row, View tokens, Matrix rows) {
   constexpr Index kAhead = 4;
   team.for_each_row(rows.rows, [&](Index row) {
     if (row + kAhead < rows.rows) prefetch(tokens.slice(plan.token(first_row + row + kAhead), 1));
-    copy(rows.slice(row, 1), tokens.slice(plan.token(first_row + row), 1));
+    View token = tokens.slice(plan.token(first_row + row), 1);
+    // Inlined, since a narrow row takes less time than a call.
+    token.type == Type::kFloat32 ? copy_rows<Type::kFloat32>(rows.slice(row, 1), token) : copy(rows.slice(row, 1), token);
   });
 }
 
@@ -69,16 +71,18 @@ inline void combine(const Team& team, const Plan& plan, Matrix rows, const float
   std::vector<int32_t> row_of_slot(plan.tokens * plan.slots_per_token + kAhead, kDropped);
   for (Index row = 0; row < plan.groups.live_rows; ++row) row_of_slot[plan.slot(row)] = row;
   team.for_each_row(plan.tokens, [&](Index token) {
-    tokens.slice(token, 1).clear();
+    bool is_first = true;
     for (Index slot = token * plan.slots_per_token; slot < (token + 1) * plan.slots_per_token; ++slot) {
       if (Index later = row_of_slot[slot + kAhead]; later != kDropped) prefetch(rows.slice(later, 1));
       if (row_of_slot[slot] == kDropped) continue;
       float gate = gates ? gates[slot] : 1;
       float *total = tokens[token], *term = rows[row_of_slot[slot]];
       for (Index i = 0, left = tokens.columns; left > 0; i += kLanes, left -= kLanes) {
-        store(total + i, load(total + i, left) + gate * load(term + i, left), left);
+        store(total + i, (is_first ? Vec{} : load(total + i, left)) + gate * load(term + i, left), left);
       }
+      is_first = false;
     }
+    if (is_first) tokens.slice(token, 1).clear();
   });
 }
 

@@ -2,7 +2,11 @@
 #include <sys/mman.h>
 
 #include "attention.h"
+#include "cached_attention.h"
+#include "cross_entropy.h"
 #include "experts.h"
+#include "norm.h"
+#include "selection.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace moe {
@@ -44,6 +48,7 @@ class Call {
     ask_for_huge_pages(array);
     return as_matrix(array);
   }
+  int32_t* indices() { return reinterpret_cast<int32_t*>(output().data); }
   Groups groups(Index rows) {
     ffi::AnyBuffer sizes = buffer();
     return Groups(sizes.typed_data<int32_t>(), sizes.element_count(), rows);
@@ -132,6 +137,55 @@ void run_attention_backward(const Team& team, Call call, Options options) {
   attention_backward(team, attention, results, result_grads, query_grad, key_grad, value_grad);
 }
 
+void run_cached_attention(const Team& team, Call call, Options options) {
+  Attention attention = take_attention(call, options);
+  auto join = [](View& heads, Index count) {
+    heads = {heads.data, heads.type, heads.rows / count, heads.columns * count, heads.columns * count, 1};
+  };
+  join(attention.query, attention.heads);
+  join(attention.key, attention.kv_heads);
+  join(attention.value, attention.kv_heads);
+  Index cached = *call.numbers<int32_t>();
+  Matrix out = call.output(), log_total = call.output();
+  cached_attention(team, attention, cached, out, log_total);
+}
+
+void run_cross_entropy_forward(const Team& team, Call call, Options) {
+  View head = call.input(), hidden = call.input();
+  const int32_t* targets = call.numbers<int32_t>();
+  Matrix terms = call.output(), powers = call.output(), totals = call.output();
+  cross_entropy_forward(team, head, hidden, targets, terms, powers, totals);
+}
+
+void run_cross_entropy_backward(const Team& team, Call call, Options) {
+  View head = call.input(), hidden = call.input();
+  const int32_t* targets = call.numbers<int32_t>();
+  Matrix powers = call.floats(), totals = call.floats(), terms_grad = call.floats();
+  Matrix head_grads = call.output(), hidden_grad = call.output();
+  cross_entropy_backward(team, head, hidden, targets, powers, totals, terms_grad, head_grads, hidden_grad);
+}
+
+void run_norm_forward(const Team& team, Call call, Options options) {
+  Matrix x = call.floats(), scale = call.floats();
+  norm_forward(team, x, scale.data, options[0], call.output());
+}
+
+void run_norm_backward(const Team& team, Call call, Options options) {
+  Matrix x = call.floats(), scale = call.floats(), y_grad = call.floats();
+  Matrix x_grad = call.output(), scale_grad = call.output();
+  norm_backward(team, x, scale.data, options[0], y_grad, x_grad, scale_grad);
+}
+
+void run_top_k(const Team& team, Call call, Options options) { top_k(team, call.input(), options[0], call.indices()); }
+
+void run_sort(const Team&, Call call, Options) {
+  ffi::AnyBuffer keys = call.buffer();
+  int32_t* order = call.indices();
+  Matrix starts = call.output();
+  counting_sort(keys.typed_data<int32_t>(), keys.element_count(), starts.columns, order,
+                reinterpret_cast<int32_t*>(starts.data));
+}
+
 constexpr std::pair<std::string_view, decltype(&run_matmul)> kKernels[] = {
     {"matmul", run_matmul},
     {"outer", run_outer},
@@ -139,6 +193,13 @@ constexpr std::pair<std::string_view, decltype(&run_matmul)> kKernels[] = {
     {"experts_backward", run_experts_backward},
     {"attention_forward", run_attention_forward},
     {"attention_backward", run_attention_backward},
+    {"cached_attention", run_cached_attention},
+    {"cross_entropy_forward", run_cross_entropy_forward},
+    {"cross_entropy_backward", run_cross_entropy_backward},
+    {"norm_forward", run_norm_forward},
+    {"norm_backward", run_norm_backward},
+    {"top_k", run_top_k},
+    {"sort", run_sort},
 };
 
 ffi::Error run(ffi::ThreadPool pool, ffi::RemainingArgs inputs, ffi::RemainingRets outputs, std::string_view kernel,

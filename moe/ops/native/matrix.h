@@ -101,6 +101,8 @@ MOE_INLINE Vec read(const char* from, Index count = kLanes) {
 
 template <Type kType>
 MOE_INLINE void copy_rows(Matrix to, View from) {
+  from.type = kType;  // As it is, but now the compiler knows.
+  from.column_step = 1;
   for (Index row = 0; row < to.rows; ++row) {
     Index column = 0;
     for (; column + kLanes <= from.columns; column += kLanes)
@@ -112,6 +114,7 @@ MOE_INLINE void copy_rows(Matrix to, View from) {
 
 template <Type kType>
 MOE_INLINE void copy_transposed(Matrix to, View from) {
+  from.type = kType;
   for (Index column = 0; column < to.columns; column += kLanes) {
     for (Index row = 0; row < to.rows; row += kLanes) {
       View part = from.block(row, column, kLanes, kLanes);
@@ -121,10 +124,14 @@ MOE_INLINE void copy_transposed(Matrix to, View from) {
         transpose(square);
         MOE_UNROLL for (int i = 0; i < kLanes; ++i) store(to[row + i] + column, square[i]);
       } else {
-        Vec square[kLanes] = {};
-        for (int i = 0; i < part.columns; ++i) square[i] = read<kType>(part.at(0, i), part.rows);
+        Vec square[kLanes];
+        MOE_UNROLL for (int i = 0; i < kLanes; ++i) {
+          square[i] = i < part.columns ? read<kType>(part.at(0, i), part.rows) : Vec{};
+        }
         transpose(square);
-        for (int i = 0; i < part.rows; ++i) store(to[row + i] + column, square[i], to.columns - column);
+        MOE_UNROLL for (int i = 0; i < kLanes; ++i) {
+          if (i < part.rows) store(to[row + i] + column, square[i], to.columns - column);
+        }
       }
     }
   }
@@ -132,7 +139,6 @@ MOE_INLINE void copy_transposed(Matrix to, View from) {
 
 template <Type kType>
 void copy_of(Matrix to, View from) {
-  from.type = kType;  // As it is, but now the compiler knows.
   from.column_step == 1 ? copy_rows<kType>(to, from) : copy_transposed<kType>(to, from);
 }
 

@@ -65,8 +65,8 @@ MOE_INLINE void any_tile_product(const Matrix& c, const View& a, const View& b, 
 // Asks for the `part`-th of `parts` shares of a matrix, so that it arrives from memory during other work.
 MOE_INLINE void prefetch(View matrix, Index part = 0, Index parts = 1) {
   if (matrix.column_step != 1) matrix = matrix.T();
-  Index share = ceil_div(matrix.rows, parts), bytes = matrix.columns * matrix.element_bytes();
-  for (Index row = part * share; row < std::min(matrix.rows, (part + 1) * share); ++row) {
+  Index bytes = matrix.columns * matrix.element_bytes();
+  for (Index row = part; row < matrix.rows; row += parts) {
     for (Index byte = 0; byte < bytes; byte += 64) __builtin_prefetch(matrix.at(row, 0) + byte, 0, 2);
   }
 }

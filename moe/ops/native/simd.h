@@ -4,7 +4,12 @@
 #include <algorithm>
 #include <cstdint>
 #include <cstring>
+#include <type_traits>
 #include <utility>
+
+#if defined(__AVX__)
+#include <immintrin.h>
+#endif
 
 #define MOE_INLINE inline __attribute__((always_inline))
 #define MOE_UNROLL _Pragma("GCC unroll 16")
@@ -39,10 +44,19 @@ struct __attribute__((packed, may_alias)) Unaligned {
   Vector value;
 };
 
+#if defined(__AVX2__) && !defined(__AVX512F__)
+MOE_INLINE __m256i first_lanes(Index count) { return (__m256i)(Ints{0, 1, 2, 3, 4, 5, 6, 7} < int32_t(count)); }
+#endif
+
 // Reads no more than `count` elements. The other lanes are zero.
 template <typename Vector = Vec, typename T>
 MOE_INLINE Vector load(const T* from, Index count = kLanes) {
   if (count >= kLanes) return reinterpret_cast<const Unaligned<Vector>*>(from)->value;
+#if defined(__AVX512F__) && !defined(__SANITIZE_ADDRESS__)  // Which does not see through a mask.
+  if constexpr (std::is_same_v<T, float>) return _mm512_maskz_loadu_ps((1 << count) - 1, from);
+#elif defined(__AVX2__) && !defined(__SANITIZE_ADDRESS__)
+  if constexpr (std::is_same_v<T, float>) return _mm256_maskload_ps(from, first_lanes(count));
+#endif
   Vector part{};
   std::memcpy(&part, from, count * sizeof(T));
   return part;
@@ -52,15 +66,32 @@ MOE_INLINE void store(float* to, Vec x, Index count = kLanes) {
   if (count >= kLanes) {
     reinterpret_cast<Unaligned<Vec>*>(to)->value = x;
   } else {
+#if defined(__AVX512F__) && !defined(__SANITIZE_ADDRESS__)
+    _mm512_mask_storeu_ps(to, (1 << count) - 1, x);
+#else
     Vec part = x;  // A copy, so that only this branch needs the vector in memory.
     std::memcpy(to, &part, count * sizeof(float));
+#endif
   }
 }
 
+MOE_INLINE void store(int32_t* to, Ints x) { reinterpret_cast<Unaligned<Ints>*>(to)->value = x; }
+
+template <int kSize, int... kLane>
+MOE_INLINE Vec swap_neighbours(Vec x, std::integer_sequence<int, kLane...>) {
+#if defined(__clang__)
+  return __builtin_shufflevector(x, x, (kLane ^ kSize)...);
+#else
+  return __builtin_shuffle(x, Ints{(kLane ^ kSize)...});
+#endif
+}
+
+// By halves, or each addition would wait for the one before.
+template <int kSize = kLanes / 2>
 MOE_INLINE float sum(Vec x) {
-  float total = 0;
-  for (int lane = 0; lane < kLanes; ++lane) total += x[lane];
-  return total;
+  x += swap_neighbours<kSize>(x, std::make_integer_sequence<int, kLanes>());
+  if constexpr (kSize > 1) return sum<kSize / 2>(x);
+  return x[0];
 }
 
 // Both pass on a NaN in `x`, since the trainer relies on seeing one.

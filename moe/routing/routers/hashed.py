@@ -27,6 +27,6 @@ class HashRouter(nnx.Module):
         bits = context.token_ids.astype(jnp.uint32)[..., None] * self.num_experts
         bits += jnp.arange(self.num_experts, dtype=jnp.uint32)
         preference = (mix(bits) >> 8).astype(jnp.float32)
-        experts = best_k(preference, self.top_k)[1]
+        experts = best_k(preference, self.top_k)
         weights = jnp.full(experts.shape, 1 / self.top_k, jnp.float32)
         return Routing(experts, weights, jnp.ones(experts.shape, bool), preference=preference)

@@ -10,18 +10,17 @@ from jaxtyping import Array, Float, Int
 
 from moe import sharding
 from moe.errors import check_counts, check_flags, check_non_negative
+from moe.ops import selection
 from moe.ops.remat import checkpoint_names
 from moe.ops.split_product import split_product
 from moe.routing.types import Routing, RoutingContext
 
 
-def best_k(
-    scores: Float[Array, "batch ... n"], k: int
-) -> tuple[Float[Array, "batch ... k"], Int[Array, "batch ... k"]]:
-    """Left to XLA, `top_k` gathers the whole batch's scores on every device."""
-    best, batch = functools.partial(lax.top_k, k=k), sharding.spec("batch")
+def best_k(scores: Float[Array, "batch ... n"], k: int) -> Int[Array, "batch ... k"]:
+    """The places of the highest. Left to XLA, `top_k` gathers the whole batch's scores on every device."""
+    best, batch = functools.partial(selection.top_k, k=k), sharding.spec("batch")
     if sharding.is_split():
-        return checkpoint_names(jax.shard_map(best, in_specs=batch, out_specs=batch)(scores))
+        best = jax.shard_map(best, in_specs=batch, out_specs=batch)
     return checkpoint_names(best(scores))
 
 
@@ -82,7 +81,7 @@ class LinearRouter(nnx.Module):
     ) -> Routing:
         """Picks by `preference` and gates by `exp(log_scores)`. Logarithms keep tiny scores from dividing by zero."""
         preference = lax.stop_gradient(preference)
-        experts = best_k(preference, self.top_k)[1] if context.replayed is None else context.replayed
+        experts = best_k(preference, self.top_k) if context.replayed is None else context.replayed
         chosen = jnp.take_along_axis(log_scores, experts, axis=-1)
         normalize = self.top_k > 1 if normalize is None else normalize
         weights = self.scale * (jax.nn.softmax(chosen) if normalize else jnp.exp(chosen))

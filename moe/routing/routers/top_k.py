@@ -91,7 +91,7 @@ class TopKRouter(LinearRouter):
         if not self.quantile_balancing:
             return routing
         preference = lax.stop_gradient(preference)
-        best_unchosen = best_k(preference, self.top_k + 1)[0][..., -1:]
+        best_unchosen = jnp.take_along_axis(preference, best_k(preference, self.top_k + 1)[..., -1:], -1)
         return routing.replace(margins=preference - best_unchosen)
 
     def update_balance(self, requested: Int[Array, "*layers experts"]) -> None:
@@ -122,6 +122,7 @@ def _check_groups(num_experts: int, top_k: int, expert_groups: Any, top_groups: 
 
 def _limit_to_groups(scores: Float[Array, "b s e"], groups: int, top_groups: int, summed: int) -> Float[Array, "b s e"]:
     grouped = lax.stop_gradient(scores).reshape(*scores.shape[:-1], groups, -1)
-    best = best_k(best_k(grouped, min(summed, grouped.shape[-1]))[0].sum(-1), top_groups)[1]
+    highest = jnp.take_along_axis(grouped, best_k(grouped, min(summed, grouped.shape[-1])), -1)
+    best = best_k(highest.sum(-1), top_groups)
     allowed = (best[..., None] == jnp.arange(groups)).any(-2)
     return jnp.where(allowed[..., None], grouped, -jnp.inf).reshape(scores.shape)
