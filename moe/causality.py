@@ -31,6 +31,10 @@ class CausalityReport:
       position: Where it moved that much, if it leaks.
       changed_from: The first position that had been changed then.
       drop_rate: The highest in any trial. At zero, the drop rule may not have been put to the test.
+
+    Example:
+      report = moe.check_causality(layer)
+      print("causal" if report else f"position {report.position} sees position {report.changed_from}")
     """
 
     causal: bool
@@ -98,6 +102,12 @@ def check_causality(
     Args:
       inputs: Activations for a layer, token ids for a model. By default, random sequences of 32 tokens.
       routing: One to replay in every trial. The check then covers all but what the record itself knows of later tokens.
+
+    Returns:
+      A `CausalityReport`, which is true if no leak was found.
+
+    Example:
+      assert moe.check_causality(layer)
     """
     if not isinstance(module, MoE):
         interface.check_model(module, "Unless it is a moe.MoE, what check_causality takes")

@@ -33,7 +33,14 @@ def _axes(ax: Axes | None, xlabel: str, ylabel: str) -> Axes:
 
 
 def expert_load(stats: Stats, *, layer: int = 0, ax: Axes | None = None) -> Axes:
-    """A bar per expert: the assignments it kept, and on top those it dropped. `layer` picks among a model's."""
+    """A bar per expert: the assignments it kept, and on top those it dropped. `layer` picks among a model's.
+
+    Returns:
+      The axes that it drew on.
+
+    Example:
+      plots.expert_load(layer(x)[1])
+    """
     kept, dropped, requested = map(_by_layer, (stats.kept, stats.dropped, stats.requested))
     if not -len(kept) <= layer < len(kept):
         raise UsageError(f"layer={layer} is out of range: these stats cover {len(kept)} MoE layers.")
@@ -52,6 +59,13 @@ def experts_by_set(row: Mapping[str, Any], *, layer: int = 0, ax: Axes | None = 
 
     Args:
       row: A run's summary, or a row of its metrics that has an evaluation.
+
+    Returns:
+      The axes that it drew on.
+
+    Example:
+      run = moe.train("configs/tiny.yaml", {"data.val_sets": {"readme": "README.md"}, "run_dir": "runs/sets"})
+      plots.experts_by_set(run.summary)
     """
     if not (sets := row.get("val_sets")):
         raise UsageError(
@@ -70,7 +84,14 @@ def experts_by_set(row: Mapping[str, Any], *, layer: int = 0, ax: Axes | None = 
 
 
 def drops_by_position(stats: Stats, *, whole_tokens: bool = False, ax: Axes | None = None) -> Axes:
-    """A line per layer: the share of assignments dropped at each position, or of tokens that kept none."""
+    """A line per layer: the share of assignments dropped at each position, or of tokens that kept none.
+
+    Returns:
+      The axes that it drew on.
+
+    Example:
+      plots.drops_by_position(layer(x)[1])
+    """
     part, whole = (
         map(_by_layer, (stats.tokens_dropped_by_position, stats.tokens_by_position))
         if whole_tokens
@@ -106,6 +127,12 @@ def routed_text(tokens: Sequence[str], routing: Routing, *, sequence: int = 0) -
     Args:
       tokens: The text of each token. A string counts as one token per character.
       sequence: Which sequence of the batch they belong to.
+
+    Returns:
+      The HTML as text. The tokens in it are escaped.
+
+    Example:
+      plots.routed_text("Fellow citizens,", layer.route(x))
     """
     batch, seq, slots = routing.kept.shape
     if len(tokens) != seq or not -batch <= sequence < batch:

@@ -42,11 +42,13 @@ _names = jax.make_user_context(())
 class axis_names(contextlib.ExitStack):
     """Says what a mesh calls the axes that the layers use. Like `jax.set_mesh`, it is a call or a `with` block.
 
-    Example:
-      with jax.set_mesh(jax.make_mesh((2, 4), ("dp", "ep"))), moe.axis_names(data="dp", expert="ep"): ...
-
     Args:
       unused: Axes over which the layers are to repeat their work, without a warning.
+
+    Example:
+      mesh = jax.make_mesh((1, 1), ("dp", "ep"))
+      with jax.set_mesh(mesh), moe.axis_names(data="dp", expert="ep"):
+          layer = moe.MoE(32, 16, 4, 2, rngs=nnx.Rngs(0))
     """
 
     def __init__(

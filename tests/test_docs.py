@@ -1,8 +1,12 @@
+import contextlib
 import dataclasses
 import functools
 import inspect
 import json
 import re
+import subprocess
+import sys
+import textwrap
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -17,8 +21,10 @@ import moe
 from moe import plots
 from moe.config.schema import describe_keys
 from moe.data.tokenizer import train_bpe
+from tests.training.small import small_config
 
 ROOT = Path(__file__).parents[1]
+MODULES = moe, moe.hf, moe.ops, plots
 PAGES = [ROOT / "README.md", *ROOT.glob("experiments/*/README.md"), *sorted((ROOT / "docs").glob("*.md"))]
 
 
@@ -26,17 +32,68 @@ def python_blocks(page):
     return re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
 
 
+def public_objects():
+    found = {f"{module.__name__}.{name}": getattr(module, name) for module in MODULES for name in module.__all__}
+    return {name: value for name, value in found.items() if not inspect.ismodule(value)}
+
+
 def test_the_readme_example():
     names = {}
-    exec(*python_blocks(ROOT / "README.md"), names)
+    exec(python_blocks(ROOT / "README.md")[0], names)
     assert names["y"].shape == names["x"].shape
     assert 0 < names["stats"].drop_rate < 0.5
     assert names["routing"].kept.sum() == names["stats"].kept.sum()
 
 
-def test_the_routing_examples(capsys):
-    exec("\n".join(python_blocks(ROOT / "docs/routing.md")), {})
-    assert capsys.readouterr().out.startswith("Causal: no earlier output moved.")
+@pytest.fixture(scope="module")
+def small_clone(tmp_path_factory):
+    """The files, runs and published model that the examples name, at a size that takes seconds."""
+    folder = tmp_path_factory.mktemp("clone")
+    (folder / "configs").mkdir()
+    (folder / "README.md").write_text("We the people, in order to form a more perfect union. " * 9)
+    config = small_config("runs/tiny", "model.num_layers=2").model_dump(mode="json", exclude_unset=True)
+    del config["run_dir"], config["model"]["moe"]["router_options"]
+    (folder / "configs/tiny.yaml").write_text(json.dumps(config))
+    with contextlib.chdir(folder):
+        moe.train("configs/tiny.yaml")
+        for name, keys in {
+            "lora": {"init_from": "runs/tiny", "model.lora.rank": 2},
+            "tensor_train": {"model.moe.experts": "tensor_train", "model.num_layers": 1},
+        }.items():
+            moe.train("configs/tiny.yaml", {"run_dir": f"runs/tiny_{name}", **keys})
+        moe.hf.save(moe.load("runs/tiny"), "ibm-granite/granite-3.1-1b-a400m-instruct", like="runs/tiny")
+    return folder
+
+
+@pytest.mark.slow
+@pytest.mark.xdist_group("examples")
+@pytest.mark.parametrize("page", [page for page in PAGES if python_blocks(page)], ids=lambda page: page.name)
+def test_every_example_of_the_manual_runs(page, small_clone, monkeypatch, capsys):
+    monkeypatch.chdir(small_clone)
+    lines = "\n".join(python_blocks(page)).splitlines()
+    exec("\n".join(line for line in lines if "# Downloads" not in line), {"jax": jax, "moe": moe, "nnx": nnx})
+    assert ("Causal: no earlier output moved." in capsys.readouterr().out) == (page.name == "routing.md")
+
+
+@pytest.mark.slow
+@pytest.mark.xdist_group("examples")
+def test_every_public_name_shows_a_call_that_runs(small_clone, monkeypatch):
+    monkeypatch.chdir(small_clone)
+    exec(*python_blocks(ROOT / "docs/api.md"), names := {})
+    for name, value in public_objects().items():
+        if name not in ("moe.UsageError", "moe.RunError"):
+            _, example = inspect.getdoc(value).split("Example:\n")
+            exec(compile(textwrap.dedent(example), name, "exec"), dict(names))
+            assert inspect.isclass(value) or "Returns:" in value.__doc__ or name == "moe.hf.save"
+
+
+def test_no_example_hides_from_those_tests():
+    assert {kind for page in PAGES for kind in re.findall(r"```(\w+)", page.read_text())} == {
+        "python",
+        "sh",
+        "text",
+        "yaml",
+    }
 
 
 def test_the_examples_of_extending():
@@ -59,8 +116,8 @@ def test_the_readmes_mesh_takes_a_plain_embedding_beside_the_layer():
 
 
 def test_the_callback_example():
-    names, stops = {}, []
-    exec(*python_blocks(ROOT / "docs/python.md"), names)
+    stops = []
+    exec(python_blocks(ROOT / "docs/python.md")[1], names := {"moe": moe})
     callback = names["StopOnPlateau"](patience=2)
     for step, loss in enumerate([3, 2, 2.5, 1, 1, 1.5]):
         callback.on_evaluation(SimpleNamespace(metrics={"val_loss": loss}, stop=lambda step=step: stops.append(step)))
@@ -94,13 +151,60 @@ def test_the_notebook_on_a_published_model_with_a_small_one(monkeypatch, tmp_pat
 
 def test_the_api_page_has_every_public_name_and_no_other():
     page = (ROOT / "docs/api.md").read_text()
-    public = {f"{module.__name__}.{name}" for module in (moe, moe.hf, moe.ops, plots) for name in module.__all__}
+    public = {f"{module.__name__}.{name}" for module in MODULES for name in module.__all__}
     assert set(re.findall(r"(?<![\w.])moe(?:\.\w+)+", page)) == public
-    names = [*inspect.signature(moe.MoE.__init__).parameters, *inspect.signature(moe.Transformer.__init__).parameters]
-    functions = [getattr(module, name) for module in (moe, moe.hf, moe.ops) for name in module.__all__]
-    names += [name for f in functions if inspect.isfunction(f) for name in inspect.signature(f).parameters]
-    names += [field.name for field in dataclasses.fields(moe.Stats) if field.repr]
-    assert {name for name in names if not re.search(rf"\b{name}\b", page)} <= {"self"}
+    table = page[page.index("## Stats") : page.index("## The model")]
+    listed = re.findall(r"`(\w+)`", " ".join(re.findall(r"^\| ([^|]*)", table, re.MULTILINE)))
+    properties = [name for name, value in vars(moe.Stats).items() if isinstance(value, property)]
+    assert sorted(listed) == sorted([field.name for field in dataclasses.fields(moe.Stats) if field.repr] + properties)
+
+
+def test_the_api_page_has_the_signatures_of_the_code():
+    def arguments(function):
+        parameters = inspect.signature(function.__init__ if inspect.isclass(function) else function).parameters
+        return [(p.name, p.kind, p.default) for p in parameters.values() if p.name != "self"]
+
+    page = re.sub(r"```python.*?```", "", (ROOT / "docs/api.md").read_text(), flags=re.DOTALL)
+    made_for_you = [
+        "Batch",
+        "Callback",
+        "CausalityReport",
+        "Event",
+        "Routing",
+        "RoutingContext",
+        "RunError",
+        "Stats",
+        "UsageError",
+    ]
+    wanted = {name: value for name, value in public_objects().items() if name.removeprefix("moe.") not in made_for_you}
+    for instance, kind in (("layer", moe.MoE), ("model", moe.Transformer)):
+        methods = set(re.findall(rf"\| `{instance}\.(\w+)\(", page)) & vars(kind).keys()
+        wanted |= {f"{instance}.{name}": getattr(kind, name) for name in methods} | {instance: kind.__call__}
+    for name, function in wanted.items():
+        written = re.search(rf"[` ]{re.escape(name)}\(((?:[^()]|\([^()]*\))*)\)", page)
+        assert written, name
+        assert arguments(eval(f"(lambda {written[1]}: None)")) == arguments(function), name
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("docs/*.ipynb")), ids=lambda path: path.name)
+def test_a_notebook_is_stored_with_its_outputs(path):
+    cells = [cell for cell in nbformat.read(path, as_version=4).cells if cell.cell_type == "code"]
+    assert [cell.execution_count for cell in cells] == list(range(1, len(cells) + 1))
+    assert any("image/png" in output.get("data", {}) for cell in cells for output in cell.outputs)
+
+
+def test_every_picture_is_on_a_page():
+    pages = [*PAGES, *ROOT.glob("experiments/benchmarks/results/**/*.md")]
+    shown = {
+        (page.parent / path).resolve() for page in pages for path in re.findall(r"\((\S+\.png)\)", page.read_text())
+    }
+    assert shown == {path.resolve() for folder in ("docs", "experiments") for path in (ROOT / folder).rglob("*.png")}
+
+
+@pytest.mark.exhaustive
+def test_the_pictures_can_be_drawn(tmp_path):
+    subprocess.run([sys.executable, ROOT / "docs/figures/draw.py", tmp_path], check=True)
+    assert {path.name for path in tmp_path.iterdir()} == {path.name for path in ROOT.glob("docs/figures/*.png")}
 
 
 def test_the_config_page_has_every_key():

@@ -70,6 +70,14 @@ def evaluate(
       by_file: Gives each file rows of its own, with its name under "file".
       overrides: The `data` keys that say how files are read, and for a named model those under `mesh` and `model`.
       allow_import: Lets a run import the code that it names. That runs code.
+
+    Returns:
+      A dictionary for each capacity, with `capacity_factor`, `loss` in nats, `bits_per_byte`, `drop_rate` and the other
+      figures of `moe eval --json`.
+
+    Example:
+      rows = moe.evaluate("runs/tiny", "README.md", capacity_factors=[1.0, None])
+      print([row["bits_per_byte"] for row in rows])
     """
     subject = subject_of(model, tokenizer, overrides, allow_import=allow_import)
     places = data if isinstance(data, list | tuple) else [data]

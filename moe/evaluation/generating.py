@@ -42,6 +42,12 @@ def generate(
       capacity_factor: One for all MoE layers or a list of one for each, under a causal rule. `None` is dropless.
       group_length: With a capacity, so many tokens of a sequence share the slots, as in a forward pass of that length.
         The tokens after them begin a new group.
+
+    Returns:
+      A list of ids for each prompt, without the prompt itself and with any stop token.
+
+    Example:
+      (new,) = moe.generate(model, [list(b"Fellow citizens")], max_new_tokens=8, temperature=0)
     """
     interface.check_model(model)
     ids_in_all = interface.vocab_size(model)

@@ -27,6 +27,13 @@ def rank_experts(
     Args:
       data: An array of token ids, or files as for `evaluate`.
       options: With files, those of `evaluate`, such as `tokenizer`.
+
+    Returns:
+      A list of expert numbers for each MoE layer.
+
+    Example:
+      ranks = moe.rank_experts(model, tokens)
+      smaller = moe.prune_experts(model, [layer[:3] for layer in ranks])
     """
     if not isinstance(model, Model) or not moe_layers(model):
         raise UsageError("rank_experts takes a model that has experts.")

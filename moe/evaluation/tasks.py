@@ -59,6 +59,12 @@ def lm_eval_model(
     """The model as `lm_eval.simple_evaluate` takes it, at one capacity. The other arguments are those of `evaluate`.
 
     Each request is a group of its own, so its score depends on no other, and on no padding.
+
+    Returns:
+      An `lm_eval.api.model.LM`.
+
+    Example:
+      adapter = moe.lm_eval_model("runs/tiny", capacity_factor=1.0)  # For lm_eval.simple_evaluate.
     """
     subject = subject_of(model, tokenizer, overrides, allow_import=allow_import)
     if subject.unused_capacity:

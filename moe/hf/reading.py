@@ -77,6 +77,12 @@ def load(
       capacity_factor: For evaluation and training alike. `None` is dropless, as these models are published.
       dtype: The type of the activations and of the weights. MXFP4 and FP8 weights are unpacked to it.
       revision: A branch, tag or commit on the hub.
+
+    Returns:
+      A `Transformer` with the published weights.
+
+    Example:
+      granite = moe.hf.load("ibm-granite/granite-3.1-1b-a400m-instruct", capacity_factor=1.25, drop="paced")
     """
     check_capacity_factor("capacity_factor", capacity_factor)
     source, dtype = Pretrained(folder_or_hub_id, revision), parts.compute_type(dtype) or "float32"

@@ -137,6 +137,9 @@ def save(model: nnx.Module, folder: str | os.PathLike[str], *, like: str | os.Pa
 
     Args:
       like: A hub id, a model's folder or a run, whose tokenizer, special token ids and context length go along.
+
+    Example:
+      moe.hf.save(moe.load("runs/tiny"), "exported", like="runs/tiny")
     """
     folder = check_target(folder)
     if not isinstance(model, Transformer):

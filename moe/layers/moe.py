@@ -40,6 +40,9 @@ class MoE(nnx.Module):
     Returns the mixture alone: add the residual yourself. Under `jax.set_mesh` it uses the axes `data`, `fsdp`,
     `expert` and `tensor`; for equal router scores, the result is the same on any mesh.
 
+    After Shazeer et al. (arXiv 1701.06538), with the capacity of GShard (Lepikhin et al., arXiv 2006.16668) and the
+    balance loss of Switch Transformers (Fedus et al., arXiv 2101.03961).
+
     Args:
       capacity_factor: Slots per expert, as a multiple of an even share. `None` is dropless.
       drop: "position", "paced", "reroute", "first_choice", "priority", "random", or a function
@@ -69,6 +72,11 @@ class MoE(nnx.Module):
 
     Attributes:
       number: Its place among the layers of a user's model, which its `Stats` then carry.
+
+    Example:
+      layer = moe.MoE(d_model=32, d_hidden=16, num_experts=4, top_k=2, capacity_factor=1.25, rngs=nnx.Rngs(0))
+      y, stats = layer(x)
+      loss = jnp.mean((x + y) ** 2) + stats.aux_loss
     """
 
     number: int | None = None

@@ -35,9 +35,18 @@ def add_lora(
 ) -> Module:
     """A copy of a model or layer with adapters, whose outputs start equal. Train it with `wrt=nnx.LoRAParam`.
 
+    After Hu et al. (arXiv 2106.09685).
+
     Args:
       alpha: An adapter's term is multiplied by `alpha / rank`; by default 1.
       targets: Among "attention", "experts", and "dense" for dense blocks and shared experts.
+
+    Returns:
+      The copy. The model that was given stays as it is.
+
+    Example:
+      tuned = moe.add_lora(model, rank=4, rngs=nnx.Rngs(1))
+      optimizer = nnx.Optimizer(tuned, optax.adamw(1e-3), wrt=nnx.LoRAParam)
     """
     check_counts(rank=rank)
     check_positive(alpha=(alpha := rank if alpha is None else alpha))
@@ -69,7 +78,14 @@ def _merged(kernel: Float[Array, "*e i o"], a: Float[Array, "*e i r"], b: Float[
 
 
 def merge_lora(model: Module) -> Module:
-    """A copy with each adapter added into its matrix. Its outputs are the same, up to the rounding of the weights."""
+    """A copy with each adapter added into its matrix. Its outputs are the same, up to the rounding of the weights.
+
+    Returns:
+      The copy, which has no adapters.
+
+    Example:
+      plain = moe.merge_lora(moe.add_lora(model, rank=4, rngs=nnx.Rngs(1)))
+    """
     model = nnx.clone(model)
     for _, linear in _linears(model):
         if (adapter := linear.adapter) is not None:

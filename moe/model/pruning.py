@@ -67,6 +67,12 @@ def prune_experts(model: Transformer, keep: Sequence[Sequence[int]]) -> Transfor
     Args:
       keep: For each MoE layer, the numbers of the experts to keep, as many in each. They are numbered anew in this
         order, but for a router with `expert_groups`, which needs as many from each group and keeps the groups in order.
+
+    Returns:
+      The copy. The model that was given stays as it is.
+
+    Example:
+      smaller = moe.prune_experts(model, [[0, 1, 3]])
     """
     if not isinstance(model, Transformer):
         raise UsageError(f"prune_experts takes a moe.Transformer, as moe.load gives; got {type(model).__name__}.")

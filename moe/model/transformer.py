@@ -72,6 +72,11 @@ class Transformer(nnx.Module):
     Attributes:
       context: The longest sequence that the weights were made for. Loading sets it, as it does `trained_length`.
       trained_length: The `train.seq_len` of the run that they come from.
+
+    Example:
+      experts = functools.partial(moe.MoE, d_hidden=16, num_experts=4, top_k=2)
+      model = moe.Transformer(vocab_size=256, d_model=32, num_layers=1, num_heads=2, moe=experts, rngs=nnx.Rngs(0))
+      logits, stats = model(tokens)
     """
 
     context: int | None = None

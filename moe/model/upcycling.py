@@ -39,8 +39,17 @@ def upcycle(
 
     Any adapters are merged in first.
 
+    After Komatsuzaki et al. (arXiv 2212.05055).
+
     Args:
       options: Further arguments of `MoE`. The default router's gates sum to one, even at `top_k=1`.
+
+    Returns:
+      The copy. Each expert starts as its block's dense network.
+
+    Example:
+      dense = moe.Transformer(256, 32, 1, 2, rngs=nnx.Rngs(0))
+      sparse = moe.upcycle(dense, num_experts=4, top_k=2, rngs=nnx.Rngs(1))
     """
     check_counts(moe_every=moe_every)
     if not isinstance(model, Transformer):

@@ -78,6 +78,19 @@ def ragged_all_to_all(
 
     Differentiable in `operand` and `output`. Slices that are sent must not overlap if a gradient is wanted: JAX's
     rule for the real collective counts such rows once.
+
+    Returns:
+      `output`, with the rows that have arrived.
+
+    Example:
+      def first_row_to_all(rows):
+          ones = jnp.ones(jax.lax.axis_size("expert"), int)
+          landing = jax.lax.axis_index("expert") * ones
+          return moe.ops.ragged_all_to_all(rows, 0 * rows, 0 * ones, ones, landing, ones, axis_name="expert")
+
+      with jax.set_mesh(jax.make_mesh((jax.device_count(),), ("expert",))):
+          rows = jax.device_put(jnp.arange(jax.device_count() ** 2.0), jax.P("expert"))
+          arrived = jax.jit(jax.shard_map(first_row_to_all, out_specs=jax.P("expert")))(rows)
     """
     peers = _Peers(axis_name, tuple(map(tuple, axis_index_groups)) if axis_index_groups else None)
     # XLA wants one index type, and under x64 sums come out wider than what was summed.

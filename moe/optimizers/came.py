@@ -64,9 +64,17 @@ def came(
 ) -> optax.GradientTransformation:
     """CAME, with about half of Adam's state. Statistics are per matrix, and so per expert.
 
+    After Luo et al. (arXiv 2307.02047).
+
     Args:
       b1: The decay of the momentum; `b2` that of the squared gradient, and `b3` that of the instability.
       mask: Where `weight_decay` applies, as in `optax.adamw`.
+
+    Returns:
+      An Optax transformation.
+
+    Example:
+      optimizer = nnx.Optimizer(model, moe.came(1e-3), wrt=nnx.Param)
     """
     decay = optax.add_decayed_weights(weight_decay, mask) if weight_decay else optax.identity()
     return optax.chain(scale_by_came(b1, b2, b3), decay, optax.scale_by_learning_rate(learning_rate))

@@ -80,6 +80,12 @@ def expert_capacity(
     Args:
       convention: "megatron", "maxtext", "megablocks", "vmoe" or "flaxformer" gives what that codebase makes of the
         same factor, before any minimum that it is configured with.
+
+    Returns:
+      The number of slots, or None.
+
+    Example:
+      assert moe.expert_capacity(tokens=128, num_experts=8, top_k=2, capacity_factor=1.25) == 40
     """
     check_counts(0, tokens=tokens)
     check_counts(num_experts=num_experts, top_k=top_k)
@@ -133,7 +139,17 @@ def first_come(
 
 
 def keep_highest(routing: Routing, priority: Float[Array, "groups tokens top_k"], context: RoutingContext) -> Routing:
-    """For writing drop rules: each pool keeps the assignments of highest `priority`. Ties go to the earlier token."""
+    """For writing drop rules: each pool keeps the assignments of highest `priority`. Ties go to the earlier token.
+
+    With the gates as priority, this is batch-prioritised routing (Riquelme et al., arXiv 2106.05974).
+
+    Returns:
+      `routing`, with `kept` cleared where an assignment gets no slot.
+
+    Example:
+      def highest_gates(routing, context):
+          return moe.keep_highest(routing, routing.weights, context)
+    """
     priority = lax.stop_gradient(jnp.broadcast_to(priority, routing.kept.shape)).astype(jnp.float32)
     experts, kept, priority = (x.reshape(len(x), -1) for x in (routing.experts, routing.kept, priority))
     index = lax.broadcasted_iota(jnp.int32, kept.shape, 1)

@@ -38,6 +38,10 @@ class Stats:
       null: Assignments to each null expert, if there are any. No other count holds them.
       mean_probs: Each expert's mean probability, if the router gives any. It has a gradient.
       margins: In training, a histogram of `Routing.margins` for `update_balance`, if the router gives any.
+
+    Example:
+      _, stats = layer(x)
+      print(f"{stats.drop_rate:.1%} dropped; load {stats.kept}")
     """
 
     aux_loss: Float[Array, ""]
@@ -179,13 +183,13 @@ def rows_of(stats: Stats) -> list[Stats]:
 def stack_stats(stats: Sequence[Stats]) -> Stats:
     """One `Stats` for a model, from those of its layers or of parts that have several.
 
-    Example:
-      x, first = self.first(x)
-      x, second = self.second(x)
-      return self.head(x), moe.stack_stats([first, second])
-
     Returns:
       The losses as means over the layers, and all else along a new first axis. Without layers, its length is zero.
+
+    Example:
+      y, first = layer(x)
+      y, second = layer(x + y)
+      stats = moe.stack_stats([first, second])
     """
     if not isinstance(stats, Sequence) or not all(isinstance(own, Stats) for own in stats):
         raise UsageError(f"stack_stats takes a list of moe.Stats, got {stats!r:.60}.")

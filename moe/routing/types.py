@@ -25,6 +25,10 @@ class Routing:
       margins: How far each expert's score lies above what it needed to be picked. Feeds quantile balancing.
       null: Where the choice is a null expert, which is neither kept nor dropped. The layer sets it.
       rerouted_from: The experts that were asked for, if the `reroute` rule has run.
+
+    Example:
+      routing = layer.route(x)
+      strong = routing.replace(kept=routing.kept & (routing.weights > 0.4))
     """
 
     experts: Int[Array, "batch seq top_k"]
@@ -54,6 +58,10 @@ class RoutingContext:
       mask: False at padding.
       capacity_pool: How many neighbouring experts share their slots.
       replayed: In a replay, the experts that the router is to gate in place of its own choice.
+
+    Example:
+      def first_half_only(routing, context):
+          return routing.replace(kept=routing.kept & (routing.experts < context.num_experts // 2))
     """
 
     num_experts: int

@@ -22,6 +22,12 @@ def load(run_dir: str | os.PathLike[str], *, step: Step = None, allow_import: bo
     Args:
       step: Which checkpoint, or "best" for that of the lowest held-out loss. By default it is the newest whole one.
       allow_import: Lets the run's config import the architecture, mixer or other parts that it names. That runs code.
+
+    Returns:
+      A `Transformer`, or the architecture that the run names.
+
+    Example:
+      model = moe.load("runs/tiny", step="best")
     """
     source = RunSource(run_dir, step)
     # An objective may load its teacher while it is traced, and in `moe plan` under a mesh that is not there.

@@ -17,6 +17,10 @@ class Run:
 
     Args:
       allow_import: Lets `model` import the code that the run names. That runs code.
+
+    Example:
+      run = moe.Run("runs/tiny")
+      losses = [row["loss"] for row in run.metrics]
     """
 
     def __init__(self, path: str | os.PathLike[str], *, allow_import: bool = False) -> None:

@@ -17,12 +17,18 @@ from moe.study.results import read_study
 def sweep(sweep: FileOrMapping, overrides: Overrides = None) -> list[Row]:
     """Trains every setting at every seed as `moe sweep` does, or resumes that, and writes the report.
 
-    Returns the rows of `results.csv`, with numbers as numbers and None in empty cells. Each run has a process of its
-    own, so the code that a config names must be in a file.
+    Runs happen in other processes, so the code that a config names must be in a file.
 
     Args:
       sweep: A sweep file, or a mapping of the same keys.
       overrides: Keys of the sweep, such as `seeds` or `run_dir`, and config keys for every run.
+
+    Returns:
+      The rows of `results.csv`, with numbers as numbers and None in empty cells.
+
+    Example:
+      sweep = {"base": "configs/tiny.yaml", "grid": {"model.moe.capacity_factor": [1.0, None]}, "seeds": [0]}
+      rows = moe.sweep(sweep, {"run_dir": "runs/two"})
     """
     if not isinstance(sweep, str | os.PathLike | Mapping):
         raise UsageError(f"sweep must be the path of a YAML file or a mapping, got {sweep!r:.60}.")

@@ -24,6 +24,12 @@ class Callback:
     Attributes:
       runs_last: Its hooks run once a step's row is complete, with the evaluation and what others have logged. That
         suits a callback which sends rows somewhere. It is then too late to log or to stop.
+
+    Example:
+      class StopWhenGood(moe.Callback):
+          def on_evaluation(self, event):
+              if event.metrics["val_loss"] < 1.5:
+                  event.stop()
     """
 
     runs_last = False
@@ -61,6 +67,11 @@ class Event:
       path: The run folder.
       resumed: Whether this call went on from a checkpoint in that folder.
       error: In `on_end`, what cut the run short, if anything.
+
+    Example:
+      class Perplexity(moe.Callback):
+          def on_evaluation(self, event):
+              event.log(perplexity=jnp.exp(event.metrics["val_loss"]))
     """
 
     step: int

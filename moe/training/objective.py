@@ -24,6 +24,11 @@ class Batch(NamedTuple):
       targets: The token after each of `tokens`.
       weights: How much each target counts. For plain text they are all one.
       segment_ids: The documents within each row, if `train.document_end` is set.
+
+    Example:
+      def objective(model, batch):
+          losses, stats = model.token_losses(batch.tokens, batch.targets, segment_ids=batch.segment_ids)
+          return jnp.average(losses, weights=batch.weights), stats, {}
     """
 
     tokens: Int[Array, "batch seq"]

@@ -71,6 +71,9 @@ class WandbCallback(Tracker):
     Args:
       project: By default `WANDB_PROJECT`, or else "ragged-moe".
       options: For `wandb.init`, such as `entity`, `name`, `group`, `tags` or `mode="offline"`.
+
+    Example:
+      callbacks = [moe.WandbCallback("capacity", mode="offline")]  # For moe.train.
     """
 
     def __init__(self, project: str | None = None, **options: Any) -> None:
@@ -108,6 +111,9 @@ class MLflowCallback(Tracker):
       experiment: By default `MLFLOW_EXPERIMENT_NAME`, or else "ragged-moe".
       tracking_uri: By default MLflow's own, which `MLFLOW_TRACKING_URI` sets.
       name: By default that of the run folder.
+
+    Example:
+      callbacks = [moe.MLflowCallback("capacity")]  # For moe.train.
     """
 
     def __init__(

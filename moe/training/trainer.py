@@ -49,8 +49,15 @@ def train(
       overrides: Further keys, such as `{"train.steps": 100}`.
       callbacks: They run after those that the config names.
       optimizer: In place of the config's, clipping and weight decay included: any Optax transformation, or a function
-        that makes one from the config's learning-rate schedule, such as `optax.lion`. To keep
-        those two, name the function in `optimizer.name`.
+        that makes one from the config's learning-rate schedule, such as `optax.lion`. To keep those two,
+        name the function in `optimizer.name`.
+
+    Returns:
+      The `Run`, with its `summary`, `metrics` and `model()`.
+
+    Example:
+      run = moe.train("configs/tiny.yaml", {"model.moe.capacity_factor": 1.0, "run_dir": "runs/factor-1"})
+      print(run.summary["val_bits_per_byte"])
     """
     callbacks = checked_callbacks(callbacks)
     compilation_cache.check_shared()

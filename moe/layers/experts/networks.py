@@ -49,6 +49,8 @@ class FeedForward(nnx.Module):
 class Experts(FeedForward):
     """`num_experts` feed-forward networks, created sharded over the current mesh.
 
+    The gated activations are those of Shazeer (arXiv 2002.05202).
+
     Args:
       activation: "swiglu", "clamped_swiglu", "geglu", "gelu", "relu" or "relu2".
       activation_options: For "clamped_swiglu", its `limit` and `alpha`; by default gpt-oss's 7.0 and 1.702.
@@ -56,6 +58,10 @@ class Experts(FeedForward):
       param_dtype: The type that the weights are held in.
       kernel_init: A Flax initializer, called for each expert's matrix. By default LeCun's normal.
       implementation: One of `ragged_dot`'s. "native", "triton" and "mosaic" run the network as one operation.
+
+    Example:
+      experts = moe.Experts(32, 16, num_experts=4, rngs=nnx.Rngs(0))
+      rows = experts(x[0], jnp.array([8, 0, 5, 3]))  # The first 8 rows go through expert 0.
     """
 
     traits: ClassVar[ExpertTraits] = ExpertTraits(fused=True, splits=True, lora=True, export=True)

@@ -93,6 +93,8 @@ class TensorTrain(nnx.Module):
 class TensorTrainExperts(FeedForward):
     """Experts that learn how large they need to be. Call `after_step` once per optimizer step.
 
+    After CoMERA (arXiv 2405.14377).
+
     Args:
       rank: The ranks at the start, where the sizes allow it.
       size_weight: Weighs the size penalty in `aux_loss`: the size with each rank as the sum of its gates, over that of
@@ -100,6 +102,9 @@ class TensorTrainExperts(FeedForward):
       compression: The target, as the size of full matrices over the size after `prune`.
       steer_steps: From the first of these steps, the penalty gives way: the weakest gates in excess of the target fade,
         and are shut by the last.
+
+    Example:
+      layer = moe.MoE(32, 16, 4, 2, experts=functools.partial(moe.TensorTrainExperts, rank=4), rngs=nnx.Rngs(0))
     """
 
     def __init__(

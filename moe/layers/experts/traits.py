@@ -13,6 +13,13 @@ class ExpertTraits:
         Otherwise each of them runs the whole module.
       lora: Its call goes through `up`, `gate` and `down`, so adapters on those take effect.
       export: Its weights and activation say all that it computes, so `moe.hf.save` may write them.
+
+    Example:
+      class Halved(moe.Experts):
+          traits = moe.ExpertTraits(splits=True, lora=True)
+
+          def __call__(self, rows, group_sizes):
+              return super().__call__(rows, group_sizes) / 2
     """
 
     fused: bool = False

@@ -33,11 +33,19 @@ def ragged_dot(
     Work follows `sum(group_sizes)`. Rows past that sum come out zero, and what they hold reaches no gradient.
     Groups are cut off at the end of `lhs`, and a negative size counts as zero.
 
+    It is the grouped product of MegaBlocks (Gale et al., arXiv 2211.15841).
+
     Args:
       implementation: `None` picks by the platform being compiled for: "native" on CPU, "triton" on CUDA from Ampere
         on, "xla" on TPU, otherwise "tiled". Hopper GPUs take "mosaic" where `moe tune` found it faster, or JAX has no
         Triton. "triton_interpret" and "mosaic_interpret" run those kernels slowly on any device. A named
         implementation runs or raises.
+
+    Returns:
+      `[m, n]`, for `lhs` of `[m, k]` and `rhs` of `[groups, k, n]`.
+
+    Example:
+      out = moe.ops.ragged_dot(jnp.ones((6, 4)), jnp.ones((2, 4, 8)), group_sizes=jnp.array([2, 3]))
     """
     RAGGED_DOT.check_name(implementation)
     lhs, rhs, group_sizes = jnp.asarray(lhs), jnp.asarray(rhs), jnp.asarray(group_sizes)

@@ -18,6 +18,11 @@ class ExpertChoiceRouter(LinearRouter):
 
     A token may get any number of experts, so its `Routing` has one slot per expert, and `top_k` only enters the
     capacity. Takes `scale`, `use_bias`, `jitter` and `noise`.
+
+    After Zhou et al. (arXiv 2202.09368).
+
+    Example:
+      layer = moe.MoE(32, 16, 4, 2, router=moe.ExpertChoiceRouter, rngs=nnx.Rngs(0))
     """
 
     traits: ClassVar[RouterTraits] = RouterTraits(

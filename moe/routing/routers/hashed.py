@@ -14,7 +14,14 @@ from moe.routing.types import Routing, RoutingContext
 
 
 class HashRouter(nnx.Module):
-    """The baseline that does not learn: a fixed hash of the token id picks `top_k` experts, with equal gates."""
+    """The baseline that does not learn: a fixed hash of the token id picks `top_k` experts, with equal gates.
+
+    After Hash Layers (Roller et al., arXiv 2106.04426).
+
+    Example:
+      layer = moe.MoE(32, 16, 4, 2, router=moe.HashRouter, rngs=nnx.Rngs(0))
+      routing = layer.route(x, token_ids=tokens)
+    """
 
     traits: ClassVar[RouterTraits] = RouterTraits(trusted=True)
 

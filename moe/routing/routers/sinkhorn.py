@@ -18,6 +18,11 @@ class SinkhornRouter(LinearRouter):
 
     Gates are the plain softmax probabilities, and evaluation is plain top-k. `normalize` is as in `TopKRouter`.
     Also takes `scale`, `use_bias`, `jitter` and `noise`.
+
+    After S-BASE (Clark et al., arXiv 2202.01169).
+
+    Example:
+      layer = moe.MoE(32, 16, 4, 2, router=functools.partial(moe.SinkhornRouter, iterations=4), rngs=nnx.Rngs(0))
     """
 
     traits: ClassVar[RouterTraits] = RouterTraits(trusted=True, leaks_in_training=True)

@@ -21,8 +21,13 @@ class ThresholdRouter(LinearRouter):
     `update_balance` moves each threshold towards the value at which tokens get `top_k` experts on average, so there is
     no balance loss. The `Routing` has one slot per expert. Also takes `scale`, `use_bias`, `jitter` and `noise`.
 
+    After expert-threshold routing (arXiv 2603.11535).
+
     Args:
       quantile_decay: The share of its old value that a threshold keeps at each step.
+
+    Example:
+      layer = moe.MoE(32, 16, 4, 2, router=moe.ThresholdRouter, rngs=nnx.Rngs(0))
     """
 
     traits: ClassVar[RouterTraits] = RouterTraits(trusted=True, slot_per_expert=True)

@@ -17,6 +17,9 @@ from moe.routing.types import Routing, RoutingContext
 class TopKRouter(LinearRouter):
     """Each token picks its `top_k` best experts. Also takes `scale`, `use_bias`, `jitter` and `noise`.
 
+    After Shazeer et al. (arXiv 1701.06538). The selection bias is the loss-free balancing of Wang et al. (arXiv
+    2408.15664).
+
     Args:
       score: "softmax" over all experts, "softmax_after_top_k" over the chosen ones, or "sigmoid".
       normalize: Whether a token's gates sum to one. By default they do when `top_k > 1`: a lone gate that is always
@@ -27,6 +30,10 @@ class TopKRouter(LinearRouter):
       bias_update_rate: The step of loss-free balancing; see `update_balance`.
       quantile_balancing: Loss-free balancing without a step size; see `follow_margins`.
       quantile_decay: With that, the share of its old value that the bias keeps at each step.
+
+    Example:
+      router = functools.partial(moe.TopKRouter, score="sigmoid", bias_update_rate=1e-3)
+      layer = moe.MoE(32, 16, 4, 2, router=router, rngs=nnx.Rngs(0))
     """
 
     traits: ClassVar[RouterTraits] = RouterTraits(trusted=True)
