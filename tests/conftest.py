@@ -4,6 +4,7 @@ import importlib.util
 import os
 import shutil
 import tempfile
+from pathlib import Path
 
 import jax
 import pytest
@@ -13,7 +14,7 @@ from moe.runtime import setup
 from moe.runtime.hardware import has_nvidia_gpu
 
 # Tests must not read a developer's tile tuning or fill their caches.
-# All workers and subprocesses share this one, and with it the native kernels and every compiled program.
+# All workers and subprocesses share this one, and with it the native kernels.
 if "MOE_TEST_CACHE" not in os.environ:
     os.environ["MOE_TEST_CACHE"] = tempfile.mkdtemp(prefix="moe-tests-")
     atexit.register(shutil.rmtree, os.environ["MOE_TEST_CACHE"], ignore_errors=True)
@@ -26,10 +27,11 @@ if not has_nvidia_gpu():
     # Otherwise JAX looks for CUDA's libraries, and on missing them turns off the GPU compiler too.
     jax.config.update("jax_platforms", "cpu")
 # The suite's time is nearly all compiling, so CPU code is compiled hastily.
-if jax.__version_info__ < (0, 11):
-    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
+old_emitters = " --xla_cpu_use_fusion_emitters=false" * (jax.__version_info__ < (0, 11))
+os.environ.setdefault("XLA_FLAGS", f"--xla_cpu_parallel_codegen_split_count=1{old_emitters}")
 for name, value in {
-    "jax_compilation_cache_dir": f"{os.environ['XDG_CACHE_HOME']}/ragged-moe/jax",
+    # Kept for the next time, where `--cache-clear` finds it. A program is found by its text, so none is ever stale.
+    "jax_compilation_cache_dir": str(Path(__file__).parents[1] / ".pytest_cache/d/programs"),
     "jax_persistent_cache_min_compile_time_secs": 0,
 }.items():
     jax.config.update(name, value)

@@ -1,5 +1,6 @@
 """What goes wrong on a first GPU or cluster, with stand-ins for the driver, the launcher and the other hosts."""
 
+import argparse
 import contextlib
 import os
 import subprocess
@@ -11,6 +12,7 @@ import pytest
 
 import moe
 from moe import cli
+from moe.cli import shared
 from moe.errors import RunError, UsageError
 from moe.ops import all_to_all
 from moe.runtime import compilation_cache, hardware, launchers, processes
@@ -83,7 +85,7 @@ def test_each_process_takes_its_share_of_the_cards(variables, visible, cards, wa
     monkeypatch.setattr(hardware, "usable_cards", lambda: list(map(str, range(visible))))
     monkeypatch.setattr(os, "environ", {"SLURM_NTASKS": "16", "SLURM_PROCID": "11", "PMI_SIZE": "16", "PMI_RANK": "11"})
     os.environ.update(word.split("=") for word in variables.split())
-    processes.connect(None, None, None, None)
+    shared.join_processes(argparse.Namespace(coordinator=None, cluster=None))  # The variables alone start nothing.
     processes.connect("127.0.0.1:9", None, None, "slurm" if "SLURM_LOCALID" in variables else "mpi")
     ((arguments, options),) = calls
     assert (arguments, options["local_device_ids"]) == (("127.0.0.1:9", 16, 11), cards)

@@ -65,8 +65,9 @@ def test_latent_attention_multipliers_and_a_gated_shared_expert_train_on_a_mesh_
 def test_the_state_is_split_from_the_moment_it_is_made(monkeypatch):
     config = small_config("unused", "mesh.fsdp=2", "mesh.expert=2", "mesh.tensor=2")
     with jax.set_mesh(mesh := build_mesh(config.mesh, jax.devices("cpu"))):
+        step = Step(config, mesh)
         monkeypatch.setattr(jax, "device_put", lambda tree, _: tree)  # Which would split it afterwards.
-        state = Step(config, mesh).initialize(0)
+        state = step.initialize(0)
     for tree in (state.params, state.optimizer[1][0].mu, state.optimizer[1][0].nu):
         assert tree["blocks"][0]["feed_forward"]["experts"]["up"]["kernel"][...].addressable_shards[0].data.shape == (
             2,
