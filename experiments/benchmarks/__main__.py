@@ -28,6 +28,7 @@ _FAR_BEHIND = 6  # Times the first contender's time for the same work.
 def play(suite: str, match: Match, rounds: int, turn: float) -> Iterator[Result]:
     """Contenders far behind meet the first in a shorter match, where their memory traffic disturbs no close race."""
     calls, first = {name: contender.call for name, contender in match.contenders.items()}, next(iter(match.contenders))
+    rounds, turn = (min(rounds, 3), 0) if match.is_long else (rounds, turn)
     measure = functools.partial(interleaved, pause=turn / 10, turn=turn)
     behind = []
     if len(calls) > 2:

@@ -17,6 +17,7 @@ from experiments.benchmarks.turns import STEPS
 
 HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
+_ONE_STEP, _FOUR_SEEDS = "one step, new seed and rate", "a sweep of 4 seeds x 20 steps"
 _SWEEP = "base: {train: {steps: 20, eval_tokens: 8192, sample_tokens: 0}}\nsettings: {only: {}}\nseeds: [0, 1, 2, 3]"
 
 
@@ -70,7 +71,7 @@ class _Version:
 
 
 def matches(commit: str) -> Iterator[Match]:
-    """Each call has been made once before, so the caches are warm."""
+    """The first call of each, which is not timed, fills the caches."""
     with contextlib.ExitStack() as cleanup:
         ours, theirs, tree = (Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="moe-"))) for _ in range(3))
         archive = subprocess.run(["git", "archive", commit, "moe"], cwd=ROOT, check=True, stdout=subprocess.PIPE)
@@ -79,14 +80,12 @@ def matches(commit: str) -> Iterator[Match]:
         cases: dict[str, Callable[[_Version], Callable[[], None]]] = {
             "moe --help": lambda version: lambda: version.run("--help"),
             "a mistake in a key": lambda version: lambda: version.run("train", "train.stpes=1", code=2),
-            "one step, new seed and rate": lambda version: version.one_step,
-            "a sweep of 4 seeds x 20 steps": lambda version: version.sweep,
+            _ONE_STEP: lambda version: version.one_step,
+            _FOUR_SEEDS: lambda version: version.sweep,
             f"{STEPS} steps of the capacity study": lambda version: version.training(
                 HERE.parent / "capacity/model.yaml"
             ),
         }
         for case, prepare in cases.items():
-            calls = {name: prepare(version) for name, version in versions.items()}
-            for call in calls.values():
-                call()
-            yield Match(case, math.nan, {name: Contender(call) for name, call in calls.items()})
+            contenders = {name: Contender(prepare(version)) for name, version in versions.items()}
+            yield Match(case, math.nan, contenders, is_long=case in (_ONE_STEP, _FOUR_SEEDS))

@@ -20,6 +20,7 @@ class Match(NamedTuple):
     case: str
     flops: float  # NaN where they say nothing.
     contenders: dict[str, Contender]
+    is_long: bool = False  # A call takes many seconds, so it is made once in each of a few rounds.
 
 
 def _torch(suite: str, *arguments: Any) -> dict[str, Contender]:

@@ -1,5 +1,6 @@
 """All that changes the whole process. Only commands call it, so that a notebook stays as its owner set it up."""
 
+import atexit
 import ctypes
 import gc
 import logging
@@ -19,6 +20,7 @@ _M_MMAP_MAX = -4
 def for_a_command() -> None:
     quiet_logs()
     gc.set_threshold(100_000)  # Importing and tracing make millions of objects, and few cycles.
+    atexit.register(gc.freeze)  # Or Python looks through them all for most of a second as it exits.
     # A user's part may import the files beside it at any time. Last, so that they shadow no installed package.
     if str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))

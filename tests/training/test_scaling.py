@@ -13,7 +13,7 @@ from tests.helpers import needs_gpu_compiler
 
 pytestmark = pytest.mark.xdist_group("scaling")
 
-LAYERS = 6
+LAYERS = 3
 MODEL = [
     *("model.d_model=512", f"model.num_layers={LAYERS}", "model.dtype=bfloat16", "model.remat=true"),
     *("model.moe.d_hidden=128", "train.batch_size=128", "train.seq_len=256"),
