@@ -23,7 +23,7 @@ from moe.routing.capacity import Capacity
 
 # Prompt tokens in a pass. Each size is a program, so there are two.
 SHORT_PASS, LONG_PASS = 32, 256
-_MOST_SHORT_PASSES = 5  # Each reads all weights, so padding up to a long one is faster than more.
+_MOST_SHORT_PASSES = 4  # Each reads all weights, so padding up to a long one is faster than more.
 _SHORTEST_CACHE = 1024  # Each length is a program too.
 _SMALL_CACHE = 2048  # Tokens in all. A large batch gets no more than it needs.
 

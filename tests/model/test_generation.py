@@ -59,7 +59,7 @@ def test_with_a_capacity_greedy_tokens_are_those_of_the_pass_over_a_whole_group(
 
 def test_prompts_of_any_length_share_three_programs_and_give_the_forward_passes_tokens(model, count_compiles):
     text = np.random.default_rng(0).integers(0, 50, 800)
-    lengths, options = [300, 1, 32, 33, 160, 161, 256, 257, 700], {"max_new_tokens": 3, "temperature": 0}
+    lengths, options = [300, 1, 32, 33, 128, 129, 256, 257, 700], {"max_new_tokens": 3, "temperature": 0}
     new = moe.generate(model, [text[: lengths[0]]], **options)
     count_compiles.clear()
     new += [moe.generate(model, [text[:length]], **options)[0] for length in lengths[1:]]
