@@ -13,9 +13,11 @@ USAGE = "SWEEP [key=value ...] [--dry-run] [--shard I/N]"
 def add_arguments(command: argparse.ArgumentParser) -> None:
     command.add_argument("file", metavar="SWEEP", help="a YAML file of settings and seeds")
     command.add_argument(
-        "words", nargs="*", metavar="key=value", help="config keys for every run, or run_dir, seeds and baseline"
+        "words", nargs="*", metavar="key=value", help="config keys for every run, or sweep keys such as seeds"
     )
-    command.add_argument("--dry-run", action="store_true", help="check every config, list the runs and stop")
+    command.add_argument(
+        "--dry-run", action="store_true", help="check every config, list the runs with their FLOPs, and stop"
+    )
     command.add_argument("--shard", metavar="I/N", help="take every N-th run; I counts from 0 or from 1")
 
 
@@ -23,13 +25,12 @@ def run(arguments: argparse.Namespace) -> int:
     changes = as_changes(arguments.words)
     check_key_names([(key, value) for key, value in changes if key.partition(".")[0] in Config.model_fields])
     from moe.study import runner
-    from moe.study.planning import plan_here
+    from moe.study.planning import plan_again, plan_here
     from moe.study.sweeping import carry_out
 
     plan = plan_here(arguments.file, changes)
-    jobs = runner.shard(plan.jobs, arguments.shard)
     if arguments.dry_run:
-        print(runner.listing(jobs))
+        print(runner.listing(runner.shard(plan.jobs, arguments.shard), plan.trunk_flops))
         return 0
-    crashes = carry_out(plan, jobs, shlex.join(["moe", "sweep", arguments.file, *arguments.words]))
-    return int(crashes > 0)
+    command = shlex.join(["moe", "sweep", arguments.file, *arguments.words])
+    return int(carry_out(plan, command, plan_again, arguments.shard) > 0)

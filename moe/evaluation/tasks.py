@@ -1,7 +1,9 @@
 """Benchmarks at several capacities: `moe.lm_eval_model` and `moe eval --tasks`."""
 
 import difflib
+import hashlib
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypedDict
@@ -17,6 +19,8 @@ from moe.model.interface import Model
 from moe.routing.capacity import Capacity
 
 if TYPE_CHECKING:
+    from lm_eval.api.task import Task
+    from lm_eval.tasks import TaskManager
     from tokenizers import Tokenizer
 
     from moe.evaluation.harness import HarnessModel
@@ -74,7 +78,7 @@ def lm_eval_model(
     return _adapters(subject, checked_capacities(subject.outline, [capacity_factor]), seq_len, batch_size)[0]
 
 
-def _task_manager(names: Sequence[str], folder: Path | None) -> Any:
+def _task_manager(names: Sequence[str], folder: Path | None) -> "TaskManager":
     import_extra("lm_eval", "A benchmark", extra="eval")
     from lm_eval import tasks
 
@@ -92,6 +96,24 @@ def _task_manager(names: Sequence[str], folder: Path | None) -> Any:
                 f"The task {name!r} is unknown. {suggest(name, close) if close else '`lm-eval ls tasks` lists them.'}"
             )
     return manager
+
+
+def _loaded(manager: "TaskManager", names: Sequence[str]) -> "dict[str, Task]":
+    try:
+        return manager.load(list(names))["tasks"]
+    except Exception as error:
+        raise RunError(f"Cannot load the tasks: {type(error).__name__}, {first_line(error)}") from error
+
+
+def digest(names: Sequence[str], include_path: Path | None) -> str:
+    """Of the tasks' definitions and documents, wherever their files lie."""
+    found = hashlib.sha256(repr(sorted(names)).encode())
+    for _, task in sorted(_loaded(_task_manager(names, include_path), names).items()):
+        definition = repr(task.dump_config() | {"metadata": None})
+        found.update(re.sub(r" at 0x[0-9a-f]+", "", definition).encode())  # A function's address.
+        for document in task.eval_docs:
+            found.update(repr(document).encode())
+    return found.hexdigest()
 
 
 def scores(
@@ -112,10 +134,7 @@ def scores(
     if chat:
         subject.chat_template()
     manager = _task_manager(names, include_path)
-    try:
-        manager.load(list(names))  # Before the weights are read.
-    except Exception as error:
-        raise RunError(f"Cannot load the tasks: {type(error).__name__}, {first_line(error)}") from error
+    _loaded(manager, names)  # Before the weights are read.
     harness = import_extra("lm_eval", "A benchmark", extra="eval")
     found: list[Score] = []
     for capacity, adapter in zip(capacities, _adapters(subject, capacities, seq_len, batch_size), strict=True):

@@ -1,12 +1,16 @@
-"""A report as a list of blocks, written out as Markdown or HTML. Text in a block is only ever text."""
+"""A report as a list of blocks, written out as Markdown or HTML, and tables as CSV. Text is only ever text."""
 
 import base64
+import csv
 import html
+import io
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from markdown_it import MarkdownIt
+
+NONE = "\N{EN DASH}"  # In a cell without a figure.
 
 
 class Heading(NamedTuple):
@@ -70,3 +74,22 @@ def to_html(title: str, blocks: Sequence[Block]) -> str:
     head = '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
     head += f"<title>{html.escape(title)}</title><style>{_STYLE}</style>"
     return f'<!doctype html>\n<html lang="en">{head}\n{body}</html>\n'
+
+
+def _csv_cell(value: object) -> object:
+    """A spreadsheet would run text that starts like a formula."""
+    if isinstance(value, str) and (value.lstrip().startswith(("=", "+", "-", "@")) or value.startswith(("\t", "\r"))):
+        return f"'{value}"
+    return value
+
+
+def _csv_line(values: Iterable[object]) -> str:
+    """`csv` quotes a carriage return only where its own lines end in one."""
+    text = io.StringIO()
+    csv.writer(text).writerow(map(_csv_cell, values))
+    return text.getvalue().removesuffix("\r\n") + "\n"
+
+
+def to_csv(rows: Sequence[Mapping[str, object]]) -> str:
+    """All rows have the same keys."""
+    return "".join(map(_csv_line, [rows[0], *(row.values() for row in rows)]))

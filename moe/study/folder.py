@@ -1,10 +1,10 @@
-"""A sweep's files: `sweep.json`, and under `runs/` an ordinary run folder for each setting and seed."""
+"""A sweep's files: `sweep.json`, and an ordinary run folder for each of its runs."""
 
 import dataclasses
+import math
 import re
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, Literal, NamedTuple, TypedDict
 
 import pydantic
 
@@ -13,10 +13,11 @@ from moe.config.schema import DataConfig, ResolvedConfig
 from moe.errors import UsageError, check_format
 from moe.files import read_json, write_json
 from moe.routing.capacity import Capacity, capacity_name
-from moe.study.sweep_file import MARGIN, Sweep
+from moe.study.sweep_file import Sweep
+from moe.study.sweep_keys import MARGIN, Cost, TaskOptions
+from moe.study.tuning import Grid, Point, in_words
 
 FORMAT_VERSION = 2
-EXCHANGE_DEVICES = 8  # The expert mesh that a result's `exchange_bytes` is for.
 
 
 def read_result(run_dir: Path) -> dict[str, Any]:
@@ -30,6 +31,23 @@ def read_result(run_dir: Path) -> dict[str, Any]:
 
 def write_result(run_dir: Path, result: dict[str, Any]) -> None:
     write_json(run_dir / "result.json", result | {"format_version": FORMAT_VERSION})
+
+
+def tuning_loss(run_dir: Path) -> float | None:
+    """Infinite if the run diverged, and None if it is still to do."""
+    result = read_result(run_dir)
+    if result["status"] != "finished":
+        return math.inf if result["status"] == "diverged" else None
+    (figures,) = result["evaluations"].values()  # At its training capacity alone.
+    return figures["val_bits_per_byte"] if math.isfinite(figures["val_bits_per_byte"]) else math.inf
+
+
+class Tasks(pydantic.BaseModel):
+    """The benchmarks that end each run."""
+
+    names: list[str]
+    options: TaskOptions
+    digest: str  # Of the options, and of the tasks' definitions and documents. Scores are stored under it.
 
 
 class Inputs(TypedDict):
@@ -59,13 +77,28 @@ class Trunk:
 
 @dataclasses.dataclass(frozen=True)
 class Job:
-    """One run of a sweep."""
+    """One run of a sweep.
+
+    Attributes:
+      capacities: To evaluate at.
+      flops: Of its own steps, if every slot of its capacity is used.
+      tuned: Its values of the tuned keys.
+      tunes: Whether it tries these values, and is not reported.
+      waits: Whether they are placeholders until tuning ends, so that it cannot run yet.
+    """
 
     setting: str
+    size: str | None
     config: ResolvedConfig
-    capacities: list[Capacity]  # To evaluate at.
+    capacities: list[Capacity]
     inputs: Inputs
+    parameters: int
+    flops: int
+    tuned: Point
+    tunes: bool = False
+    waits: bool = False
     trunk: Trunk | None = None
+    tasks: Tasks | None = None
 
     @property
     def run_dir(self) -> Path:
@@ -73,21 +106,42 @@ class Job:
 
     @property
     def title(self) -> str:
-        return f"{self.setting}, seed {self.config.seed}"
+        which = f"tuning {in_words(self.tuned)}" if self.tunes else f"seed {self.config.seed}"
+        return ", ".join(filter(None, (self.setting, self.size, which)))
 
     @property
     def own_capacity(self) -> str:
         return capacity_name(final_capacity(self.config))
 
     def status(self) -> str:
+        if self.waits:
+            return "after tuning"
         result = read_result(self.run_dir)
         missing = {*map(capacity_name, self.capacities)} - result.get("evaluations", {}).keys()
-        return "to evaluate" if result["status"] == "finished" and missing else result["status"]
+        is_scored = self.tasks is None or self.tasks.digest in result.get("tasks", {})
+        return "to evaluate" if result["status"] == "finished" and (missing or not is_scored) else result["status"]
 
 
 class Setting(pydantic.BaseModel):
     folder: str
     config: dict[str, Any]
+    awaits: list[str] = []  # Keys that tuning has yet to set. Until then, the other two are placeholders.
+
+
+class Tuning(pydantic.BaseModel):
+    setting: str
+    size: str | None
+    grid: Grid
+    best: Point | None
+    folders: list[str]  # One for each point of the grid.
+
+
+class Plan(NamedTuple):
+    sweep: Sweep
+    jobs: list[Job]
+    tunings: list[Tuning]
+    cards: list[str]
+    trunk_flops: int  # Of one trunk.
 
 
 class Manifest(pydantic.BaseModel):
@@ -97,9 +151,13 @@ class Manifest(pydantic.BaseModel):
     seeds: list[int]
     baseline: str
     eval_capacity_factors: list[float]
-    settings: dict[str, Setting]
+    settings: dict[str, Setting]  # Empty in a sweep with sizes.
+    sizes: dict[str, dict[str, Setting]] = {}
+    tunings: list[Tuning] = []
+    tasks: str | None = None  # Their digest.
     branch_at: int | None = None
     margin: float = MARGIN
+    cost: Cost = "flops"
     data_version: int = 1  # The default of `data.version` in this folder.
 
 
@@ -122,27 +180,38 @@ class SweepFolder:
         """A sweep goes on reading its data as it began to, or its old and new runs would not compare."""
         return self.manifest().data_version if self._manifest.exists() else DataConfig().version
 
-    def setting_folder(self, name: str, fingerprint: str) -> Path:
+    def setting_folder(self, kind: Literal["runs", "tuning"], name: str, fingerprint: str) -> Path:
         """The fingerprint alone identifies it, so a renamed setting keeps its runs and a changed one does not."""
         slug = re.sub(r"[^a-z0-9.]+", "-", name.lower())[:48].strip("-.") or "setting"
-        return min((self.path / "runs").glob(f"*-{fingerprint}"), default=self.path / "runs" / f"{slug}-{fingerprint}")
+        return min((self.path / kind).glob(f"*-{fingerprint}"), default=self.path / kind / f"{slug}-{fingerprint}")
 
     def trunk_folder(self, fingerprint: str) -> Path:
         return self.path / "trunks" / fingerprint
 
-    def begin(self, sweep: Sweep, jobs: Sequence[Job], command: str) -> None:
+    def begin(self, plan: Plan, command: str) -> None:
         if self._manifest.exists():
             self.manifest()
         elif taken := [name for name in ("run.json", "results.csv", "report.md") if (self.path / name).exists()]:
             raise UsageError(f"run_dir: {self.path} is no sweep's folder, and holds a {taken[0]}. Choose another.")
-        settings = {
-            job.setting: Setting(
-                folder=job.run_dir.parent.name, config=job.config.model_dump(mode="json", exclude={"run_dir", "seed"})
+        sweep, reported = plan.sweep, [job for job in plan.jobs if not job.tunes]
+        by_size: dict[str | None, dict[str, Setting]] = {}
+        for job in reported:
+            by_size.setdefault(job.size, {})[job.setting] = Setting(
+                folder=job.run_dir.parent.name,
+                config=job.config.model_dump(mode="json", exclude={"run_dir", "seed"}),
+                awaits=list(job.tuned) if job.waits else [],
             )
-            for job in jobs
-        }
-        manifest = Manifest.model_validate(
-            vars(sweep) | {"command": command, "settings": settings, "data_version": self.data_version()}
+        manifest = Manifest(
+            name=sweep.name,
+            command=command,
+            baseline=sweep.baseline,
+            eval_capacity_factors=sweep.eval_capacity_factors,
+            settings=by_size.get(None, {}),
+            sizes={size: settings for size, settings in by_size.items() if size},
+            tunings=plan.tunings,
+            tasks=reported[0].tasks.digest if reported[0].tasks else None,
+            data_version=self.data_version(),
+            **sweep.keys.model_dump(include={"seeds", "branch_at", "margin", "cost"}),
         )
         try:
             self.path.mkdir(parents=True, exist_ok=True)

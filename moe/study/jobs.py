@@ -1,6 +1,9 @@
 """The runs of a sweep, each checked before any starts."""
 
-from collections.abc import Sequence
+import dataclasses
+import functools
+import hashlib
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import jax
@@ -15,18 +18,24 @@ from moe.config.schema import Config, ResolvedConfig
 from moe.data.corpus import Corpus
 from moe.data.tokenizer import are_alike
 from moe.errors import UsageError, warn
+from moe.evaluation import tasks
 from moe.evaluation.leaks import leak_of_run
 from moe.layers.finding import moe_layers
 from moe.model import weights
+from moe.model.flops import size
+from moe.model.interface import Model
 from moe.routing.capacity import Capacity
 from moe.sources.warm_start import WarmStart, check_tokenizer
-from moe.study import identity
-from moe.study.folder import Job, SweepFolder, Trunk
-from moe.study.sweep_file import Sweep
+from moe.study import identity, tuning
+from moe.study.folder import Job, Plan, SweepFolder, Tasks, Trunk, Tuning, tuning_loss
+from moe.study.sweep_file import Cell, Sweep
+from moe.study.sweep_keys import TUNING_SEED, SweepKeys
+from moe.study.tuning import Point
 from moe.training import branch, epochs, preflight
 from moe.training.hooks import named_callbacks
 from moe.training.objective import find_objective
 from moe.training.optimizer import check_optimizer
+from moe.training.resolving import most_flops
 from moe.training.schedule import jump_in_rate, warm_up_warning
 
 
@@ -71,8 +80,8 @@ def _starting_weights(config: Config, corpus: Corpus, seeds: Sequence[int]) -> o
     return None
 
 
-def _capacities(config: Config, sweep: Sweep) -> list[Capacity]:
-    layers = moe_layers(abstract_model(config.model))
+def _capacities(config: Config, model: Model, sweep: Sweep) -> list[Capacity]:
+    layers = moe_layers(model)
     if not layers:
         return [None]
     capacities: list[Capacity] = [*sweep.eval_capacity_factors, final_capacity(config)]
@@ -85,6 +94,21 @@ def _at_seed(config: ResolvedConfig, folder: Path, seed: int) -> ResolvedConfig:
     return config.model_copy(update={"seed": seed, "run_dir": str(folder / f"seed-{seed}")})
 
 
+def _steps_before(config: Config) -> int:
+    return branch.find_trunk(config).step if config.branch_from else 0
+
+
+def _tasks(keys: SweepKeys) -> Tasks | None:
+    if not keys.tasks:
+        return None
+    options = keys.task_options
+    content = tasks.digest(keys.tasks, Path(options.include_path).expanduser() if options.include_path else None)
+    asked = options.model_dump_json(exclude_defaults=True, exclude={"include_path", "batch_size"})
+    return Tasks(
+        names=keys.tasks, options=options, digest=hashlib.sha256(f"{content}{asked}".encode()).hexdigest()[:12]
+    )
+
+
 class _SharedTrunk:
     def __init__(self, sweep: Sweep, config: ResolvedConfig, step: int, cards: Sequence[str]) -> None:
         self._config = config
@@ -95,11 +119,12 @@ class _SharedTrunk:
             if config.branch_from and step <= (first := branch.find_trunk(config).step):
                 raise UsageError(f"branch_at={step} is not past step {first}, where its branch_from begins.")
             self._corpus = _checked_corpus(config, cards)
-            start = _starting_weights(config, self._corpus, sweep.seeds)
+            start = _starting_weights(config, self._corpus, sweep.keys.seeds)
         except UsageError as error:
             raise UsageError(f"The trunk: {error}") from error
         self._inputs = identity.inputs_of(config, self._corpus, start)
         self.fingerprint = identity.fingerprint(config, self._inputs, step)
+        self.flops = most_flops(config, abstract_model(config.model), _steps_before(config), step)
 
     def check_branch(self, name: str, config: Config, corpus: Corpus) -> None:
         branch.check_changes(self._config, config, self._step)
@@ -114,38 +139,97 @@ class _SharedTrunk:
         return Trunk(_at_seed(self._config, folder.trunk_folder(self.fingerprint), seed), self._step, self._inputs)
 
 
-def plan_jobs(sweep: Sweep, folder: SweepFolder, cards: Sequence[str]) -> list[Job]:
-    """Seed by seed, so that a machine that slows down, or a sweep cut short, treats all settings alike."""
-    trunk = _SharedTrunk(sweep, sweep.trunk, sweep.branch_at, cards) if sweep.trunk and sweep.branch_at else None
-    repeats: dict[str, str] = {}
-    by_fingerprint: dict[str, Path] = {}
-    folders, capacities, inputs = {}, {}, {}
-    for name, config in sweep.settings.items():
+class _Planner:
+    def __init__(self, sweep: Sweep, cards: Sequence[str]) -> None:
+        self._sweep = sweep
+        self._cards = cards
+        self._folder = SweepFolder(sweep.run_dir)
+        step = sweep.keys.branch_at
+        self.trunk = _SharedTrunk(sweep, sweep.trunk, step, cards) if sweep.trunk and step else None
+        self._tasks = _tasks(sweep.keys)
+        self._checked: dict[str, tuple[Job, str]] = {}
+        self._models: dict[str, Model] = {}
+        self._folders: dict[tuple[bool, str], Path] = {}
+        self.warnings: dict[str, str] = {}  # Each with the first setting that earns it.
+
+    def _check(self, cell: Cell, point: Point) -> tuple[Job, str]:
+        """A job that lacks its seed and folder, and its fingerprint."""
+        config, trunk = cell.config_at(point) if point else cell.config, self.trunk
         try:
-            corpus = _checked_corpus(config, cards)
+            if cell.grid and config.branch_from:
+                raise UsageError("branch_from goes on with one seed, and tune needs another. Use grid.")
+            corpus = _checked_corpus(config, self._cards)
             if trunk is not None:
-                trunk.check_branch(name, config, corpus)
-            start = None if trunk else _starting_weights(config, corpus, sweep.seeds)
-            inputs[name] = identity.inputs_of(config, corpus, start)
+                trunk.check_branch(cell.setting, config, corpus)
+            start = None if trunk else _starting_weights(config, corpus, self._sweep.keys.seeds)
+            inputs = identity.inputs_of(config, corpus, start)
         except UsageError as error:
-            raise UsageError(f"Setting {name!r}: {error}") from error
-        for warning in filter(
-            None, [*epochs.warnings_about(config, corpus), warm_up_warning(config), *warnings_about(config.model)]
-        ):
-            repeats.setdefault(warning, name)
-        fingerprint = identity.fingerprint(config, inputs[name], trunk.fingerprint if trunk else None)
-        folders[name] = by_fingerprint.setdefault(fingerprint, folder.setting_folder(name, fingerprint))
-        capacities[name] = _capacities(config, sweep)
-    for warning, name in repeats.items():
-        warn(f"From the setting {name!r} on: {warning}")
-    return [
-        Job(
-            name,
-            _at_seed(config, folders[name], seed),
-            capacities[name],
-            inputs[name],
-            trunk.at_seed(folder, seed) if trunk else None,
+            raise UsageError(f"{cell}: {error}") from error
+        for warning in (*epochs.warnings_about(config, corpus), warm_up_warning(config), *warnings_about(config.model)):
+            if warning:
+                self.warnings.setdefault(warning, cell.setting)
+        if (shape := config.model.model_dump_json()) not in self._models:
+            self._models[shape] = abstract_model(config.model)
+        model = self._models[shape]
+        job = Job(
+            setting=cell.setting,
+            size=cell.size,
+            config=config,
+            capacities=_capacities(config, model, self._sweep),
+            inputs=inputs,
+            parameters=size(model),
+            flops=most_flops(config, model, self._sweep.keys.branch_at or _steps_before(config), config.train.steps),
+            tuned=point,
+            tasks=self._tasks,
         )
-        for seed in sweep.seeds
-        for name, config in sweep.settings.items()
-    ]
+        return job, identity.fingerprint(config, inputs, trunk.fingerprint if trunk else None)
+
+    def job(self, cell: Cell, point: Point, seed: int, *, tunes: bool = False) -> Job:
+        if (key := repr((cell.setting, cell.size, point))) not in self._checked:
+            self._checked[key] = self._check(cell, point)
+        job, fingerprint = self._checked[key]
+        name = " ".join(filter(None, (cell.size, cell.setting)))
+        folder = self._folder.setting_folder("tuning" if tunes else "runs", name, fingerprint)
+        config = _at_seed(job.config, self._folders.setdefault((tunes, fingerprint), folder), seed)
+        if tunes:
+            return dataclasses.replace(job, config=config, capacities=[final_capacity(config)], tunes=True, tasks=None)
+        trunk = self.trunk.at_seed(self._folder, seed) if self.trunk else None
+        return dataclasses.replace(job, config=config, trunk=trunk)
+
+    def search(self, cell: Cell) -> tuple[Tuning, list[Job]]:
+        """As far as the runs on disk take it."""
+        trial = functools.partial(self.job, cell, seed=TUNING_SEED, tunes=True)
+
+        def is_allowed(point: Point) -> bool:
+            try:
+                trial(point)
+            except UsageError:
+                return False
+            return True
+
+        grid, best = tuning.search(cell.grid, lambda point: tuning_loss(trial(point).run_dir), is_allowed)
+        jobs = [trial(point) for point in tuning.points(grid)]
+        folders = [job.run_dir.parent.name for job in jobs]
+        return Tuning(setting=cell.setting, size=cell.size, grid=grid, best=best, folders=folders), jobs
+
+    def reported(self, tunings: Sequence[Tuning]) -> Iterator[Job]:
+        """Seed by seed, so that a machine that slows down, or a sweep cut short, treats all settings alike."""
+        sweep, found = self._sweep, {(own.setting, own.size): own.best for own in tunings}
+        for seed in sweep.keys.seeds:
+            for cell in sweep.cells:
+                tuner = cell.setting if cell.setting in sweep.tuned_settings else sweep.baseline
+                if (best := found[tuner, cell.size] if cell.grid else {}) is None:
+                    yield dataclasses.replace(self.job(cell, tuning.middle(cell.grid), seed), waits=True)
+                else:
+                    yield self.job(cell, {key: best[key] for key in cell.grid}, seed)
+
+
+def plan_jobs(sweep: Sweep, cards: Sequence[str], *, warns: bool = True) -> Plan:
+    """The runs that tune come first."""
+    planner = _Planner(sweep, cards)
+    searches = [planner.search(cell) for cell in sweep.cells if cell.grid and cell.setting in sweep.tuned_settings]
+    tunings = [own for own, _ in searches]
+    jobs = [*(job for _, trials in searches for job in trials), *planner.reported(tunings)]
+    for warning, name in planner.warnings.items() if warns else ():
+        warn(f"From the setting {name!r} on: {warning}")
+    return Plan(sweep, jobs, tunings, list(cards), planner.trunk.flops if planner.trunk else 0)

@@ -4,38 +4,43 @@ import pickle
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
 
 from moe.config.keys import Tree
 from moe.config.overrides import Changes
 from moe.errors import RunError, UsageError
 from moe.runtime import hardware, setup
 from moe.study import runner
-from moe.study.folder import Job, SweepFolder
+from moe.study.folder import Plan, SweepFolder
 from moe.study.jobs import plan_jobs
-from moe.study.sweep_file import Sweep, load_sweep
-
-
-class Plan(NamedTuple):
-    sweep: Sweep
-    jobs: list[Job]
-    cards: list[str]
+from moe.study.sweep_file import load_sweep
 
 
 def plan_here(source: str | Tree, changes: Changes) -> Plan:
     """For commands. This process then keeps off the GPUs for good."""
     setup.keep_off_the_gpus()
-    cards = hardware.usable_cards()
     sweep = load_sweep(source, changes, lambda run_dir: SweepFolder(run_dir).data_version())
-    return Plan(sweep, plan_jobs(sweep, SweepFolder(sweep.run_dir), cards), cards)
+    return plan_jobs(sweep, hardware.usable_cards())
 
 
-def plan_apart(source: str | Tree, changes: Changes) -> Plan:
+def plan_again(earlier: Plan) -> Plan:
+    """With what tuning has found since."""
+    setup.keep_off_the_gpus()
+    plan = plan_jobs(earlier.sweep, earlier.cards, warns=False)
+    if {job.run_dir for job in earlier.jobs if job.tunes} - {job.run_dir for job in plan.jobs}:
+        raise RunError(
+            "The data, the code or the first weights have changed since the sweep began. Start it again, and it redoes "
+            "what that touches."
+        )
+    return plan
+
+
+def apart(planner: Callable[..., Plan], *arguments: object) -> Plan:
     """That process also sees what the runs will: the user's files as they are now, and nothing of a notebook."""
     with tempfile.TemporaryDirectory(prefix="moe-") as scratch:
         exchange = Path(scratch, "plan")
-        exchange.write_bytes(pickle.dumps((source, changes)))
+        exchange.write_bytes(pickle.dumps((planner, arguments)))
         command = [sys.executable, "-P", "-c", f"import {__name__}; {__name__}._main()", str(exchange)]
         if code := subprocess.run(command, env=runner.environment(), check=False).returncode:
             raise RunError(f"Checking the sweep failed with exit code {code}. Its own output says why.")
@@ -48,9 +53,9 @@ def plan_apart(source: str | Tree, changes: Changes) -> Plan:
 def _main() -> None:
     exchange = Path(sys.argv[1])
     setup.for_a_command()
-    answer: Plan | Exception
+    planner, arguments = pickle.loads(exchange.read_bytes())
     try:
-        answer = plan_here(*pickle.loads(exchange.read_bytes()))
+        answer = planner(*arguments)
     except (UsageError, RunError) as error:
         answer = error
     exchange.write_bytes(pickle.dumps(answer))

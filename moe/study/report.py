@@ -12,28 +12,28 @@ from moe.config.keys import flatten
 from moe.config.schema import Config
 from moe.errors import UsageError
 from moe.files import writable_path, write_text
-from moe.study import figures
-from moe.study.document import Block, Heading, Picture, Table, to_html, to_markdown
+from moe.study import figures, ladder_report
+from moe.study.document import NONE, Block, Heading, Picture, Table, to_csv, to_html, to_markdown
 from moe.study.figures import drops, losses, trade_offs
-from moe.study.figures.canvas import MAX_SETTINGS
-from moe.study.folder import EXCHANGE_DEVICES, SweepFolder
-from moe.study.results import MEASURES, Study, read_study
+from moe.study.figures.canvas import MAX_SETTINGS, Canvas
+from moe.study.folder import SweepFolder
+from moe.study.ladder import Ladder, read_ladder
+from moe.study.results import MEASURES, Study
 from moe.study.statistics import CONFIDENCE, Estimate, estimate, reading
 from moe.study.verdicts import answer, findings, names
-
-_NONE = "\N{EN DASH}"
+from moe.training.metrics import EXCHANGE_DEVICES
 
 
 def _shown(value: Estimate, layout: str) -> str:
     if not value.seeds:
-        return _NONE
+        return NONE
     return format(value.mean, layout) + (f" ± {value.margin:{layout.lstrip('+')}}" if value.seeds > 1 else "")
 
 
 def _loss_table(study: Study) -> Table:
     def cells(name: str, column: str) -> list[str]:
         gap = study.gap(name, column)
-        against = [_shown(gap, "+.4f"), reading(gap, study.margin) if gap.seeds > 1 else _NONE]
+        against = [_shown(gap, "+.4f"), reading(gap, study.margin) if gap.seeds > 1 else NONE]
         loss = _shown(estimate(study.values(name, column)), ".4f")
         return [loss, "baseline", ""] if name == study.baseline else [loss, *against]
 
@@ -47,7 +47,7 @@ def _loss_table(study: Study) -> Table:
 
 def _table(study: Study, columns: dict[str, tuple[str, Callable[[Estimate], str]]]) -> Table:
     def cell(name: str, column: str, show: Callable[[Estimate], str]) -> str:
-        return _NONE if math.isnan((value := estimate(study.values(name, column))).mean) else show(value)
+        return NONE if math.isnan((value := estimate(study.values(name, column))).mean) else show(value)
 
     columns = {t: c for t, c in columns.items() if any(study.values(name, c[0]) for name in study.settings)}
     rows = [[study.label(name), *(cell(name, *column) for column in columns.values())] for name in study.settings]
@@ -62,6 +62,7 @@ def _costs(study: Study) -> list[Block]:
     columns = {
         "Tokens/s": ("tokens_per_second", lambda value: _shown(value, ",.0f")),
         "Expert MFLOPs per token": ("expert_flops_per_token", _mean(",.3f", 1e6)),
+        "Busiest device": ("busiest_device", lambda value: _shown(value, ".2f")),
         "Weights, MiB": ("parameter_bytes", _mean(",.2f", 2**20)),
         "Optimizer state, MiB": ("optimizer_bytes", _mean(",.2f", 2**20)),
         "Compiled memory, MiB": ("compiled_bytes", _mean(",.1f", 2**20)),
@@ -74,11 +75,31 @@ def _costs(study: Study) -> list[Block]:
         Heading("Cost"),
         _table(study, columns),
         "Speed is the median over a run's steps, without compiling. Expert FLOPs cover the forward and backward pass "
-        "of the assignments kept in training. Compiled memory is one device's during a step. The exchange buffer is "
+        "of the assignments kept in training. The busiest device's rows are over an even share, per step, if the "
+        f"experts lay on the run's own expert axis or else on {EXCHANGE_DEVICES} devices. Compiled memory is one "
+        "device's during a step. The exchange buffer is "
         f"what a device would receive into, in one layer, on a mesh of expert={EXCHANGE_DEVICES} where each device "
         "has this run's microbatch; it is derived from capacity, not measured. A dropless setting's is a worst case, "
         "unless it has transport=rounds, so a smaller one is no reason to drop tokens.",
-        *figures.draw(study, trade_offs.loss_by_flops, trade_offs.loss_by_time),
+        *figures.draw(
+            Canvas(study), trade_offs.loss_by_flops, trade_offs.loss_by_time, trade_offs.loss_by_busiest_device
+        ),
+    ]
+
+
+def _benchmarks(study: Study) -> list[Block]:
+    def cell(name: str, column: str) -> str:
+        score = _shown(estimate(study.values(name, column)), ".4f")
+        return score if name == study.baseline else f"{score} ({_shown(study.gap(name, column), '+.4f')})"
+
+    if not (columns := list(dict.fromkeys(column for run in study.finished() for column in run.scores))):
+        return []
+    rows = [[study.label(name), *(cell(name, column) for column in columns)] for name in study.settings]
+    return [
+        Heading("Benchmarks"),
+        Table(["Setting", *columns], rows),
+        "At eval_capacity_factor, with the difference from the baseline in brackets. The intervals cover seeds, and "
+        "not the choice of questions.",
     ]
 
 
@@ -96,7 +117,7 @@ def _drops(study: Study) -> list[Block]:
         "For the final model on held-out text, at its training capacity; the last column is the mean over training. "
         "Slots are per group. Load imbalance is the busiest expert's requests over the mean, averaged over layers.",
         *figures.draw(
-            study,
+            Canvas(study),
             drops.drops_over_training,
             drops.drops_by_layer,
             drops.drops_by_position,
@@ -110,11 +131,11 @@ def _reproduction(study: Study) -> list[Block]:
     runs, keys = study.finished(), {name: flatten(config) for name, config in study.configs.items()}
 
     def distinct(values: Iterable[object]) -> str:
-        return "; ".join(dict.fromkeys(map(str, values))) or _NONE
+        return "; ".join(dict.fromkeys(map(str, values))) or NONE
 
     def changes(own: dict[str, object], other: dict[str, object]) -> str:
         changed = {key: value for key, value in own.items() if key not in other or other[key] != value}
-        return " ".join(f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in changed.items()) or _NONE
+        return " ".join(f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in changed.items()) or NONE
 
     sizes = (run.summary["data"] for run in runs)
     facts = {
@@ -138,24 +159,25 @@ def _reproduction(study: Study) -> list[Block]:
     ]
 
 
-def _blocks(study: Study) -> list[Block]:
-    blocks: list[Block] = [Heading(f"Sweep report: {study.name}", 1), *findings(study)]
+def _study_blocks(study: Study) -> list[Block]:
+    blocks: list[Block] = []
     if len(study.settings) > MAX_SETTINGS:
         blocks.append(f"The plots show the first {MAX_SETTINGS} settings. The tables hold all.")
     if study.settings:
         blocks += [
             Heading("Held-out loss"),
-            *figures.draw(study, trade_offs.loss_by_factor, losses.loss_by_capacity),
+            *figures.draw(Canvas(study), trade_offs.loss_by_factor, losses.loss_by_capacity),
             _loss_table(study),
             f"Bits per byte, as the mean over seeds ± its {CONFIDENCE:.0%} Student's t interval. Differences from "
             f"{names([study.baseline])} are paired by seed. Each interval stands alone: of many differences that are "
             "truly zero, about one in twenty reads as better or worse. They cover seed noise, not the choice of text. "
             f"A setting is equivalent to the baseline if its whole interval lies within {study.margin:g} of zero.",
-            *figures.draw(study, losses.capacity_matrix, losses.learning_curves),
+            *figures.draw(Canvas(study), losses.capacity_matrix, losses.learning_curves),
+            *_benchmarks(study),
             *_costs(study),
             *(_drops(study) if study.with_experts else []),
         ]
-    unfinished = [run.row for run in study.runs if not run.finished]
+    unfinished = [run.row for run in study.runs if "error" in run.row]
     if unfinished:
         rows = [[row["setting"], str(row["seed"]), row["status"], row["error"] or ""] for row in unfinished]
         blocks += [Heading("Unfinished runs"), Table(["Setting", "Seed", "Status", "Cause"], rows, numeric=False)]
@@ -165,8 +187,30 @@ def _blocks(study: Study) -> list[Block]:
     return blocks
 
 
+def _under_size(block: Block, number: int) -> Block:
+    if isinstance(block, Picture):
+        return block._replace(name=f"size_{number}/{block.name}")
+    return block._replace(level=block.level + 1) if isinstance(block, Heading) else block
+
+
+def _findings(ladder: Ladder) -> list[str]:
+    own = ladder_report.findings(ladder) if ladder.has_sizes else findings(ladder.studies[None])
+    return own + ladder_report.tuning_findings(ladder)
+
+
+def _blocks(ladder: Ladder) -> list[Block]:
+    blocks: list[Block] = [Heading(f"Sweep report: {ladder.name}", 1), *_findings(ladder)]
+    if not ladder.has_sizes:
+        return [*blocks, *ladder_report.tuning_blocks(ladder), *_study_blocks(ladder.studies[None])]
+    blocks += [*ladder_report.scaling_blocks(ladder), *ladder_report.tuning_blocks(ladder)]
+    for number, (size, study) in enumerate(ladder.studies.items(), 1):
+        blocks += [Heading(f"Size: {size}"), *findings(study)]
+        blocks += [_under_size(block, number) for block in _study_blocks(study)]
+    return blocks
+
+
 def write_report(run_dir: str | Path, out: str | Path | None = None) -> str:
-    """Writes `results.csv`, `report.md` with its plots, and `report.html`. Returns the findings."""
+    """Writes the CSV files, `report.md` with its plots, and `report.html`. Returns the findings."""
     folder = SweepFolder(run_dir)
     folder.manifest()
     out = folder.path if out is None else writable_path("--out", out)
@@ -174,13 +218,17 @@ def write_report(run_dir: str | Path, out: str | Path | None = None) -> str:
         out.mkdir(parents=True, exist_ok=True)
         # Read under the lock too, so that the shard which ends last reports every run.
         with filelock.FileLock(out / ".report.lock") if out == folder.path else contextlib.nullcontext():
-            study = read_study(folder)
-            blocks = _blocks(study)
+            ladder = read_ladder(folder)
+            blocks = _blocks(ladder)
             for picture in (block for block in blocks if isinstance(block, Picture)):
+                (out / picture.name).parent.mkdir(exist_ok=True)
                 (out / f"{picture.name}.png").write_bytes(picture.png)
-            write_text(out / "results.csv", study.to_csv())
+            write_text(out / "results.csv", to_csv(ladder.table()))
+            if ladder.has_sizes:
+                write_text(out / "scaling.csv", to_csv(ladder_report.scaling_table(ladder)))
             write_text(out / "report.md", to_markdown(blocks))
-            write_text(out / "report.html", to_html(study.name, blocks))
+            write_text(out / "report.html", to_html(ladder.name, blocks))
     except OSError as error:
         raise UsageError(f"Cannot write the report to {out}: {error.strerror}.") from error
-    return "\n".join([*findings(study), *answer(study), f"The report is {out / 'report.html'}"])
+    advice = [] if ladder.has_sizes else answer(ladder.studies[None])
+    return "\n".join([*_findings(ladder), *advice, f"The report is {out / 'report.html'}"])

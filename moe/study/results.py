@@ -1,11 +1,8 @@
-"""A sweep's folder, read into one row of figures per run."""
+"""The runs of a sweep at one size, each read into a row of figures."""
 
-import csv
 import dataclasses
 import functools
-import io
 import math
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from moe.config.capacity import final_capacity
-from moe.config.loading import to_config
 from moe.config.schema import Config
 from moe.errors import UsageError
 from moe.routing.capacity import DROPLESS, capacity_name
-from moe.runs.folder import Row, RunFolder
-from moe.study.folder import EXCHANGE_DEVICES, SweepFolder, read_result
+from moe.runs.folder import RunFolder
+from moe.study.folder import read_result
 from moe.study.statistics import BySeed, Estimate, differences, estimate
+from moe.training.metrics import EXCHANGE_DEVICES, busiest_device
 
 AT_TRAINING = "val_bits_per_byte_at_training_capacity"
 
@@ -36,9 +33,10 @@ class Run:
     setting: str
     seed: int
     config: Config
-    result: dict[str, Any]
-    summary: dict[str, Any]
-    history: list[dict[str, Any]]  # The rows of metrics.jsonl.
+    result: dict[str, Any] = dataclasses.field(default_factory=lambda: {"status": "pending"})
+    summary: dict[str, Any] = dataclasses.field(default_factory=dict)
+    history: list[dict[str, Any]] = dataclasses.field(default_factory=list)  # The rows of metrics.jsonl.
+    scores: dict[str, float] = dataclasses.field(default_factory=dict)  # By task/metric.
 
     @property
     def finished(self) -> bool:
@@ -68,6 +66,13 @@ class Run:
     def step_tokens(self) -> int:
         return self.config.train.batch_size * self.config.train.seq_len
 
+    @property
+    def busiest_device(self) -> float | None:
+        """From the counts, which rows of every format version have."""
+        counts = ((np.array(row["layers"]["requested"]), np.array(row["layers"]["kept"])) for row in self.history)
+        by_step = [share for own in counts if (share := busiest_device(*own, self.config.mesh.expert)) is not None]
+        return float(np.mean(by_step)) if by_step else None
+
     @functools.cached_property
     def row(self) -> dict[str, Any]:
         """What `results.csv` holds. A figure that does not apply is left out."""
@@ -78,6 +83,7 @@ class Run:
         row |= {name: summary[name] for name in ("val_bits_per_byte", "val_loss", "val_tokens")}
         row[AT_TRAINING] = self.held_out["val_bits_per_byte"]
         row |= {loss_at(name): figures["val_bits_per_byte"] for name, figures in result["evaluations"].items()}
+        row |= self.scores
         if has_experts:
             load = np.array(self.held_out["requested"])
             kept = np.mean([np.sum(logged["layers"]["kept"]) for logged in self.history])
@@ -90,6 +96,7 @@ class Run:
                 "train_drop_rate": float(np.mean([logged["drop_rate"] for logged in self.history])),
                 "expert_flops_per_token": float(kept * result["flops_per_assignment"] / self.step_tokens),
                 "exchange_bytes": self.exchange_bytes,
+                "busiest_device": self.busiest_device,
             }
         if "dense_flops_per_token" in result:  # Format version 1 has none.
             row["flops"] = summary["tokens"] * (result["dense_flops_per_token"] + row.get("expert_flops_per_token", 0))
@@ -103,12 +110,12 @@ class Run:
             if name in summary
         }
         row |= {"causal": not result["leak"], "data_sha256": summary["data"]["sha256"]}
-        return row | {name: result["provenance"][name] for name in ("commit", "hardware")}
+        row |= {name: result["provenance"][name] for name in ("commit", "hardware")}
+        return row | ({"error": result["error"]} if "error" in result else {})
 
 
 @dataclasses.dataclass(frozen=True)
 class Study:
-    name: str
     command: str
     baseline: str
     seeds: list[int]
@@ -143,36 +150,14 @@ class Study:
     def label(self, setting: str) -> str:
         return f"{setting} †" if self.leak(setting) else setting
 
-    def table(self) -> list[Row]:
-        """A row for each run, all with the same columns."""
-        rows = [run.row for run in self.runs]
-        found = (name for row in sorted(rows, key=len, reverse=True) for name in row)
-        columns = dict.fromkeys(["setting", "seed", "status", "val_bits_per_byte", *found, "error"])
-        return [columns | row for row in rows]
 
-    def to_csv(self) -> str:
-        rows = self.table()
-        return "".join(map(_csv_line, [rows[0], *(row.values() for row in rows)]))
-
-
-def _csv_line(values: Iterable[object]) -> str:
-    """`csv` quotes a carriage return only where its own lines end in one."""
-    text = io.StringIO()
-    csv.writer(text).writerow(map(_cell, values))
-    return text.getvalue().removesuffix("\r\n") + "\n"
-
-
-def _cell(value: Any) -> Any:
-    """A spreadsheet would run text that starts like a formula."""
-    if isinstance(value, str) and (value.lstrip().startswith(("=", "+", "-", "@")) or value.startswith(("\t", "\r"))):
-        return f"'{value}"
-    return value
-
-
-def _read_run(setting: str, seed: int, config: Config, run_dir: Path) -> Run:
+def read_run(setting: str, seed: int, config: Config, run_dir: Path, tasks: str | None) -> Run:
+    """`tasks` is the digest of the benchmarks whose scores count."""
     result, folder = read_result(run_dir), RunFolder(run_dir)
     try:
-        run = Run(setting, seed, config, result, folder.summary() or {}, folder.rows())
+        run = Run(
+            setting, seed, config, result, folder.summary() or {}, folder.rows(), result.get("tasks", {}).get(tasks, {})
+        )
         if run.finished and not run.history:
             raise UsageError(f"{run_dir} has no rows in metrics.jsonl. Move it away, and the sweep redoes it.")
         if not math.isfinite(run.row.get(AT_TRAINING, 0)):
@@ -180,25 +165,3 @@ def _read_run(setting: str, seed: int, config: Config, run_dir: Path) -> Run:
     except (KeyError, TypeError) as error:
         raise UsageError(f"{run_dir} is incomplete ({error!r}). Move it away, and the sweep redoes it.") from error
     return run
-
-
-def read_study(folder: SweepFolder) -> Study:
-    manifest = folder.manifest()
-    configs = {name: to_config(setting.config) for name, setting in manifest.settings.items()}
-    runs = [
-        _read_run(name, seed, configs[name], folder.path / "runs" / setting.folder / f"seed-{seed}")
-        for name, setting in manifest.settings.items()
-        for seed in manifest.seeds
-    ]
-    capacities = [*map(capacity_name, manifest.eval_capacity_factors), DROPLESS]
-    return Study(
-        manifest.name,
-        manifest.command,
-        manifest.baseline,
-        manifest.seeds,
-        capacities,
-        configs,
-        runs,
-        manifest.branch_at,
-        manifest.margin,
-    )

@@ -9,7 +9,7 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 import filelock
@@ -17,28 +17,55 @@ from tqdm import tqdm
 
 from moe.errors import UsageError, counted
 from moe.study.folder import Job, read_result, write_result
+from moe.study.tuning import MAX_WIDENINGS
 
 WORKER = [sys.executable, "-P", "-m", "moe.study.worker"]
 _LOG = "log.txt"
-_SETTLED = ("finished", "diverged")  # A crash may have been the machine's fault, so it is tried again.
+SETTLED = ("finished", "diverged")  # A crash may have been the machine's fault, so it is tried again.
 
 
 def shard(jobs: Sequence[Job], which: str | None) -> list[Job]:
-    """Shards 0 and n are the same, so a job array may count from either 0 or 1."""
+    """Shards 0 and n are the same, so a job array may count from either 0 or 1.
+
+    Every shard has all runs that tune, so none depends on another that may not have started.
+    """
     match = re.fullmatch(r"(\d{1,9})/(\d{1,9})", "0/1" if which is None else which)
     index, count = map(int, match.groups()) if match else (0, 0)
     if not count or index > count:
         raise UsageError(f"--shard {which} must be I/N with I from 0 to N, such as 2/4.")
-    distinct = {job.run_dir: job for job in reversed(jobs)}  # Settings with equal configs share their runs.
-    return [job for job in jobs if distinct[job.run_dir] is job][index % count :: count]
+    # Tuned runs go by name, since shards must agree before they know the values.
+    reported = _distinct([job for job in jobs if not job.tunes], lambda job: job.title if job.tuned else job.run_dir)
+    own = [*(job for job in jobs if job.tunes), *reported[index % count :: count]]
+    return _distinct(own, lambda job: job.title if job.waits else job.run_dir)
 
 
-def listing(jobs: Sequence[Job]) -> str:
-    width, statuses = max((len(job.title) for job in jobs), default=0), [job.status() for job in jobs]
-    lines = [f"{job.title:<{width}}  {status:<11}  {job.run_dir}" for job, status in zip(jobs, statuses, strict=True)]
-    return "\n".join(
-        [*lines, f"{counted(len(jobs), 'run')}, {sum(status not in _SETTLED for status in statuses)} still to do"]
-    )
+def _distinct(jobs: Sequence[Job], key: Callable[[Job], Hashable]) -> list[Job]:
+    """Settings with equal configs share their runs."""
+    first = {key(job): job for job in reversed(jobs)}
+    return [job for job in jobs if first[key(job)] is job]
+
+
+def listing(jobs: Sequence[Job], trunk_flops: int) -> str:
+    """For a dry run. A trunk counts once, with the FLOPs of one that has not begun."""
+    statuses = [job.status() for job in jobs]
+    rows = [("Run", "Parameters", "Steps", "FLOPs", "Status", "Folder")]
+    for job, status in zip(jobs, statuses, strict=True):
+        figures = f"{job.parameters:,}", f"{job.config.train.steps:,}", f"{job.flops:.3g}"
+        rows.append((job.title, *figures, status, "" if job.waits else str(job.run_dir)))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ["  ".join(map(format, row, map("{}{}".format, "<>>><<", widths))).rstrip() for row in rows]
+
+    def flops(of: Sequence[Job]) -> int:
+        return sum(job.flops for job in of) + trunk_flops * len({job.trunk.run_dir for job in of if job.trunk})
+
+    left = [job for job, status in zip(jobs, statuses, strict=True) if status not in SETTLED]
+    untrained = [job for job in left if job.status() != "to evaluate"]
+    steps = sum(job.config.train.steps - (job.trunk.step if job.trunk else 0) for job in jobs)
+    steps += sum({job.trunk.run_dir: job.trunk.step for job in jobs if job.trunk}.values())
+    lines.append(f"{steps:,} steps and up to {flops(jobs):.3g} FLOPs in all, {flops(untrained):.3g} in unfinished runs")
+    if any(job.waits for job in jobs):
+        lines.append(f"Tuning may add runs, for up to {MAX_WIDENINGS} more values of each key")
+    return "\n".join([*lines, f"{counted(len(jobs), 'run')}, {len(left)} still to do"])
 
 
 def environment() -> dict[str, str]:
@@ -58,6 +85,7 @@ def order(job: Job) -> bytes:
         "capacities": job.capacities,
         "inputs": job.inputs,
         "trunk": trunk,
+        "tasks": job.tasks and job.tasks.model_dump(),
         "log": str(job.run_dir / _LOG),
     }
     return json.dumps(fields).encode() + b"\n"
@@ -102,7 +130,7 @@ class _Worker:
         """Records a crash, which the worker cannot. Returns whether there was one, and a line about the run."""
         code, log = self._process.returncode or 0, job.run_dir / _LOG
         result = read_result(job.run_dir)
-        if job.status() not in _SETTLED:
+        if job.status() not in SETTLED:
             log.touch()
             last_words = log.read_text(errors="replace").strip().rpartition("\n")[2][-500:]
             error = f"Killed by signal {-code}, {signal.strsignal(-code)}." if code < 0 else last_words
@@ -143,7 +171,7 @@ def _claim(job: Job) -> filelock.BaseFileLock | None:
     claim = filelock.FileLock(job.run_dir / ".claim", timeout=0)
     with contextlib.suppress(filelock.Timeout):
         claim.acquire()
-        if job.status() not in _SETTLED:
+        if job.status() not in SETTLED:
             return claim
         claim.release()
     return None
@@ -160,8 +188,11 @@ def _next_job(waiting: Sequence[Job], active: Sequence[Job], free: Sequence[str]
 
 
 def run(jobs: Sequence[Job], cards: Sequence[str]) -> int:
-    """Does what is left of `jobs`, and returns how many crashed. Without cards, they go one at a time."""
-    waiting = [job for job in jobs if job.status() not in _SETTLED]
+    """Does what is left of `jobs`, and returns how many crashed. Without cards, they go one at a time.
+
+    It waits for a tuning run that another sweep has, since later runs depend on it.
+    """
+    waiting = [job for job in jobs if job.status() not in SETTLED]
     place = counted(len(cards), "GPU") if cards else "CPU"
     print(f"{counted(len(jobs), 'run')}, {len(waiting)} still to do, on {place}", flush=True)
     crashes, free = 0, list(cards)
@@ -184,6 +215,7 @@ def run(jobs: Sequence[Job], cards: Sequence[str]) -> int:
                 active.remove(task)
                 idle.append(task.worker)
                 task.claim.release()
+            held = []
             while job := _next_job(waiting, [task.job for task in active], free, cards):
                 waiting.remove(job)
                 if claim := _claim(job):
@@ -191,9 +223,12 @@ def run(jobs: Sequence[Job], cards: Sequence[str]) -> int:
                     active.append(_Task(job, _worker_for(job, free[:count], idle), claim))
                     active[-1].worker.start(job)
                     del free[:count]
+                elif job.tunes and job.status() not in SETTLED:
+                    held.append(job)
                 else:
                     ended(job, "left to another sweep on this folder")
-            time.sleep(0.05 if active else 0)
+            waiting[:0] = held
+            time.sleep(0.5 if held else 0.05 if active else 0)
     finally:
         bar.close()
         for worker in idle:

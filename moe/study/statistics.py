@@ -1,7 +1,7 @@
 """What the seeds allow us to say. Values come as a mapping from seed to value."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -29,6 +29,14 @@ def estimate(values: BySeed) -> Estimate:
         return Estimate(sample[0] if sample else math.nan, math.inf, count)
     quantile = stats.t.ppf((1 + CONFIDENCE) / 2, count - 1)
     return Estimate(float(np.mean(sample)), float(quantile * np.std(sample, ddof=1) / math.sqrt(count)), count)
+
+
+def jackknife(statistic: Callable[[list[int]], float], seeds: int) -> Estimate:
+    """For any smooth statistic of whole seeds, given by their places. Of a mean, it is Student's interval."""
+    places = list(range(seeds))
+    without = {left_out: statistic([place for place in places if place != left_out]) for left_out in places}
+    is_bounded = all(map(math.isfinite, without.values()))
+    return Estimate(statistic(places), (seeds - 1) * estimate(without).margin if is_bounded else math.inf, seeds)
 
 
 def differences(values: BySeed, baseline: BySeed) -> BySeed:

@@ -1,133 +1,134 @@
-"""From a sweep's file or mapping, and overrides of it, to one resolved config per setting."""
+"""From a sweep's keys to a config for each setting at each size."""
 
 import dataclasses
 import functools
 import itertools
 import json
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Annotated, Any
-
-import pydantic
-from pydantic import Field
+from typing import Any, NamedTuple
 
 from moe.config import yaml_text
 from moe.config.capacity import capacities, final_capacity, is_overruled
-from moe.config.keys import Count, Natural, Positive, Section, Text, Tree
+from moe.config.keys import Tree
 from moe.config.loading import to_config
-from moe.config.overrides import Changes, dotted, with_keys
+from moe.config.overrides import Changes, dotted, gives_length, with_keys
 from moe.config.schema import Config, DataConfig, ResolvedConfig
 from moe.errors import UsageError, suggest
-from moe.files import writable_path
+from moe.study.sweep_keys import Document, SweepKeys
+from moe.study.tuning import Grid, Point, middle
 from moe.training.resolving import resolve
 
 MAX_RUNS = 10_000
-MARGIN = 0.01  # Bits per byte within which two settings count as equivalent.
+_ALL = "all"
 
 
-class _Keys(Section):
-    base: Text | Tree | None = None
-    overrides: Tree = {}  # noqa: RUF012
-    settings: dict[Annotated[Text, Field(max_length=200)], Tree] = {}  # noqa: RUF012
-    grid: dict[str, Annotated[list[Any], Field(min_length=1)]] = {}  # noqa: RUF012
-    seeds: Annotated[list[Natural], Field(min_length=1)] = [0, 1, 2]  # noqa: RUF012
-    baseline: Text | None = None
-    eval_capacity_factors: list[Positive | None] = []  # noqa: RUF012
-    margin: Positive = MARGIN
-    branch_at: Count | None = None
-    trunk: Tree = {}  # noqa: RUF012
-    run_dir: Text | None = None
+@dataclasses.dataclass(frozen=True)
+class Cell:
+    """A setting at a size, whose config may yet depend on tuning.
 
-    @pydantic.field_validator("settings", mode="before")
-    @classmethod
-    def _name_alone(cls, settings: object) -> object:
-        """A name with nothing under it is the base config."""
-        return {name: keys or {} for name, keys in settings.items()} if isinstance(settings, dict) else settings
+    Attributes:
+      size: None in a sweep without sizes.
+      grid: The keys of `tune` that neither the size nor the setting gives a value.
+      layers: What changes `base`, in order. Tuned values go in before them.
+      trunk: Its config and last step.
+    """
+
+    setting: str
+    size: str | None
+    grid: Grid
+    base: Tree
+    layers: list[Changes]
+    document: Document
+    trunk: tuple[Config, int] | None = None
+
+    def __str__(self) -> str:
+        return f"Setting {self.setting!r}" + (f" at size {self.size!r}" if self.size else "")
+
+    def config_at(self, point: Point) -> ResolvedConfig:
+        """Its `seed` and `run_dir` are set for each run."""
+        tree = functools.reduce(_with_config_keys, [list(point.items()), *self.layers], self.base)
+        config = to_config(tree, functools.partial(self.document.locate_in_setting, self.setting, self.size))
+        try:
+            if any("model.moe.capacity_factor" in dict(own) for own in self.layers[-1:]) and is_overruled(config):
+                raise UsageError(
+                    "its model.moe.capacity_factor never applies, since train.capacity_schedule begins at 0. Vary the "
+                    "schedule instead."
+                )
+            return resolve(config.model_copy(update={"run_dir": None}), self.trunk)
+        except UsageError as error:
+            raise UsageError(f"{self}: {error}") from error
+
+    @functools.cached_property
+    def config(self) -> ResolvedConfig:
+        """With the middle of the grid in place of what tuning will find."""
+        return self.config_at(middle(self.grid))
 
 
 @dataclasses.dataclass(frozen=True)
 class Sweep:
     name: str
     run_dir: str
-    settings: dict[str, ResolvedConfig]  # Their `seed` and `run_dir` are set for each run.
-    seeds: list[int]
+    keys: SweepKeys
+    cells: list[Cell]
     baseline: str
+    tuned_settings: list[str]  # The others take the baseline's values.
     eval_capacity_factors: list[float]  # Dropless goes without saying.
     trunk: ResolvedConfig | None = None
-    branch_at: int | None = None
-    margin: float = MARGIN
 
 
-class _Document:
-    """A sweep's keys, from a file or from Python."""
-
-    def __init__(self, source: str | Path | Mapping[str, Any]) -> None:
-        self.path = None if isinstance(source, Mapping) else Path(source).expanduser()
-        self.tree = dict(source) if isinstance(source, Mapping) else yaml_text.read_mapping(Path(source).expanduser())
-        self.name = "sweep" if self.path is None else self.path.stem
-        self.folder = Path() if self.path is None else self.path.parent
-
-    def __str__(self) -> str:
-        return "The sweep" if self.path is None else str(self.path)
-
-    def locate(self, *keys: str) -> str:
-        return str(self) if self.path is None else yaml_text.locate(self.path, *keys)
-
-    def locate_in_setting(self, setting: str, key: str) -> str:
-        places = f"settings.{setting}", f"settings.{setting.partition(', ')[0]}", "grid", "overrides", "base"
-        return f"{self.locate(*(f'{place}.{key}' for place in places))}, setting {setting!r}"
+class _Setting(NamedTuple):
+    own: Changes
+    by_size: dict[str | None, Changes]  # The sizes that it runs at, each with any further keys.
 
 
-def _read(document: _Document, changes: Changes) -> _Keys:
-    tree = with_keys(document.tree, changes)
-    for key in tree.keys() - _Keys.model_fields.keys():
-        is_config_key = key != "seed" and key.partition(".")[0] in Config.model_fields
-        hint = "Config keys go under overrides." if is_config_key else suggest(key, _Keys.model_fields)
-        raise UsageError(f"{document.locate(key)}: unknown key {key}. {hint}")
-    tree = {key: value for key, value in tree.items() if value not in ("", None)}
-    if isinstance(tree.get("grid"), dict):
-        tree["grid"] = dict(dotted(tree["grid"]))
-    try:
-        keys = _Keys.model_validate(tree)
-    except pydantic.ValidationError as error:
-        first = error.errors()[0]
-        key = ".".join(map(str, first["loc"][:2]))
-        cause = first["msg"].removeprefix("Value error, ")
-        raise UsageError(f"{document.locate(key)}: {key} is {first['input']!r:.60}. {cause}.") from error
-    writable_path("run_dir", keys.run_dir or "")
-    if len(set(keys.seeds)) < len(keys.seeds):
-        raise UsageError(f"{document}: seeds lists a seed twice, which would count one run as two.")
-    if keys.trunk and keys.branch_at is None:
-        raise UsageError(f"{document.locate('trunk')}: trunk needs branch_at, the step after which settings part.")
-    return keys
+def _with_config_keys(tree: Tree, changes: Changes) -> Tree:
+    if reserved := {"seed", "run_dir"} & dict(changes).keys():
+        raise UsageError(f"The sweep sets each run's {min(reserved)}. Give the sweep seeds=[...] or run_dir=.")
+    return with_keys(tree, changes)
 
 
-def _expand(keys: _Keys, document: _Document) -> dict[str, Changes]:
+def _sizes_of(name: str, given: object, keys: SweepKeys, document: Document) -> dict[str | None, Changes]:
+    if given is None:
+        return {size: [] for size in keys.sizes} or {None: []}
+    place = f"{document.locate(f'settings.{name}.sizes')}: the setting {name!r}"
+    if not keys.sizes:
+        raise UsageError(f"{place} names sizes, and the sweep has none.")
+    named = dict.fromkeys(map(str, given)) if isinstance(given, list) else given
+    if not named or not isinstance(named, dict) or not all(isinstance(own or {}, dict) for own in named.values()):
+        raise UsageError(f"{place} has sizes={given!r:.60}. Give a list of sizes, or config keys under each.")
+    for size in named.keys() - keys.sizes.keys():
+        raise UsageError(f"{place} names the unknown size {size!r}. {suggest(size, keys.sizes)}")
+    return {size: list(dotted(own or {})) for size, own in named.items()}
+
+
+def _expand(keys: SweepKeys, document: Document) -> dict[str, _Setting]:
     """Every named setting at every point of the grid."""
-    if not keys.settings and not keys.grid:
-        raise UsageError(f"{document} has neither settings nor a grid. To train one config, use moe train.")
-    runs = max(1, len(keys.settings)) * math.prod(map(len, keys.grid.values())) * len(keys.seeds)
-    if runs > MAX_RUNS:
+    cells = max(1, len(keys.settings)) * max(1, len(keys.sizes)) * math.prod(map(len, keys.grid.values()))
+    trials = math.prod(map(len, keys.tune.values())) if keys.tune else 0
+    if cells * len(keys.seeds) + trials * (cells if keys.tune_settings else max(1, len(keys.sizes))) > MAX_RUNS:
         raise UsageError(f"{document} makes more than the limit of {MAX_RUNS:,} runs. Split it into several sweeps.")
     short = [key.rpartition(".")[2] for key in keys.grid]
     titles = short if len(set(short)) == len(short) else list(keys.grid)
-    expanded: dict[str, Changes] = {}
-    for name, own in (keys.settings or {"": {}}).items():
-        if both := [key for key, _ in dotted(own) if key in keys.grid]:
+    expanded: dict[str, _Setting] = {}
+    for name, tree in (keys.settings or {"": {}}).items():
+        own = list(dotted({key: value for key, value in tree.items() if key != "sizes"}))
+        by_size = _sizes_of(name, tree.get("sizes"), keys, document)
+        if both := [key for key, _ in itertools.chain(own, *by_size.values()) if key in keys.grid]:
             raise UsageError(f"{document}: {both[0]} is set by the setting {name!r} and by the grid. Keep one.")
         for point in itertools.product(*keys.grid.values()):
             shown = (value if isinstance(value, str) else json.dumps(value, default=str) for value in point)
             coordinates = [f"{title}={value}" for title, value in zip(titles, shown, strict=True)]
-            label = ", ".join([name, *coordinates] if name else coordinates)
+            label = ", ".join([name, *coordinates] if name else coordinates) or "base"
             if label in expanded:
                 raise UsageError(f"{document}: the setting {label!r} comes up twice.")
             # The setting comes last, so that `model.moe: null` stays dense under a grid of expert keys.
-            expanded[label] = [*dotted(dict(zip(keys.grid, point, strict=True))), *dotted(own)]
+            expanded[label] = _Setting([*dotted(dict(zip(keys.grid, point, strict=True))), *own], by_size)
     return expanded
 
 
-def _base(keys: _Keys, document: _Document) -> Tree:
+def _base(keys: SweepKeys, document: Document) -> Tree:
     if not isinstance(keys.base, str):
         return with_keys({}, dotted(keys.base or {}))
     path = document.folder / Path(keys.base).expanduser()
@@ -136,21 +137,78 @@ def _base(keys: _Keys, document: _Document) -> Tree:
     return base
 
 
-def _config(document: _Document, name: str, base: Tree, *layers: Changes) -> Config:
-    tree = base
-    for changes in layers:
-        if reserved := {"seed", "run_dir"} & dict(changes).keys():
-            raise UsageError(f"The sweep sets each run's {min(reserved)}. Give the sweep seeds=[...] or run_dir=.")
-        tree = with_keys(tree, changes)
-    config = to_config(tree, functools.partial(document.locate_in_setting, name))
-    return config.model_copy(update={"run_dir": None})
+def _in_both(some: Changes, others: Changes) -> str | None:
+    if gives_length(some) and gives_length(others):
+        return "The length of a run"
+    return min(dict(some).keys() & dict(others).keys(), default=None)
 
 
-def _resolved(name: str, config: Config, trunk: tuple[Config, int] | None = None) -> ResolvedConfig:
-    try:
-        return resolve(config, trunk)
-    except UsageError as error:
-        raise UsageError(f"Setting {name!r}: {error}") from error
+def _gives(changes: Changes, key: str) -> bool:
+    """Also by replacing all that holds the key, as `model.moe: null` does."""
+    return any(key == given or (key.startswith(f"{given}.") and value not in ("", {})) for given, value in changes)
+
+
+def _cells(keys: SweepKeys, document: Document, base: Tree, typed: Changes, trunk: Config | None) -> Iterator[Cell]:
+    settings = _expand(keys, document)
+    if both := _in_both(typed, list(keys.tune.items())):
+        raise UsageError(f"{both} is what the sweep tunes, so it cannot be set for every run. Add tune=null.")
+    for size, tree in keys.sizes.items() or [(None, {})]:
+        of_size = list(dotted(tree))
+        if both := _in_both(typed, of_size):
+            raise UsageError(f"{both} is what the size {size!r} sets, so it cannot be set for every run.")
+        for name, setting in settings.items():
+            if size not in setting.by_size:
+                continue
+            own = [*setting.own, *setting.by_size[size]]
+            if both := _in_both(typed, own):
+                raise UsageError(f"{both} is what the setting {name!r} varies, so it cannot be set for every run.")
+            if both := _in_both(setting.own, of_size):
+                raise UsageError(
+                    f"{document}: {both} is set by the size {size!r}, and for all sizes by the setting {name!r}. Give "
+                    "the setting a value for each size, under its own sizes."
+                )
+            if trunk and "model.moe.capacity_factor" in dict(own):  # As in any branch, that ends the trunk's schedule.
+                own = [("train.capacity_schedule", None), *own]
+            grid = {key: sorted(values) for key, values in keys.tune.items() if not _gives([*of_size, *own], key)}
+            start = (trunk, keys.branch_at) if trunk and keys.branch_at else None
+            yield Cell(name, size, grid, base, [of_size, typed, own], document, start)
+
+
+def _baseline(keys: SweepKeys, document: Document, cells: list[Cell]) -> str:
+    names = dict.fromkeys(cell.setting for cell in cells)
+    if keys.baseline not in (None, "null", *names):
+        raise UsageError(f"{document}: baseline={keys.baseline!r} is no setting. {suggest(keys.baseline, names)}")
+    layered = [cell for cell in cells if cell.config.model.moe]
+    dropless = (cell.setting for cell in layered if capacities(cell.config, keys.branch_at or 0) == [None])
+    baseline = keys.baseline if keys.baseline in names else next(dropless, cells[0].setting)
+    if missing := keys.sizes.keys() - {cell.size for cell in cells if cell.setting == baseline}:
+        raise UsageError(f"{document}: the baseline {baseline!r} must run at every size, and lacks {min(missing)!r}.")
+    return baseline
+
+
+def _tuned_settings(keys: SweepKeys, document: Document, cells: list[Cell], baseline: str) -> list[str]:
+    names = dict.fromkeys(cell.setting for cell in cells)
+    asked = list(names) if keys.tune_settings == [_ALL] else keys.tune_settings
+    for name in set(asked) - names.keys():
+        raise UsageError(
+            f"{document}: tune_settings has {name!r}, which is no setting. {suggest(name, [*names, _ALL])}"
+        )
+    found = {cell.size: cell.grid for cell in cells if cell.setting == baseline}
+    for cell in cells:
+        if cell.setting not in asked and (lacking := cell.grid.keys() - found[cell.size].keys()):
+            raise UsageError(
+                f"{cell} would take {min(lacking)} from the baseline, which does not tune it. Give the setting a "
+                "value, or add it to tune_settings."
+            )
+    for key in keys.tune.keys() - {key for cell in cells for key in cell.grid}:
+        raise UsageError(
+            f"{document.locate(f'tune.{key}')}: no run is left to tune {key}, since each has its own value."
+        )
+    return [name for name in names if name == baseline or name in asked]
+
+
+def _is_of_the_sweep(key: str) -> bool:
+    return key in SweepKeys.model_fields or key.startswith("task_options.")
 
 
 def load_sweep(
@@ -163,46 +221,27 @@ def load_sweep(
     Args:
       data_version: Gives the default of `data.version` in the sweep's folder.
     """
-    document = _Document(source)
-    of_the_sweep = [(key, value) for key, value in changes or [] if key in _Keys.model_fields]
-    typed = list(dotted({key: value for key, value in changes or [] if key not in _Keys.model_fields}))
-    keys = _read(document, of_the_sweep)
+    document = Document(source)
+    keys = document.read([(key, value) for key, value in changes or [] if _is_of_the_sweep(key)])
+    typed = list(dotted({key: value for key, value in changes or [] if not _is_of_the_sweep(key)}))
     run_dir = keys.run_dir or f"runs/{document.name}"
     base = _base(keys, document)
     if (version := data_version(run_dir)) != DataConfig().version:
         base = with_keys(base, [("data.version", version)])
-    shared = list(dotted(keys.overrides))
+    base = _with_config_keys(base, list(dotted(keys.overrides)))
     trunk = None
     if keys.branch_at:
-        trunk = _resolved("trunk", _config(document, "trunk", base, shared, typed, list(dotted(keys.trunk))))
-    settings = {}
-    for name, own in _expand(keys, document).items():
-        if both := dict(typed).keys() & dict(own).keys():
-            raise UsageError(f"{min(both)} is what the setting {name!r} varies, so it cannot be set for every run.")
-        varies_factor = "model.moe.capacity_factor" in dict(own)
-        if trunk and varies_factor:  # As in any branch, that ends the trunk's schedule.
-            own = [("train.capacity_schedule", None), *own]
-        config = _config(document, name, base, shared, typed, own)
-        if varies_factor and is_overruled(config):
-            raise UsageError(
-                f"Setting {name!r}: its model.moe.capacity_factor never applies, since train.capacity_schedule begins "
-                "at 0. Vary the schedule instead."
-            )
-        settings[name] = _resolved(name, config, (trunk, keys.branch_at) if trunk and keys.branch_at else None)
-
-    if keys.baseline not in (None, "null", *settings):
-        raise UsageError(f"{document}: baseline={keys.baseline!r} is no setting. {suggest(keys.baseline, settings)}")
-    layered = {name: config for name, config in settings.items() if config.model.moe}
-    dropless = (name for name, config in layered.items() if capacities(config, keys.branch_at or 0) == [None])
-    factors = {*keys.eval_capacity_factors, *map(final_capacity, settings.values())}
+        trunk = Cell("trunk", None, {}, base, [[*typed, *dotted(keys.trunk)], []], document).config
+    cells = list(_cells(keys, document, base, typed, trunk))
+    baseline = _baseline(keys, document, cells)
+    factors = {*keys.eval_capacity_factors, *(final_capacity(cell.config) for cell in cells)}
     return Sweep(
         name=document.name,
         run_dir=run_dir,
-        settings=settings,
-        seeds=keys.seeds,
-        baseline=keys.baseline if keys.baseline in settings else next(dropless, next(iter(settings))),
+        keys=keys,
+        cells=cells,
+        baseline=baseline,
+        tuned_settings=_tuned_settings(keys, document, cells, baseline),
         eval_capacity_factors=sorted(factor for factor in factors if isinstance(factor, float)),
         trunk=trunk,
-        branch_at=keys.branch_at,
-        margin=keys.margin,
     )

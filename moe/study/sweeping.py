@@ -1,17 +1,19 @@
 """A whole sweep, from its plan to its report."""
 
+import functools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
+from pathlib import Path
 
 from moe.config.loading import FileOrMapping
 from moe.config.overrides import Overrides, as_changes, as_tree
 from moe.errors import UsageError, counted, warn
 from moe.runs.folder import Row
 from moe.study import runner
-from moe.study.folder import Job, SweepFolder
-from moe.study.planning import Plan, plan_apart
+from moe.study.folder import Plan, SweepFolder
+from moe.study.ladder import read_ladder
+from moe.study.planning import apart, plan_again, plan_here
 from moe.study.report import write_report
-from moe.study.results import read_study
 
 
 def sweep(sweep: FileOrMapping, overrides: Overrides = None) -> list[Row]:
@@ -35,15 +37,23 @@ def sweep(sweep: FileOrMapping, overrides: Overrides = None) -> list[Row]:
     source = as_tree(sweep) if isinstance(sweep, Mapping) else os.fspath(sweep)
     # Not dotted yet, since the sweep's own keys are replaced whole.
     changes = list(as_tree(overrides).items()) if isinstance(overrides, Mapping) else as_changes(overrides)
-    plan = plan_apart(source, changes)
-    if crashes := carry_out(plan, plan.jobs, f"moe.sweep({source!r}, {dict(changes)!r})"):
-        warn(f"{counted(crashes, 'run')} crashed, as the rows' status and error say. The same call tries again.")
-    return read_study(SweepFolder(plan.sweep.run_dir)).table()
+    plan = apart(plan_here, source, changes)
+    if crashes := carry_out(plan, f"moe.sweep({source!r}, {dict(changes)!r})", functools.partial(apart, plan_again)):
+        warn(f"{counted(crashes, 'run')} crashed, as the lines above say. The same call tries again.")
+    return read_ladder(SweepFolder(plan.sweep.run_dir)).table()
 
 
-def carry_out(plan: Plan, jobs: Sequence[Job], command: str) -> int:
-    """Does what is left of `jobs`, which may be a shard of the plan's. Returns how many crashed."""
-    SweepFolder(plan.sweep.run_dir).begin(plan.sweep, plan.jobs, command)
-    crashes = runner.run(jobs, plan.cards)
+def carry_out(plan: Plan, command: str, next_plan: Callable[[Plan], Plan], shard: str | None = None) -> int:
+    """Does what is left of a shard, and plans again for as long as tuning decides more. Returns how many crashed."""
+    crashes = 0
+    given_up: set[Path] = set()
+    while True:
+        jobs = [job for job in runner.shard(plan.jobs, shard) if not job.waits and job.run_dir not in given_up]
+        SweepFolder(plan.sweep.run_dir).begin(plan, command)
+        crashes += runner.run(jobs, plan.cards)
+        given_up |= {job.run_dir for job in jobs if job.status() not in runner.SETTLED}
+        if not any(job.waits for job in plan.jobs) or (later := next_plan(plan)).tunings == plan.tunings:
+            break
+        plan = later
     print(write_report(plan.sweep.run_dir))
     return crashes

@@ -1,7 +1,7 @@
 """What a sweep shows, in sentences."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from moe.config.capacity import capacities, final_capacity
 from moe.config.parts import imported_parts
@@ -15,15 +15,18 @@ def names(settings: Iterable[str]) -> str:
     return f"{', '.join(rest)} and {last}" if rest else last
 
 
-def _peeks(study: Study, setting: str, column: str) -> bool:
+def peeks(study: Study, setting: str, column: str) -> bool:
     """Evaluated dropless, no built-in part sees the future, whatever it did in training."""
     is_built_in = not imported_parts(study.configs[setting].model)
     return bool(study.leak(setting)) and not (column == loss_at(DROPLESS) and is_built_in)
 
 
+def has_diverged(study: Study, setting: str) -> bool:
+    return any(run.setting == setting and run.result["status"] == "diverged" for run in study.runs)
+
+
 def _contenders(study: Study, column: str) -> list[str]:
-    failed = {run.setting for run in study.runs if run.result["status"] == "diverged"}
-    fair = [name for name in study.settings if name not in failed and not _peeks(study, name, column)]
+    fair = [name for name in study.settings if not has_diverged(study, name) and not peeks(study, name, column)]
     return [name for name in fair if study.values(name, column)]
 
 
@@ -51,29 +54,35 @@ def _verdict(study: Study, column: str) -> str:
 def findings(study: Study) -> list[str]:
     lines = []
     for column, title in MEASURES.items():
-        if any(_peeks(study, name, column) for name in study.settings):
+        if any(peeks(study, name, column) for name in study.settings):
             title += ", among the causal settings"
         lines.append(f"{title}: {_verdict(study, column)}")
-    if unfinished := len(study.runs) - len(study.finished()):
+    return lines + caveats([study])
+
+
+def caveats(studies: Sequence[Study]) -> list[str]:
+    lines, runs = [], [run for study in studies for run in study.runs]
+    finished = [run for run in runs if run.finished]
+    if unfinished := len(runs) - len(finished):
         lines.append(
-            f"{unfinished} of {len(study.runs)} runs are not finished, and are left out of every figure. "
+            f"{unfinished} of {len(runs)} runs are not finished, and are left out of every figure. "
             "A setting with a diverged run is not ranked."
         )
-    windows = {
-        (run.config.train.seq_len, run.row["val_tokens"], run.summary["data"]["held_out"]) for run in study.finished()
-    }
-    if len(windows) > 1:
-        lines.append("The settings cut the held-out text into different windows. The intervals do not cover that.")
-    if study.branch_at:
-        lines.append(f"At each seed, all settings share one trunk for the first {study.branch_at:,} steps.")
-    if any(run.summary["step"] < run.config.train.steps for run in study.finished()):
+    if (
+        len({(run.config.train.seq_len, run.row["val_tokens"], run.summary["data"]["held_out"]) for run in finished})
+        > 1
+    ):
+        lines.append("The runs cut the held-out text into different windows. The intervals do not cover that.")
+    if step := studies[0].branch_at:
+        lines.append(f"At each seed, all settings share one trunk for the first {step:,} steps.")
+    if any(run.summary["step"] < run.config.train.steps for run in finished):
         lines.append("A callback stopped some runs early. Their figures are those of the step at which they stopped.")
-    if own := [name for name in study.settings if study.configs[name].train.objective]:
+    if own := dict.fromkeys(run.setting for run in finished if run.config.train.objective):
         lines.append(
             f"For {names(own)}, the training loss is that of another objective, and FLOPs leave out what that adds. "
             "Held-out losses are all cross-entropies."
         )
-    leaks = {name: leak for name in study.settings if (leak := study.leak(name))}
+    leaks = {name: leak for study in studies for name in study.settings if (leak := study.leak(name))}
     if leaks:
         reasons = "; ".join(dict.fromkeys(leaks.values()))
         lines.append(f"† marks {names(leaks)} as seeing future tokens, which can flatter a loss: {reasons}.")

@@ -23,9 +23,11 @@ from moe.config.models import abstract_model
 from moe.config.parts import imported_by_run, importing_late
 from moe.config.schema import Config, ResolvedConfig
 from moe.errors import Diverged, RunError, Stopped, UsageError
+from moe.evaluation import tasks
 from moe.evaluation.held_out import held_out_row, score_held_out
 from moe.evaluation.leaks import leak_when_evaluated
 from moe.evaluation.scoring import at_capacity
+from moe.evaluation.subject import on_disk
 from moe.layers.finding import moe_layers
 from moe.model import accounting
 from moe.routing.capacity import Capacity, capacity_name, loosest
@@ -33,9 +35,10 @@ from moe.runs.folder import Row, RunFolder
 from moe.runtime import compilation_cache, setup
 from moe.sources.opening import load
 from moe.study import identity
-from moe.study.folder import EXCHANGE_DEVICES, Inputs, Trunk, read_result, write_result
+from moe.study.folder import Inputs, Tasks, Trunk, read_result, write_result
 from moe.study.provenance import provenance
 from moe.training.callbacks import Callback, Event
+from moe.training.metrics import EXCHANGE_DEVICES
 from moe.training.trainer import train_resolved
 
 _MOST_RUNS = 32  # In one process, since JAX keeps every program that it has compiled.
@@ -101,7 +104,27 @@ def _summary(config: ResolvedConfig, inputs: Inputs, trunk: Trunk | None) -> Row
     return folder.summary() or {}
 
 
-def work(config: ResolvedConfig, capacities: Sequence[Capacity], inputs: Inputs, trunk: Trunk | None = None) -> None:
+def _task_scores(config: Config, asked: Tasks, capacities: Sequence[Capacity]) -> dict[str, float]:
+    """At `eval_capacity_factor`, as the run's own held-out loss is."""
+    capacity: Capacity = config.model.moe.eval_capacity_factor if config.model.moe else None
+    if capacity is None and None not in capacities:  # Expert choice has no dropless form.
+        capacity = final_capacity(config)
+    options = dict(asked.options)
+    options["include_path"] = options["include_path"] and Path(options["include_path"]).expanduser()
+    os.environ.setdefault("DISABLE_MULTIPROC", "1")  # The harness would fork, which JAX's threads do not survive.
+    with importing_late(config):
+        subject = on_disk(str(config.run_dir), None, allow_import=True)
+        scores = tasks.scores(subject, asked.names, [capacity], **options)
+    return {f"{score['task']}/{score['metric']}": score["value"] for score in scores}
+
+
+def work(
+    config: ResolvedConfig,
+    capacities: Sequence[Capacity],
+    inputs: Inputs,
+    trunk: Trunk | None = None,
+    asked: Tasks | None = None,
+) -> None:
     run_dir = Path(str(config.run_dir))
     result: Tree = {"provenance": provenance(), **sizes(config), "evaluations": {}} | read_result(run_dir)
     result.pop("error", None)
@@ -123,7 +146,12 @@ def work(config: ResolvedConfig, capacities: Sequence[Capacity], inputs: Inputs,
     cost = accounting.cost(model, config.train.seq_len)
     result |= {"flops_per_assignment": cost.flops_per_assignment, "dense_flops_per_token": cost.dense_flops_per_token}
     result["leak"] = summary["leak"] or leak_when_evaluated(config, model, capacities)
-    write_result(run_dir, result | {"status": "finished"})
+    result["status"] = "finished"
+    write_result(run_dir, result)
+    if asked and asked.digest not in result.setdefault("tasks", {}):
+        del model  # The harness opens its own.
+        result["tasks"][asked.digest] = _task_scores(config, asked, capacities)
+        write_result(run_dir, result)
 
 
 def _take_orders(orders: queue.SimpleQueue[bytes], is_idle: threading.Event) -> None:
@@ -154,7 +182,7 @@ def _carry_out(order: Tree) -> bool:
         trunk = Trunk(ResolvedConfig(Config.model_validate(shared["config"])), shared["step"], shared["inputs"])
     if config.train.compilation_cache:
         compilation_cache.turn_on()
-    work(config, order["capacities"], order["inputs"], trunk)
+    work(config, order["capacities"], order["inputs"], trunk, order["tasks"] and Tasks.model_validate(order["tasks"]))
     return not any(imported_by_run(each) or each.callbacks for each in (config, trunk.config if trunk else config))
 
 

@@ -231,4 +231,5 @@ class Loop:
         row |= {"skipped_steps": skipped, "tokens_per_second": setup.step_tokens / seconds, "tflops": flops / 1e12}
         if peak := peak_flops(setup.mesh, self._config.model.dtype):
             row["mfu"] = flops / peak
-        return row | {name: float(value) for name, value in values.items()} | routing_row(stats)
+        row |= {name: float(value) for name, value in values.items()}
+        return row | routing_row(stats, self._config.mesh.expert)

@@ -11,7 +11,8 @@ from moe.data import markers, tokenizer
 from moe.errors import UsageError, warn
 from moe.layers.finding import moe_layers
 from moe.model import accounting
-from moe.routing.capacity import factors_by_layer
+from moe.model.interface import Model
+from moe.routing.capacity import Capacity, factors_by_layer
 from moe.runs.folder import RunFolder
 from moe.training import inheritance, preflight
 from moe.training.optimizer import with_one_decay
@@ -116,26 +117,40 @@ def _with_steps(config: Config) -> Config:
     return config.model_copy(update={"train": train})
 
 
-def _steps_within(flops: float, config: Config) -> int:
+def _flops_of_a_step(config: Config, model: Model, capacity: Capacity) -> int:
     """Every assignment that the capacity has room for is paid for, since the drops are not known beforehand."""
-    train = config.train
+    train, layers = config.train, moe_layers(model)
+    microbatch = train.batch_size // train.microbatches
+    assignments = sum(
+        accounting.most_assignments(layer, factor, microbatch, train.seq_len)
+        for layer, factor in zip(layers, factors_by_layer("capacity_factor", capacity, len(layers)), strict=True)
+    )
+    cost = accounting.cost(model, train.seq_len)
+    return cost.flops(train.batch_size * train.seq_len, train.microbatches * assignments)
+
+
+def _spans(config: Config) -> list[tuple[int, float, Capacity]]:
+    """The steps that are done before and after each capacity. The last never ends."""
+    all_stages = stages(config)
+    ends = [*(stage.done for stage in all_stages[1:]), math.inf]
+    return [(stage.done, end, stage.capacity) for stage, end in zip(all_stages, ends, strict=True)]
+
+
+def most_flops(config: Config, model: Model, done: int, last: int) -> int:
+    """Of the steps after `done`, up to `last`. `model` needs no weights."""
+    steps = [(int(min(end, last)) - max(start, done), capacity) for start, end, capacity in _spans(config)]
+    return sum(count * _flops_of_a_step(config, model, capacity) for count, capacity in steps if count > 0)
+
+
+def _steps_within(flops: float, config: Config) -> int:
     preflight.check_microbatches(config)
     model = abstract_model(config.model)
     preflight.check_capacities(config, model)
-    cost = accounting.cost(model, train.seq_len)
-    microbatch = train.batch_size // train.microbatches
-    all_stages = stages(config)
-    ends = [stage.done for stage in all_stages[1:]]
     left = int(flops)
-    for stage, end in zip(all_stages, [*ends, None], strict=True):
-        factors = factors_by_layer("capacity_factor", stage.capacity, len(moe_layers(model)))
-        assignments = sum(
-            accounting.most_assignments(layer, factor, microbatch, train.seq_len)
-            for layer, factor in zip(moe_layers(model), factors, strict=True)
-        )
-        per_step = cost.flops(train.batch_size * train.seq_len, train.microbatches * assignments)
-        steps = stage.done + left // per_step
-        if end is None or steps < end:
+    for start, end, capacity in _spans(config):
+        per_step = _flops_of_a_step(config, model, capacity)
+        steps = start + left // per_step
+        if steps < end:
             break
-        left -= (end - stage.done) * per_step
+        left -= (int(end) - start) * per_step
     return steps

@@ -3,6 +3,7 @@
 import functools
 import json
 import random
+import shutil
 import types
 
 import numpy as np
@@ -11,8 +12,14 @@ import yaml
 
 import moe
 from moe import cli
+from moe.config.overrides import as_changes
 from moe.sources.chat import ChatTemplate
-from tests.training.small import FIXTURES
+from moe.study import worker
+from moe.study.folder import SweepFolder
+from moe.study.jobs import plan_jobs
+from moe.study.ladder import read_ladder
+from moe.study.sweep_file import load_sweep
+from tests.training.small import FIXTURES, SMALL
 
 lm_eval = pytest.importorskip("lm_eval")
 
@@ -241,3 +248,28 @@ def test_a_chat_template_renders_as_in_transformers(tmp_path):
     assert template.render(messages) == theirs.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
     with pytest.raises(moe.UsageError, match="refuses these messages: no tools"):
         template.render([{"role": "tool", "content": ""}])
+
+
+@pytest.mark.slow
+def test_a_sweep_scores_its_runs_as_moe_eval_does_and_again_when_the_tasks_change(tasks, tmp_path, capsys):
+    folder = shutil.copytree(tasks, tmp_path / "tasks")
+    options = {"include_path": str(folder), "seq_len": 32}
+    sweep = {"base": dict(as_changes(SMALL)), "settings": {"a": {}}, "seeds": [0], "run_dir": str(tmp_path / "out")}
+    (tmp_path / "s.yaml").write_text(yaml.safe_dump(sweep | {"tasks": "roll", "task_options": options}))
+
+    def planned(*words):
+        return plan_jobs(load_sweep(tmp_path / "s.yaml", as_changes(words)), [])
+
+    (job,) = (plan := planned()).jobs
+    SweepFolder(tmp_path / "out").begin(plan, "")
+    worker.work(job.config, job.capacities, job.inputs, None, job.tasks)
+    (row,) = read_ladder(SweepFolder(tmp_path / "out")).table()
+    capsys.readouterr()
+    words = "--tasks=roll", f"--include-path={folder}", "--seq-len=32", "--capacity-factors=none", "--json"
+    assert cli.main(["eval", str(job.run_dir), *words, f"--plot={tmp_path / 'a.png'}"]) == 0
+    scores = {own["metric"]: own["value"] for own in json.loads(capsys.readouterr().out)["results"]}
+    assert row["roll/bits_per_byte"] == scores["bits_per_byte"]
+    assert planned(f"task_options.include_path={tasks}").jobs[0].status() == "finished"
+    assert planned("task_options.limit=1").jobs[0].status() == "to evaluate"
+    (folder / "local.py").write_text((folder / "local.py").read_text().replace("Paris", "Lyon"))
+    assert planned().jobs[0].status() == "to evaluate"

@@ -10,11 +10,12 @@ import pytest
 
 from moe import cli
 from moe.study import figures
+from moe.study.document import to_csv
 from moe.study.figures import trade_offs
 from moe.study.figures.canvas import Canvas
 from moe.study.folder import SweepFolder
+from moe.study.ladder import read_ladder
 from moe.study.report import write_report
-from moe.study.results import read_study
 from tests.training.small import FIXTURES
 
 
@@ -134,7 +135,7 @@ def test_a_stored_exchange_buffer_of_a_row_per_assignment_reads_as_a_row_per_tok
 
 def test_a_carriage_return_in_a_name_splits_no_row(folder):
     edit(folder / "sweep.json", lambda m: m["settings"].update({"a\r=1+1": m["settings"].pop("tight")}))
-    rows = list(csv.DictReader(io.StringIO(read_study(SweepFolder(folder)).to_csv(), newline="")))
+    rows = list(csv.DictReader(io.StringIO(to_csv(read_ladder(SweepFolder(folder)).table()), newline="")))
     assert sorted(row["setting"] for row in rows) == sorted(["a\r=1+1", "dense", "dropless"] * 2)
 
 
@@ -174,7 +175,7 @@ def test_a_grid_has_a_line_per_rule_and_its_answer_is_the_tightest_causal_settin
         edit(path, lambda r: r.update(dense_flops_per_token=1000))
 
     assert "To serve at the training capacity: use “paced1.0”" in write_report(folder)
-    study = read_study(SweepFolder(folder))
+    study = read_ladder(SweepFolder(folder)).studies[None]
     axes = trade_offs.loss_by_factor(Canvas(study)).axes[0]
     lines = {bars.get_label(): bars.lines[0].get_xydata().round(3).tolist() for bars in axes.containers}
     assert lines == {
@@ -216,7 +217,7 @@ def test_the_page_is_whole_with_failed_runs_and_hostile_names(folder):
     parser.feed((folder / "report.html").read_text(encoding="utf-8"))
     assert {name, "<b>no memory"} <= set(texts)
     assert not {"script", "b", "link"} & dict(tags).keys()
-    assert [attrs["src"][:22] for tag, attrs in tags if tag == "img"] == ["data:image/png;base64,"] * 8
+    assert [attrs["src"][:22] for tag, attrs in tags if tag == "img"] == ["data:image/png;base64,"] * 9
     markdown = (folder / "report.md").read_text(encoding="utf-8")
     assert sorted(re.findall(r"!\[[\w ]+\]\((.*?)\)", markdown)) == sorted(path.name for path in folder.glob("*.png"))
     assert "<script" not in markdown

@@ -2,6 +2,7 @@ import itertools
 import json
 import shutil
 import sys
+import threading
 from pathlib import Path
 
 import filelock
@@ -10,7 +11,7 @@ import pytest
 from moe.errors import UsageError
 from moe.study import jobs as planning
 from moe.study import runner
-from moe.study.folder import SweepFolder, read_result
+from moe.study.folder import read_result
 from moe.study.sweep_file import load_sweep
 from tests.training.small import FIXTURES
 
@@ -23,8 +24,8 @@ def plan(tmp_path, monkeypatch):
 
     def plan(settings, seeds="[0]", more=""):
         (tmp_path / "s.yaml").write_text(f"settings: {{{settings}}}\nseeds: {seeds}\n{more}")
-        sweep = load_sweep(tmp_path / "s.yaml", [("data.path", str(tmp_path / "corpus.txt")), ("train.seq_len", 8)])
-        return planning.plan_jobs(sweep, SweepFolder(tmp_path / "out"), [])
+        changes = {"data.path": str(tmp_path / "corpus.txt"), "train.seq_len": 8, "run_dir": str(tmp_path / "out")}
+        return planning.plan_jobs(load_sweep(tmp_path / "s.yaml", list(changes.items())), []).jobs
 
     return plan
 
@@ -44,7 +45,7 @@ def test_only_what_is_new_or_changed_runs(plan, tmp_path):
     assert statuses(plan("renamed: {train.steps: 900}")) == ["finished"]
     assert statuses(plan("a: {}, b: {model.moe.capacity_factor: 2}")) == ["to evaluate", "pending"]
     jobs = plan("a: {}, b: {model.num_layers: 3}", "[0, 1]")
-    assert runner.listing(jobs).endswith("4 runs, 3 still to do")
+    assert runner.listing(jobs, 0).endswith("4 runs, 3 still to do")
     runner.run(jobs, [])
     assert [len(calls(job)) for job in jobs] == [1, 1, 1, 1]
     (tmp_path / "corpus.txt").write_text("Other text. " * 500)
@@ -102,6 +103,17 @@ def test_a_run_that_another_sweep_holds_is_left_to_it(plan):
     with filelock.FileLock(held.run_dir / ".claim"):
         assert runner.run([held, other], []) == 0
     assert statuses([held, other]) == ["pending", "finished"]
+
+
+def test_a_tuning_run_that_another_sweep_holds_is_waited_for_and_taken_over(plan):
+    held, other = [job for job in plan("a: {}", more="tune: {optimizer.learning_rate: [1, 2]}") if job.tunes]
+    held.run_dir.mkdir(parents=True)
+    claim = filelock.FileLock(held.run_dir / ".claim", thread_local=False)
+    claim.acquire()
+    threading.Timer(1, claim.release).start()
+    assert runner.run([held, other], []) == 0
+    assert statuses([held, other]) == ["finished"] * 2
+    assert calls(other)[0][2] < calls(held)[0][1]
 
 
 def test_ctrl_c_ends_the_workers_and_records_no_crash(plan, monkeypatch):

@@ -9,6 +9,12 @@ from moe.study.sweep_file import load_sweep
 
 ROOT = Path(__file__).parents[2]
 GRID = "grid: {model.moe.capacity_factor: [0.5, null]}\n"
+SIZES = "sizes: {s: {model.d_model: 8, train.steps: 5}, l: {model.d_model: 16, train.steps: 50}}\n"
+TUNE = "tune: {optimizer.learning_rate: [2e-3, 1e-3, 4e-3]}\n"
+
+
+def configs(sweep):
+    return {cell.setting: cell.config for cell in sweep.cells}
 
 
 @pytest.fixture
@@ -24,30 +30,45 @@ def test_the_layers_of_a_config_and_their_order(sweep_of, tmp_path):
     (tmp_path / "base.yaml").write_text("model: {d_model: 8, num_layers: 1, num_heads: 1}\ntrain: {steps: 1}")
     text = "base: base.yaml\noverrides: {model: {num_layers: 2}, train.steps: 2}\n"
     sweep = sweep_of(text + "settings:\n  plain:\n  2: {model.num_layers: 3}", "train.steps=4", "seeds=[5]")
-    found = {name: (c.model.d_model, c.model.num_layers, c.train.steps) for name, c in sweep.settings.items()}
+    found = {name: (c.model.d_model, c.model.num_layers, c.train.steps) for name, c in configs(sweep).items()}
     assert found == {"plain": (8, 2, 4), "2": (8, 3, 4)}
-    assert (sweep.seeds, sweep.baseline, sweep.run_dir) == ([5], "plain", "runs/study")
+    assert (sweep.keys.seeds, sweep.baseline, sweep.run_dir) == ([5], "plain", "runs/study")
 
 
 def test_empty_headings_change_nothing_and_names_stay_as_typed(sweep_of):
     text = "base: {train.steps: 5, model.moe.top_k: 1}\noverrides:\n  train:\nrun_dir: 2025_01\nbaseline: none\n"
     sweep = sweep_of(text + "settings: {a: {model.moe: {}}, none: {}}")
-    assert (sweep.settings["a"].train.steps, sweep.settings["a"].model.moe.top_k) == (5, 1)
+    assert (configs(sweep)["a"].train.steps, configs(sweep)["a"].model.moe.top_k) == (5, 1)
     assert (sweep.baseline, sweep.run_dir) == ("none", "2025_01")
 
 
 def test_a_grid_crosses_the_settings(sweep_of):
     sweep = sweep_of(GRID + "settings: {a: {}, b: {model.moe: null}}\neval_capacity_factors: [3, none]")
-    assert list(sweep.settings) == [f"{name}, capacity_factor={f}" for name in "ab" for f in ("0.5", "null")]
-    assert [c.model.moe and c.model.moe.capacity_factor for c in sweep.settings.values()] == [0.5, None, None, None]
+    assert list(configs(sweep)) == [f"{name}, capacity_factor={f}" for name in "ab" for f in ("0.5", "null")]
+    assert [c.model.moe and c.model.moe.capacity_factor for c in configs(sweep).values()] == [0.5, None, None, None]
     assert (sweep.baseline, sweep.eval_capacity_factors) == ("a, capacity_factor=null", [0.5, 3])
+
+
+def test_a_setting_may_leave_sizes_out_and_have_keys_of_its_own_at_each(sweep_of):
+    settings = "settings: {a: {}, b: {sizes: [l]}, c: {model.moe: null, sizes: {s: {model.d_model: 24}, l: }}}"
+    found = [(cell.size, cell.setting, cell.config.model.d_model) for cell in sweep_of(SIZES + settings).cells]
+    assert found == [("s", "a", 8), ("s", "c", 24), ("l", "a", 16), ("l", "b", 16), ("l", "c", 16)]
+
+
+def test_a_value_that_a_size_or_setting_gives_is_not_tuned(sweep_of):
+    text = "tune: {optimizer.b1: [0.9, 0.8], model.moe.z_weight: [1, 2]}\nsizes: {s: , l: {optimizer.b1: 0.5}}\n"
+    sweep = sweep_of(text + "settings: {a: {model.moe: {}}, dense: {model.moe: null}}")
+    b1, z = {"optimizer.b1": [0.8, 0.9]}, {"model.moe.z_weight": [1, 2]}
+    assert [cell.grid for cell in sweep.cells] == [b1 | z, b1, z, {}]
 
 
 def test_settings_on_a_trunk_have_its_history_and_pay_for_it(sweep_of):
     shared = "overrides: {train.flops: 2e12, train.capacity_schedule: {0: null, 500: 2}}\n"
     sweep = sweep_of(GRID + shared + "branch_at: 400")
-    tight, dropless = sweep.settings.values()
-    planned = sweep_of("settings: {a: {train.flops: 2e12, train.capacity_schedule: {0: null, 400: 0.5}}}").settings["a"]
+    tight, dropless = configs(sweep).values()
+    planned = (
+        sweep_of("settings: {a: {train.flops: 2e12, train.capacity_schedule: {0: null, 400: 0.5}}}").cells[0].config
+    )
     assert (tight.train, dropless.train.capacity_schedule) == (planned.train, None)
     assert sweep.baseline == "capacity_factor=null"
 
@@ -71,6 +92,28 @@ def test_settings_on_a_trunk_have_its_history_and_pay_for_it(sweep_of):
         ("grid: {train.steps: []}", "", r"grid.train.steps is \[\]"),
         ("settings: {a: {train.stpes: 1}}", "", "setting 'a': Unknown key train.stpes"),
         ("settings: {a: {}, a: {}}", "", "given twice"),
+        (SIZES, "model.d_model=4", "what the size 's' sets"),
+        (SIZES, "train.tokens=4096", "The length of a run is what the size 's' sets"),
+        (SIZES + "settings: {a: {model.d_model: 4}}", "", "by the size 's', and for all sizes by the setting 'a'"),
+        (SIZES + "settings: {a: {sizes: [s]}}", "", "baseline 'a' must run at every size, and lacks 'l'"),
+        (SIZES + "settings: {a: {}, b: {sizes: [m]}}", "", "unknown size 'm'"),
+        (SIZES + "settings: {a: {}, b: {sizes: {s: 4}}}", "", "Give a list of sizes, or config keys under each"),
+        ("settings: {a: {sizes: [s]}}", "", "names sizes, and the sweep has none"),
+        ("sizes:\n  s:\n    model.d_model: wide", "", "line 3, setting 'base': .* is 'wide'"),
+        (SIZES + "branch_at: 2", "", "neither sizes nor tuned values can share"),
+        (GRID + "cost: seconds", "", "cost needs sizes"),
+        (GRID + "task_options: {limit: 1}", "", "task_options needs tasks"),
+        (TUNE + "seeds: [1000]", "", "seed 1000 tunes"),
+        (TUNE, "optimizer.learning_rate=1", "is what the sweep tunes"),
+        (TUNE + "grid: {optimizer.learning_rate: [1, 2]}", "", "by tune and by the grid"),
+        (TUNE + "tune_settings: [bsae]", "", "Did you mean 'base'"),
+        (TUNE + "settings: {a: {optimizer.learning_rate: 1}, b: {}}", "", "'b' would take .* from the baseline"),
+        (TUNE + "settings: {a: {optimizer.learning_rate: 1}}", "", "no run is left to tune"),
+        ("tune: {optimizer.learning_rate: [1, 1]}", "", "=1 twice"),
+        ("tune: {optimizer.learning_rate: [1]}", "", "at least 2 items"),
+        ("tune: {optimizer.name: [sgd, muon]}", "", "tune.optimizer.name is 'sgd'"),
+        ("tune: {optimizer.learning_rat: [1, 2]}", "", "Unknown key optimizer.learning_rat"),
+        ("tune:\n" + "".join(f"  key{i}: [1, 2, 3, 4]\n" for i in range(200)), "", "limit of 10,000 runs"),
         ("grid:\n" + "".join(f"  key{i}: [1, 2, 3, 4]\n" for i in range(200)), "", "limit of 10,000 runs"),
     ],
 )
@@ -89,6 +132,6 @@ def test_a_mistake_in_the_last_setting_stops_the_first(tmp_path, capsys, keys):
 
 @pytest.mark.parametrize("name", ["smoke", "sweep", "gpu"])
 def test_the_dense_model_of_each_study_has_equal_active_width(name):
-    settings = load_sweep(ROOT / f"experiments/capacity/{name}.yaml").settings
+    settings = configs(load_sweep(ROOT / f"experiments/capacity/{name}.yaml"))
     experts = settings["dropless"].model.moe
     assert settings["dense"].model.d_hidden == experts.top_k * experts.d_hidden

@@ -2,14 +2,14 @@
 
 import io
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import matplotlib
 from matplotlib.figure import Figure
 
 from moe.study.document import Picture
-from moe.study.figures.canvas import Canvas
-from moe.study.results import Study
+
+Subject = TypeVar("Subject")
 
 _STYLE: Any = {
     "text.parse_math": False,  # Names from users stay text.
@@ -22,12 +22,12 @@ _STYLE: Any = {
 }
 
 
-def draw(study: Study, *plots: Callable[[Canvas], Figure | None]) -> list[Picture]:
-    """As far as the study has anything to show in them. A plot's docstring is its caption."""
-    canvas, pictures = Canvas(study), []
+def draw(subject: Subject, *plots: Callable[[Subject], Figure | None]) -> list[Picture]:
+    """As far as there is anything to show in them. A plot's docstring is its caption."""
+    pictures = []
     with matplotlib.rc_context(_STYLE):
         for plot in plots:
-            if (figure := plot(canvas)) is not None:
+            if (figure := plot(subject)) is not None:
                 png = io.BytesIO()
                 figure.savefig(png, dpi=110, format="png")
                 pictures.append(Picture(plot.__name__, " ".join((plot.__doc__ or "").split()), png.getvalue()))

@@ -12,8 +12,10 @@ from matplotlib.ticker import MaxNLocator
 
 from moe.study.grid import series_of
 from moe.study.results import Run, Study
+from moe.study.statistics import Estimate
 
 MAX_SETTINGS = 20
+MARKERS = "sD^vPX*h<>"
 BITS = "held-out bits per byte"
 
 Curve = Callable[[Run], tuple[Any, Any]]
@@ -21,6 +23,19 @@ Curve = Callable[[Run], tuple[Any, Any]]
 
 def wrapped(text: str, width: int) -> str:
     return textwrap.fill(text, width, max_lines=3, placeholder="…")
+
+
+def panels(*labels: tuple[str, str]) -> tuple[Figure, Sequence[Axes]]:
+    figure = Figure(figsize=(10, 4.2), layout="constrained")
+    axes = figure.subplots(1, len(labels), squeeze=False)[0]
+    for ax, (xlabel, ylabel) in zip(axes, labels, strict=True):
+        ax.set(xlabel=xlabel, ylabel=ylabel)
+    return figure, list(axes)
+
+
+def error_bars(ax: Axes, x: Sequence[float], y: Sequence[Estimate], **style: Any) -> None:
+    margins = [value.margin if value.seeds > 1 else 0 for value in y]
+    ax.errorbar(x, [value.mean for value in y], margins, markersize=5, capsize=3, **style)
 
 
 def logged(run: Run, name: str) -> tuple[np.ndarray, np.ndarray]:
@@ -57,13 +72,6 @@ class Canvas:
                 return {"color": paleness + (1 - paleness) * np.array(to_rgb(f"C{index}"))}
         index = len(self.series) + self.others.index(name)
         return {"color": f"C{index % 10}", "linestyle": "-" if index < 10 else "--"}
-
-    def panels(self, *labels: tuple[str, str]) -> tuple[Figure, Sequence[Axes]]:
-        figure = Figure(figsize=(10, 4.2), layout="constrained")
-        panels = figure.subplots(1, len(labels), squeeze=False)[0]
-        for ax, (xlabel, ylabel) in zip(panels, labels, strict=True):
-            ax.set(xlabel=xlabel, ylabel=ylabel)
-        return figure, list(panels)
 
     def lines(self, ax: Axes, names: Sequence[str], curve: Curve, **style: Any) -> None:
         for name in names:

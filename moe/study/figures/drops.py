@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
 from moe import plots
-from moe.study.figures.canvas import Canvas, Curve, logged, smoothed, wrapped
+from moe.study.figures.canvas import Canvas, Curve, logged, panels, smoothed, wrapped
 from moe.study.results import Run
 
 
@@ -19,7 +19,7 @@ def _share(run: Run, part: str, whole: str, axis: int) -> tuple[np.ndarray, np.n
 def _drops(canvas: Canvas, xlabel: str, curve: Curve, **style: Any) -> Figure | None:
     if not canvas.with_experts:
         return None
-    figure, (ax,) = canvas.panels((xlabel, "assignments dropped"))
+    figure, (ax,) = panels((xlabel, "assignments dropped"))
     figure.set_figheight(3.4)
     canvas.lines(ax, canvas.with_experts, curve, **style)
     ax.yaxis.set_major_formatter(PercentFormatter(1))
@@ -56,10 +56,10 @@ def expert_load(canvas: Canvas) -> Figure | None:
     if not canvas.with_experts:
         return None
     names = "requested", "kept"
-    figure, panels = canvas.panels(*(("expert, busiest first", f"{name}, over an even share") for name in names))
-    for ax, name in zip(panels, names, strict=True):
+    figure, axes = panels(*(("expert, busiest first", f"{name}, over an even share") for name in names))
+    for ax, name in zip(axes, names, strict=True):
         canvas.lines(ax, canvas.with_experts, lambda run, name=name: ranked(run, name), marker="o")  # type: ignore[misc]
-        ax.set_ylim(0, 1.05 * panels[0].dataLim.y1)
+        ax.set_ylim(0, 1.05 * axes[0].dataLim.y1)
     return canvas.legend(figure, canvas.with_experts)
 
 

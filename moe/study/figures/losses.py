@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from moe.config.capacity import final_capacity
 from moe.config.schema import Config
 from moe.routing.capacity import DROPLESS
-from moe.study.figures.canvas import BITS, Canvas, logged, smoothed, wrapped
+from moe.study.figures.canvas import BITS, Canvas, logged, panels, smoothed, wrapped
 from moe.study.results import AT_TRAINING, loss_at
 from moe.study.statistics import differences, estimate
 
@@ -25,7 +25,7 @@ def loss_by_capacity(canvas: Canvas) -> Figure:
     """Held-out loss with 95% intervals; small dots are single seeds. An interval on the right that crosses zero
     is within seed noise."""
     study = canvas.study
-    figure, (left, right) = canvas.panels(("", BITS), ("", wrapped(f"difference from {study.baseline}", 40)))
+    figure, (left, right) = panels(("", BITS), ("", wrapped(f"difference from {study.baseline}", 40)))
     layers = {name: study.configs[name].model.moe for name in canvas.settings}
     factors = {name: _mean_factor(study.configs[name]) for name, moe in layers.items() if moe}
     order = [*sorted(factors, key=factors.__getitem__), *(name for name in layers if name not in factors)]
@@ -58,7 +58,7 @@ def capacity_matrix(canvas: Canvas) -> Figure | None:
         return None
     cells = [[estimate(study.values(name, loss_at(c))) for c in study.capacities] for name in names]
     table = np.array([[e.mean if e.seeds == max(e.seeds for e in row) else np.nan for e in row] for row in cells])
-    figure, (ax,) = canvas.panels(("capacity factor in evaluation", "trained as"))
+    figure, (ax,) = panels(("capacity factor in evaluation", "trained as"))
     figure.set_figheight(1.2 + 0.45 * len(names))
     # By rank, or one starved corner would leave all other cells the same shade.
     ranks = np.searchsorted(np.sort(table.round(3), axis=None), table.round(3)) / table.size
@@ -74,7 +74,7 @@ def capacity_matrix(canvas: Canvas) -> Figure | None:
 
 def learning_curves(canvas: Canvas) -> Figure:
     """The training loss, averaged over neighbouring steps, and the held-out loss at eval_capacity_factor."""
-    figure, (left, right) = canvas.panels(("step", "training loss, nats"), ("step", canvas.logged_bits))
+    figure, (left, right) = panels(("step", "training loss, nats"), ("step", canvas.logged_bits))
     canvas.lines(left, canvas.settings, lambda run: smoothed(*logged(run, "loss")))
     canvas.lines(right, canvas.settings, lambda run: logged(run, "val_bits_per_byte"), marker="o")
     # The first steps' fall would squeeze the rest flat.

@@ -1,21 +1,13 @@
-"""The final loss against what it cost: capacity, FLOPs or time."""
+"""The final loss against what it cost: capacity, FLOPs, time or the busiest device."""
 
 from collections.abc import Sequence
 from typing import Any
 
-from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from moe.study.figures.canvas import BITS, Canvas, wrapped
+from moe.study.figures.canvas import BITS, MARKERS, Canvas, error_bars, panels, wrapped
 from moe.study.results import AT_TRAINING, MEASURES
-from moe.study.statistics import Estimate, estimate
-
-_MARKERS = "sD^vPX*h<>"
-
-
-def _error_bars(ax: Axes, x: Sequence[float], y: Sequence[Estimate], **style: Any) -> None:
-    margins = [value.margin if value.seeds > 1 else 0 for value in y]
-    ax.errorbar(x, [value.mean for value in y], margins, markersize=5, capsize=3, **style)
+from moe.study.statistics import estimate
 
 
 def loss_by_factor(canvas: Canvas) -> Figure | None:
@@ -25,14 +17,14 @@ def loss_by_factor(canvas: Canvas) -> Figure | None:
     if not canvas.series or not study.finished(study.baseline):
         return None
     above = wrapped(f"bits per byte above {study.baseline}", 40)
-    figure, panels = canvas.panels(("capacity factor in training", above), ("capacity factor in training", ""))
-    panels[1].sharey(panels[0])
+    figure, axes = panels(("capacity factor in training", above), ("capacity factor in training", ""))
+    axes[1].sharey(axes[0])
     dense = [name for name in canvas.others if name not in canvas.with_experts and name != study.baseline]
-    for ax, (column, title) in zip(panels, MEASURES.items(), strict=True):
+    for ax, (column, title) in zip(axes, MEASURES.items(), strict=True):
         for index, series in enumerate(canvas.series):
             gaps = [study.gap(name, column) for name in series.settings.values()]
             style = {"color": f"C{index}", "linestyle": "--" if series.leaks else "-"}
-            _error_bars(ax, list(series.settings), gaps, marker="o", label=wrapped(series.label, 28), **style)
+            error_bars(ax, list(series.settings), gaps, marker="o", label=wrapped(series.label, 28), **style)
         for name in dense:
             colour = canvas.style(name)["color"]
             ax.axhline(study.gap(name, column).mean, color=colour, linestyle=":", label=wrapped(name, 28))
@@ -40,26 +32,28 @@ def loss_by_factor(canvas: Canvas) -> Figure | None:
         ax.axhspan(-study.margin, study.margin, color="#dddddd", zorder=0, label=f"within {study.margin:g}")
         ax.set_xticks(sorted({factor for series in canvas.series for factor in series.settings}))
         ax.set_title(title)
-    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside right upper")
+    figure.legend(*axes[0].get_legend_handles_labels(), loc="outside right upper")
     return figure
 
 
 def _loss_by_cost(canvas: Canvas, column: str, unit: float, xlabel: str) -> Figure | None:
     study = canvas.study
-    if not all(study.values(name, column) for name in canvas.settings):
+    if not any(study.values(name, column) for name in canvas.settings):
         return None
-    figure, (ax,) = canvas.panels((xlabel, f"{BITS}, at the training capacity"))
+    figure, (ax,) = panels((xlabel, f"{BITS}, at the training capacity"))
 
     def show(names: Sequence[str], label: str, **style: Any) -> None:
+        if not (names := [name for name in names if study.values(name, column)]):
+            return
         costs = [estimate(study.values(name, column)).mean / unit for name in names]
         losses = [estimate(study.values(name, AT_TRAINING)) for name in names]
-        _error_bars(ax, costs, losses, label=wrapped(label, 28), **style)
+        error_bars(ax, costs, losses, label=wrapped(label, 28), **style)
 
     for index, series in enumerate(canvas.series):
         dashes = "--" if series.leaks else "-"
         show(list(series.settings.values()), series.label, color=f"C{index}", marker="o", linestyle=dashes)
     for index, name in enumerate(canvas.others):
-        colour, marker = canvas.style(name)["color"], _MARKERS[index % len(_MARKERS)]
+        colour, marker = canvas.style(name)["color"], MARKERS[index % len(MARKERS)]
         show([name], study.label(name), color=colour, marker=marker, linestyle="none")
     figure.legend(loc="outside right upper", fontsize="medium" if len(ax.containers) < 14 else "x-small")
     return figure
@@ -75,3 +69,9 @@ def loss_by_time(canvas: Canvas) -> Figure | None:
     """The same losses against time, which is tokens over the run's median speed. That leaves out compiling,
     evaluating and saving."""
     return _loss_by_cost(canvas, "seconds", 1, "seconds of training")
+
+
+def loss_by_busiest_device(canvas: Canvas) -> Figure | None:
+    """The same losses against the rows of the busiest device in training, over an even share. Every layer waits for
+    that device, so this is what a capacity buys."""
+    return _loss_by_cost(canvas, "busiest_device", 1, "rows of the busiest device, over an even share")

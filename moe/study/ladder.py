@@ -1,0 +1,128 @@
+"""A sweep's whole folder: a study at each size, and what tuning found. Without sizes, there is one study."""
+
+import dataclasses
+import json
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from moe.config.keys import Tree, flatten
+from moe.config.loading import to_config
+from moe.config.overrides import dotted
+from moe.config.schema import Config
+from moe.routing.capacity import DROPLESS, capacity_name
+from moe.runs.folder import Row
+from moe.study import tuning
+from moe.study.folder import Manifest, Setting, SweepFolder, tuning_loss
+from moe.study.results import Run, Study, read_run
+from moe.study.sweep_keys import TUNING_SEED, Cost
+
+
+class Tuned(NamedTuple):
+    setting: str
+    size: str | None
+    search: tuning.Search
+    losses: list[float | None]  # At each point of the grid: infinite if it diverged, None if it is still to do.
+
+
+def _keys(config: Config) -> Tree:
+    """With each option of a part as a key of its own."""
+    keys: Tree = {}
+    for key, value in flatten(config).items():
+        keys |= dict(dotted(value, f"{key}.")) if key.endswith("options") else {key: value}
+    return keys
+
+
+def _cell(value: object) -> object:
+    return json.dumps(value) if isinstance(value, dict | list | tuple) else value
+
+
+@dataclasses.dataclass(frozen=True)
+class Ladder:
+    name: str
+    baseline: str
+    cost: Cost
+    studies: dict[str | None, Study]  # By size.
+    tunings: list[Tuned]
+    undecided: dict[tuple[str, str | None], list[str]]  # The keys that a setting at a size awaits from tuning.
+
+    @property
+    def has_sizes(self) -> bool:
+        return None not in self.studies
+
+    @property
+    def settings(self) -> list[str]:
+        return list(dict.fromkeys(name for study in self.studies.values() for name in study.configs))
+
+    def finished(self) -> list[Run]:
+        return [run for study in self.studies.values() for run in study.finished()]
+
+    def _varied(self) -> dict[tuple[str, str | None], Row]:
+        """For each setting at each size, the keys that are tuned or differ between runs."""
+        keys = {(name, size): _keys(c) for size, study in self.studies.items() for name, c in study.configs.items()}
+
+        def varies(key: str) -> bool:
+            having = [own for own in keys.values() if not (key.startswith("model.moe") and "model.moe" in own)]
+            return len({repr(own.get(key)) for own in having}) > 1
+
+        columns = [*filter(varies, dict.fromkeys(key for own in keys.values() for key in own))]
+        columns += [key for tuned in self.tunings for key in tuned.search.grid]
+        return {
+            cell: {key: _cell(own.get(key)) for key in columns} | dict.fromkeys(self.undecided.get(cell, []))
+            for cell, own in keys.items()
+        }
+
+    def table(self) -> list[Row]:
+        """What `results.csv` holds: a row for each reported run, all with the same columns."""
+        varied = self._varied()
+        rows = [
+            run.row | ({"size": size} if size else {}) | varied[run.setting, size]
+            for size, study in self.studies.items()
+            for run in study.runs
+        ]
+        found = (name for row in sorted(rows, key=len, reverse=True) for name in row)
+        first = ["setting", *["size"] * self.has_sizes, "seed", "status", "val_bits_per_byte"]
+        columns = dict.fromkeys([*first, *found, "error"])
+        return [columns | row for row in rows]
+
+
+def _read_study(folder: SweepFolder, manifest: Manifest, settings: Mapping[str, Setting]) -> Study:
+    configs = {name: to_config(setting.config) for name, setting in settings.items()}
+    runs = [
+        Run(name, seed, configs[name])
+        if setting.awaits
+        else read_run(name, seed, configs[name], folder.path / "runs" / setting.folder / f"seed-{seed}", manifest.tasks)
+        for name, setting in settings.items()
+        for seed in manifest.seeds
+    ]
+    return Study(
+        command=manifest.command,
+        baseline=manifest.baseline,
+        seeds=manifest.seeds,
+        capacities=[*map(capacity_name, manifest.eval_capacity_factors), DROPLESS],
+        configs=configs,
+        runs=runs,
+        branch_at=manifest.branch_at,
+        margin=manifest.margin,
+    )
+
+
+def read_ladder(folder: SweepFolder) -> Ladder:
+    manifest = folder.manifest()
+    by_size: dict[str | None, dict[str, Setting]] = dict(manifest.sizes.items()) or {None: manifest.settings}
+    tunings = [
+        Tuned(
+            own.setting,
+            own.size,
+            tuning.Search(own.grid, own.best),
+            [tuning_loss(folder.path / "tuning" / name / f"seed-{TUNING_SEED}") for name in own.folders],
+        )
+        for own in manifest.tunings
+    ]
+    return Ladder(
+        name=manifest.name,
+        baseline=manifest.baseline,
+        cost=manifest.cost,
+        studies={size: _read_study(folder, manifest, settings) for size, settings in by_size.items()},
+        tunings=tunings,
+        undecided={(name, size): own.awaits for size, settings in by_size.items() for name, own in settings.items()},
+    )

@@ -1,0 +1,169 @@
+"""What the report says of a ladder as a whole, and of tuning."""
+
+import math
+
+from moe.routing.capacity import DROPLESS
+from moe.runs.folder import Row
+from moe.study import figures, tuning
+from moe.study.document import NONE, Block, Heading, Table
+from moe.study.figures import ladders
+from moe.study.ladder import Ladder, Tuned
+from moe.study.results import AT_TRAINING, MEASURES, loss_at
+from moe.study.scaling import Scaling, interval
+from moe.study.statistics import CONFIDENCE, Estimate
+from moe.study.sweep_keys import TUNING_SEED
+from moe.study.verdicts import caveats, names
+
+_TRENDS = {
+    "grows": "Its gap in loss grows with size.",
+    "shrinks": "Its gap in loss shrinks with size.",
+    "changes sign": "Its gap in loss changes sign with size.",
+    "undecided": "Its gap in loss shows no trend with size beyond seed noise.",
+    None: "One size shows no trend.",
+}
+
+
+def _multiplier(value: Estimate) -> str:
+    return "{:.2f} ({:.2f} to {:.2f})".format(*interval(value))
+
+
+def _reading(value: Estimate) -> str:
+    return ("better" if value.mean > 0 else "worse") if value.excludes_zero else "undecided"
+
+
+def _verdict(scaling: Scaling, setting: str) -> str:
+    if reason := scaling.why_not(setting):
+        return f"no multiplier, since {reason}."
+    own = scaling.comparisons[setting]
+    return f"{_multiplier(own.log_multiplier)}, {_reading(own.log_multiplier)}. {_TRENDS[own.trend]}"
+
+
+def _measures(ladder: Ladder) -> dict[str, Scaling]:
+    """By title. Where no run has a capacity, the two are the same."""
+    differ = any(run.row[AT_TRAINING] != run.row.get(loss_at(DROPLESS)) for run in ladder.finished())
+    return {title: Scaling(ladder, column) for column, title in list(MEASURES.items())[: 1 + differ]}
+
+
+def _law(scaling: Scaling) -> str:
+    law, own = scaling.law, scaling.comparisons[scaling.ladder.baseline]
+    text = (
+        f"The baseline's loss is fitted by {law.floor:.3f} + {law.excess:.3f} x ({scaling.unit} / {law.unit:.3g})"
+        f"^-{law.exponent:.3f}, over a range of {own.own.cost[-1] / own.own.cost[0]:.3g} times."
+    )
+    if own.predicted_loss is None:
+        return text
+    without = "which leaves too few for a floor, " * (own.sizes == 3)
+    return (
+        f"{text} Fitted without the largest size, {without}it predicts {own.predicted_loss:.4f} bits per byte there, "
+        f"against the measured {own.own.loss[-1]:.4f}."
+    )
+
+
+def findings(ladder: Ladder) -> list[str]:
+    lines, measures = [], _measures(ladder)
+    others = [name for name in ladder.settings if name != ladder.baseline]
+    for title, scaling in measures.items():
+        if scaling.obstacle:
+            lines.append(f"{title}: nothing is fitted, since {scaling.obstacle}.")
+        elif others:
+            lines.append(
+                f"{title}, the {scaling.unit} that {names([ladder.baseline])} needs for a setting's loss, over that "
+                f"setting's own, with the {CONFIDENCE:.0%} interval:"
+            )
+            lines += [f"{names([name])}: {_verdict(scaling, name)}" for name in others]
+    lines += [_law(scaling) for scaling in measures.values() if not scaling.obstacle][:1]
+    return lines + caveats(list(ladder.studies.values()))
+
+
+def _where(tuned: Tuned) -> str:
+    return names([tuned.setting]) + (f" at size {names([tuned.size])}" if tuned.size else "")
+
+
+def tuning_findings(ladder: Ladder) -> list[str]:
+    lines = []
+    for tuned in ladder.tunings:
+        best = tuned.search.best
+        if best is None:
+            lines.append(f"Tuning {_where(tuned)} is not finished, and the runs that need its values wait.")
+        elif set(tuned.losses) == {math.inf}:
+            lines.append(f"Every run that tunes {_where(tuned)} diverged, down to {tuning.in_words(best)}.")
+        elif edges := {key: best[key] for key in tuned.search.edges}:
+            lines.append(
+                f"For {_where(tuned)}, the best {tuning.in_words(edges)} is still on the edge of its grid, so a better "
+                "value may lie beyond."
+            )
+    return lines
+
+
+def tuning_blocks(ladder: Ladder) -> list[Block]:
+    if not ladder.tunings:
+        return []
+    rows = [
+        [
+            tuned.setting,
+            tuned.size or NONE,
+            key,
+            NONE if tuned.search.best is None else f"{tuned.search.best[key]:g}",
+            ", ".join(f"{value:g}" for value in values),
+        ]
+        for tuned in ladder.tunings
+        for key, values in tuned.search.grid.items()
+    ]
+    return [
+        Heading("Tuning"),
+        Table(["Setting", "Size", "Key", "Best", "Grid"], rows, numeric=False),
+        f"By the held-out loss at the training capacity, at seed {TUNING_SEED}, whose runs are in no other figure. A "
+        "setting that is not listed takes the baseline's values, unless it has its own. It might do better with "
+        "others.",
+        *figures.draw(ladder, ladders.tuning_losses),
+    ]
+
+
+def _table(scaling: Scaling) -> Table:
+    baseline = scaling.comparisons[scaling.ladder.baseline]
+
+    def cells(name: str) -> list[str]:
+        own, slope = scaling.comparisons[name], scaling.comparisons[name].gap_slope
+        at_largest = NONE
+        if own.predicted_loss is not None and baseline.predicted_loss is not None:
+            at_largest = f"{own.predicted_loss - baseline.predicted_loss:+.4f} and {own.gaps[-1].mean:+.4f}"
+        return [
+            name,
+            f"{own.sizes} x {own.seeds}",
+            _multiplier(own.log_multiplier),
+            _multiplier(own.log_multipliers[-1]),
+            f"{slope.mean:+.4f} ± {slope.margin:.4f}" if slope else NONE,
+            own.trend or NONE,
+            at_largest,
+        ]
+
+    header = [
+        *("Setting", "Sizes x seeds", "Multiplier", "At its largest size"),
+        *(f"Gap's change with 10 times the {scaling.unit}", "Trend", "Largest gap, predicted and measured"),
+    ]
+    shown = [name for name in scaling.comparisons if name != scaling.ladder.baseline and not scaling.why_not(name)]
+    return Table(header, [cells(name) for name in shown])
+
+
+def scaling_blocks(ladder: Ladder) -> list[Block]:
+    blocks: list[Block] = [Heading("Scaling"), *figures.draw(ladder, ladders.scaling_law, ladders.gap_by_size)]
+    tables = {title: _table(scaling) for title, scaling in _measures(ladder).items() if not scaling.obstacle}
+    for title, table in tables.items():
+        blocks += [Heading(title, 3), table] if table.rows else []
+    if any(table.rows for table in tables.values()):
+        blocks.append(
+            "The multiplier is the geometric mean over a setting's sizes. Its interval leaves out one seed at a time, "
+            "and so covers seed noise, also in the law. It does not cover the law's form, the noise in tuning, or "
+            "sizes beyond these. The prediction is from the smaller sizes alone, as if their multiplier held."
+        )
+    return blocks
+
+
+def scaling_table(ladder: Ladder) -> list[Row]:
+    """What `scaling.csv` holds."""
+    at_training, dropless = (Scaling(ladder, column) for column in MEASURES)
+    return [
+        {"setting": name, **at_training.row(name), "cost": ladder.cost}
+        | {f"dropless_{key}": value for key, value in dropless.row(name).items() if key.startswith("compute_")}
+        for name in ladder.settings
+    ]

@@ -1,0 +1,220 @@
+"""Whole ladders, with a known law in place of training."""
+
+import csv
+import json
+import math
+import shutil
+from html.parser import HTMLParser
+from pathlib import Path
+
+import pytest
+import yaml
+
+from moe import cli
+from moe.study import figures, jobs, runner
+from moe.study.folder import write_result
+from tests.training.small import FIXTURES
+
+RATE = "optimizer.learning_rate"
+SIZES = {"s": {"train.steps": 100}, "m": {"train.steps": 600}, "l": {"train.steps": 3600}}
+LADDER = {
+    "overrides": {
+        "data.path": "corpus.txt",
+        "train.seq_len": 8,
+        "model.num_layers": 1,
+        "model.moe.capacity_factor": None,
+    },
+    "sizes": SIZES,
+    "settings": {"plain": {}, "better": {"model.qk_norm": "per_head"}},
+    "seeds": [0, 1],
+    "run_dir": "out",
+}
+(TEMPLATE,) = FIXTURES.glob("sweep_v1/runs/dropless-*/seed-0")
+
+
+def best_rate(config):
+    return {100: 8e-3, 600: 2e-3, 3600: 1e-3}[config.train.steps] * (2 if config.model.qk_norm else 1)
+
+
+class Trainer:
+    """QK-norm is worth 1.5 times the FLOPs. With `rates`, a rate off the best costs loss."""
+
+    def __init__(self):
+        self.done, self.rates, self.fate = [], False, lambda job: "finished"
+
+    def __call__(self, jobs, cards):
+        left = [job for job in jobs if job.status() not in runner.SETTLED]
+        for job in left:
+            self.done.append(job)
+            self.write(job)
+        return sum(job.status() == "crashed" for job in left)
+
+    def write(self, job):
+        config = job.config
+        loss = 1 + (config.train.steps * (1.5 if config.model.qk_norm else 1)) ** -0.2 + 1e-6 * (config.seed % 2)
+        loss += 0.01 * self.rates * math.log2(config.optimizer.learning_rate / best_rate(config)) ** 2
+        shutil.copytree(TEMPLATE, job.run_dir, dirs_exist_ok=True)
+        result, summary = (json.loads((TEMPLATE / name).read_text()) for name in ("result.json", "summary.json"))
+        summary |= {"step": config.train.steps, "tokens": 128 * config.train.steps, "val_bits_per_byte": loss}
+        summary["tokens_per_second"] = 500 if config.model.qk_norm else 1000
+        (job.run_dir / "summary.json").write_text(json.dumps(summary))
+        evaluations = {"dropless": result["evaluations"]["dropless"] | {"val_bits_per_byte": loss}}
+        result |= {"evaluations": evaluations, "dense_flops_per_token": 1000, "status": self.fate(job)}
+        write_result(job.run_dir, result)
+
+
+@pytest.fixture
+def trainer(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(FIXTURES / "corpus.txt", tmp_path)
+    monkeypatch.setattr(jobs, "_check", lambda *_: None)
+    monkeypatch.setattr(runner, "run", trainer := Trainer())
+    return trainer
+
+
+@pytest.fixture
+def sweep(trainer, tmp_path, monkeypatch, capsys):
+    def run(*words, code=0, plots=False, **keys):
+        (tmp_path / "ladder.yaml").write_text(yaml.safe_dump(LADDER | keys, sort_keys=False))
+        with monkeypatch.context() as patch:
+            if not plots:
+                patch.setattr(figures, "draw", lambda *_: [])
+            assert cli.main(["sweep", "ladder.yaml", *words]) == code
+        return capsys.readouterr().out
+
+    return run
+
+
+def table(name):
+    with Path(f"out/{name}.csv").open(encoding="utf-8") as file:
+        return list(csv.DictReader(file))
+
+
+def edit_results(pattern, **changes):
+    for path in Path().glob(f"out/runs/{pattern}/result.json"):
+        path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+@pytest.mark.parametrize(("cost", "multiplier", "reading"), [("flops", 1.5, "better"), ("seconds", 0.75, "worse")])
+def test_the_verdict_is_the_laws_multiplier(sweep, cost, multiplier, reading):
+    said = sweep(cost=cost, sizes=dict(reversed(SIZES.items())))
+    assert (
+        f"“better”: {multiplier:.2f} ({multiplier:.2f} to {multiplier:.2f}), {reading}. Its gap in loss shrinks" in said
+    )
+    plain, better = table("scaling")
+    assert [float(row["compute_multiplier"]) for row in (plain, better)] == pytest.approx([1, multiplier], rel=1e-3)
+    assert float(better["compute_multiplier_low"]) < float(better["compute_multiplier_high"])
+    assert float(plain["measured_loss"]) == pytest.approx(1 + 3600**-0.2, abs=1e-5)
+    small, medium = 1 + 100**-0.2, 1 + 600**-0.2  # Two sizes give a power law without a floor.
+    assert float(plain["predicted_loss"]) == pytest.approx(medium**2 / small, abs=1e-5)
+    cells = [(row["size"], row["train.steps"], row["model.qk_norm"]) for row in table("results")[::2]]
+    assert cells[:3] == [("l", "3600", ""), ("l", "3600", "per_head"), ("m", "600", "")]
+    assert [name for name in table("results")[0] if "." in name] == ["model.qk_norm", "train.steps"]
+
+
+@pytest.mark.parametrize(
+    ("keys", "damage", "reason"),
+    [
+        ({"seeds": [0]}, {}, "a law needs the baseline at 3 sizes or more, with the same 2 seeds"),
+        ({"sizes": {"s": SIZES["s"], "l": SIZES["l"]}}, {}, "a law needs the baseline at 3 sizes"),
+        ({}, {"dense_flops_per_token": 1e9}, "the baseline's loss does not fall at each step up in FLOPs"),
+        ({}, {"status": "diverged", "error": "It did."}, "the baseline has a diverged run"),
+    ],
+)
+def test_with_too_little_nothing_is_fitted(sweep, keys, damage, reason):
+    sweep(**keys)
+    edit_results("s-plain-*/*", **damage)
+    assert f"nothing is fitted, since {reason}" in sweep(**keys)
+    assert {(row["compute_multiplier"], row["predicted_loss"]) for row in table("scaling")} == {("", "")}
+
+
+def test_a_setting_that_leaks_has_a_multiplier_only_when_evaluated_dropless(sweep):
+    sweep()
+    edit_results("*-better-*/*", leak="it peeks")
+    assert "“better”: no multiplier, since it sees future tokens" in sweep()
+    row = table("scaling")[1]
+    assert (row["compute_multiplier"], float(row["dropless_compute_multiplier"])) == ("", pytest.approx(1.5, rel=1e-3))
+
+
+@pytest.mark.parametrize(("which", "factor"), [([], 1), ("all", 2)])
+def test_each_size_is_tuned_on_a_seed_of_its_own(sweep, trainer, which, factor):
+    trainer.rates = True
+    keys = {"tune": {RATE: [1e-3, 2e-3, 4e-3]}, "tune_settings": which}
+    assert "edge" not in sweep(**keys)
+    rates = [8e-3, 8e-3 * factor, 2e-3, 2e-3 * factor, 1e-3, 1e-3 * factor]
+    assert [float(row[RATE]) for row in table("results")] == [rate for rate in rates for _ in range(2)]
+    assert {job.config.seed for job in trainer.done if job.tunes}.isdisjoint(
+        int(row["seed"]) for row in table("results")
+    )
+    tried = [job.tuned[RATE] for job in trainer.done if job.tunes and (job.size, job.setting) == ("s", "plain")]
+    assert tried == [1e-3, 2e-3, 4e-3, 8e-3, 16e-3]
+    trainer.done.clear()
+    sweep(**keys)
+    assert not trainer.done
+
+
+def test_a_best_value_that_stays_on_the_edge_is_named(sweep, trainer):
+    trainer.rates = True
+    said = sweep(tune={RATE: [1e-5, 2e-5]}, sizes=None, overrides=LADDER["overrides"] | SIZES["s"])
+    assert "For “plain”, the best learning_rate=0.00016 is still on the edge" in said
+
+
+def test_a_crash_in_tuning_holds_up_its_size_alone_until_the_next_call(sweep, trainer):
+    trainer.rates = True
+    keys = {"tune": {RATE: [5e-4, 1e-3, 2e-3, 4e-3]}}
+    trainer.fate = lambda job: "crashed" if (job.size, job.tuned[RATE]) == ("m", 4e-3) else "finished"
+    assert "Tuning “plain” at size “m” is not finished" in sweep(**keys, code=1)
+    assert [job.status() for job in trainer.done].count("crashed") == 1
+    assert {(row["status"], row[RATE]) for row in table("results") if row["size"] == "m"} == {("pending", "")}
+    assert {row["status"] for row in table("results") if row["size"] != "m"} == {"finished"}
+    trainer.fate = lambda job: "finished"
+    sweep(**keys)
+    assert {(row["status"], row[RATE]) for row in table("results") if row["size"] == "m"} == {("finished", "0.002")}
+
+
+def test_shards_share_their_tuning_and_cover_each_run_once(sweep, trainer):
+    trainer.rates = True
+    counts = []
+    for shard in ("2/3", "3/3", "1/3"):
+        sweep("--shard", shard, tune={RATE: [1e-3, 2e-3, 4e-3]})
+        counts.append(sum(not job.tunes for job in trainer.done))
+    assert counts == [4, 8, 12]
+    assert len({job.run_dir for job in trainer.done}) == len(trainer.done)
+    assert {row["status"] for row in table("results")} == {"finished"}
+
+
+def test_data_that_changes_between_tuning_and_the_runs_is_refused(sweep, trainer, tmp_path):
+    trainer.fate = lambda job: (tmp_path / "corpus.txt").write_text("Other text. " * 500) and "finished"
+    sweep(tune={RATE: [1e-3, 2e-3]}, code=1)
+    assert all(job.tunes for job in trainer.done)
+
+
+def test_a_dry_run_counts_parameters_steps_and_flops(sweep, trainer):
+    model = {"d_model": 8, "num_heads": 1, "num_layers": 1, "moe": {"num_experts": 4, "d_hidden": 8}}
+    overrides = {"data.path": "corpus.txt", "train": {"seq_len": 8, "batch_size": 2}, "model": model}
+    settings = {"free": {"model.moe.capacity_factor": None}, "late": {"train.capacity_schedule": {0: None, 50: 0.5}}}
+    keys = {"overrides": overrides, "settings": settings, "sizes": {"s": SIZES["s"]}, "tune": {RATE: [1, 2]}}
+    _, *rows, whole, _, count = sweep("--dry-run", **keys).splitlines()
+    attention, router, head, gains, expert = 4 * 8 * 8, 8 * 4, 8 * 256, 3 * 8, 3 * 8 * 8
+    dense = 6 * (attention + router + head + gains) + 6 * 8 * 8
+    free, late = (1600 * (dense + 6 * expert * per_token) for per_token in (2, 1.5))
+    parameters = attention + router + 2 * head + gains + 4 * expert
+    assert rows[0].split()[3:8] == ["learning_rate=1", f"{parameters:,}", "100", f"{free:.3g}", "pending"]
+    assert rows[-1].split()[-3:] == [f"{late:.3g}", "after", "tuning"]
+    assert whole.startswith(f"600 steps and up to {4 * free + 2 * late:.3g} FLOPs in all")
+    assert (count, trainer.done) == ("6 runs, 6 still to do", [])
+
+
+@pytest.mark.slow
+def test_the_page_of_a_ladder_is_whole_and_names_stay_text(sweep, trainer, tmp_path):
+    trainer.rates, name = True, "=<script>$\\x$ ../a"
+    settings = {"plain": {}, name: LADDER["settings"]["better"] | {"sizes": [name, "l"]}}
+    sizes = {name: SIZES["s"], "m": SIZES["m"], "l": SIZES["l"]}
+    sweep(plots=True, settings=settings, sizes=sizes, tune={RATE: [1e-3, 4e-3]})
+    tags, parser = [], HTMLParser()
+    parser.handle_starttag = lambda tag, _: tags.append(tag)
+    parser.feed((tmp_path / "out/report.html").read_text(encoding="utf-8"))
+    assert "script" not in tags
+    assert tags.count("img") == len(list(tmp_path.rglob("*.png")))
+    assert {path.stem for path in tmp_path.glob("out/*.png")} == {"scaling_law", "gap_by_size", "tuning_losses"}
+    assert (table("results")[0]["size"], table("scaling")[1]["sizes"]) == (f"'{name}", "2")
