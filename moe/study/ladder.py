@@ -32,8 +32,12 @@ def _keys(config: Config) -> Tree:
     return keys
 
 
-def _cell(value: object) -> object:
-    return json.dumps(value) if isinstance(value, dict | list | tuple) else value
+def _cell(config: Config, key: str) -> object:
+    """A tuned key may lie inside any mapping, as the weight of a source does."""
+    value: object = config.model_dump(mode="json")
+    for name in key.split("."):
+        value = value.get(name) if isinstance(value, dict) else None
+    return json.dumps(value) if isinstance(value, dict | list) else value
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,17 +62,18 @@ class Ladder:
 
     def _varied(self) -> dict[tuple[str, str | None], Row]:
         """For each setting at each size, the keys that are tuned or differ between runs."""
-        keys = {(name, size): _keys(c) for size, study in self.studies.items() for name, c in study.configs.items()}
+        configs = {(name, size): c for size, study in self.studies.items() for name, c in study.configs.items()}
+        keys = list(map(_keys, configs.values()))
 
         def varies(key: str) -> bool:
-            having = [own for own in keys.values() if not (key.startswith("model.moe") and "model.moe" in own)]
-            return len({repr(own.get(key)) for own in having}) > 1
+            is_of_experts = f"{key}.".startswith("model.moe.")  # A dense model has no say in those.
+            return len({repr(own.get(key)) for own in keys if not (is_of_experts and "model.moe" in own)}) > 1
 
-        columns = [*filter(varies, dict.fromkeys(key for own in keys.values() for key in own))]
+        columns = [*filter(varies, dict.fromkeys(key for own in keys for key in own))]
         columns += [key for tuned in self.tunings for key in tuned.search.grid]
         return {
-            cell: {key: _cell(own.get(key)) for key in columns} | dict.fromkeys(self.undecided.get(cell, []))
-            for cell, own in keys.items()
+            cell: {key: None if key in self.undecided[cell] else _cell(config, key) for key in columns}
+            for cell, config in configs.items()
         }
 
     def table(self) -> list[Row]:

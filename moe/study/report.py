@@ -226,6 +226,8 @@ def write_report(run_dir: str | Path, out: str | Path | None = None) -> str:
             write_text(out / "results.csv", to_csv(ladder.table()))
             if ladder.has_sizes:
                 write_text(out / "scaling.csv", to_csv(ladder_report.scaling_table(ladder)))
+            elif out == folder.path:  # The sweep may have had sizes before.
+                (out / "scaling.csv").unlink(missing_ok=True)
             write_text(out / "report.md", to_markdown(blocks))
             write_text(out / "report.html", to_html(ladder.name, blocks))
     except OSError as error:

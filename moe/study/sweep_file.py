@@ -31,7 +31,7 @@ class Cell:
     Attributes:
       size: None in a sweep without sizes.
       grid: The keys of `tune` that neither the size nor the setting gives a value.
-      layers: What changes `base`, in order. Tuned values go in before them.
+      shared: What changes `base` before the setting's `own` keys do, in order. Tuned values go in first.
       trunk: Its config and last step.
     """
 
@@ -39,7 +39,8 @@ class Cell:
     size: str | None
     grid: Grid
     base: Tree
-    layers: list[Changes]
+    shared: list[Changes]
+    own: Changes
     document: Document
     trunk: tuple[Config, int] | None = None
 
@@ -48,10 +49,10 @@ class Cell:
 
     def config_at(self, point: Point) -> ResolvedConfig:
         """Its `seed` and `run_dir` are set for each run."""
-        tree = functools.reduce(_with_config_keys, [list(point.items()), *self.layers], self.base)
+        tree = functools.reduce(_with_config_keys, [list(point.items()), *self.shared, self.own], self.base)
         config = to_config(tree, functools.partial(self.document.locate_in_setting, self.setting, self.size))
         try:
-            if any("model.moe.capacity_factor" in dict(own) for own in self.layers[-1:]) and is_overruled(config):
+            if "model.moe.capacity_factor" in dict(self.own) and is_overruled(config):
                 raise UsageError(
                     "its model.moe.capacity_factor never applies, since train.capacity_schedule begins at 0. Vary the "
                     "schedule instead."
@@ -171,7 +172,7 @@ def _cells(keys: SweepKeys, document: Document, base: Tree, typed: Changes, trun
                 own = [("train.capacity_schedule", None), *own]
             grid = {key: sorted(values) for key, values in keys.tune.items() if not _gives([*of_size, *own], key)}
             start = (trunk, keys.branch_at) if trunk and keys.branch_at else None
-            yield Cell(name, size, grid, base, [of_size, typed, own], document, start)
+            yield Cell(name, size, grid, base, [of_size, typed], own, document, start)
 
 
 def _baseline(keys: SweepKeys, document: Document, cells: list[Cell]) -> str:
@@ -231,7 +232,7 @@ def load_sweep(
     base = _with_config_keys(base, list(dotted(keys.overrides)))
     trunk = None
     if keys.branch_at:
-        trunk = Cell("trunk", None, {}, base, [[*typed, *dotted(keys.trunk)], []], document).config
+        trunk = Cell("trunk", None, {}, base, [typed, list(dotted(keys.trunk))], [], document).config
     cells = list(_cells(keys, document, base, typed, trunk))
     baseline = _baseline(keys, document, cells)
     factors = {*keys.eval_capacity_factors, *(final_capacity(cell.config) for cell in cells)}

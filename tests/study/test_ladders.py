@@ -159,6 +159,15 @@ def test_a_best_value_that_stays_on_the_edge_is_named(sweep, trainer):
     assert "For “plain”, the best learning_rate=0.00016 is still on the edge" in said
 
 
+def test_keys_inside_mappings_have_columns_of_their_own(sweep):
+    weight, noise = "data.mix.a.weight", "model.moe.router_options.noise"
+    overrides = LADDER["overrides"] | SIZES["s"] | {"data.path": None, "data.mix": {"a": {"path": "corpus.txt"}}}
+    settings = {"plain": {}, "noisy": {noise: 0.5}, "dense": {"model.moe": None}}
+    sweep(overrides=overrides, settings=settings, sizes=None, tune={weight: [1, 2, 3]}, seeds=[0])
+    found = [{name: cell for name, cell in row.items() if "." in name} for row in table("results")]
+    assert found == [{noise: value, weight: "2.0"} for value in ("", "0.5", "")]
+
+
 def test_a_crash_in_tuning_holds_up_its_size_alone_until_the_next_call(sweep, trainer):
     trainer.rates = True
     keys = {"tune": {RATE: [5e-4, 1e-3, 2e-3, 4e-3]}}
