@@ -1,22 +1,31 @@
-# The capacity study for one H100. A run reads 393 million tokens, so set data.path to 500 MB of text or more:
-#   moe sweep experiments/capacity/gpu.yaml data.path=TEXT
-base: ../../configs/one_gpu.yaml
+# The capacity study as a ladder on FineWeb-Edu, for one H100. Its 6.8e17 FLOPs take an hour at 20% of the card's peak.
+# That share is assumed. Compiling, and any widening of the rate's grid, come on top.
+base: ../../configs/fineweb_one_gpu.yaml
 run_dir: runs/capacity-gpu
-seeds: [0, 1, 2]
 baseline: dropless
 
 overrides:
-  model: {d_model: 512, num_layers: 8, num_heads: 8, moe: {num_experts: 32, d_hidden: 1024}}
-  train: {steps: 6000, batch_size: 64, sample_tokens: 0}
-  optimizer: {learning_rate: 1e-3, warmup_steps: 300}
-  checkpoint.keep: 1
+  data: {max_tokens: 2e8, val_fraction: 0.01}
+  model: {num_kv_heads: null, moe: {num_experts: 64, top_k: 4, capacity_factor: null}}
+  train: {eval_every: null, eval_tokens: 1_048_576, sample_tokens: 0}
+  optimizer.warmup_steps: 50
+  checkpoint: {keep: 1, keep_best: false}
+
+# model.d_hidden is the dense model's: top_k times an expert's width, for equal active FLOPs.
+sizes:
+  small: {model: {d_model: 128, num_layers: 4, num_heads: 2, d_hidden: 256, moe.d_hidden: 64}, train.tokens: 1.2e7}
+  medium: {model: {d_model: 256, num_layers: 6, num_heads: 4, d_hidden: 512, moe.d_hidden: 128}, train.tokens: 3.2e7}
+  large: {model: {d_model: 384, num_layers: 8, num_heads: 6, d_hidden: 768, moe.d_hidden: 192}, train.tokens: 9e7}
+
+tune: {optimizer.learning_rate: [1e-3, 2e-3, 4e-3]}
 
 settings:
-  dropless: {model.moe.capacity_factor: null}
-  dense: {model.moe: null, model.d_hidden: 2048}  # top_k times an expert's width: equal active FLOPs.
-  position 0.75: {model.moe: {drop: position, capacity_factor: 0.75}}
-  position 1.0: {model.moe: {drop: position, capacity_factor: 1.0}}
-  position 1.25: {model.moe: {drop: position, capacity_factor: 1.25}}
-  paced 0.75: {model.moe: {drop: paced, capacity_factor: 0.75}}
-  paced 1.0: {model.moe: {drop: paced, capacity_factor: 1.0}}
-  paced 1.25: {model.moe: {drop: paced, capacity_factor: 1.25}}
+  dropless: {}
+  dropless, weight 0.1: {model.moe.balance_weight: 0.1}
+  dropless, loss-free: {model.moe.router_options.bias_update_rate: 1e-3}
+  position: {model.moe: {drop: position, capacity_factor: 1.0}}
+  paced: {model.moe: {drop: paced, capacity_factor: 1.0}}
+  reroute: {model.moe: {drop: reroute, capacity_factor: 1.0}}
+  position, pooled: {model.moe: {drop: position, capacity_factor: 1.0, capacity_pool: 8, sequences_per_group: batch}}
+  paced, pooled: {model.moe: {drop: paced, capacity_factor: 1.0, capacity_pool: 8, sequences_per_group: batch}}
+  dense: {model.moe: null}

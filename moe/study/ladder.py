@@ -13,7 +13,7 @@ from moe.routing.capacity import DROPLESS, capacity_name
 from moe.runs.folder import Row
 from moe.study import tuning
 from moe.study.folder import Manifest, Setting, SweepFolder, tuning_loss
-from moe.study.results import Run, Study, read_run
+from moe.study.results import AT_TRAINING, MEASURES, Run, Study, loss_at, read_run
 from moe.study.sweep_keys import TUNING_SEED, Cost
 
 
@@ -56,6 +56,12 @@ class Ladder:
     @property
     def settings(self) -> list[str]:
         return list(dict.fromkeys(name for study in self.studies.values() for name in study.configs))
+
+    @property
+    def measures(self) -> dict[str, str]:
+        """Columns of loss and their titles. Where no run has a capacity, one says all."""
+        differ = any(run.row[AT_TRAINING] != run.row.get(loss_at(DROPLESS)) for run in self.finished())
+        return dict(list(MEASURES.items())[: 1 + differ])
 
     def finished(self) -> list[Run]:
         return [run for study in self.studies.values() for run in study.finished()]

@@ -2,13 +2,12 @@
 
 import math
 
-from moe.routing.capacity import DROPLESS
 from moe.runs.folder import Row
 from moe.study import figures, tuning
 from moe.study.document import NONE, Block, Heading, Table
 from moe.study.figures import ladders
 from moe.study.ladder import Ladder, Tuned
-from moe.study.results import AT_TRAINING, MEASURES, loss_at
+from moe.study.results import MEASURES
 from moe.study.scaling import Scaling, interval
 from moe.study.statistics import CONFIDENCE, Estimate
 from moe.study.sweep_keys import TUNING_SEED
@@ -39,9 +38,16 @@ def _verdict(scaling: Scaling, setting: str) -> str:
 
 
 def _measures(ladder: Ladder) -> dict[str, Scaling]:
-    """By title. Where no run has a capacity, the two are the same."""
-    differ = any(run.row[AT_TRAINING] != run.row.get(loss_at(DROPLESS)) for run in ladder.finished())
-    return {title: Scaling(ladder, column) for column, title in list(MEASURES.items())[: 1 + differ]}
+    return {title: Scaling(ladder, column) for column, title in ladder.measures.items()}
+
+
+def _uncounted(ladder: Ladder) -> list[str]:
+    runs = ladder.finished()
+    usual = {run.config.optimizer.name for run in runs if run.setting == ladder.baseline}
+    others = dict.fromkeys(run.setting for run in runs if usual and run.config.optimizer.name not in usual)
+    if ladder.cost != "flops" or not others:
+        return []
+    return [f"FLOPs leave out the optimizer's work, which differs for {names(others)}. cost=seconds counts it."]
 
 
 def _law(scaling: Scaling) -> str:
@@ -72,7 +78,7 @@ def findings(ladder: Ladder) -> list[str]:
             )
             lines += [f"{names([name])}: {_verdict(scaling, name)}" for name in others]
     lines += [_law(scaling) for scaling in measures.values() if not scaling.obstacle][:1]
-    return lines + caveats(list(ladder.studies.values()))
+    return lines + _uncounted(ladder) + caveats(list(ladder.studies.values()))
 
 
 def _where(tuned: Tuned) -> str:

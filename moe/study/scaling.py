@@ -71,9 +71,9 @@ class Comparison:
         """Of the gap's magnitude, whether it is a lead or a deficit."""
         if self.gap_slope is None:
             return None
-        if not self.gap_slope.excludes_zero:
-            return "undecided"
         first, *_, last = self.gaps
+        if not self.gap_slope.excludes_zero or not (first.excludes_zero or last.excludes_zero):
+            return "undecided"
         if first.excludes_zero and last.excludes_zero and first.mean * last.mean < 0:
             return "changes sign"
         return "grows" if abs(last.mean) > abs(first.mean) else "shrinks"

@@ -17,7 +17,7 @@ from moe.study.report import write_report
 
 
 def sweep(sweep: FileOrMapping, overrides: Overrides = None) -> list[Row]:
-    """Trains every setting at every seed as `moe sweep` does, or resumes that, and writes the report.
+    """Trains every setting at every size and seed as `moe sweep` does, or resumes that, and writes the report.
 
     Runs happen in other processes, so the code that a config names must be in a file.
 

@@ -128,6 +128,12 @@ def test_with_too_little_nothing_is_fitted(sweep, keys, damage, reason):
     assert {(row["compute_multiplier"], row["predicted_loss"]) for row in table("scaling")} == {("", "")}
 
 
+def test_flops_are_said_to_leave_out_another_optimizer(sweep):
+    settings = {"plain": {}, "muon": {"optimizer.name": "muon"}}
+    assert "optimizer's work, which differs for “muon”" in sweep(settings=settings)
+    assert "optimizer's work" not in sweep(settings=settings, cost="seconds")
+
+
 def test_a_setting_that_leaks_has_a_multiplier_only_when_evaluated_dropless(sweep):
     sweep()
     edit_results("*-better-*/*", leak="it peeks")

@@ -130,8 +130,9 @@ def test_a_mistake_in_the_last_setting_stops_the_first(tmp_path, capsys, keys):
     assert not (tmp_path / "out").exists()
 
 
-@pytest.mark.parametrize("name", ["smoke", "sweep", "gpu"])
+@pytest.mark.parametrize("name", ["smoke", "sweep", "gpu", "eight_gpus"])
 def test_the_dense_model_of_each_study_has_equal_active_width(name):
-    settings = configs(load_sweep(ROOT / f"experiments/capacity/{name}.yaml"))
-    experts = settings["dropless"].model.moe
-    assert settings["dense"].model.d_hidden == experts.top_k * experts.d_hidden
+    offline = [("data.tokenizer", "bpe")]
+    cells = load_sweep(ROOT / f"experiments/capacity/{name}.yaml", offline).cells
+    experts, dense = ([cell.config.model for cell in cells if cell.setting == own] for own in ("dropless", "dense"))
+    assert [model.d_hidden for model in dense] == [model.moe.top_k * model.moe.d_hidden for model in experts] != []

@@ -12,7 +12,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 from moe.study import tuning
 from moe.study.figures.canvas import BITS, MARKERS, MAX_SETTINGS, error_bars, panels, wrapped
 from moe.study.ladder import Ladder, Tuned
-from moe.study.results import AT_TRAINING, MEASURES
+from moe.study.results import AT_TRAINING
 from moe.study.scaling import COSTS, Scaling, interval
 from moe.study.statistics import estimate
 
@@ -21,9 +21,9 @@ _WIDEST = 4  # A multiplier's axis shows intervals up to this factor beyond the 
 
 def _styles(ladder: Ladder) -> dict[str, dict[str, Any]]:
     """For the settings that have a run to show."""
-    shown = [name for name in ladder.settings if any(run.setting == name for run in ladder.finished())]
-    others = [name for name in shown if name != ladder.baseline][: MAX_SETTINGS - 1]
-    styles = {name: {"color": f"C{i % 10}", "marker": MARKERS[(i + i // 10) % 10]} for i, name in enumerate(others)}
+    shown = [name for name in ladder.settings if any(run.setting == name for run in ladder.finished())][:MAX_SETTINGS]
+    styles = {name: {"color": f"C{i % 10}", "marker": MARKERS[(i + i // 10) % 10]} for i, name in enumerate(shown)}
+    styles.pop(ladder.baseline, None)
     return {ladder.baseline: {"color": "black", "marker": "o"}} | styles
 
 
@@ -61,7 +61,7 @@ def scaling_law(ladder: Ladder) -> Figure | None:
         losses = [estimate(ladder.studies[size].values(name, AT_TRAINING)) for size in sizes]
         costs = [scaling.cost(name, size) for size in sizes]
         error_bars(left, costs, losses, label=_label(ladder, name), linestyle="none", **style)
-    left.set_xscale("log")
+    _mark_sizes(left, ladder)
     if not scaling.obstacle:
         baseline = scaling.comparisons[ladder.baseline].baseline
         span = np.geomspace(*left.get_xlim())
@@ -100,10 +100,12 @@ def gap_by_size(ladder: Ladder) -> Figure | None:
     if not styles:
         return None
     xlabel = f"size, and the baseline's {COSTS[ladder.cost]}"
-    figure, axes = panels((xlabel, wrapped(f"bits per byte above {ladder.baseline}", 40)), (xlabel, ""))
-    axes[1].sharey(axes[0])
+    labels = (xlabel, wrapped(f"bits per byte above {ladder.baseline}", 40)), (xlabel, "")
+    figure, axes = panels(*labels[: len(ladder.measures)])
+    for ax in axes[1:]:
+        ax.sharey(axes[0])
     margin = next(iter(ladder.studies.values())).margin
-    for ax, (column, title) in zip(axes, MEASURES.items(), strict=True):
+    for ax, (column, title) in zip(axes, ladder.measures.items(), strict=True):
         costs = _mark_sizes(ax, ladder)
         for index, (name, style) in enumerate(styles):
             gaps = {size: gap for size in costs if (gap := ladder.studies[size].gap(name, column)).seeds}

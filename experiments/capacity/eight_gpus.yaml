@@ -1,0 +1,32 @@
+# gpu.yaml for eight H100s, with each run's experts spread over them. Its 3.4e19 FLOPs take six hours at 20% of their peak.
+# That share is assumed. Compiling, and any widening of the rate's grid, come on top.
+base: ../../configs/fineweb_one_gpu.yaml
+run_dir: runs/capacity-eight-gpus
+baseline: dropless
+
+overrides:
+  data: {max_tokens: 1e9, val_fraction: 0.005}
+  model: {num_kv_heads: null, moe: {num_experts: 64, top_k: 4, capacity_factor: null}}
+  train: {batch_size: 128, eval_every: null, sample_tokens: 0}
+  optimizer.warmup_steps: 100
+  checkpoint: {keep: 1, keep_best: false}
+  mesh.expert: 8
+
+# model.d_hidden is the dense model's: top_k times an expert's width, for equal active FLOPs.
+sizes:
+  small: {model: {d_model: 512, num_layers: 6, num_heads: 4, d_hidden: 1024, moe.d_hidden: 256}, train.tokens: 1.1e8}
+  medium: {model: {d_model: 768, num_layers: 8, num_heads: 6, d_hidden: 1536, moe.d_hidden: 384}, train.tokens: 3e8}
+  large: {model: {d_model: 1024, num_layers: 12, num_heads: 8, d_hidden: 2048, moe.d_hidden: 512}, train.tokens: 8.2e8}
+
+tune: {optimizer.learning_rate: [5e-4, 1e-3, 2e-3]}
+
+settings:
+  dropless: {}
+  dropless, weight 0.1: {model.moe.balance_weight: 0.1}
+  dropless, loss-free: {model.moe.router_options.bias_update_rate: 1e-3}
+  position: {model.moe: {drop: position, capacity_factor: 1.0}}
+  paced: {model.moe: {drop: paced, capacity_factor: 1.0}}
+  reroute: {model.moe: {drop: reroute, capacity_factor: 1.0}}
+  position, pooled: {model.moe: {drop: position, capacity_factor: 1.0, capacity_pool: 8, sequences_per_group: batch}}
+  paced, pooled: {model.moe: {drop: paced, capacity_factor: 1.0, capacity_pool: 8, sequences_per_group: batch}}
+  dense: {model.moe: null}

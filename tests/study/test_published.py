@@ -1,0 +1,36 @@
+import csv
+import math
+
+import jax
+import numpy as np
+import pytest
+from flax import nnx
+
+import moe
+from experiments.capacity import published
+from moe.data.tokenizer import train_bpe
+
+
+@pytest.mark.slow
+def test_the_study_of_a_published_model_with_a_small_one(tmp_path, capsys, monkeypatch):
+    model = moe.Transformer(
+        300, 8, 1, 2, moe=lambda **own: moe.MoE(d_hidden=8, num_experts=16, top_k=2, **own), rngs=nnx.Rngs(0)
+    )
+    moe.hf.save(model, tmp_path / "small")
+    tokenizer = train_bpe(["the state of the union"], 0, 300)
+    tokenizer.save(str(tmp_path / "small/tokenizer.json"))
+    for index in range(8):
+        (tmp_path / f"{index}.txt").write_text(f"Number {index**9} of the union, and all its states. " * 3)
+    monkeypatch.setattr(published, "default_folder", lambda: tmp_path)
+    words = f"--model={tmp_path / 'small'} --batches=1 --seq-len=16 --factors=1 --out={tmp_path / 'out.csv'}"
+    published.main(words.split())
+
+    rows = list(csv.DictReader((tmp_path / "out.csv").read_text().splitlines()))
+    ids = published.passages(tokenizer, 8, 17)
+    model.eval()
+    picked = np.take_along_axis(np.asarray(jax.nn.log_softmax(model(ids[:, :-1])[0])), ids[:, 1:, None], -1)
+    assert [float(row["bits"]) for row in rows[:8]] == pytest.approx(-picked.sum((1, 2)) / math.log(2), rel=1e-5)
+    dropless, *others = rows[::8]
+    assert float(dropless["busiest_device"]) > 1 >= max(float(row["busiest_device"]) for row in others)
+    assert len({row["drop_rate"] for row in others}) == 5
+    assert "| 0.000 ± 0.000 | 0.0% |" in capsys.readouterr().out
