@@ -39,7 +39,6 @@ ACTIVATIONS: dict[str, Callable[..., Array]] = {
 }
 
 
-@jax.custom_jvp
 def _normal_cdf(x: Array) -> Array:
     """Pallas has no erfc on GPUs. This is Abramowitz and Stegun's 26.2.17, which is within 7.5e-8."""
     t = 1 / (1 + 0.2316419 * jnp.abs(x))
@@ -52,7 +51,9 @@ def _normal_pdf(x: Array) -> Array:
     return jnp.exp(-0.5 * x * x) / math.sqrt(2 * math.pi)
 
 
-_normal_cdf.defjvps(lambda tangent, _, x: tangent * _normal_pdf(x))
+# For gradients alone, where the call is traced away: Mosaic on JAX 0.10 cannot lower one.
+_cdf_with_exact_slope = jax.custom_jvp(_normal_cdf)
+_cdf_with_exact_slope.defjvp(lambda xs, tangents: (_normal_cdf(xs[0]), tangents[0] * _normal_pdf(xs[0])))
 
 
 class Activation(NamedTuple):
@@ -73,20 +74,26 @@ class Activation(NamedTuple):
     def __call__(self, *projections: Float[Array, "... d_hidden"]) -> Float[Array, "... d_hidden"]:
         return ACTIVATIONS[self.name](*projections, **dict(self.options))
 
-    def in_kernel(self, *projections: Float[Array, "rows columns"]) -> Float[Array, "rows columns"]:
-        """The same, in operations that GPU kernels have."""
+    def _with_cdf(self, cdf: Callable[[Array], Array], *projections: Array) -> Array:
         match self.name, projections:
             case "gelu", (up,):
-                return up * _normal_cdf(up)
+                return up * cdf(up)
             case "geglu", (up, gate):
-                return up * gate * _normal_cdf(gate)
+                return up * gate * cdf(gate)
         return self(*projections)
+
+    def in_kernel(self, *projections: Float[Array, "rows columns"]) -> Float[Array, "rows columns"]:
+        """The same, in operations that GPU kernels have."""
+        return self._with_cdf(_normal_cdf, *projections)
+
+    def in_kernel_vjp(self, *projections: Array) -> tuple[Array, Callable[[Array], tuple[Array, ...]]]:
+        return jax.vjp(functools.partial(self._with_cdf, _cdf_with_exact_slope), *projections)
 
     def in_kernel_with_gradients(self, grad: Array, *projections: Array) -> tuple[Array, list[Array]]:
         """Where a value is used twice, JAX sums its gradients by `add_any`. Mosaic lacks that, so it becomes `add`."""
 
         def differentiate(grad: Array, *projections: Array) -> tuple[Array, ...]:
-            hidden, pull_back = jax.vjp(self.in_kernel, *projections)
+            hidden, pull_back = self.in_kernel_vjp(*projections)
             return hidden, *pull_back(grad)
 
         with jax.disable_jit():  # No equation then hides inside another.

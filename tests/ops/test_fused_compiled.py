@@ -84,3 +84,9 @@ def test_the_weight_gradients_get_all_three_buffers(kernel, monkeypatch):
     with compiling_for("h100") as array, pytest.raises(jax.errors.JaxRuntimeError, match=f"requested {3 * 49152},"):
         x = Rows(array((1024, 1536), "bfloat16"), array((8192,), "int32"))
         jax.jit(run).lower(array((16,), "int32"), x, [array((8192, 256), "bfloat16")] * 2).compile()
+
+
+@needs_gpu_compiler
+def test_mosaic_compiles_an_activation_with_a_derivative_of_its_own():
+    text = compiled_layer("h100", "bfloat16", 128, 128, "geglu", wanted=slice(1, 2), implementation="mosaic").as_text()
+    assert len(re.findall(r'custom_call_target="mosaic_gpu', text)) == 4  # Up, down, and the two on the way to x.

@@ -54,16 +54,17 @@ def counts(code, pattern):
 
 
 def test_gathered_rows_have_landed_and_are_fenced_before_consumers_hear_of_them(dump):
+    # By name, since a bias's gradient comes from a second inner_grad, which has nothing to gather.
+    assert {name for name, text in dump("ptx") if Code(text).find(GATHER)} == GATHERING
     for name, text in dump("ptx"):
         code = Code(text)
-        assert bool(code.find(GATHER)) == (name in GATHERING)
-        if name in GATHERING:
+        if code.find(GATHER):
             assert code.always_between(GATHER, r"cp\.async\.commit_group", GATHER_WAIT), name
             assert code.always_between(GATHER, GATHER_WAIT, ARRIVE), name
             assert code.always_between(GATHER_WAIT, FENCE, ARRIVE), name
             # A step is announced as many steps late as may stay in flight, so that many are left for the end.
             (last,) = code.find(rf"{GATHER_WAIT} 0;")
-            assert counts(code, GATHER_WAIT) == [0, len(code.after({last}) & code.find(ARRIVE))], name
+            assert set(counts(code, GATHER_WAIT)) == {0, len(code.after({last}) & code.find(ARRIVE))}, name
 
 
 def test_a_stage_is_used_after_it_is_full_and_freed_after_its_products_end(dump):

@@ -2,7 +2,6 @@
 
 import dataclasses
 
-import jax
 from jax.experimental import pallas as pl
 from jaxtyping import Array, Float, Int
 
@@ -79,7 +78,7 @@ class Kernels:
             projection_grads, gated_hidden, gate_grads = results
             grad = tile.multiply_back([y_grad], [down])
             projections = [tile.load(ref).astype(grad.dtype) for ref in saved]
-            hidden, pull_back = jax.vjp(self.activation.in_kernel, *projections)
+            hidden, pull_back = self.activation.in_kernel_vjp(*projections)
             gate = tile.per_row(gates).astype(grad.dtype)
             store(gate_grads, (tile.start, tile.column_tile), (grad * hidden).sum(1, keepdims=True), tile.end)
             tile.store(gated_hidden, gate * hidden)
