@@ -131,7 +131,7 @@ class MoEConfig(Section):
     capacity_pool: Count = key(1, "Neighbouring experts that share their slots.", BRANCH)
     count_padding: bool = key(True, "Padding adds to a group's capacity. Evaluation never counts it.", RESUME)
     drop: Text = key("position", "position, paced, reroute, first_choice, priority, random, or module:name.", BRANCH)
-    drop_options: Tree = key({}, "Keyword arguments for your own drop rule.", BRANCH | WHOLE)
+    drop_options: Tree = key({}, "Keyword arguments: the reserve of paced, or those of your own rule.", BRANCH | WHOLE)
     renormalize_kept: bool = key(False, "Scale the kept gates back up after dropping.", BRANCH)
     router: Text = key("top_k", "top_k, sinkhorn, expert_choice, threshold, hash, or module:name.")
     router_options: Tree = key({}, "The router's keyword arguments, such as score, noise or bias_update_rate.", WHOLE)
@@ -153,6 +153,7 @@ class MoEConfig(Section):
     transport: Text | None = key(
         None, "The all-to-all: ragged, padded, or rounds for a small buffer. null: ragged, if it works.", MACHINE
     )
+    guest_experts: Natural = key(0, "Copies of busy devices' experts that each device can take on.", MACHINE)
 
 
 class LoRAConfig(Section):

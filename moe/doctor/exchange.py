@@ -20,13 +20,21 @@ _LOCAL_EXPERTS, _SLOTS, _WIDTH = 2, 2, 128
 _TRAINING_TOKENS, _EVALUATION_TOKENS = 128, 192  # On each device. They differ, and so then do the programs' buffers.
 
 
-def _multiply_by_number(_: nnx.Module, x: Float[Array, "tokens d"], choices: Choices) -> Float[Array, "tokens d"]:
-    number = jax.lax.axis_index(name_of(EXPERT_AXIS)) * _LOCAL_EXPERTS + choices.experts + 1
-    factor = jnp.where(choices.kept, number * choices.gates.astype(jnp.float32), 0).sum(1, keepdims=True)
-    return (x * factor).astype(x.dtype)
+class _Multiples(nnx.Module):
+    """Stand-in experts, each of which multiplies by a number."""
+
+    def __init__(self, numbers: Float[Array, " experts"]) -> None:
+        self.numbers = nnx.Param(numbers, logical_axes=("num_experts",))
+
+    def __call__(self, x: Float[Array, "tokens d"], choices: Choices) -> Float[Array, "tokens d"]:
+        gates = jnp.where(choices.kept, choices.gates.astype(jnp.float32), 0)
+        factor = (self.numbers[...][choices.experts] * gates).sum(1, keepdims=True)
+        return (jnp.where(choices.kept.any(1, keepdims=True), x, 0) * factor).astype(x.dtype)
 
 
-def _trip(transport: str, x: Float[Array, "tokens d"], choices: Choices) -> Float[Array, "tokens d"]:
+def _trip(
+    transport: str, guests: int, numbers: Float[Array, " local"], x: Float[Array, "tokens d"], choices: Choices
+) -> Float[Array, "tokens d"]:
     peers, tokens = jax.lax.axis_size(name_of(EXPERT_AXIS)), len(x)
     buffers = buffer_rows(
         batch=1,
@@ -37,9 +45,11 @@ def _trip(transport: str, x: Float[Array, "tokens d"], choices: Choices) -> Floa
         slots=_SLOTS,
         repeats=_SLOTS,
         peers=peers,
+        guests=guests,
+        in_rounds=transport == "rounds",
     )
     return exchange.apply_across_devices(
-        _multiply_by_number, nnx.Module(), x, choices, local=_LOCAL_EXPERTS, buffers=buffers, transport=transport
+        _Multiples.__call__, _Multiples(numbers), x, choices, local=_LOCAL_EXPERTS, buffers=buffers, transport=transport
     )
 
 
@@ -54,12 +64,14 @@ def _case(dtype: str, peers: int, tokens: int, seed: int) -> tuple[list[np.ndarr
     x, grad, gates = map(rng.permutation, draw(dtype, (len(kept), _WIDTH), (len(kept), _WIDTH), shape))
     numbers = (experts + 1) * kept
     factor = (numbers * gates).sum(1, keepdims=True)
-    want = [x * factor, grad * factor, numbers * (x * grad).sum(1, keepdims=True)]
+    factor_grad = (x * grad).sum(1, keepdims=True)
+    numbers_grad = np.bincount(experts.ravel(), (kept * gates * factor_grad).ravel(), peers * _LOCAL_EXPERTS)
+    want = [x * factor, grad * factor, numbers * factor_grad, numbers_grad]
     x, grad, gates = (values.astype(jnp.dtype(dtype)) for values in (x, grad, gates))
     return [x, grad], Choices(*map(jnp.asarray, (experts, gates, kept))), want
 
 
-def exchange_check(transport: str, dtype: str, mesh: Mesh) -> Check:
+def exchange_check(transport: str, dtype: str, mesh: Mesh, guests: int = 0) -> Check:
     """Tokens travel to stand-in experts that multiply by their own number, and come back.
 
     A run goes from its training step to evaluation and back, and so does this. Each compiled program registers its
@@ -68,17 +80,21 @@ def exchange_check(transport: str, dtype: str, mesh: Mesh) -> Check:
     peers, split = mesh.shape[name_of(EXPERT_AXIS, mesh)], P(name_of(EXPERT_AXIS, mesh))
 
     def compute() -> Pairs:
-        trip = functools.partial(_trip, transport)
+        trip = functools.partial(_trip, transport, guests)
         mapped = jax.shard_map(trip, mesh=mesh, in_specs=split, out_specs=split, check_vma=False)
+        numbers = np.arange(1, peers * _LOCAL_EXPERTS + 1, dtype=np.float32)
 
         @jax.jit
         def step(x: Array, grad: Array, choices: Choices) -> list[Array]:
-            y, pull_back = jax.vjp(lambda x, gates: mapped(x, choices._replace(gates=gates)), x, choices.gates)
+            def layer(x: Array, gates: Array, numbers: Array) -> Array:
+                return mapped(numbers, x, choices._replace(gates=gates))
+
+            y, pull_back = jax.vjp(layer, x, choices.gates, jnp.asarray(numbers))
             return [y, *pull_back(grad)]
 
         @jax.jit
         def evaluate(x: Array, _: Array, choices: Choices) -> list[Array]:
-            return [mapped(x, choices)]
+            return [mapped(numbers, x, choices)]
 
         runs = {
             "": (step, _TRAINING_TOKENS),
@@ -89,9 +105,10 @@ def exchange_check(transport: str, dtype: str, mesh: Mesh) -> Check:
         for seed, (when, (program, tokens)) in enumerate(runs.items()):
             arrays, choices, want = _case(dtype, peers, tokens, seed)
             got = jax.block_until_ready(program(*arrays, choices))
-            named = pairs(("input", "gates'")[: len(got) - 1], got, want[: len(got)])
+            named = pairs(("input", "gates'", "experts'")[: len(got) - 1], got, want[: len(got)])
             found |= {name + when: pair for name, pair in named.items()}
         return found
 
     other = "model.moe.transport=padded" if transport != "padded" else "model.moe.transport=ragged or mesh.expert=1"
-    return Check(f"all-to-all {transport} on {peers} devices", dtype, compute, other)
+    name = f"all-to-all {transport} on {peers} devices"
+    return Check(f"{name}, with guests" if guests else name, dtype, compute, other)

@@ -70,7 +70,7 @@ def _of_layer(layer: MoE, dtype: str) -> Iterator[Use]:
         yield Use(table, name, is_named, check)
     if sharding.shard_count("num_experts") > 1:
         name = transport_in_use(layer.transport)
-        check = exchange_check(name, dtype, jax.sharding.get_mesh())
+        check = exchange_check(name, dtype, jax.sharding.get_mesh(), layer.guest_experts)
         yield Use(TRANSPORTS, name, layer.transport is not None, check)
 
 

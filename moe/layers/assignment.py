@@ -12,8 +12,9 @@ from moe.errors import UsageError
 from moe.layers import parts
 from moe.layers.call import Recorded
 from moe.routing import gates
-from moe.routing.drop import position, rule_traits
+from moe.routing.drop import position, rule_traits, without_options
 from moe.routing.ledger import Ledger, serve_in_turn
+from moe.routing.spanning import spans_devices
 from moe.routing.traits import router_traits
 from moe.routing.types import DropRule, Router, Routing, RoutingContext
 
@@ -85,13 +86,11 @@ class Assigner:
 
     def _drop(self, requested: Routing, key: PRNGKeyArray | None) -> Routing:
         context = dataclasses.replace(self.context, _key=key)
-        before = jax.tree.map(context.group, requested)
-        after = parts.call("drop rule", self.rule, before, context)
-        if not (router_traits(self.router).trusted and rule_traits(self.rule).trusted):
-            # Buffer sizes rest on capacity, so it holds whatever a user's code did.
-            after = parts.checked_routing("drop rule", after, before.kept.shape, context)
-            after = position(after.replace(kept=after.kept & before.kept, null=before.null), context)
-        return jax.tree.map(context.ungroup, after)
+        final = _by_group(self.rule, requested, context)
+        if router_traits(self.router).trusted and rule_traits(self.rule).trusted:
+            return final
+        # Buffer sizes rest on capacity, so it holds whatever a user's code did.
+        return _by_group(position, final.replace(kept=final.kept & requested.kept, null=requested.null), context)
 
     def _replay(self, x: Float[Array, "b s d"], recorded: Recorded, key: PRNGKeyArray | None) -> Assignment:
         """The recorded choices and drops, with the gates that the router gives them now."""
@@ -106,5 +105,16 @@ class Assigner:
         exists = (recorded.experts >= 0) & (recorded.experts < context.num_experts)
         final = gates.moved_to(requested, jnp.clip(recorded.experts, 0, last))
         final = final.replace(kept=recorded.kept & requested.kept & exists, rerouted_from=asked_for)
-        within_capacity = position(jax.tree.map(context.group, final), context)
-        return Assignment(requested, self._renormalized(jax.tree.map(context.ungroup, within_capacity)))
+        return Assignment(requested, self._renormalized(_by_group(position, final, context)))
+
+
+def _by_group(rule: DropRule, routing: Routing, context: RoutingContext) -> Routing:
+    """Applies `rule` to each group of a routing that lies by sequence."""
+    traits = rule_traits(rule)
+    if traits.across_devices is not None and spans_devices(context):
+        return traits.across_devices(routing, context, **without_options(rule)[1])
+    before = jax.tree.map(context.group, routing)
+    after = parts.call("drop rule", rule, before, context)
+    if not traits.trusted:
+        after = parts.checked_routing("drop rule", after, before.kept.shape, context)
+    return jax.tree.map(context.ungroup, after)

@@ -3,8 +3,11 @@
 import math
 from typing import NamedTuple
 
+from moe.layers.loans import usable_guests
+
 # A round's assignments over an even load. The room spares mild imbalance a second round.
 ROUND_SLACK = 1.25
+ROUND_SLACK_WITH_GUESTS = 1.125
 
 
 class Room(NamedTuple):
@@ -21,18 +24,17 @@ class Buffers(NamedTuple):
       send: Rows to all peers, itself included.
       per_peer: Rows to any one of them.
       slots: Assignments of one row.
+      receive: What a device works on in one round.
+      rounds: How many of those the most uneven load takes.
+      guests: Places for other devices' experts.
     """
 
     send: int
     per_peer: int
     slots: int
     receive: Room
-    round: Room
-
-    def landing(self, transport: str | None) -> Room:
-        """What a device receives into."""
-        is_in_rounds = transport == "rounds" and self.round.assignments < self.receive.assignments
-        return self.round if is_in_rounds else self.receive
+    rounds: int
+    guests: int
 
 
 def buffer_rows(
@@ -46,6 +48,8 @@ def buffer_rows(
     repeats: int,
     peers: int,
     pool: int = 1,
+    guests: int = 0,
+    in_rounds: bool = False,
 ) -> Buffers:
     """Bounds that no routing within capacity can exceed, so that the exchange never loses a row.
 
@@ -55,6 +59,7 @@ def buffer_rows(
       repeats: How often one token may be assigned to the same expert.
       pool: How many neighbouring experts share their slots. A device's experts may get all those of a pool that they
         are only a part of.
+      in_rounds: Receives about an even load at a time, as a device with guests always does.
     """
 
     def assignments(sequences: int, experts: int) -> int:
@@ -64,18 +69,18 @@ def buffer_rows(
         pools = max((first + experts - 1) // pool - first // pool + 1 for first in range(0, num_experts, experts))
         return min(groups * pools * pool * capacity, sequences * seq * min(slots, experts * repeats))
 
-    def room(assignments: int) -> Room:
-        # Every token that arrives brings an assignment.
-        return Room(min(assignments, peers * tokens), assignments)
-
     tokens, local = batch * seq, num_experts // peers
-    made = assignments(batch, num_experts)
-    slots_per_row = min(slots, local * repeats)
+    guests = usable_guests(guests, num_experts, peers)
+    made = assignments(batch, num_experts)  # Which is also an even load.
+    most = assignments(batch * peers, local)  # Lending never adds to that of the busiest device.
+    room = most
+    if guests or in_rounds:
+        room = min(most, math.ceil((ROUND_SLACK_WITH_GUESTS if guests else ROUND_SLACK) * made))
     return Buffers(
         send=min(made, tokens * min(slots, peers)),
-        per_peer=min(assignments(batch, local), tokens),
-        slots=slots_per_row,
-        receive=room(assignments(batch * peers, local)),
-        # No row is split between rounds, so the fullest must fit.
-        round=room(max(math.ceil(ROUND_SLACK * made), slots_per_row)),
+        per_peer=min(made if guests else assignments(batch, local), tokens),
+        slots=min(slots, (local + guests) * repeats),
+        receive=Room(min(room, peers * tokens), room),  # Every token that arrives brings an assignment.
+        rounds=-(-most // room),
+        guests=guests,
     )

@@ -11,9 +11,11 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from moe.layers.buffers import Buffers
+from moe.layers.guests import with_guests
+from moe.layers.placement import place
 from moe.layers.rounds import Apply, in_rounds
-from moe.layers.traffic import Traffic, send
-from moe.ops.all_to_all import Slices, padded_all_to_all
+from moe.layers.traffic import Traffic, carry
+from moe.ops.all_to_all import Slices
 from moe.ops.derivatives import with_transpose
 from moe.ops.dispatch import Choices, Permutation, collect, dispatch, take, take_where
 from moe.ops.remat import checkpoint_names
@@ -54,26 +56,54 @@ def _outgoing(choices: Choices, local: int, buffers: Buffers, sparse: bool) -> _
 def _send_choices(choices: Choices, outgoing: _Outgoing, traffic: Traffic, local: int, buffers: Buffers) -> Choices:
     """Those of every row that this device receives. Its own experts count from zero, and an empty slot has -1."""
 
-    def carry(values: Array) -> Array:
+    def sent(values: Array) -> Array:
         by_row = take_where(outgoing.slots >= 0, values.ravel(), outgoing.slots)
         return traffic.send_numbers(by_row, buffers.per_peer, buffers.receive.tokens)
 
     # Counted from one on the way, since an empty slot arrives as zero.
-    numbers = carry(choices.experts % local + 1)
-    return Choices(numbers - 1, carry(choices.gates), numbers > 0)
+    numbers = sent(choices.experts % local + 1)
+    return Choices(numbers - 1, sent(choices.gates), numbers > 0)
 
 
-def _move(carry: Callable[..., Array], lengths: tuple[int, int], rows: Array, way: Slices, back: Slices) -> Array:
+def _move(send: Callable[..., Array], lengths: tuple[int, int], rows: Array, way: Slices, back: Slices) -> Array:
     """The gradient takes the way back. JAX's own rule would first exchange offsets, and land in zeros."""
 
     def there(ways: tuple[Slices, Slices], rows: Array) -> Array:
         with jax.named_scope("exchange"):
-            return carry(rows, ways[0], lengths[1])
+            return send(rows, ways[0], lengths[1])
 
     def back_again(ways: tuple[Slices, Slices], grad: Array) -> Array:
-        return _move(carry, lengths[::-1], grad, *ways[::-1])
+        return _move(send, lengths[::-1], grad, *ways[::-1])
 
     return with_transpose("exchange", there, back_again, (way, back), rows)
+
+
+def _trip(
+    apply: Apply,
+    module: nnx.Module,
+    tokens: Float[Array, "tokens d"],
+    choices: Choices,
+    *,
+    local: int,
+    buffers: Buffers,
+    transport: str,
+    sparse: bool,
+) -> Float[Array, "tokens d"]:
+    """There and back, for choices that fit into the buffers. Here `local` counts a device's guests too."""
+    with jax.named_scope("dispatch"):
+        outgoing = checkpoint_names(_outgoing(choices, local, buffers, sparse))
+        rows = dispatch(tokens, outgoing.plan)
+    with jax.named_scope("exchange"):
+        traffic = checkpoint_names(Traffic.of(outgoing.plan.group_sizes))
+        choices = checkpoint_names(_send_choices(choices, outgoing, traffic, local, buffers))
+
+    send = functools.partial(carry, transport, buffers.per_peer)
+    lengths = buffers.send, buffers.receive.tokens
+    # Gated and summed where the experts are, so the gates' gradient needs no second trip of their output.
+    results = apply(module, checkpoint_names(_move(send, lengths, rows, traffic.there, traffic.back)), choices)
+    rows = _move(send, lengths[::-1], results, traffic.back, traffic.there)
+    with jax.named_scope("combine"):
+        return collect(rows, outgoing.plan)
 
 
 def apply_across_devices(
@@ -89,29 +119,23 @@ def apply_across_devices(
 ) -> Float[Array, "tokens d"]:
     """`apply(module, tokens, choices)` when each device holds only `local` experts. Runs inside `shard_map`.
 
-    `apply` gets the tokens that have arrived, fullest first as `Permutation` defines it. Those that keep nothing are
-    dead, and may hold anything: in its input, in its result, and in their gradients.
+    `apply` gets the module with any guests after its own experts, and the tokens that have arrived, fullest first as
+    `Permutation` defines it. Those that keep nothing are dead, and may hold anything: in its input, in its result, and
+    in their gradients.
 
     Args:
       sparse: Most slots are empty.
     """
+    trip = functools.partial(
+        _trip, apply, local=local + buffers.guests, buffers=buffers, transport=transport, sparse=sparse
+    )
+    if not buffers.guests and buffers.rounds == 1:
+        return trip(module, tokens, choices)
     with jax.named_scope("dispatch"):
-        outgoing = checkpoint_names(_outgoing(choices, local, buffers, sparse))
-        rows = dispatch(tokens, outgoing.plan)
-    with jax.named_scope("exchange"):
-        traffic = checkpoint_names(Traffic.of(outgoing.plan.group_sizes))
-        choices = checkpoint_names(_send_choices(choices, outgoing, traffic, local, buffers))
-
-    room = buffers.landing(transport)
-    if room != buffers.receive:
-        with jax.named_scope("exchange"):
-            rows = in_rounds(apply, module, rows, choices, traffic, room)
-    else:
-        padded = functools.partial(padded_all_to_all, rows_per_peer=buffers.per_peer, axis_name=name_of(EXPERT_AXIS))
-        carry: Callable[..., Array] = padded if transport == "padded" else send
-        lengths = buffers.send, room.tokens
-        # Gated and summed where the experts are, so the gates' gradient needs no second trip of their output.
-        results = apply(module, checkpoint_names(_move(carry, lengths, rows, traffic.there, traffic.back)), choices)
-        rows = _move(carry, lengths[::-1], results, traffic.back, traffic.there)
-    with jax.named_scope("combine"):
-        return collect(rows, outgoing.plan)
+        placement = checkpoint_names(place(choices, local, buffers))
+    choices = choices._replace(experts=placement.experts)
+    if buffers.guests:
+        module = with_guests(module, placement.loans, transport)
+    if buffers.rounds == 1:
+        return trip(module, tokens, choices)
+    return in_rounds(trip, buffers.rounds, module, tokens, choices, placement.rounds)

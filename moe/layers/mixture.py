@@ -5,11 +5,12 @@ import functools
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from moe.layers import exchange, parts
 from moe.layers.buffers import Buffers
-from moe.layers.experts.networks import Experts, implementation_of, is_fused
+from moe.layers.experts.networks import Experts, implementation_of, is_fused, traits_of
 from moe.ops import cards, fused
 from moe.ops.dispatch import Choices, Permutation, combine, dispatch
 from moe.ops.remat import checkpoint_names
@@ -18,6 +19,11 @@ from moe.routing.capacity import sort_by_expert
 
 def _flat(x: Float[Array, "*tokens d"], choices: Choices) -> tuple[Float[Array, "tokens d"], Choices]:
     return jax.tree.map(lambda array: array.reshape(-1, array.shape[-1]), (x, choices))
+
+
+def _converted(module: Experts, dtype: DTypeLike) -> Experts:
+    """With its weights in the type that it computes in: once for all rounds, and before any guest travels."""
+    return jax.tree.map(lambda x: x.astype(dtype) if jnp.issubdtype(x.dtype, jnp.floating) else x, module)
 
 
 def run_experts_across_devices(
@@ -32,7 +38,10 @@ def run_experts_across_devices(
 ) -> Float[Array, "batch seq d"]:
     """`module` holds this device's `local` experts, and the arrays its part of the batch."""
     # Tokens arrive fullest first, which makes empty slots cheap without the sparse form's scatter.
-    run = functools.partial(run_experts, local=local, rows=buffers.landing(transport).assignments, have_arrived=True)
+    rows = buffers.receive.assignments
+    run = functools.partial(run_experts, local=local + buffers.guests, rows=rows, have_arrived=True)
+    if isinstance(module, Experts) and traits_of(module).fused:  # Any other may need its weights as they are.
+        module = _converted(module, module.dtype or x.dtype)
     y = exchange.apply_across_devices(
         run, module, *_flat(x, choices), local=local, buffers=buffers, transport=transport, sparse=sparse
     )

@@ -65,6 +65,8 @@ class MoE(nnx.Module):
         adds the requests of the step's earlier microbatches to the batch's.
       transport: A "ragged" all-to-all between devices, a "padded" dense one, or ragged ones in "rounds" through a
         buffer of about an even load. The results are equal. By default "ragged", or "padded" if that failed its check.
+      guest_experts: How many copies of other devices' experts each device has room for. In each call, busy devices lend
+        their fullest experts to idle ones, with a share of their tokens. It evens out the load, and changes no result.
       sequence_parallel: The input and output are split along the sequence over the `tensor` axis.
       param_dtype: The type that the parameters are held in, in all parts that the layer builds.
       kernel_init: A Flax initializer for each expert's matrices and a learned router's. By default LeCun's normal.
@@ -110,6 +112,7 @@ class MoE(nnx.Module):
         z_weight: float = 0.001,
         implementation: str | None = None,
         transport: str | None = None,
+        guest_experts: int = 0,
         sequence_parallel: bool = False,
         param_dtype: DTypeLike = "float32",
         kernel_init: nnx.Initializer | None = None,
@@ -153,6 +156,7 @@ class MoE(nnx.Module):
         self.z_weight = z_weight
         self.dtype = parts.compute_type(dtype)
         self.transport = transport
+        self.guest_experts = guest_experts
         self.sequence_parallel = sequence_parallel
         self.deterministic = deterministic  # The flag that `train()` and `eval()` set.
 
@@ -380,6 +384,8 @@ class MoE(nnx.Module):
             pool=self.capacity_pool,
             repeats=1 if self.has_trusted_routing and not is_replay else self.slots_per_token,
             peers=peers,
+            guests=self.guest_experts,
+            in_rounds=self.transport == "rounds",
         )
 
     def set_capacity(self, capacity_factor: float | None) -> None:
@@ -451,6 +457,8 @@ class MoE(nnx.Module):
             self._check_pool(value)
         elif name == "count_padding":
             check_flags(count_padding=value)
+        elif name == "guest_experts":
+            check_counts(0, guest_experts=value)
         super().__setattr__(name, value)
 
     def _warn_unless_in_force(self, factor: float | None) -> None:

@@ -1,4 +1,8 @@
-"""An exact exchange through a small buffer. What a device is sent beyond its buffer waits for the next round."""
+"""An exact exchange through a small buffer. What a device is sent beyond its buffer waits for a later round.
+
+The first round is ordinary code, and keeps its activations. How many follow depends on the data, so the backward pass
+computes those again. If nothing overflows, they touch no array.
+"""
 
 import functools
 from collections.abc import Callable
@@ -10,107 +14,76 @@ from flax import nnx
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from moe.layers.buffers import Room
-from moe.layers.traffic import Traffic, late_zeros, send
-from moe.ops.blank import blank
+from moe.layers.placement import Rounds
+from moe.ops import primitive
+from moe.ops.derivatives import moving_leaves
 from moe.ops.dispatch import Choices
 
-Apply = Callable[[nnx.Module, Float[Array, "tokens d"], Choices], Float[Array, "tokens d"]]
-Leaves = list[Array | None]
-Carry = TypeVar("Carry")
+Tokens = Float[Array, "tokens d"]
+Apply = Callable[[nnx.Module, Tokens, Choices], Tokens]
+Total = TypeVar("Total")
+
+SCOPE = "overflow"  # By which `moe plan` knows the loops that even routing never enters.
 
 
-class _Moving(NamedTuple):
-    """What has a gradient."""
-
-    weights: Leaves
-    rows: Float[Array, "send d"]
-    gates: Float[Array, "receive slots"]  # Of the rows that arrive, in all rounds.
-
-
-class _Fixed(NamedTuple):
-    """What has none."""
-
-    others: Leaves
-    experts: Int[Array, "receive slots"]  # -1 in an empty slot.
-    traffic: Traffic
+class _Inputs(NamedTuple):
+    module: nnx.Module
+    tokens: Tokens
+    choices: Choices
+    rounds: Rounds
 
 
-def in_rounds(
-    apply: Apply,
-    module: nnx.Module,
-    rows: Float[Array, "send d"],
-    choices: Choices,
-    traffic: Traffic,
-    room: Room,
-) -> Float[Array, "send d"]:
-    """The number of rounds depends on the data, so the backward pass cannot keep their activations. It redoes them."""
-    leaves, structure = jax.tree.flatten(module)
-    weights = [leaf if _is_float(leaf) else None for leaf in leaves]
-    others = [None if _is_float(leaf) else leaf for leaf in leaves]
+def _add_later_rounds(term: Callable[..., Total], most: int, rounds: Rounds, start: Total, *operands: object) -> Total:
+    """`start`, plus `term(number, *operands)` for each round after the first."""
 
-    def run(others: Leaves, experts: Array, weights: Leaves, rows: Array, gates: Array) -> Array:
-        leaves = [other if weight is None else weight for weight, other in zip(weights, others, strict=True)]
-        return apply(jax.tree.unflatten(structure, leaves), rows, Choices(experts, gates, experts >= 0))
+    def up_to(end: Int[Array, ""] | int, start: Total, operands: tuple[object, ...]) -> Total:
+        def add(number: Array, total: Total) -> Total:
+            return jax.tree.map(jnp.add, total, term(number, *operands))
 
-    # A round may start at any row, and its window must not reach past the end.
-    experts, gates = (jnp.pad(x, ((0, room.tokens), (0, 0))) for x in (choices.experts, choices.gates))
-    return _rounds(run, room, _Moving(weights, rows, gates), _Fixed(others, experts, traffic))
+        with jax.named_scope(SCOPE):
+            return lax.fori_loop(1, end, add, start)
+
+    loop = jax.custom_jvp(up_to)
+    # Only a loop of fixed length has every derivative. Its spare rounds are empty, and a plain gradient never runs it.
+    loop.defjvp(lambda primals, tangents: jax.jvp(functools.partial(up_to, most), primals[1:], tangents[1:]))
+    return loop(rounds.total, start, operands)
 
 
-def _is_float(leaf: Array) -> bool:
-    return jnp.issubdtype(jnp.result_type(leaf), jnp.floating)
+def in_rounds(trip: Apply, most: int, module: nnx.Module, tokens: Tokens, choices: Choices, rounds: Rounds) -> Tokens:
+    """The sum of `trip(module, tokens, choices)` over up to `most` rounds, each of which keeps only its own choices."""
 
+    def one_round(number: Array | int, inputs: _Inputs) -> Tokens:
+        module, tokens, choices, rounds = inputs
+        return trip(module, tokens, choices._replace(kept=choices.kept & (rounds.of_slot == number)))
 
-class _Round(NamedTuple):
-    traffic: Traffic
-    first: Int[Array, ""]  # How many rows this device has received in earlier rounds.
-    experts: Int[Array, "tokens slots"]
-    gates: Float[Array, "tokens slots"]
+    def add_later(inputs: _Inputs, first: Tokens) -> Tokens:
+        return _add_later_rounds(one_round, most, inputs.rounds, first, inputs)
 
+    @jax.custom_jvp
+    def call(inputs: _Inputs) -> Tokens:
+        return add_later(inputs, one_round(0, inputs))
 
-def _loop(body: Callable[[_Round, Carry], Carry], room: Room, moving: _Moving, fixed: _Fixed, start: Carry) -> Carry:
-    def one_round(state: tuple[Traffic, Array, Carry]) -> tuple[Traffic, Array, Carry]:
-        waiting, first, carry = state
-        traffic, waiting = waiting.next_round(room)
-        experts, gates = (lax.dynamic_slice_in_dim(x, first, room.tokens) for x in (fixed.experts, moving.gates))
-        experts = jnp.where(jnp.arange(room.tokens)[:, None] < traffic.arrivals, experts, -1)
-        return waiting, first + traffic.arrivals, body(_Round(traffic, first, experts, gates), carry)
+    @functools.partial(call.defjvp, symbolic_zeros=True)
+    def _(primals: tuple[_Inputs], tangents: tuple[_Inputs]) -> tuple[Tokens, Tokens]:
+        (inputs,), (moving, parts) = primals, moving_leaves(tangents)
 
-    # Every device has the whole table, so all agree on when to stop.
-    return lax.while_loop(lambda state: state[0].sizes.any(), one_round, (fixed.traffic, jnp.int32(0), start))[2]
+        def gradients(number: Array, inputs: _Inputs, y_grad: Tokens) -> list[Array]:
+            this_round = functools.partial(one_round, number)
+            return jax.vjp(*primitive.restricted(this_round, inputs, moving))[1](y_grad)[0]
 
+        def push(inputs: _Inputs, parts: list[Array]) -> tuple[list[Array], Tokens]:
+            later = functools.partial(add_later, first=jnp.zeros_like(inputs.tokens))
+            return parts, primitive.push_forward(later, inputs, moving, parts)
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _rounds(run: Callable[..., Array], room: Room, moving: _Moving, fixed: _Fixed) -> Array:
-    weights, rows, _ = moving
+        def pull(inputs: _Inputs, grads: tuple[list[Array], Tokens]) -> list[Array]:
+            first_grads, y_grad = grads
+            return _add_later_rounds(gradients, most, inputs.rounds, first_grads, inputs, y_grad)
 
-    def one_round(now: _Round, results: Array) -> Array:
-        arrived = send(rows, now.traffic.there, room.tokens)
-        return send(run(fixed.others, now.experts, weights, arrived, now.gates), now.traffic.back, results)
+        # The tangents pass through on their way to the first round. So backwards, the loop adds to that round's
+        # gradients in place, where it would otherwise fill and add arrays of zeros.
+        parts, later_tangent = primitive.linear(SCOPE, push, pull, inputs, parts, like=(parts, inputs.tokens))
+        first_round, operands = primitive.restricted(functools.partial(one_round, 0), inputs, moving)
+        first, first_tangent = jax.jvp(first_round, (operands,), (parts,))
+        return add_later(inputs, first), first_tangent + later_tangent
 
-    return _loop(one_round, room, moving, fixed, blank(len(rows), after=rows))
-
-
-def _rounds_backward(
-    run: Callable[..., Array], room: Room, saved: tuple[_Moving, _Fixed], grad: Array
-) -> tuple[_Moving, None]:
-    moving, fixed = saved
-    weights, rows, gates = moving
-
-    def one_round(now: _Round, totals: _Moving) -> _Moving:
-        arrived, arrived_grad = (send(x, now.traffic.there, room.tokens) for x in (rows, totals.rows))
-        _, pull_back = jax.vjp(functools.partial(run, fixed.others, now.experts), weights, arrived, now.gates)
-        weights_grad, rows_grad, gates_grad = pull_back(arrived_grad)
-        return _Moving(
-            jax.tree.map(jnp.add, totals.weights, weights_grad),
-            send(rows_grad, now.traffic.back, totals.rows),
-            lax.dynamic_update_slice_in_dim(totals.gates, gates_grad, now.first, 0),
-        )
-
-    zeros = jax.tree.map(lambda x: late_zeros(x.shape, x.dtype, fixed.traffic.sizes), weights)
-    # A row's gradient lands where that of its result has just left from, which saves a buffer.
-    return _loop(one_round, room, moving, fixed, _Moving(zeros, grad, jnp.zeros_like(gates))), None
-
-
-_rounds.defvjp(lambda *arguments: (_rounds(*arguments), arguments[2:]), _rounds_backward)
+    return call(_Inputs(module, tokens, choices, rounds))

@@ -4,11 +4,9 @@ from typing import NamedTuple, Self
 
 import jax.numpy as jnp
 from jax import lax
-from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Int, Shaped
+from jaxtyping import Array, Int, Shaped
 
-from moe.layers.buffers import Room
-from moe.ops.all_to_all import Slices, ragged_all_to_all
+from moe.ops.all_to_all import Slices, padded_all_to_all, ragged_all_to_all
 from moe.ops.blank import blank
 from moe.ops.dispatch import take_where
 from moe.sharding import EXPERT_AXIS, name_of
@@ -24,16 +22,10 @@ def _starts(sizes: Array, axis: int) -> Array:
     return jnp.cumsum(sizes, axis) - sizes
 
 
-def _ahead_at_receiver(amounts: Table) -> Table:
-    """For each slice, the sum over those that land before it."""
-    return _starts(amounts.sum(0), 1) + _starts(amounts, 0)
-
-
 class Traffic(NamedTuple):
     """One slice per sender, receiver and number of assignments that a row brings, from `slots` down to one.
 
-    Slices land by that number, then by sender. So the table counts assignments as well as rows, and the receiver gets
-    the fullest rows first.
+    Slices land by that number, then by sender. So the receiver gets the fullest rows first.
     """
 
     sizes: Table
@@ -47,15 +39,7 @@ class Traffic(NamedTuple):
 
     @property
     def at_receiver(self) -> Table:
-        return _ahead_at_receiver(self.sizes)
-
-    def next_round(self, room: Room) -> tuple["Traffic", "Traffic"]:
-        """As many of each receiver's first rows as fit into `room`, and the rest."""
-        per_row = jnp.arange(self.sizes.shape[2], 0, -1, dtype=self.sizes.dtype)
-        free_assignments = room.assignments - _ahead_at_receiver(self.sizes * per_row)
-        free_rows = jnp.minimum(room.tokens - self.at_receiver, free_assignments // per_row)
-        taken = jnp.clip(free_rows, 0, self.sizes).astype(self.sizes.dtype)
-        return Traffic(taken, self.at_sender), Traffic(self.sizes - taken, self.at_sender + taken)
+        return _starts(self.sizes.sum(0), 1) + _starts(self.sizes, 0)
 
     @property
     def arrivals(self) -> Int[Array, ""]:
@@ -88,21 +72,19 @@ class Traffic(NamedTuple):
         return take_where(row < self.arrivals, by_sender, row + (source - landing).T.ravel()[slice_of_row])
 
 
-def late_zeros(shape: tuple[int, ...], dtype: DTypeLike, sizes: Int[Array, "..."]) -> Array:
-    """Zeros that depend on `sizes`. XLA would make constant ones for every layer at once, at the step's start."""
-    return jnp.full(shape, sizes.min() < 0, dtype)
-
-
-def send(rows: Float[Array, "n d"], slices: Slices, into: Float[Array, "m d"] | int) -> Float[Array, "m d"]:
-    """`into` is the buffer to land in, or the length of a new one, whose other rows may hold anything."""
-    output = blank(into, after=rows) if isinstance(into, int) else into
+def carry(
+    transport: str, per_peer: int, rows: Shaped[Array, "n d"], slices: Slices, length: int
+) -> Shaped[Array, "length d"]:
+    """Sends at most `per_peer` rows to each device. Rows of the result that nothing lands in may hold anything."""
+    if transport == "padded":
+        return padded_all_to_all(rows, slices, length, per_peer, name_of(EXPERT_AXIS))
     peers, count = lax.axis_size(name_of(EXPERT_AXIS)), slices.send_sizes.size
     # Most rows lie in a few of the slices, so it takes twice their number to even them out.
-    wanted, most = max(SLICES, 2 * count), min(len(rows), len(output)) // _FEWEST_ROWS
+    wanted, most = max(SLICES, 2 * count), min(len(rows), length) // _FEWEST_ROWS
     parts = 1
     # XLA shares the work evenly among neighbouring slices only in powers of two.
     while peers * parts < wanted and 2 * peers * parts <= most:
         parts *= 2
     if peers * parts > count:
         slices = slices.split(peers, parts)
-    return ragged_all_to_all(rows, output, *slices, axis_name=name_of(EXPERT_AXIS))
+    return ragged_all_to_all(rows, blank(length, after=rows), *slices, axis_name=name_of(EXPERT_AXIS))

@@ -118,7 +118,7 @@ def exchange_fill(model: Model, factors: Capacity, batch: int, seq: int) -> floa
         slots = layer.capacity(group * seq, factor)
         rows = layer.buffers(batch=own, seq=seq, group=group, capacity=slots, peers=peers)
         sent += own * seq * devices_per_token(layer, factor, batch, seq, peers)
-        room += min(rows.send, rows.landing(layer.transport).tokens)
+        room += min(rows.send, rows.receive.tokens)
     return sent / room
 
 

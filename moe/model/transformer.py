@@ -36,6 +36,8 @@ T = TypeVar("T")
 MakeMixer = Callable[..., Mixer]
 Caches = list[tuple[PyTree, Ledger | None]]  # By block: that of its mixer, and that of its MoE layer.
 
+_OF_EACH_LAYER = ("capacity_factor", "eval_capacity_factor", "drop", "capacity_pool", "count_padding", "guest_experts")
+
 
 class Transformer(nnx.Module):
     """A causal language model with an MoE layer in every `moe_every`-th block.
@@ -399,7 +401,7 @@ class Transformer(nnx.Module):
         return ids, real
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in ("capacity_factor", "eval_capacity_factor", "drop", "capacity_pool", "count_padding"):
+        if name in _OF_EACH_LAYER:
             is_factor = name.endswith("capacity_factor")
             fix = f"Call model.set_capacity({value!r})" if is_factor else "Set it on each of model.moe_layers"
             warnings.warn(f"A model has no {name} of its own, so this changes nothing. {fix}.", stacklevel=2)

@@ -12,7 +12,7 @@ from moe.ops.primitive import Target
 from moe.ops.remat import checkpoint_names
 
 
-def _moving(tangents: PyTree) -> tuple[list[bool], list[Array]]:
+def moving_leaves(tangents: PyTree) -> tuple[list[bool], list[Array]]:
     """Which leaves are differentiated, and their tangents."""
     leaves = jax.tree.leaves(tangents)
     moving = [not isinstance(leaf, SymbolicZero) for leaf in leaves]
@@ -45,7 +45,7 @@ def with_gradient(
 
     @functools.partial(call.defjvp, symbolic_zeros=True)
     def _(primals: tuple[PyTree], tangents: tuple[PyTree]) -> tuple[PyTree, PyTree]:
-        moving, parts = _moving(tangents)
+        moving, parts = moving_leaves(tangents)
         out = call(*primals)
 
         def push(inputs: PyTree, parts: list[Array]) -> PyTree:
@@ -93,7 +93,7 @@ def with_kernels(
 
     @functools.partial(call.defjvp, symbolic_zeros=True)
     def _(saves: bool, primals: tuple[PyTree], tangents: tuple[PyTree]) -> tuple[PyTree, PyTree]:
-        moving, parts = _moving(tangents)
+        moving, parts = moving_leaves(tangents)
         structure = jax.tree.structure(primals[0])
         out, saved = call(True, *primals)
         if names_saved:

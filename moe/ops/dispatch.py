@@ -48,9 +48,7 @@ class Permutation:
         is_fullest_first: bool = False,
     ) -> "Permutation":
         """`order` lists the slots by expert, the dropped ones last. `rows` must be no fewer than the kept ones."""
-        # On integers, this is cheaper than a second sort.
-        inverse = jnp.zeros_like(order).at[order].set(jnp.arange(order.size, dtype=order.dtype), unique_indices=True)
-        return cls(group_sizes, order[:rows], inverse.reshape(kept.shape), kept, is_sparse, is_fullest_first)
+        return cls(group_sizes, order[:rows], inverse_of(order).reshape(kept.shape), kept, is_sparse, is_fullest_first)
 
     @classmethod
     def identity(cls, group_sizes: Int[Array, " experts"], rows: int) -> "Permutation":
@@ -71,6 +69,11 @@ class Permutation:
 
     def per_slot(self, values: Float[Array, " rows"]) -> Float[Array, "tokens k"]:
         return jnp.where(self.kept, take(values, self.row_of_slot), 0)
+
+
+def inverse_of(order: Int[Array, " n"]) -> Int[Array, " n"]:
+    # On integers, this is cheaper than a second sort.
+    return jnp.zeros_like(order).at[order].set(jnp.arange(order.size, dtype=order.dtype), unique_indices=True)
 
 
 def take(x: Array, index: Array) -> Array:

@@ -1,7 +1,10 @@
 """Drop rules: which assignments an over-subscribed expert keeps. Each sees a `Routing` of [group, token, choice]."""
 
+import functools
+
 import jax
 
+from moe.routing import spanning
 from moe.routing.capacity import first_come, keep_highest
 from moe.routing.paced import paced
 from moe.routing.reroute import reroute
@@ -30,8 +33,8 @@ def random(routing: Routing, context: RoutingContext) -> Routing:
 
 
 _TRAITS = {
-    position: RuleTraits(trusted=True),
-    paced: RuleTraits(trusted=True),
+    position: RuleTraits(trusted=True, across_devices=spanning.position),
+    paced: RuleTraits(trusted=True, across_devices=spanning.paced),
     first_choice: RuleTraits(trusted=True, leaks_from_top_k=2),
     priority: RuleTraits(trusted=True, leaks_from_top_k=1),
     random: RuleTraits(trusted=True, leaks_from_top_k=1, uses_key=True),
@@ -40,8 +43,13 @@ _TRAITS = {
 DROP_RULES: dict[str, DropRule] = {rule.__name__: rule for rule in _TRAITS}
 
 
+def without_options(rule: DropRule) -> tuple[DropRule, dict[str, float]]:
+    """A rule's function, and the options that a `functools.partial` has given it."""
+    return (rule.func, rule.keywords) if isinstance(rule, functools.partial) else (rule, {})
+
+
 def rule_traits(rule: DropRule) -> RuleTraits:
     for known, traits in _TRAITS.items():
-        if rule is known:
+        if without_options(rule)[0] is known:
             return traits
     return RuleTraits(uses_key=getattr(rule, "uses_key", False))

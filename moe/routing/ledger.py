@@ -14,7 +14,7 @@ from jaxtyping import Array, Bool, Int, PyTree
 from moe import sharding
 from moe.routing import paced
 from moe.routing.capacity import count_each
-from moe.routing.drop import position
+from moe.routing.drop import position, without_options
 from moe.routing.types import DropRule, Routing, RoutingContext
 
 
@@ -54,6 +54,7 @@ def serve_in_turn(
     context: RoutingContext,
 ) -> tuple[Routing, Ledger]:
     """What a built-in causal `rule` would make of these tokens in a whole group. `places` are negative at padding."""
+    function, options = without_options(rule)
 
     def serve(ledger: Ledger, token: tuple[Routing, Array]) -> tuple[Ledger, Routing]:
         routing, place = token
@@ -64,8 +65,8 @@ def serve_in_turn(
 
         pools, levels, wanted = routing.experts // context.capacity_pool, paced.level(routing.weights), routing.kept
         in_order = rule
-        if rule is paced.paced:
-            slots_needed = jax.vmap(functools.partial(paced.slots_needed, context=context))
+        if function is paced.paced:
+            slots_needed = jax.vmap(paced.Bar(context, pools.shape[-1], **options).slots_needed)
             needed = slots_needed(pools, levels, began.tally, in_group - in_stretch, ledger.group_length)
             left = jnp.take_along_axis((ledger.slots - began.load)[:, None], pools, axis=-1, mode="clip")
             routing, in_order = routing.replace(kept=wanted & (left >= needed)), position

@@ -2,6 +2,8 @@
 
 import dataclasses
 
+from moe.routing.types import DropRule
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RouterTraits:
@@ -31,11 +33,14 @@ class RuleTraits:
       trusted: It keeps to the capacity, changes nothing where nothing could overflow, and leaks only as declared here.
       uses_key: It draws from `context.key`.
       leaks_from_top_k: From this `top_k` on, a later token can take an earlier one's slot. `None` is causal.
+      across_devices: A form of it for groups that span devices. It keeps the same assignments, and takes the routing by
+        sequence, so that no device has to gather a whole group.
     """
 
     trusted: bool = False
     uses_key: bool = False
     leaks_from_top_k: int | None = None
+    across_devices: DropRule | None = None
 
     def leaks(self, slots_per_token: int) -> bool:
         return self.leaks_from_top_k is not None and slots_per_token >= self.leaks_from_top_k

@@ -62,7 +62,7 @@ def sizes(config: Config) -> dict[str, int]:
     if layer.num_experts % EXCHANGE_DEVICES == 0:
         rows = layer.buffers(batch=batch, seq=seq, group=group, capacity=capacity, peers=EXCHANGE_DEVICES)
         row_bytes = layer.d_model * jnp.dtype(config.model.dtype).itemsize
-        found["exchange_bytes"] = rows.landing(layer.transport).tokens * row_bytes
+        found["exchange_bytes"] = rows.receive.tokens * row_bytes
     return found
 
 
