@@ -17,7 +17,7 @@ from moe.model.attention import BaseAttention
 from moe.model.interface import Model
 from moe.ops import cards
 from moe.ops.back_ends import Problem, Table
-from moe.ops.table import ATTENTION, FUSED, RAGGED_DOT, SEPARATE, transport_in_use
+from moe.ops.table import ATTENTION, FUSED, NORMS, RAGGED_DOT, SEPARATE, transport_in_use
 
 
 class Kernels(NamedTuple):
@@ -90,6 +90,9 @@ def runnable_here(model: ModelConfig) -> ModelConfig:
     if _cannot_run_here(ATTENTION, model.attention):
         dropped.append(model.attention)
         model = model.model_copy(update={"attention": None})
+    if _cannot_run_here(NORMS, model.norms):
+        dropped.append(model.norms)
+        model = model.model_copy(update={"norms": None})
     if moe := model.moe:
         if _cannot_run_here(RAGGED_DOT, moe.implementation):
             dropped.append(moe.implementation)

@@ -200,6 +200,7 @@ class ModelConfig(Section):
     attention: Text | None = key(
         None, "native, cudnn, triton, blockwise or strips. null: by platform and input.", MACHINE
     )
+    norms: Text | None = key(None, "Kernels: triton, or plain to leave the norms to XLA. null: by platform.", MACHINE)
     remat: bool | Literal["selective"] = key(
         False, "Recompute each block in the backward pass. selective: keep its routing, exchanges and experts.", MACHINE
     )

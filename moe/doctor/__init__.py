@@ -6,11 +6,12 @@ from jax.sharding import Mesh
 from moe.doctor.attention import Features, attention_check
 from moe.doctor.check import Check, Result, run_check
 from moe.doctor.exchange import exchange_check
+from moe.doctor.norm import norm_check
 from moe.doctor.products import experts_check, ragged_dot_check
 from moe.ops import cards
 from moe.ops.activations import Activation
 from moe.ops.back_ends import Problem, Table
-from moe.ops.table import ATTENTION, FUSED, RAGGED_DOT, SEPARATE, TRANSPORTS, TRITON_SEPARATE
+from moe.ops.table import ATTENTION, FUSED, NORMS, PLAIN_NORM, RAGGED_DOT, SEPARATE, TRANSPORTS, TRITON_SEPARATE
 from moe.sharding import EXPERT_AXIS
 
 __all__ = [
@@ -21,6 +22,7 @@ __all__ = [
     "attention_check",
     "exchange_check",
     "experts_check",
+    "norm_check",
     "ragged_dot_check",
     "run_check",
 ]
@@ -54,8 +56,11 @@ def _checks_in(dtype: str, mesh: Mesh) -> list[Check]:
     for features in _ATTENTION_CASES[dtype]:
         is_plain = not (features.segments or features.padding or features.sinks)
         checks += [attention_check(name, dtype, features=features) for name in _runnable(ATTENTION, dtype, is_plain)]
+    for name in _runnable(NORMS.without(PLAIN_NORM.name), dtype):
+        checks += [norm_check(name, dtype, 1536), norm_check(name, dtype, 128, turns=True)]
     if mesh.size > 1:
-        checks += [exchange_check(name, dtype, mesh) for name in TRANSPORTS.names]
+        guests = int(dtype == "bfloat16")  # One type is enough to try lending.
+        checks += [exchange_check(name, dtype, mesh, guests) for name in TRANSPORTS.names]
     return checks
 
 

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 import jax
+from flax import nnx
 
 from moe import sharding
 from moe.config import kernels
@@ -12,19 +13,23 @@ from moe.doctor import passes
 from moe.doctor.attention import Features, attention_check
 from moe.doctor.check import Check, Result, run_check
 from moe.doctor.exchange import exchange_check
+from moe.doctor.norm import norm_check
 from moe.doctor.products import experts_check, ragged_dot_check
 from moe.errors import RunError, note, warn
 from moe.layers.experts.networks import Experts, implementation_of
 from moe.layers.finding import moe_layers
 from moe.layers.moe import MoE
 from moe.model import interface
+from moe.model.attention import Attention
+from moe.model.block import Block
 from moe.model.interface import Model
-from moe.ops import cards
+from moe.model.norm import RMSNorm
+from moe.ops import cards, norm
 from moe.ops.back_ends import Table
-from moe.ops.table import ATTENTION, FUSED, RAGGED_DOT, TRANSPORTS, transport_in_use
+from moe.ops.table import ATTENTION, FUSED, NORMS, PLAIN_NORM, RAGGED_DOT, TRANSPORTS, transport_in_use
 from moe.runtime import processes
 
-_TABLES = {table.op: table for table in (ATTENTION, FUSED, RAGGED_DOT, TRANSPORTS)}
+_TABLES = {table.op: table for table in (ATTENTION, FUSED, NORMS, RAGGED_DOT, TRANSPORTS)}
 # The links between cards differ from job to job, so the exchange's passes last only as long as the process.
 _exchanges_passed: set[tuple[str, str, jax.sharding.Mesh]] = set()
 
@@ -56,6 +61,21 @@ def _of_attention(model: Model, seq_len: int, packed: Collection[bool]) -> Itera
         yield Use(ATTENTION, name, mixer.implementation is not None, check)
 
 
+def _of_norms(model: Model) -> Iterator[Use]:
+    dtype = interface.dtype(model)
+    for _, module in nnx.iter_modules(model):
+        if isinstance(module, Attention):
+            width, back_end = module.head_dim, module.norm_back_end(dtype)
+        elif isinstance(module, Block) and isinstance(module.attention_norm, RMSNorm):
+            width = module.attention_norm.num_features
+            back_end = norm.choose(module.norms, dtype, width)
+        else:
+            continue
+        if back_end is not PLAIN_NORM:
+            check = norm_check(back_end.name, dtype, width, turns=isinstance(module, Attention))
+            yield Use(NORMS, back_end.name, module.norms is not None, check)
+
+
 def _of_layer(layer: MoE, dtype: str) -> Iterator[Use]:
     is_named = implementation_of(layer.experts) is not None
     for table, problem in kernels.products_of(
@@ -80,7 +100,7 @@ def uses(model: Model, seq_len: int = 0, packed: Collection[bool] = ()) -> list[
     Args:
       packed: Whether attention gets segments, in each way that it will be called. Generation uses no kernel for it.
     """
-    found = [*_of_attention(model, seq_len, packed)]
+    found = [*_of_attention(model, seq_len, packed), *_of_norms(model)]
     for layer in moe_layers(model):
         found += _of_layer(layer, interface.dtype(model))
     return list({(use.check.name, use.check.dtype, use.is_named): use for use in found}.values())

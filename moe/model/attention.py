@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import lax
+from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
 from moe import sharding
@@ -15,9 +16,11 @@ from moe.layers import parallel
 from moe.layers.linear import Linear
 from moe.model import flops
 from moe.model.rotary import Rotary
+from moe.ops import norm
 from moe.ops.attention import cached, causal_attention
 from moe.ops.attention.mask import positions_in_segments
-from moe.ops.table import ATTENTION
+from moe.ops.back_ends import BackEnd
+from moe.ops.table import ATTENTION, PLAIN_NORM
 
 
 class Cache(NamedTuple):
@@ -152,6 +155,7 @@ class Attention(BaseAttention):
         use_bias: bool | Literal["qkv"],
         use_sinks: bool,
         implementation: str | None,
+        norms: str | None,
         rngs: nnx.Rngs,
     ) -> None:
         num_kv_heads = num_heads if num_kv_heads is None else num_kv_heads
@@ -165,6 +169,7 @@ class Attention(BaseAttention):
         if qk_norm is not None:
             check_choice("qk_norm", qk_norm, ("per_head", "across_heads"))
         self.qk_norm = qk_norm
+        self.norms = norms
         self.query, self.key, self.value = (
             Linear({"d_model": d_model, "heads": heads * head_dim}, use_bias=bool(use_bias), rngs=rngs)
             for heads in (num_heads, num_kv_heads, num_kv_heads)
@@ -180,7 +185,22 @@ class Attention(BaseAttention):
 
     def _project(self, x: Float[Array, "b s d"], positions: Array | None, length: int) -> tuple[Array, Array, Array]:
         query, key, value = (f(x).reshape(*x.shape[:2], -1, self.head_dim) for f in (self.query, self.key, self.value))
-        if self.query_norm is not None and self.key_norm is not None:
-            query, key = self.query_norm(query), self.key_norm(key)
-        query = self._scaled(self.rotary(query, positions, length), self.scale)
-        return query, self.rotary(key, positions, length), value
+        query = self._norm_and_turn(self.query_norm, query, positions, length)
+        return self._scaled(query, self.scale), self._norm_and_turn(self.key_norm, key, positions, length), value
+
+    def norm_back_end(self, dtype: DTypeLike) -> BackEnd:
+        """Kernels take the usual case: a norm for each head, whose halves are turned whole and fill their tiles."""
+        is_usual = self.rotary.fraction == 1 and not self.rotary.interleaved and self.head_dim.bit_count() == 1
+        return norm.choose(self.norms, dtype, self.head_dim) if self.qk_norm == "per_head" and is_usual else PLAIN_NORM
+
+    def _norm_and_turn(
+        self, module: HeadNorm | None, x: Float[Array, "b s heads dim"], positions: Array | None, length: int
+    ) -> Float[Array, "b s heads dim"]:
+        back_end = self.norm_back_end(x.dtype)
+        # Generation runs outside `shard_map`, where XLA cannot split a kernel over devices. It has few rows anyway.
+        if back_end is PLAIN_NORM or type(module) is not HeadNorm or length != x.shape[1] or sharding.is_split():
+            return self.rotary(x if module is None else module(x), positions, length)
+        places = jnp.arange(length) if positions is None else positions
+        cos, sin = map(jnp.asarray, self.rotary.tables(self.head_dim, length))
+        turn = norm.Turn(cos, sin, jnp.broadcast_to(places[..., None], x.shape[:3]))
+        return norm.rms_norm(norm.Inputs(x, module.scale[...], turn=turn), module.epsilon, back_end.name).normed

@@ -1,5 +1,6 @@
 """One pre-norm block: attention or another mixer, then a dense or MoE feed-forward network."""
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
@@ -12,6 +13,7 @@ from moe.layers import parallel, parts
 from moe.layers.experts.networks import run_dense
 from moe.layers.moe import MoE
 from moe.model.attention import BaseAttention
+from moe.model.norm import add_and_normalize
 from moe.routing.stats import Stats
 from moe.routing.types import Routing
 
@@ -51,6 +53,7 @@ class Block(nnx.Module):
         norm: Callable[[], nnx.RMSNorm],
         sequence_parallel: bool,
         residual_scale: float,
+        norms: str | None,
     ) -> None:
         self.attention_norm = norm()
         self.attention = mixer
@@ -58,18 +61,20 @@ class Block(nnx.Module):
         self.feed_forward = feed_forward
         self.sequence_parallel = sequence_parallel
         self.residual_scale = residual_scale
+        self.norms = norms
 
     def __call__(self, x: Hidden, tokens: Tokens, own: ForTheLayer) -> tuple[Hidden, list[Stats]]:
-        x = self.after_mixer(x, tokens)
+        x, normed = self.after_mixer(x, tokens)
         if not isinstance(self.feed_forward, MoE):
-            return self.after_dense(x), []
-        y, stats = self.feed_forward(self.feed_forward_norm(x), tokens.mask, token_ids=tokens.ids, **own._asdict())
+            return self.added(x, self.dense(normed)), []
+        y, stats = self.feed_forward(normed, tokens.mask, token_ids=tokens.ids, **own._asdict())
         return self.added(x, y), [stats]
 
     def added(self, x: Hidden, y: Hidden) -> Hidden:
         return x + scaled(y.astype(x.dtype), self.residual_scale)
 
-    def after_mixer(self, x: Hidden, tokens: Tokens) -> Hidden:
+    def after_mixer(self, x: Hidden, tokens: Tokens) -> tuple[Hidden, Hidden]:
+        """The residual stream, and the feed-forward network's input."""
         mixer, masks = self.attention, (tokens.attention_mask, tokens.segment_ids)
         if isinstance(mixer, BaseAttention):
             mixer.check_mesh()
@@ -79,8 +84,12 @@ class Block(nnx.Module):
         splits = type(mixer).__call__ is BaseAttention.__call__  # A sum over its heads.
         mix = parallel.on_shards(_call_mixer, sequence_parallel=self.sequence_parallel, splits=splits)
         x = sharding.constrain(x, *sharding.activations(self.sequence_parallel))
-        return self.added(x, mix(mixer, self.attention_norm(x), *masks))
+        normalize = functools.partial(
+            add_and_normalize, implementation=self.norms, sequence_parallel=self.sequence_parallel
+        )
+        x, normed = normalize(self.attention_norm, x, None)
+        update = scaled(mix(mixer, normed, *masks).astype(x.dtype), self.residual_scale)
+        return normalize(self.feed_forward_norm, x, update)
 
-    def after_dense(self, x: Hidden) -> Hidden:
-        y = run_dense(self.feed_forward, self.feed_forward_norm(x), sequence_parallel=self.sequence_parallel)
-        return self.added(x, y)
+    def dense(self, normed: Hidden) -> Hidden:
+        return run_dense(self.feed_forward, normed, sequence_parallel=self.sequence_parallel)

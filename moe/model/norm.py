@@ -1,12 +1,17 @@
 """The norm before each part of a block."""
 
+import functools
+
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import lax
 from jaxtyping import Array, Float
 
-from moe.ops import native
+from moe import sharding
+from moe.ops import native, norm
 from moe.ops.native import shortcuts
+from moe.ops.table import PLAIN_NORM
 
 Operands = tuple[Float[Array, "... d"], Float[Array, " d"]]
 
@@ -30,3 +35,25 @@ class RMSNorm(nnx.RMSNorm):
             return tuple(native.call("norm_backward", [*operands, y_grad], [a.shape for a in operands], [epsilon]))
 
         return shortcuts.with_gradient("norm", plain, forward, backward, lambda pair: (pair[0], None), operands)
+
+
+def add_and_normalize(
+    module: nnx.Module,
+    x: Float[Array, "b s d"],
+    update: Float[Array, "b s d"] | None,
+    *,
+    implementation: str | None,
+    sequence_parallel: bool,
+) -> tuple[Float[Array, "b s d"], Float[Array, "b s d"]]:
+    """The residual stream with any `update` added, and its norm by `module`. Needs Auto axes."""
+    back_end = norm.choose(implementation, x.dtype, x.shape[-1])
+    if back_end is PLAIN_NORM or type(module) is not RMSNorm or module.scale is None:
+        x = x if update is None else x + update
+        return x, module(x)
+    run = functools.partial(norm.rms_norm, epsilon=module.epsilon, implementation=back_end.name)
+    if sharding.is_split():
+        layout = sharding.spec(*sharding.activations(sequence_parallel))
+        # With checked types, JAX sums no gradient over devices that hold the same rows. The interpreter has none.
+        is_checked = not back_end.is_interpreted
+        run = jax.shard_map(run, in_specs=(norm.Inputs(layout, jax.P(), layout),), out_specs=layout, check_vma=is_checked)
+    return run(norm.Inputs(x, module.scale[...], update))

@@ -122,12 +122,16 @@ class Rotary(NamedTuple):
             return jnp.concatenate([turned, x[..., width:]], axis=-1)
         if self.interleaved:  # Queries and keys are reordered alike, which their products do not see.
             x = jnp.concatenate([x[..., 0::2], x[..., 1::2]], axis=-1)
-        half, options = x.shape[-1] // 2, dict(self.scaling)
+        cos, sin = self.tables(x.shape[-1], length)
+        tables = [np.concatenate(halves, axis=-1)[:, None] for halves in ((cos, cos), (-sin, sin))]
+        cos, sin = tables if positions is None else (jnp.take(table, positions, 0, mode="clip") for table in tables)
+        return (x * cos + jnp.roll(x, x.shape[-1] // 2, axis=-1) * sin).astype(x.dtype)
+
+    def tables(self, width: int, length: int) -> list[Float[np.ndarray, "length pairs"]]:
+        """The cosines and the sines, as constants. XLA would work them out again for every head of every sequence."""
+        half, options = width // 2, dict(self.scaling)
         frequencies, gain = self.theta ** (-np.arange(half) / half), 1.0
         if options:
             frequencies, gain = SCALINGS[options.pop("type")](frequencies, self.theta, **options)
-        # As constants, or XLA would work the tables out again for every head of every sequence.
-        angles = np.arange(length)[:, None, None] * np.tile(frequencies, 2)
-        tables = [(gain * t).astype(np.float32) for t in (np.cos(angles), np.sin(angles) * np.repeat([-1, 1], half))]
-        cos, sin = tables if positions is None else (jnp.take(table, positions, 0, mode="clip") for table in tables)
-        return (x * cos + jnp.roll(x, half, axis=-1) * sin).astype(x.dtype)
+        angles = np.arange(length)[:, None] * frequencies
+        return [(gain * wave(angles)).astype(np.float32) for wave in (np.cos, np.sin)]

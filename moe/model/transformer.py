@@ -27,6 +27,7 @@ from moe.model.rotary import Rotary
 from moe.model.vocabulary import Embedding, Head, cross_entropy
 from moe.ops.activations import Activation
 from moe.ops.remat import Remat, recomputed
+from moe.ops.table import NORMS
 from moe.routing.capacity import Capacity
 from moe.routing.ledger import Ledger
 from moe.routing.stats import Stats, stack_stats
@@ -64,6 +65,7 @@ class Transformer(nnx.Module):
       embedding_scale: Multiplies the embedded tokens, as `residual_scale` does what attention and networks add.
       logit_temperature: Divides the logits.
       attention: "native", "cudnn", "triton", "blockwise" or "strips"; by default chosen by platform, type and length.
+      norms: "triton", which is the default on NVIDIA GPUs, or "plain" to leave the norms to XLA.
       remat: Recompute each block during the backward pass, to save memory. "selective" keeps the routing, the rows
         that came from other devices and what the fused experts save.
       scan_blocks: Compile repeating blocks once, as a loop. That costs a copy of their weights, and suits `remat`.
@@ -117,6 +119,7 @@ class Transformer(nnx.Module):
         logit_temperature: float = 1.0,
         norm_epsilon: float = 1e-6,
         attention: str | None = None,
+        norms: str | None = None,
         remat: Remat = False,
         scan_blocks: bool = False,
         sequence_parallel: bool = False,
@@ -143,6 +146,7 @@ class Transformer(nnx.Module):
             if index not in range(num_layers):
                 raise UsageError(f"dense_layers holds {index!r}, and the blocks count from 0 to {num_layers - 1}.")
         Activation.checked(activation, activation_options)
+        NORMS.check_name(norms)
         windows, mixers = _by_block("sliding_window", sliding_window, num_layers), _by_block("mixer", mixer, num_layers)
         self.vocab_size = vocab_size
         self.dtype = parts.compute_type(dtype) or "float32"
@@ -169,6 +173,7 @@ class Transformer(nnx.Module):
             norm_epsilon=norm_epsilon,
             use_bias=attention_bias,
             use_sinks=attention_sinks,
+            norms=norms,
         )
         if latent_attention is not None:
             if (
@@ -204,7 +209,7 @@ class Transformer(nnx.Module):
                 network.sequence_parallel = sequence_parallel
             else:
                 network = MLP(d_model, d_hidden, **dense, rngs=stream(2 * index + 4))  # type: ignore[arg-type]
-            self.blocks.append(Block(first, network, norm, sequence_parallel, residual_scale))
+            self.blocks.append(Block(first, network, norm, sequence_parallel, residual_scale, norms))
         if init_scale != 1:
             for path, node in nnx.iter_graph(self):
                 if isinstance(node, nnx.Param) and path[-1] in ("kernel", "embedding"):
@@ -314,7 +319,7 @@ class Transformer(nnx.Module):
         x, routings = self.embedded(tokens.ids, tokens.mask), []
         for block, own in zip(self.blocks, by_block, strict=True):
             if isinstance(layer := block.feed_forward, MoE):
-                inputs = block.feed_forward_norm(block.after_mixer(x, tokens))
+                _, inputs = block.after_mixer(x, tokens)
                 routings.append(layer.route(inputs, tokens.mask, token_ids=tokens.ids, key=own.key))
             x, _ = block(x, tokens, own)
         return routings
@@ -343,7 +348,7 @@ class Transformer(nnx.Module):
                 y, ledger = layer.extend(block.feed_forward_norm(x), ledger, positions, tokens)
                 x = block.added(x, y)
             else:
-                x = block.after_dense(x)
+                x = block.added(x, block.dense(block.feed_forward_norm(x)))
             extended.append((own, ledger))
         return self.logits(x[:, -1:])[:, 0], extended
 

@@ -28,8 +28,9 @@ def _triton() -> dict[str, ModuleType]:
     from moe.ops.attention import triton as attention
     from moe.ops.dot import triton as dot
     from moe.ops.fused import triton as fused
+    from moe.ops.triton import norm
 
-    return {"ragged_dot": dot, "experts": fused, "attention": attention}
+    return {"ragged_dot": dot, "experts": fused, "attention": attention, "norm": norm}
 
 
 def _mosaic() -> dict[str, ModuleType]:
@@ -99,6 +100,14 @@ _TRITON_FLASH = dataclasses.replace(
     is_default=lambda problem: not problem.is_plain or (_cudnn_takes(problem) and not problem.is_exported),
     instead="blockwise",
 )
+_TRITON_NORM = dataclasses.replace(
+    TRITON,
+    takes=lambda problem: problem.dtype in (*_HALF_PRECISION, "float32") and problem.widths[0] <= 8192,
+    needs="float32, bfloat16 or float16, and rows of up to 8192",
+    instead="plain",
+)
+# Flax's norm, left to XLA. On CPU it has a native shortcut.
+PLAIN_NORM = BackEnd(name="plain", is_default=_always, instead="triton")
 MOSAIC = BackEnd(
     name="mosaic",
     code=_mosaic,
@@ -163,6 +172,7 @@ ATTENTION = Table(
         _TRITON_FLASH.interpreted(),
     ),
 )
+NORMS = Table("norm", "norms", (_TRITON_NORM, PLAIN_NORM, _TRITON_NORM.interpreted()))
 # The ways in which rows travel between devices. All give the same results.
 TRANSPORTS = Table(
     "exchange",

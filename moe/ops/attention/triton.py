@@ -120,12 +120,13 @@ def _key_grad_kernel(refs: _Operands, incoming: Any, key_grad: Any, value_grad: 
 
 def _launch(kernel: Any, setup: _Setup, like: Array, outs: list[Any], *inputs: Any) -> Any:
     """A program for each block, head and sequence of `like`."""
-    batch, seq, heads, dim = like.shape
+    batch, seq, heads, _ = like.shape
     return pl.pallas_call(
         functools.partial(kernel, setup=setup),
         outs,
         grid=(seq // setup.block, heads, batch),
-        compiler_params=plgpu.CompilerParams(num_warps=4 if dim <= 64 else 8, num_stages=2),
+        # A warpgroup takes 64 rows, so a second one on the same block would compute its scores again.
+        compiler_params=plgpu.CompilerParams(num_warps=4, num_stages=2),
         interpret=setup.interpret,
         name=f"attention{kernel.__name__.removesuffix('_kernel')}",
     )(*inputs)
