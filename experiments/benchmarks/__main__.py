@@ -4,8 +4,6 @@ import argparse
 import functools
 import importlib.metadata
 import os
-import platform
-import re
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -16,7 +14,7 @@ import numpy as np
 
 from experiments.benchmarks import commands, compiled
 from experiments.benchmarks.cases import SIZES
-from experiments.benchmarks.report import HEADER, Result, against_pytorch, table_row, write_report
+from experiments.benchmarks.report import HEADER, Result, against_pytorch, hardware_name, table_row, write_report
 from experiments.benchmarks.suites import HAS_TORCH, SUITES, Match
 from moe.diagnostics.timing import interleaved
 from moe.runtime.hardware import has_nvidia_gpu
@@ -44,15 +42,6 @@ def play(suite: str, match: Match, rounds: int, turn: float) -> Iterator[Result]
         ratio, q1, q3 = np.percentile(np.divide(seconds[name], seconds[first]), [50, 25, 75])
         gflops, mib = match.flops * contender.work / median / 1e9, contender.peak_bytes / 2**20
         yield Result(suite, match.case, name, 1e3 * median, 1e3 * (high - low), ratio, q1, q3, gflops, mib)
-
-
-def _hardware() -> str:
-    if jax.default_backend() != "cpu":
-        return jax.devices()[0].device_kind
-    info = Path("/proc/cpuinfo")
-    name = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
-    vectors = " with AVX-512" if name and "avx512f" in name.string else ""
-    return f"{os.cpu_count()} cores of {name[1] if name else platform.machine()}{vectors}"
 
 
 def main(argv: Sequence[str]) -> None:
@@ -92,7 +81,7 @@ def _time(suites: list[str], arguments: argparse.Namespace, command: str) -> Non
     sizes = SIZES[arguments.sizes or ("cpu" if jax.default_backend() == "cpu" else "gpu")]
     packages = ["jax", "flax", *["torch", "transformers"] * HAS_TORCH]
     versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in packages)
-    setting = f"`{command}` on {_hardware()}, in {sizes.main[0].dtype}, with {versions}."
+    setting = f"`{command}` on {hardware_name()}, in {sizes.main[0].dtype}, with {versions}."
     if flags := os.environ.get("MOE_CXXFLAGS"):
         setting += f" The native kernels were built with `{flags}`."
     if not HAS_TORCH:

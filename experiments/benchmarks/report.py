@@ -3,9 +3,13 @@
 import csv
 import itertools
 import math
+import os
+import platform
+import re
 from pathlib import Path
 from typing import NamedTuple
 
+import jax
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -31,6 +35,15 @@ HEADER = (
     + "|--:" * 5
     + "|"
 )
+
+
+def hardware_name() -> str:
+    if jax.default_backend() != "cpu":
+        return jax.devices()[0].device_kind
+    info = Path("/proc/cpuinfo")
+    name = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    vectors = " with AVX-512" if name and "avx512f" in name.string else ""
+    return f"{os.cpu_count()} cores of {name[1] if name else platform.machine()}{vectors}"
 
 
 def _whole(number: float) -> str:

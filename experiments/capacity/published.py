@@ -15,11 +15,11 @@ from tokenizers import Tokenizer
 import moe
 from moe.data.sources import default_folder
 from moe.data.tokenizer import find_tokenizer, read_tokenizer
+from moe.layers.load import EXCHANGE_DEVICES, FIGURES, DeviceLoad
 from moe.runs.folder import Row
 from moe.runtime.setup import for_a_command, keep_freed_memory
 from moe.study.document import Table, to_csv, to_markdown
 from moe.study.statistics import jackknife
-from moe.training.metrics import EXCHANGE_DEVICES, busiest_device
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 BATCH = 8
@@ -30,12 +30,14 @@ class Arm(NamedTuple):
     factor: float | None
     rule: str = "position"
     is_pooled: bool = False  # Each device's experts share their slots, over the whole batch.
+    guests: int = 0
 
 
 def arms(factors: Sequence[float]) -> list[Arm]:
     per_expert = [Arm(rule, factor, rule) for rule in ("position", "paced", "reroute") for factor in factors]
     pooled = [Arm(f"{rule}, pooled", factor, rule, True) for rule in ("position", "paced") for factor in factors]
-    return [Arm("dropless", None), *per_expert, *pooled]
+    lending = [Arm("dropless, one guest", None, guests=1), Arm("dropless, two guests", None, guests=2)]
+    return [Arm("dropless", None), *lending, *per_expert, *pooled]
 
 
 def passages(tokenizer: Tokenizer, count: int, length: int) -> Int[np.ndarray, "documents length"]:
@@ -63,8 +65,8 @@ def measure(model: moe.Transformer, arm: Arm, ids: Int[np.ndarray, "documents le
     rows: list[Row] = []
     for batch in ids.reshape(-1, BATCH, ids.shape[1]):
         bits, stats = jax.device_get(_score(model, batch))
-        load = {"drop_rate": float(stats.drop_rate), "busiest_device": busiest_device(stats.requested, stats.kept, 1)}
-        rows += [{"bits": float(own), **load} for own in bits]
+        load = DeviceLoad.of(stats.requested, stats.kept, EXCHANGE_DEVICES, arm.guests).figures()
+        rows += [{"bits": float(own), "drop_rate": float(stats.drop_rate), **load} for own in bits]
     return [{"setting": arm.name, "factor": arm.factor, "document": index} | row for index, row in enumerate(rows)]
 
 
@@ -78,7 +80,7 @@ def summary(rows: Sequence[Row], dropless: Sequence[Row]) -> list[str]:
         f"{sum(row['bits'] for row in rows) / text_bytes.sum():.3f}",
         f"{gap.mean:.3f} ± {gap.margin:.3f}",
         f"{np.mean([row['drop_rate'] for row in rows]):.1%}",
-        f"{np.mean([row['busiest_device'] for row in rows]):.2f}",
+        *(f"{np.mean([row[name] for row in rows]):.3f}" for name in FIGURES),
     ]
 
 
@@ -101,7 +103,7 @@ def main(argv: Sequence[str]) -> None:
         results.append([row | size for row, size in zip(measure(model, arm, ids), sizes, strict=True)])
         arguments.out.write_text(to_csv([row for rows in results for row in rows]))
         print(*summary(results[-1], results[0]), sep="  ", file=sys.stderr)
-    header = ["Setting", "Factor", "Bits per byte", "Above dropless", "Dropped", "Busiest device"]
+    header = ["Setting", "Factor", "Bits per byte", "Above dropless", "Dropped", "Busiest device", "Device imbalance"]
     print(to_markdown([Table(header, [summary(rows, results[0]) for rows in results])]))
 
 

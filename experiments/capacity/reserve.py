@@ -51,7 +51,8 @@ def main(argv: Sequence[str]) -> None:
     out, rows = parser.parse_args(argv).out, []
     for name, keys in MODELS.items():
         run_dir = str(out / name.lower().replace(" ", "-"))
-        run = moe.train(Path(__file__).with_name("model.yaml"), {"run_dir": run_dir, "optimizer.learning_rate": 0.04} | keys)
+        overrides = {"run_dir": run_dir, "optimizer.learning_rate": 0.04} | keys
+        run = moe.train(Path(__file__).with_name("model.yaml"), overrides)
         ids = passages(read_tokenizer(find_tokenizer(run_dir)), SPEECHES, max(GROUPS) // SPEECHES * (SEQ_LEN + 1))
         ids = np.random.default_rng(0).permutation(ids.reshape(-1, SEQ_LEN + 1))
         rows += [[name, f"{group * SEQ_LEN:,}", *own] for group, own in cells(run.model(), ids).items()]

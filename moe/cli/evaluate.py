@@ -21,7 +21,9 @@ _COLUMNS = {
     "bits_per_byte": ("Bits/byte", ".4f"),
     "drop_rate": ("Dropped", ".2%"),
     "token_drop_rate": ("Tokens dropped", ".2%"),
-    "load_imbalance": ("Imbalance", ".2f"),
+    "load_imbalance": ("Expert imbalance", ".2f"),
+    "busiest_device": ("Busiest device", ".2f"),
+    "device_imbalance": ("Device imbalance", ".2f"),
     "dead_experts": ("Dead experts", "d"),
     "entropy": ("Entropy", ".3f"),
 }

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from moe.diagnostics.hlo import Module, numbers, size_in_bytes
+from moe.layers import guests
 
 # What one of n devices sends, in units of its input, with the usual ring or pairwise algorithm.
 _SENT = {
@@ -64,6 +65,9 @@ def find_collectives(hlo: str, mesh_shape: Mapping[str, int], exchange_fill: flo
         places = np.unravel_index(group, list(mesh_shape.values()))
         axes = tuple(axis for axis, place in zip(mesh_shape, places, strict=True) if np.ptp(place))
         sizes = [size_in_bytes(shape) for shape in inputs]
-        size = exchange_fill * min(sizes[:2]) if kind == "ragged-all-to-all" else sum(sizes)
-        found.append(Collective(kind, axes, inputs, runs, size * _SENT[kind](len(group)) * runs))
+        size = instruction.filled(exchange_fill) * min(sizes[:2]) if kind == "ragged-all-to-all" else sum(sizes)
+        sent = size * _SENT[kind](len(group)) * runs
+        if guests.SCOPE in instruction.scopes:
+            kind = f"{kind} of guests"
+        found.append(Collective(kind, axes, inputs, runs, sent))
     return found

@@ -6,6 +6,8 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from moe.layers import guests, rounds
+
 _HEADER = re.compile(r"(ENTRY )?%(\S+) \(")
 _INSTRUCTION = re.compile(r"\s+(?:ROOT )?%(\S+) = (.*?) ([a-z][\w-]*)\(([^)]*)\)(.*)")
 _CALLEES = re.compile(r"\b(?:body|calls|to_apply|\w+_computations?)=(\{[^}]*\}|%[\w.-]+)")
@@ -23,6 +25,16 @@ class Instruction(NamedTuple):
     @property
     def bytes(self) -> int:
         return sum(map(size_in_bytes, self.shapes))
+
+    @property
+    def scopes(self) -> list[str]:
+        """The names that JAX traced it under, outermost first."""
+        name = re.search(r'op_name="([^"]*)"', self.attributes)
+        return re.findall(r"\w+", name[1]) if name else []
+
+    def filled(self, exchange_fill: float) -> float:
+        """The share of its smaller buffer that a ragged all-to-all sends. Every place for a guest counts as taken."""
+        return 1 if guests.SCOPE in self.scopes else exchange_fill
 
     @property
     def callees(self) -> list[str]:
@@ -59,10 +71,13 @@ class Module:
     def walk(self, name: str | None = None, runs: int = 1) -> Iterator[tuple[Instruction, Computation, int]]:
         """Each instruction outside fusions, where it stands, and how often it runs.
 
-        A loop whose length depends on the data counts once, and so does every branch.
+        Rounds after the first are left out, since even routing needs none. Any other loop whose length depends on the
+        data counts once, and so does every branch.
         """
         computation = self.computations[name or self._entry]
         for instruction in computation.values():
+            if instruction.operation == "while" and rounds.SCOPE in instruction.scopes:
+                continue
             if instruction.operation in _CONTROL_FLOW:
                 trips = re.search(r'"known_trip_count":\{"n":"(\d+)"', instruction.attributes)
                 for callee in instruction.callees:

@@ -15,13 +15,31 @@ from moe.diagnostics.deviceless import gpu_devices
 from moe.diagnostics.memory_traffic import bytes_moved
 from moe.errors import UsageError, check_counts
 from moe.model import accounting
-from moe.runtime.chips import CHIPS
+from moe.runtime.chips import CHIPS, Chip
 from moe.training import messages
 from moe.training.step import Step
 
 # JAX takes this share of a card unless XLA_PYTHON_CLIENT_MEM_FRACTION says otherwise, and it can be raised to about:
 _DEFAULT_SHARE, _LARGEST_SHARE = 0.75, 0.92
 _KERNEL = r"/(\w+)/(?:pallas_call|mpmd_map)|\"(__cudnn\$fmha\w*)\""
+
+
+class Floor(NamedTuple):
+    """The seconds that a step needs of each resource, at the card's published peaks. They may all overlap."""
+
+    products: float
+    memory: float
+    links: float
+
+    @classmethod
+    def of(cls, chip: Chip, dtype: str, flops: float, moved_bytes: float, sent_bytes: float) -> "Floor":
+        tflops = chip.bf16_tflops / (2 if dtype == "float32" else 1)  # Float32 is multiplied as TF32.
+        memory, links = 1e9 * chip.memory_gb_per_second, 1e9 * chip.link_gb_per_second
+        return cls(flops / (1e12 * tflops), moved_bytes / memory, sent_bytes / links)
+
+    def __str__(self) -> str:
+        parts = ", ".join(f"{name} {1e3 * seconds:,.1f}" for name, seconds in self._asdict().items())
+        return f"Floor: no step takes under {1e3 * max(self):,.1f} ms at the card's published peaks ({parts})"
 
 
 class Plan(NamedTuple):
@@ -33,6 +51,7 @@ class Plan(NamedTuple):
     kernels: list[str]
     collectives: list[Collective]
     moved_bytes: int  # To and from one device's memory, in a step.
+    floor: Floor
     advice: str
     hlo: str  # The optimized program.
 
@@ -62,6 +81,7 @@ class Plan(NamedTuple):
                 f"Custom calls: {', '.join(self.kernels) or 'none'}",
                 *self._traffic(),
                 f"Memory traffic per device: {self.moved_bytes / 2**30:,.1f} GiB read and written in a step",
+                str(self.floor),
                 f"Parameters: {self.cost.parameters:,} in all, {self.cost.active_parameters:,} active per token",
                 f"Memory per device: {total / 2**30:.2f} GiB of {self.card_bytes / 2**30:.0f} "
                 f"({self.state_bytes / 2**30:.2f} weights and optimizer, {self.scratch_bytes / 2**30:.2f} temporaries)",
@@ -83,17 +103,22 @@ def plan(config: Config, chip: str, devices: int) -> Plan:
         capacity, train = step.costliest_capacity, config.train
         microbatch = train.batch_size // train.microbatches
         fill = accounting.exchange_fill(step.abstract_model, capacity, microbatch, train.seq_len)
+        assignments = accounting.assignments(step.abstract_model, capacity, microbatch, train.seq_len)
     hlo = step.compiled[capacity].as_text() or ""
     calls = (line for line in hlo.splitlines() if " custom-call(" in line)
+    cost, collectives = accounting.cost(step.abstract_model, train.seq_len), find_collectives(hlo, mesh.shape, fill)
+    flops = cost.flops(train.batch_size * train.seq_len, train.microbatches * assignments) / mesh.size
+    moved_bytes, sent_bytes = bytes_moved(hlo, fill), sum(collective.bytes_sent for collective in collectives)
     return Plan(
         heading=messages.about_the_machine(config, mesh, kernels),
-        cost=accounting.cost(step.abstract_model, config.train.seq_len),
+        cost=cost,
         state_bytes=memory.state,
         scratch_bytes=memory.scratch,
         card_bytes=CHIPS[chip].memory_gib << 30,
         kernels=sorted({"".join(name) for call in calls for name in re.findall(_KERNEL, call)}),
-        collectives=find_collectives(hlo, mesh.shape, fill),
-        moved_bytes=bytes_moved(hlo, fill),
+        collectives=collectives,
+        moved_bytes=moved_bytes,
+        floor=Floor.of(CHIPS[chip], config.model.dtype, flops, moved_bytes, sent_bytes),
         advice=messages.memory_advice(config),
         hlo=hlo,
     )

@@ -22,6 +22,7 @@ from moe.evaluation.leaks import keeps_documents_apart
 from moe.evaluation.scoring import Score, at_capacity, score
 from moe.evaluation.subject import Place, Subject, checked_capacities, subject_of
 from moe.files import progress_pace, writing_temporary_files
+from moe.layers.load import FIGURES
 from moe.model import interface
 from moe.model.interface import Model
 from moe.routing.capacity import Capacity
@@ -239,6 +240,7 @@ def _row(capacity: Capacity, result: Score, text_bytes: int | None) -> Row:
         "drop_rate": result.drop_rate,
         "token_drop_rate": result.token_drop_rate,
         "load_imbalance": float(np.mean(load.max(1) / np.maximum(load.mean(1), 1e-9))),
+        **dict.fromkeys(FIGURES) | result.load.figures(),
         "dead_experts": int((load == 0).sum()),
         "entropy": result.entropy,
         "layers": {name: result.counts[name].tolist() for name in _BY_EXPERT},

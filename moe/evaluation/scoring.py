@@ -13,6 +13,7 @@ from moe import sharding
 from moe.data import roles
 from moe.data.documents import Rows
 from moe.layers.finding import moe_layers, set_capacity
+from moe.layers.load import DeviceLoad
 from moe.model import interface
 from moe.model.interface import Model
 from moe.routing.capacity import Capacity
@@ -29,9 +30,12 @@ class Score:
     Attributes:
       tokens: Those that were scored. Start tokens are routed too.
       counts: Those of `Stats`, with their leading layer axis.
+      load: For the current mesh, with room for `guests` on each device.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, guests: int) -> None:
+        self._guests = guests
+        self.load = DeviceLoad()
         self.nats = 0.0
         self.tokens = 0
         self._routed = 0
@@ -43,6 +47,8 @@ class Score:
         self.tokens += len(losses)
         self._routed += routed
         self._entropy += float(np.sum(stats.entropy, dtype=np.float64)) * routed
+        counts = np.asarray(stats.requested), np.asarray(stats.kept)
+        self.load = self.load.plus(DeviceLoad.of(*counts, sharding.shard_count("num_experts"), self._guests))
         for name in _COUNTS:
             self.counts[name] = self.counts[name] + getattr(stats, name).astype(np.int64)
 
@@ -129,7 +135,7 @@ def score(
       always_packed: Gives attention its segments even where each row has one. Without them, it can use cuDNN.
       unscored: An id whose loss as a target does not count.
     """
-    scores = [Score() for _ in models]
+    scores = [Score(max((layer.guest_experts for layer in moe_layers(model)), default=0)) for model in models]
     for number, rows in enumerate(batches):
         on_devices = placed(rows.without_roles())
         is_packed = always_packed or rows.segment_ids.max() > 1

@@ -89,6 +89,13 @@ def most_assignments(layer: MoE, factor: float | None, batch: int, seq: int) -> 
     return batch // group * min(wanted, layer.num_experts * layer.capacity(tokens, factor))
 
 
+def assignments(model: Model, factors: Capacity, batch: int, seq: int) -> int:
+    """`most_assignments` of all the model's layers."""
+    layers = moe_layers(model)
+    pairs = zip(layers, factors_by_layer("capacity_factor", factors, len(layers)), strict=True)
+    return sum(most_assignments(layer, factor, batch, seq) for layer, factor in pairs)
+
+
 def devices_per_token(layer: MoE, factor: float | None, batch: int, seq: int, peers: int) -> float:
     """How many of `peers` devices a token travels to on average, its own included, under even routing.
 

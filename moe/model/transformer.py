@@ -249,7 +249,7 @@ class Transformer(nnx.Module):
         right_padded: bool = False,
         routing: Sequence[Routing | None] | None = None,
     ) -> tuple[Float[Array, "batch seq"], Stats]:
-        """The cross-entropy of each target in nats, zero at padding. Never holds the whole batch's logits."""
+        """The cross-entropy of each target in nats, zero at padding. It makes a few float32 logits at a time."""
         if type(self).__call__ is not Transformer.__call__:  # Then only that says what the logits are.
             replay = {} if routing is None else {"routing": routing}
             logits, stats = self(tokens, mask, segment_ids=segment_ids, **replay)  # type: ignore[arg-type]
@@ -312,7 +312,7 @@ class Transformer(nnx.Module):
         x = scaled(self.norm(x), 1 / self.logit_temperature)
         if targets is None:
             return readout.logits(x, sequence_parallel=self.sequence_parallel)
-        losses = readout.losses(x, targets, sequence_parallel=self.sequence_parallel)
+        losses = readout.losses(x, targets, sequence_parallel=self.sequence_parallel, remat=bool(self.remat))
         return losses if mask is None else jnp.where(mask, losses, 0)
 
     def _routings(self, tokens: Tokens, by_block: list[ForTheLayer]) -> list[Routing]:

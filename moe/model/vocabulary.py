@@ -44,13 +44,14 @@ class Readout(nnx.Module):
 
     @jax.named_scope("loss")
     def losses(
-        self, x: Float[Array, "b s d"], targets: Int[Array, "b s"], *, sequence_parallel: bool
+        self, x: Float[Array, "b s d"], targets: Int[Array, "b s"], *, sequence_parallel: bool, remat: bool = False
     ) -> Float[Array, "b s"]:
         """The cross-entropy in nats, or NaN where the target is no id."""
         total, targets = self.matrix().shape[1], targets.astype(jnp.int32)
 
         def terms(part: Readout, x: Array, targets: Array) -> Array:
-            return logit_terms(part.matrix(), x, targets - parallel.offset(part.matrix().shape[1], total))
+            own = targets - parallel.offset(part.matrix().shape[1], total)
+            return logit_terms(part.matrix(), x, own, remat=remat)
 
         shares = parallel.shares(terms, self, x, targets, sequence_parallel=sequence_parallel)
         losses = jax.nn.logsumexp(shares[..., 0], axis=0) - shares[..., 1].sum(0)

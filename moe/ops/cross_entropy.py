@@ -1,4 +1,4 @@
-"""Cross-entropy from hidden states, without the logits of the whole batch."""
+"""Cross-entropy from hidden states, without the float32 logits of the whole batch."""
 
 import functools
 from typing import NamedTuple
@@ -6,9 +6,10 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, BFloat16, Float, Int
 
 from moe.ops import native
+from moe.ops.blank import blank
 from moe.ops.derivatives import with_kernels
 from moe.ops.native import shortcuts
 from moe.ops.precision import wide_dot, wide_type
@@ -16,6 +17,7 @@ from moe.ops.primitive import Target
 from moe.ops.varying import match_varying, zeros_like
 
 CHUNK_LOGITS = 1 << 26  # 256 MiB in float32.
+KEPT_LOGITS = 1 << 32  # The most that one device keeps for the backward pass: 8 GiB in bfloat16.
 
 Terms = Float[Array, "chunks tokens 2"]
 
@@ -36,46 +38,75 @@ def _by_chunk(inputs: _Chunks) -> Terms:
     return lax.map(lambda chunk: jax.checkpoint(_terms)(inputs.head, *chunk), (inputs.hidden, inputs.targets))
 
 
-def _forward(_: Target, inputs: _Chunks, saves: bool) -> tuple[Terms, Float[Array, "chunks tokens"]]:
-    head = inputs.head.astype(inputs.hidden.dtype)
+class _Saved(NamedTuple):
+    terms: Terms
+    # Rounding a probability changes it by up to 0.4%. Rounding a logit of 20 would change it by 6%.
+    probs: BFloat16[Array, "chunks tokens vocab"] | None
 
-    def of_chunk(chunk: tuple[Array, Array]) -> Float[Array, "tokens 2"]:
-        hidden, targets = chunk
+
+def _log_total_in_one_pass(logits: Float[Array, "tokens vocab"]) -> Float[Array, " tokens"]:
+    """Sums relative to the highest logit so far, where `logsumexp` reads them all once more to find it."""
+
+    def merge(left: tuple[Array, Array], right: tuple[Array, Array]) -> tuple[Array, Array]:
+        gap = left[0] - right[0]
+        fade = jnp.exp(-jnp.abs(gap))
+        return jnp.maximum(left[0], right[0]), jnp.where(gap > 0, left[1] + fade * right[1], fade * left[1] + right[1])
+
+    nothing = jnp.finfo(logits.dtype).min, logits.dtype.type(0)
+    highest, total = lax.reduce((logits, jnp.ones_like(logits)), nothing, merge, (1,))
+    return highest + jnp.log(total)
+
+
+def _forward(keeps: bool, target: Target, inputs: _Chunks, saves: bool) -> tuple[Terms, _Saved]:
+    head, (chunks, tokens) = inputs.head.astype(inputs.hidden.dtype), inputs.targets.shape
+
+    def of_chunk(probs: Array | None, chunk: tuple[Array, Array, Array]) -> tuple[Array | None, Array]:
+        number, hidden, targets = chunk
         logits = wide_dot("td,dv->tv", hidden, head)
         # Picking spares a pass over the logits. `_terms` masks them instead, which has the cheaper gradient.
-        picked = logits.at[jnp.arange(len(targets)), targets].get(
-            mode="fill", fill_value=0, wrap_negative_indices=False
-        )
-        return jnp.stack([jax.nn.logsumexp(logits, axis=1), picked], axis=1)
+        picked = logits.at[jnp.arange(tokens), targets].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+        # XLA does not vectorise the single pass on CPU.
+        log_total = jax.nn.logsumexp(logits, axis=1) if target.platform == "cpu" else _log_total_in_one_pass(logits)
+        if probs is not None:
+            own = jnp.exp(logits - log_total[:, None]).astype(probs.dtype)
+            probs = lax.dynamic_update_index_in_dim(probs, own, number, 0)
+        return probs, jnp.stack([log_total, picked], axis=1)
 
-    terms = lax.map(of_chunk, (inputs.hidden, inputs.targets))
-    return terms, terms[..., 0]
+    room = blank(chunks * tokens, after=head).reshape(chunks, tokens, -1) if keeps and saves else None
+    probs, terms = lax.scan(of_chunk, room, (jnp.arange(chunks), inputs.hidden, inputs.targets))
+    return terms, _Saved(terms, probs)
 
 
-def _backward(_: Target, inputs: _Chunks, log_totals: Array, terms_grad: Terms, wanted: _Chunks) -> _Chunks:
+def _backward(_: Target, inputs: _Chunks, saved: _Saved, terms_grad: Terms, wanted: _Chunks) -> _Chunks:
     """One pass over the logits, which leaves their gradient in the type that tensor cores take."""
     head = inputs.head.astype(inputs.hidden.dtype)
+    # In float16, the gradient of a mean over many tokens would underflow.
+    narrow = jnp.bfloat16 if head.dtype == jnp.bfloat16 else wide_type(head)
 
-    def add_chunk(head_grad: Array, chunk: tuple[Array, ...]) -> tuple[Array, Array]:
-        hidden, targets, log_total, grad = chunk
-        probs = jnp.exp(wide_dot("td,dv->tv", hidden, head) - log_total[:, None])
+    def add_chunk(head_grad: Array, chunk: tuple[Array, Array, _Saved, Array]) -> tuple[Array, Array]:
+        hidden, targets, (terms, probs), grad = chunk
+        if probs is None:
+            probs = jnp.exp(wide_dot("td,dv->tv", hidden, head) - terms[:, :1])
+        # From the terms, since the target's two parts nearly cancel where it is likely.
+        target_grad = grad[:, :1] * jnp.exp(terms[:, 1:] - terms[:, :1]) + grad[:, 1:]
         is_target = targets[:, None] == jnp.arange(head.shape[1])
-        logits_grad = (grad[:, :1] * probs + jnp.where(is_target, grad[:, 1:], 0)).astype(narrow)
-        # Or XLA computes it inside both products, from the float32 logits.
+        logits_grad = jnp.where(is_target, target_grad, grad[:, :1] * probs).astype(narrow)
+        # Or XLA computes it inside both products.
         logits_grad = lax.optimization_barrier(logits_grad)
         head_grad += wide_dot("td,tv->dv", hidden, logits_grad)
         return head_grad, jnp.einsum("tv,dv->td", logits_grad, head).astype(hidden.dtype)
 
-    # In float16, the gradient of a mean over many tokens would underflow.
-    narrow = jnp.bfloat16 if head.dtype == jnp.bfloat16 else wide_type(head)
-    start = zeros_like(head, head.shape, wide_type(head))
-    head_grad, hidden_grad = lax.scan(add_chunk, start, (inputs.hidden, inputs.targets, log_totals, terms_grad))
-    return _Chunks(head_grad.astype(inputs.head.dtype), hidden_grad, inputs.targets)
+    chunks = inputs.hidden, inputs.targets, saved, terms_grad
+    if saved.probs is not None:  # As one, which spares a pass over the head's gradient for each chunk.
+        chunks = jax.tree.map(lambda x: x.reshape(1, -1, *x.shape[2:]), chunks)
+    head_grad, hidden_grad = lax.scan(add_chunk, zeros_like(head, head.shape, wide_type(head)), chunks)
+    return _Chunks(head_grad.astype(inputs.head.dtype), hidden_grad.reshape(inputs.hidden.shape), inputs.targets)
 
 
-def _shapes(inputs: _Chunks) -> tuple[Terms, Float[Array, "chunks tokens"]]:
+def _shapes(keeps: bool, inputs: _Chunks) -> tuple[Terms, _Saved]:
     terms = zeros_like(inputs.hidden, (*inputs.targets.shape, 2), wide_type(inputs.hidden))
-    return terms, terms[..., 0]
+    probs = zeros_like(inputs.hidden, (*inputs.targets.shape, inputs.head.shape[1])) if keeps else None
+    return terms, _Saved(terms, probs)
 
 
 def _in_one_chunk(head: Array, hidden: Float[Array, "tokens d"], targets: Int[Array, " tokens"]) -> Array:
@@ -103,11 +134,16 @@ def _in_one_chunk(head: Array, hidden: Float[Array, "tokens d"], targets: Int[Ar
 
 
 def logit_terms(
-    head: Float[Array, "d vocab"], hidden: Float[Array, "batch seq d"], targets: Int[Array, "batch seq"]
+    head: Float[Array, "d vocab"],
+    hidden: Float[Array, "batch seq d"],
+    targets: Int[Array, "batch seq"],
+    *,
+    remat: bool = False,
 ) -> Float[Array, "batch seq 2"]:
     """Each token's log of the summed exponentials, and its target's logit, or zero if `head` lacks that id.
 
-    The cross-entropy is their difference. Logits are made in chunks, and again for gradients.
+    The cross-entropy is their difference. Logits are made in chunks. For the gradient, a model in bfloat16
+    keeps their softmax in that type, unless `remat` is set or they are too many. Any other makes them again.
     """
     flat = hidden.reshape(targets.size, -1), targets.ravel()
     chunks = -(-targets.size * head.shape[1] // CHUNK_LOGITS)
@@ -119,5 +155,7 @@ def logit_terms(
         return jnp.pad(x, [(0, -len(x) % (8 * chunks)), *[(0, 0)] * (x.ndim - 1)]).reshape(chunks, -1, *x.shape[1:])
 
     inputs = match_varying(_Chunks(head, *map(split, flat)))
-    terms = with_kernels("cross_entropy", _by_chunk, _forward, _backward, _shapes, inputs)
+    keeps = not remat and hidden.dtype == jnp.bfloat16 and targets.size * head.shape[1] <= KEPT_LOGITS
+    forward, shapes = functools.partial(_forward, keeps), functools.partial(_shapes, keeps)
+    terms = with_kernels("cross_entropy", _by_chunk, forward, _backward, shapes, inputs)
     return terms.reshape(-1, 2)[: targets.size].reshape(*targets.shape, 2)

@@ -21,12 +21,9 @@ SECONDS = 300  # Starting, compiling and NumPy's share included.
 
 
 def _environment() -> dict[str, str]:
-    """For the same code on the same card, most of whose memory this process may hold."""
-    device = jax.local_devices()[0]
+    """For the same code, beside this process, which may hold most of the card's memory."""
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
-    if device.platform == "cpu":
-        return environment | {"JAX_PLATFORMS": "cpu"}
-    return environment | {"JAX_CUDA_VISIBLE_DEVICES": str(device.local_hardware_id)}
+    return environment | {"JAX_PLATFORMS": "cpu"} if jax.local_devices()[0].platform == "cpu" else environment
 
 
 def isolated(call: Callable[[], T]) -> T:
@@ -34,7 +31,8 @@ def isolated(call: Callable[[], T]) -> T:
     with tempfile.TemporaryDirectory(prefix="moe-") as folder:
         file = Path(folder, "call")
         file.write_bytes(pickle.dumps(call))
-        command = [sys.executable, "-P", "-m", __name__, str(file), str(SECONDS)]
+        card = jax.local_devices()[0].local_hardware_id
+        command = [sys.executable, "-P", "-m", __name__, str(file), str(SECONDS), str(card)]
         done = subprocess.run(command, env=_environment(), capture_output=True, text=True, errors="replace")
         if done.returncode == -signal.SIGALRM:
             raise RunError(f"It had not ended after {SECONDS} seconds, and may have deadlocked.")
@@ -47,11 +45,12 @@ def isolated(call: Callable[[], T]) -> T:
     return result
 
 
-def _serve(file: Path, seconds: int) -> None:
+def _serve(file: Path, seconds: int, card: str) -> None:
     # The alarm is this process's own, so it frees the card even if the caller was killed.
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
     signal.alarm(seconds)
     setup.quiet_logs()
+    jax.config.update("jax_cuda_visible_devices", card)  # JAX reads no variable of this name.
     outcome: tuple[object, str | None]
     try:
         outcome = pickle.loads(file.read_bytes())(), None
@@ -61,4 +60,4 @@ def _serve(file: Path, seconds: int) -> None:
 
 
 if __name__ == "__main__":
-    _serve(Path(sys.argv[1]), int(sys.argv[2]))
+    _serve(Path(sys.argv[1]), int(sys.argv[2]), sys.argv[3])

@@ -12,6 +12,7 @@ from moe.config.keys import flatten
 from moe.config.schema import Config
 from moe.errors import UsageError
 from moe.files import writable_path, write_text
+from moe.layers.load import EXCHANGE_DEVICES
 from moe.study import figures, ladder_report
 from moe.study.document import NONE, Block, Heading, Picture, Table, to_csv, to_html, to_markdown
 from moe.study.figures import drops, losses, trade_offs
@@ -21,7 +22,6 @@ from moe.study.ladder import Ladder, read_ladder
 from moe.study.results import MEASURES, Study
 from moe.study.statistics import CONFIDENCE, Estimate, estimate, reading
 from moe.study.verdicts import answer, findings, names
-from moe.training.metrics import EXCHANGE_DEVICES
 
 
 def _shown(value: Estimate, layout: str) -> str:
@@ -63,6 +63,8 @@ def _costs(study: Study) -> list[Block]:
         "Tokens/s": ("tokens_per_second", lambda value: _shown(value, ",.0f")),
         "Expert MFLOPs per token": ("expert_flops_per_token", _mean(",.3f", 1e6)),
         "Busiest device": ("busiest_device", lambda value: _shown(value, ".2f")),
+        "Device imbalance": ("device_imbalance", lambda value: _shown(value, ".2f")),
+        "Dropped": ("train_drop_rate", _mean(".1%")),
         "Weights, MiB": ("parameter_bytes", _mean(",.2f", 2**20)),
         "Optimizer state, MiB": ("optimizer_bytes", _mean(",.2f", 2**20)),
         "Compiled memory, MiB": ("compiled_bytes", _mean(",.1f", 2**20)),
@@ -75,12 +77,14 @@ def _costs(study: Study) -> list[Block]:
         Heading("Cost"),
         _table(study, columns),
         "Speed is the median over a run's steps, without compiling. Expert FLOPs cover the forward and backward pass "
-        "of the assignments kept in training. The busiest device's rows are over an even share, per step, if the "
-        f"experts lay on the run's own expert axis or else on {EXCHANGE_DEVICES} devices. Compiled memory is one "
+        "of the assignments kept in training. The busiest device's rows are over an even share of those requested, "
+        "which dropping lowers by itself. Device imbalance is the same rows over the mean device's. Both are per step "
+        "and after lending to guests, with the experts on the run's own expert axis or else on "
+        f"{EXCHANGE_DEVICES} devices. Compiled memory is one "
         "device's during a step. The exchange buffer is "
         f"what a device would receive into, in one layer, on a mesh of expert={EXCHANGE_DEVICES} where each device "
         "has this run's microbatch; it is derived from capacity, not measured. A dropless setting's is a worst case, "
-        "unless it has transport=rounds, so a smaller one is no reason to drop tokens.",
+        "unless it has guests or transport=rounds, so a smaller one is no reason to drop tokens.",
         *figures.draw(
             Canvas(study), trade_offs.loss_by_flops, trade_offs.loss_by_time, trade_offs.loss_by_busiest_device
         ),

@@ -12,11 +12,11 @@ import numpy as np
 from moe.config.capacity import final_capacity
 from moe.config.schema import Config
 from moe.errors import UsageError
+from moe.layers.load import EXCHANGE_DEVICES, FIGURES, DeviceLoad
 from moe.routing.capacity import DROPLESS, capacity_name
 from moe.runs.folder import RunFolder
 from moe.study.folder import read_result
 from moe.study.statistics import BySeed, Estimate, differences, estimate
-from moe.training.metrics import EXCHANGE_DEVICES, busiest_device
 
 AT_TRAINING = "val_bits_per_byte_at_training_capacity"
 
@@ -67,11 +67,18 @@ class Run:
         return self.config.train.batch_size * self.config.train.seq_len
 
     @property
-    def busiest_device(self) -> float | None:
-        """From the counts, which rows of every format version have."""
-        counts = ((np.array(row["layers"]["requested"]), np.array(row["layers"]["kept"])) for row in self.history)
-        by_step = [share for own in counts if (share := busiest_device(*own, self.config.mesh.expert)) is not None]
-        return float(np.mean(by_step)) if by_step else None
+    def device_load(self) -> dict[str, float]:
+        """The means over the logged steps."""
+
+        def figures(row: dict[str, Any]) -> dict[str, float]:
+            if all(name in row for name in FIGURES):
+                return row
+            # Rows from before there were guests have the counts alone.
+            requested, kept = (np.array(row["layers"][name]) for name in ("requested", "kept"))
+            return DeviceLoad.of(requested, kept, self.config.mesh.expert, guests=0).figures()
+
+        by_step = list(filter(None, map(figures, self.history)))
+        return {name: float(np.mean([own[name] for own in by_step])) for name in FIGURES if by_step}
 
     @functools.cached_property
     def row(self) -> dict[str, Any]:
@@ -96,7 +103,7 @@ class Run:
                 "train_drop_rate": float(np.mean([logged["drop_rate"] for logged in self.history])),
                 "expert_flops_per_token": float(kept * result["flops_per_assignment"] / self.step_tokens),
                 "exchange_bytes": self.exchange_bytes,
-                "busiest_device": self.busiest_device,
+                **self.device_load,
             }
         if "dense_flops_per_token" in result:  # Format version 1 has none.
             row["flops"] = summary["tokens"] * (result["dense_flops_per_token"] + row.get("expert_flops_per_token", 0))

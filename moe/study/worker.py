@@ -29,6 +29,7 @@ from moe.evaluation.leaks import leak_when_evaluated
 from moe.evaluation.scoring import at_capacity
 from moe.evaluation.subject import on_disk
 from moe.layers.finding import moe_layers
+from moe.layers.load import EXCHANGE_DEVICES
 from moe.model import accounting
 from moe.routing.capacity import Capacity, capacity_name, loosest
 from moe.runs.folder import Row, RunFolder
@@ -38,7 +39,6 @@ from moe.study import identity
 from moe.study.folder import Inputs, Tasks, Trunk, read_result, write_result
 from moe.study.provenance import provenance
 from moe.training.callbacks import Callback, Event
-from moe.training.metrics import EXCHANGE_DEVICES
 from moe.training.trainer import train_resolved
 
 _MOST_RUNS = 32  # In one process, since JAX keeps every program that it has compiled.

@@ -13,6 +13,7 @@ from moe.data import sampler
 from moe.errors import Diverged, Stopped, warn
 from moe.evaluation.held_out import held_out_row, rows_of_sets, score_held_out
 from moe.evaluation.scoring import for_evaluation
+from moe.layers.load import DeviceLoad
 from moe.model import interface
 from moe.model.interface import Model
 from moe.ops import cards
@@ -219,7 +220,7 @@ class Loop:
         if step == self.step and self._stopwatch.has_steps:
             self._wait()
             seconds = self._stopwatch.seconds_per_step()
-        (loss, stats, values), grad_norm, finite = jax.device_get(metrics)
+        (loss, stats, values, kept), grad_norm, finite = jax.device_get(metrics)
         skipped = self.skips.up_to(step)
         flops = setup.cost.flops(setup.step_tokens, int(stats.kept.sum())) / seconds
         row: Row = {"step": step, "loss": float(loss), "grad_norm": float(grad_norm)}
@@ -232,4 +233,6 @@ class Loop:
         if peak := peak_flops(setup.mesh, self._config.model.dtype):
             row["mfu"] = flops / peak
         row |= {name: float(value) for name, value in values.items()}
-        return row | routing_row(stats, self._config.mesh.expert)
+        kept = stats.kept if kept is None else kept
+        guests = self._config.model.moe.guest_experts if self._config.model.moe else 0
+        return row | routing_row(stats, DeviceLoad.of(stats.requested, kept, self._config.mesh.expert, guests))

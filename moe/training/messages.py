@@ -99,7 +99,7 @@ def memory_advice(config: Config) -> str:
         for_activations.append("model.remat=true")
     if model.dtype == "float32":
         for_activations.append("model.dtype=bfloat16")
-    if moe and mesh.expert > 1 and moe.transport != "rounds":
+    if moe and mesh.expert > 1 and moe.transport != "rounds" and not moe.guest_experts:
         in_use = [*capacities(config), moe.eval_capacity_factor]
         if any(loosest(capacity) is None for capacity in in_use):
             for_activations.append("model.moe.transport=rounds")

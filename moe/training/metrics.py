@@ -3,39 +3,25 @@
 from collections.abc import Iterator
 
 import numpy as np
-from jaxtyping import Int
 
+from moe.layers.load import FIGURES, DeviceLoad
 from moe.routing.stats import Stats
 from moe.runs.folder import Row
 
 _OF_THE_MODEL = ("aux_loss", "balance_loss", "z_loss", "drop_rate", "token_drop_rate")
 _BY_LAYER = ("entropy", "max_violation", "dead_experts", "requested", "kept", "dropped", "tokens_dropped")
-EXCHANGE_DEVICES = 8  # The expert mesh that figures about devices are for, in a run without one.
 SPEEDS = ("tokens_per_second", "tflops", "mfu")
 # What a row may hold without any callback.
 OUR_NAMES = {
-    *("step", "loss", "grad_norm", "learning_rate", "skipped_steps", "capacity_factor", "busiest_device", "layers"),
+    *("step", "loss", "grad_norm", "learning_rate", "skipped_steps", "capacity_factor", "layers"),
+    *FIGURES,
     *("val_loss", "val_bits_per_byte", "val_drop_rate", "val_tokens", "val_sets"),
     *_OF_THE_MODEL,
     *SPEEDS,
 }
 
 
-def busiest_device(
-    requested: Int[np.ndarray, "layers experts"], kept: Int[np.ndarray, "layers experts"], expert_axis: int
-) -> float | None:
-    """The rows that each layer waits for, over an even share of all that were requested.
-
-    None where the experts do not divide over the devices.
-    """
-    devices = expert_axis if expert_axis > 1 else EXCHANGE_DEVICES
-    if not requested.any() or kept.shape[1] % devices:
-        return None
-    rows = kept.reshape(len(kept), devices, -1).sum(-1)
-    return float(rows.max(-1).sum() * devices / requested.sum())
-
-
-def routing_row(stats: Stats, expert_axis: int) -> Row:
+def routing_row(stats: Stats, load: DeviceLoad) -> Row:
     """From stats on the host. Lists are by MoE layer, then by expert."""
     by_layer = {
         "drop_rate": stats.dropped.sum(-1) / np.maximum(stats.requested.sum(-1), 1),
@@ -45,8 +31,7 @@ def routing_row(stats: Stats, expert_axis: int) -> Row:
     if stats.null is not None:
         by_layer["null_rate"] = stats.null.sum(-1) / np.maximum(stats.null.sum(-1) + stats.requested.sum(-1), 1)
     row: Row = {name: float(getattr(stats, name)) for name in _OF_THE_MODEL}
-    if (busiest := busiest_device(np.asarray(stats.requested), np.asarray(stats.kept), expert_axis)) is not None:
-        row["busiest_device"] = busiest
+    row |= load.figures()
     row["layers"] = {name: np.asarray(value).tolist() for name, value in by_layer.items()}
     return row
 

@@ -46,6 +46,8 @@ class Outcome(NamedTuple):
     loss: Float[Array, ""]  # Without `stats.aux_loss`.
     stats: Stats
     values: dict[str, Float[Array, ""]]  # For the row of metrics.
+    # Where `stats` add several up, since each call of a layer has its own busiest device.
+    kept_by_microbatch: Int[Array, "microbatches layers experts"] | None = None
 
 
 class Shares(NamedTuple):

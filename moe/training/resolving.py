@@ -12,7 +12,7 @@ from moe.errors import UsageError, warn
 from moe.layers.finding import moe_layers
 from moe.model import accounting
 from moe.model.interface import Model
-from moe.routing.capacity import Capacity, factors_by_layer
+from moe.routing.capacity import Capacity
 from moe.runs.folder import RunFolder
 from moe.training import inheritance, preflight
 from moe.training.optimizer import with_one_decay
@@ -119,12 +119,8 @@ def _with_steps(config: Config) -> Config:
 
 def _flops_of_a_step(config: Config, model: Model, capacity: Capacity) -> int:
     """Every assignment that the capacity has room for is paid for, since the drops are not known beforehand."""
-    train, layers = config.train, moe_layers(model)
-    microbatch = train.batch_size // train.microbatches
-    assignments = sum(
-        accounting.most_assignments(layer, factor, microbatch, train.seq_len)
-        for layer, factor in zip(layers, factors_by_layer("capacity_factor", capacity, len(layers)), strict=True)
-    )
+    train = config.train
+    assignments = accounting.assignments(model, capacity, train.batch_size // train.microbatches, train.seq_len)
     cost = accounting.cost(model, train.seq_len)
     return cost.flops(train.batch_size * train.seq_len, train.microbatches * assignments)
 

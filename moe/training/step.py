@@ -255,7 +255,8 @@ class Step:
 
         start = optax.tree.zeros_like(params), state.buffers, self._no_requests(state, windows, capacity)
         (total, buffers, _), outcomes = jax.lax.scan(add, start, (windows, self._shares(windows)))
-        return optax.tree.scale(1 / len(windows), total), (pool(outcomes), buffers)
+        outcome = pool(outcomes)._replace(kept_by_microbatch=outcomes.stats.kept)
+        return optax.tree.scale(1 / len(windows), total), (outcome, buffers)
 
     def _no_requests(self, state: State, windows: Windows, capacity: Capacity) -> Requests | None:
         """What the step's first microbatch adds its requests to, if the balance loss spans them all."""

@@ -20,7 +20,7 @@ from moe.runs import checkpoint
 from moe.runs.folder import Row
 from moe.runtime import compilation_cache, hardware, processes
 from moe.sources.run import Run
-from moe.training import data_order, epochs, messages, preflight, start, summary
+from moe.training import data_order, disk, epochs, messages, preflight, start, summary
 from moe.training.callbacks import Callback
 from moe.training.hooks import Hooks, checked_callbacks, named_callbacks
 from moe.training.loop import Loop
@@ -102,6 +102,7 @@ def _train(setup: Setup, callbacks: Sequence[Callback]) -> Run:
     with setup.folder.locked():
         resumes = setup.folder.is_resumed_by(setup.config, setup.corpus)
         _check_that_processes_agree(setup, resumes)
+        disk.check_room(setup.config, setup.folder.checkpoints, setup.step.abstract_state.as_trees(), setup.branched_at)
         _check_kernels(setup)
         _introduce(setup)
         if jax.default_backend() == "cpu":  # A GPU times kernels as it compiles, and must be left alone for that.

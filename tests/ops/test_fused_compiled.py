@@ -16,7 +16,7 @@ from tests.ops.test_dot_compiled import NO_SPILLS
 from tests.ops.trials import make_network
 
 KERNELS = {"up", "down", "hidden_grad", "input_grad", "inner_grad", "down_grad"}
-RTX_4090 = chips.Chip("NVIDIA GeForce RTX 4090", 8, 128, 99, 24, 165)
+RTX_4090 = chips.Chip("NVIDIA GeForce RTX 4090", 8, 128, 99, 24, 165, 1008, 32)
 
 
 def compiled_layer(

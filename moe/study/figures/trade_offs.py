@@ -36,7 +36,7 @@ def loss_by_factor(canvas: Canvas) -> Figure | None:
     return figure
 
 
-def _loss_by_cost(canvas: Canvas, column: str, unit: float, xlabel: str) -> Figure | None:
+def _loss_by_cost(canvas: Canvas, column: str, unit: float, xlabel: str, shows_drops: bool = False) -> Figure | None:
     study = canvas.study
     if not any(study.values(name, column) for name in canvas.settings):
         return None
@@ -47,6 +47,9 @@ def _loss_by_cost(canvas: Canvas, column: str, unit: float, xlabel: str) -> Figu
             return
         costs = [estimate(study.values(name, column)).mean / unit for name in names]
         losses = [estimate(study.values(name, AT_TRAINING)) for name in names]
+        if shows_drops:
+            rates = (estimate(study.values(name, "train_drop_rate")).mean for name in names)
+            label += f" ({', '.join(f'{rate:.0%}' for rate in rates)} dropped)"
         error_bars(ax, costs, losses, label=wrapped(label, 28), **style)
 
     for index, series in enumerate(canvas.series):
@@ -72,6 +75,6 @@ def loss_by_time(canvas: Canvas) -> Figure | None:
 
 
 def loss_by_busiest_device(canvas: Canvas) -> Figure | None:
-    """The same losses against the rows of the busiest device in training, over an even share. Every layer waits for
-    that device, so this is what a capacity buys."""
-    return _loss_by_cost(canvas, "busiest_device", 1, "rows of the busiest device, over an even share")
+    """The same losses against the rows of the busiest device in training, over the mean device's. Every layer waits
+    for that device. A drop moves a setting to the left only where it evens the devices out."""
+    return _loss_by_cost(canvas, "device_imbalance", 1, "rows of the busiest device, over the mean", shows_drops=True)
