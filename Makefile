@@ -5,7 +5,7 @@ ARGS ?=
 # cuda, cuda12 or nothing, by the driver and the cards. It is asked only when something is to be installed.
 CUDA = $(shell $(PYTHON) -I moe/runtime/driver.py)
 
-.PHONY: train test lint benchmark qualify pins
+.PHONY: train test lint benchmark wheels qualify pins
 
 train: .venv/installed
 	.venv/bin/python scripts/train.py $(CONFIG) $(ARGS)
@@ -22,8 +22,17 @@ lint: .venv-dev/installed
 benchmark: .venv/installed
 	.venv/bin/python -m experiments.benchmarks $(ARGS)
 
+# For a node without a network. Where wheels/ exists, qualify installs nothing else, and runs on PYTHON's own JAX.
+wheels:
+	$(PYTHON) experiments/qualify/offline.py gather $(ARGS)
+
+ifeq ($(wildcard wheels/),)
 qualify: .venv-dev/installed
 	.venv-dev/bin/python -m experiments.qualify $(ARGS)
+else
+qualify:
+	$(PYTHON) experiments/qualify/offline.py qualify $(ARGS)
+endif
 
 # Needs uv. Pins that still fit are kept. That of ml-dtypes is held back: beside NumPy 2.4, 0.7 takes a second to import.
 pins:

@@ -16,11 +16,8 @@ model:
     num_experts: 64
     top_k: 4
     d_hidden: 1024
-    # A card's experts share their slots over the whole batch, so no card waits for another. See experiments/capacity.
-    capacity_factor: 1.0
-    drop: paced
-    capacity_pool: 8
-    sequences_per_group: batch
+    capacity_factor: null
+    guest_experts: 1  # Busy cards lend an expert to idle ones, so none waits for another. See docs/scaling.md.
 
 train:
   tokens: 2e10

@@ -20,15 +20,15 @@ model:
 
 train:
   tokens: 2.5e9
-  batch_size: 32
+  batch_size: 64  # The optimizer costs the same at any batch, so one that fills the card lowers its share.
   seq_len: 1024
   document_end: tokenizer
-  eval_every: 1000
+  eval_every: 500
   eval_tokens: 2_097_152
 
 optimizer:
   learning_rate: 5e-4
-  warmup_steps: 500
+  warmup_steps: 250
 
 checkpoint:
-  every: 1000
+  every: 500

@@ -13,15 +13,15 @@ model:
     capacity_factor: null  # A capacity evens out devices, and there is one. See experiments/capacity.
 
 train:
-  steps: 10_000
-  batch_size: 32
+  steps: 5000
+  batch_size: 64  # The optimizer costs the same at any batch, so one that fills the card lowers its share.
   seq_len: 1024
-  eval_every: 1000
+  eval_every: 500
   eval_tokens: 2_097_152
 
 optimizer:
   learning_rate: 5e-4
-  warmup_steps: 500
+  warmup_steps: 250
 
 checkpoint:
-  every: 1000
+  every: 500

@@ -1,11 +1,15 @@
 """The runner of `make qualify`, on stand-in stages. CI also runs the real ones at smoke size."""
 
+import importlib.util
 import sys
 import types
+import zipfile
 
+import numpy as np
 import pytest
 
 from experiments.qualify import __main__ as qualify
+from experiments.qualify import offline, scheduler
 from experiments.qualify.stages import STAGES
 
 
@@ -79,3 +83,52 @@ def test_the_expert_mesh_needs_several_cards(cards, status, tmp_path, monkeypatc
     assert f"| mesh | {status} |" in (tmp_path / "report.md").read_text()
     wanted = {"mesh.expert=8", "train.steps=100", "train.eval_every=50"}
     assert [wanted <= set(command) for command in commands] == ([True] if cards > 1 else [])
+
+
+def test_training_comes_first_and_has_all_its_time(tmp_path, monkeypatch):
+    given = {}
+
+    def run_stage(stage, setup, seconds, machine):
+        given[stage] = seconds
+        return qualify.Outcome("passed", 0, machine)
+
+    monkeypatch.setattr(qualify, "run_stage", run_stage)
+    monkeypatch.setattr(qualify, "write_report", lambda out: out)
+    assert qualify.main(["--smoke", "--out", str(tmp_path)]) == 0
+    assert next(iter(given.items())) == ("train", qualify.STAGE_SECONDS)
+
+
+def test_the_scheduler_is_judged_by_the_array_that_differs_most():
+    want = {"large": np.full(100, 50.0), "small": np.array([3e-3, 4e-3]), "count": 1}
+    assert scheduler.difference(want | {"small": np.array([3e-3, 5e-3])}, want) == pytest.approx(0.2)
+    assert not scheduler.difference(want | {"small": np.array([np.nan, 4e-3])}, want) <= scheduler.LIMIT
+
+
+def write_wheel(folder, name, needs=()):
+    with zipfile.ZipFile(folder / f"{name}-1-py3-none-any.whl", "w") as wheel:
+        lines = ["Metadata-Version: 2.1", f"Name: {name}", "Version: 1", *(f"Requires-Dist: {one}" for one in needs)]
+        wheel.writestr(f"{name}.py", "")
+        wheel.writestr(f"{name}-1.dist-info/METADATA", "\n".join(lines))
+        wheel.writestr(f"{name}-1.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any")
+        wheel.writestr(f"{name}-1.dist-info/RECORD", "")
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not importlib.util.find_spec("pip"), reason="needs pip")
+def test_a_node_gets_what_it_lacks_from_the_wheels_and_keeps_its_jax(tmp_path, monkeypatch, capsys):
+    write_wheel(tmp_path, "lacking", ["jax", "further"])
+    write_wheel(tmp_path, "jax")
+    started = []
+    monkeypatch.setattr(offline, "ROOT", tmp_path)
+    monkeypatch.setattr(offline, "WHEELS", tmp_path)
+    monkeypatch.setattr(offline, "_requirements", lambda: ["lacking"])
+    monkeypatch.setattr(offline.os, "execve", lambda *arguments: started.extend(arguments))
+    with pytest.raises(SystemExit, match="2"):
+        offline.qualify([])
+    assert "lacks what pip names above" in capsys.readouterr().err
+
+    write_wheel(tmp_path, "further")
+    offline.qualify(["--smoke"])
+    assert sorted(path.name for path in (tmp_path / ".venv-offline").glob("*.py")) == ["further.py", "lacking.py"]
+    assert started[1][-2:] == ["experiments.qualify", "--smoke"]
+    assert str(tmp_path / ".venv-offline") in started[2]["PYTHONPATH"]

@@ -9,7 +9,7 @@ overrides:
   model: {num_kv_heads: null, moe: {num_experts: 64, top_k: 4, capacity_factor: null}}
   train: {batch_size: 128, eval_every: null, sample_tokens: 0}
   optimizer.warmup_steps: 100
-  checkpoint: {keep: 1, keep_best: false}
+  checkpoint: {every: 1000, keep: 1, keep_best: false}
   mesh.expert: 8
 
 # model.d_hidden is the dense model's: top_k times an expert's width, for equal active FLOPs.

@@ -7,9 +7,9 @@ baseline: dropless
 overrides:
   data: {max_tokens: 2e8, val_fraction: 0.01}
   model: {num_kv_heads: null, moe: {num_experts: 64, top_k: 4, capacity_factor: null}}
-  train: {eval_every: null, eval_tokens: 1_048_576, sample_tokens: 0}
+  train: {batch_size: 32, eval_every: null, eval_tokens: 1_048_576, sample_tokens: 0}
   optimizer.warmup_steps: 50
-  checkpoint: {keep: 1, keep_best: false}
+  checkpoint: {every: 1000, keep: 1, keep_best: false}
 
 # model.d_hidden is the dense model's: top_k times an expert's width, for equal active FLOPs.
 sizes:

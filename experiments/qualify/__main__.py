@@ -19,7 +19,7 @@ from experiments.qualify.stages import STAGES, Command, Setup
 
 ROOT = Path(__file__).parents[2]
 STAGE_SECONDS, TOTAL_SECONDS = 470, 1770
-_RESERVED_SECONDS = 170  # For each stage still to come, so that one which hangs starves no other.
+_RESERVED_SECONDS = 130  # For each stage still to come, so that one which hangs starves no other.
 _OTHER_BYTES = 2 * 10**9  # Beside the largest checkpoint: profiles, logs and the small runs.
 
 

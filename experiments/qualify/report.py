@@ -49,6 +49,8 @@ def _findings(out: Path, stage: str, passed: bool) -> str:
         return f"{_training(out / stage)}\n\nThe profile is under `train/tensorboard`."
     if stage == "mesh" and passed:
         return _training(out / stage)
+    if stage == "balance" and passed:
+        return (out / stage / "results.md").read_text()
     if stage == "sweep" and passed:
         return "See [its report](sweep/report.md).\n\n" + _quoted(lines[-4:])
     return _quoted(lines if stage in ("doctor", "tune") else lines[-_LAST_LINES:])

@@ -36,7 +36,9 @@ def doctor(setup: Setup) -> list[Command]:
 
 def tests(setup: Setup) -> list[Command]:
     """The tests of the GPU kernels and of the exchange."""
-    files = [f"tests/ops/test_{name}.py" for name in ("dot", "fused", "attention", "all_to_all", "split_product")]
+    files = [
+        f"tests/ops/test_{name}.py" for name in ("dot", "fused", "attention", "norm", "all_to_all", "split_product")
+    ]
     # Mosaic's come last and apart, since a fault in them may never return.
     parts = ["triton or cudnn or all_to_all or split_product", "mosaic"]
     if setup.smoke:
@@ -46,7 +48,7 @@ def tests(setup: Setup) -> list[Command]:
 
 
 def tune(setup: Setup) -> list[Command]:
-    """Triton's tiles, then Triton against Mosaic. The later stages use the result."""
+    """Triton's tiles, then Triton against Mosaic. Stages that run after it use the result."""
     return [[*_MOE, "tune", *setup.keys, *(["--candidates", "0"] if setup.smoke else [])]]
 
 
@@ -67,14 +69,14 @@ def train(setup: Setup) -> list[Command]:
         f"train.steps={steps}",
         f"train.profile_steps=[{steps // 2},{steps // 2 + 2}]",
         f"optimizer.warmup_steps={steps // 4}",
-        f"checkpoint.every={steps}",
+        *("checkpoint.every=null", "checkpoint.keep_best=false"),
         "train.sample_tokens=0",
     ]
     return [[*_MOE, "train", *setup.keys, *keys]]
 
 
 def mesh(setup: Setup) -> list[Command]:
-    """Training with the experts split over all cards, and an evaluation in the middle. It needs two or more."""
+    """Dropless training with a guest on each card, and an evaluation in the middle. It needs two or more."""
     pretends = setup.smoke and setup.cards < 2
     devices = 2 if pretends else setup.cards
     if devices < 2:
@@ -85,11 +87,31 @@ def mesh(setup: Setup) -> list[Command]:
         f"run_dir={setup.out / 'mesh'}",
         *("mesh.data=1", f"mesh.expert={devices}", f"model.moe.num_experts={4 * devices}"),
         "model.moe.transport=ragged",  # Named, so that it fails and does not give way.
+        *("model.moe.capacity_factor=null", "model.moe.guest_experts=1"),
         *(f"train.batch_size={4 * devices}", f"train.steps={steps}", f"train.eval_every={steps // 2}"),
         *(f"optimizer.warmup_steps={steps // 4}", "optimizer.learning_rate=0.002", "train.sample_tokens=0"),
     ]
     on_cpu = ["env", "JAX_PLATFORMS=cpu", f"JAX_NUM_CPU_DEVICES={devices}"] if pretends else []
     return [[*on_cpu, *_MOE, "train", "configs/tiny.yaml", *keys]]
+
+
+def balance(setup: Setup) -> list[Command]:
+    """A skewed layer: dropless, with a pooled capacity, with guests and under FSDP. It needs two or more cards."""
+    command = [sys.executable, "-m", "experiments.benchmarks.balance", f"--out={setup.out / 'balance' / 'results.md'}"]
+    if setup.smoke:
+        return [[*command, "--smoke", "--rounds=1"]]
+    return [command] if setup.cards > 1 else []
+
+
+def scheduler(setup: Setup) -> list[Command]:
+    """The step's time and gradients with XLA's latency-hiding scheduler, beside those without it."""
+    keys = setup.keys
+    if setup.cards > 1 and not (setup.config or setup.smoke):  # It hides exchanges, so this step has them.
+        sizes = f"model.moe.num_experts={8 * setup.cards}", f"train.batch_size={16 * setup.cards}", "model.num_layers=4"
+        keys = ["configs/eight_gpus.yaml", f"mesh.expert={setup.cards}", *sizes, *setup.overrides]
+    # The interpreter would show nothing more here, and is slow to compile.
+    plain = ["model.moe.implementation=null"] if setup.smoke else []
+    return [[sys.executable, "-m", "experiments.qualify.scheduler", *keys, *plain]]
 
 
 def sweep(setup: Setup) -> list[Command]:
@@ -98,6 +120,7 @@ def sweep(setup: Setup) -> list[Command]:
     return [[*_MOE, "sweep", str(Path(__file__).with_name("sweep.yaml")), f"run_dir={setup.out / 'sweep'}", *keys]]
 
 
+# Training comes first: it is the main job, and no other stage can then use up its time.
 STAGES: dict[str, Callable[[Setup], list[Command]]] = {
-    stage.__name__: stage for stage in (doctor, tests, tune, train, mesh, sweep, benchmark)
+    stage.__name__: stage for stage in (train, doctor, tests, tune, mesh, balance, scheduler, sweep, benchmark)
 }

@@ -3,6 +3,7 @@
 import functools
 import os
 import signal
+import types
 
 import jax
 import numpy as np
@@ -168,6 +169,14 @@ def test_a_check_that_hangs_or_crashes_is_a_failure_like_any_other(compute, seco
     monkeypatch.setattr(isolation, "SECONDS", seconds)
     result = doctor.run_check(doctor.experts_check("mosaic", "bfloat16")._replace(compute=compute))
     assert (result.passed, result.fault, result.detail[: len(detail)]) == (False, "cannot run", detail)
+
+
+@pytest.mark.slow
+def test_a_check_in_a_process_of_its_own_sees_only_its_callers_card(monkeypatch):
+    monkeypatch.setattr(jax, "local_devices", lambda: [types.SimpleNamespace(platform="cpu", local_hardware_id=5)])
+    assert (
+        isolation.isolated(functools.partial(eval, "__import__('jax').config.read('jax_cuda_visible_devices')")) == "5"
+    )
 
 
 @has_mosaic

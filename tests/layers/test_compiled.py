@@ -12,7 +12,7 @@ from experiments.benchmarks import compiled
 from experiments.benchmarks.cases import FINE_GRAINED
 from moe import sharding
 from moe.diagnostics.collectives import find_collectives
-from moe.diagnostics.hlo import Module
+from moe.diagnostics.hlo import Module, numbers, size_in_bytes
 from moe.ops.remat import recomputed
 from tests.helpers import compiling_for, exhaustive_if, needs_gpu_compiler
 
@@ -46,8 +46,29 @@ def test_memory_follows_capacity():
     assert mib(capacity_factor=1.0) <= 768
 
 
-def test_dropless_in_rounds_needs_a_fraction_of_the_worst_case():
-    assert mib(capacity_factor=None, transport="rounds") < 0.35 * mib(capacity_factor=None)
+WITH_A_GUEST = {"capacity_factor": None, "guest_experts": 1}
+
+
+def test_dropless_with_a_guest_costs_about_what_factor_1_does():
+    assert mib(**WITH_A_GUEST) < 1.5 * mib(capacity_factor=1.0) < 0.5 * mib(capacity_factor=None)
+    hlo = gradient_on_eight_h100s(**WITH_A_GUEST).as_text()
+    found, steps = find_collectives(hlo, {"expert": 8}), [step for step, *_ in Module(hlo).walk()]
+    assert sum(c.kind == "ragged-all-to-all" for c in found) == 4
+    assert sum("experts_up" in step.scopes and step.operation == "custom-call" for step in steps) == 1
+    # Three matrices there and back, in the type that they are computed in.
+    assert [c.bytes_sent for c in found if "guests" in c.kind] == [1024 * 1024 * 2 * 7 / 8] * 6
+    # Making room is the one pass that converts the weights.
+    passes = [step for step in steps if step.operation in ("copy", "fusion") and "bf16[8,1024,1024]" in step.shapes]
+    assert not passes
+
+
+def test_a_pool_over_the_whole_batch_sends_only_counts():
+    pooled = {"drop": "paced", "capacity_pool": 8, "sequences_per_group": "batch"}
+    hlo = gradient_on_eight_h100s(capacity_factor=1.0, **pooled).as_text()
+    gathered = [shape for c in find_collectives(hlo, {"expert": 8}) if c.kind == "all-gather" for shape in c.inputs]
+    assert max(map(size_in_bytes, gathered)) <= 4 * 32  # A device's rows by peer, and its sequences' by pool.
+    sorted_lengths = {numbers(step.shapes[0])[1] for step, *_ in Module(hlo).walk() if step.operation == "sort"}
+    assert max(sorted_lengths) <= 4 * 2048 * 4  # One device's assignments.
 
 
 def test_the_receiver_sums_without_a_pass_over_its_buffer_for_each_slot():
@@ -74,7 +95,7 @@ def test_kernels_scopes_and_collectives():
     assert sorted(dense) == ["f32[8,4096,4]", "f32[8,4096,4]", "s32[8,4096,4]"]
 
 
-@pytest.mark.parametrize("settings", [{"capacity_factor": 1.0}, {"capacity_factor": None, "transport": "rounds"}])
+@pytest.mark.parametrize("settings", [{"capacity_factor": 1.0}, WITH_A_GUEST])
 def test_no_exchange_buffer_is_filled_or_copied(settings):
     module = Module(gradient_on_eight_h100s(**settings).as_text())
     steps = list(module.walk())

@@ -15,17 +15,15 @@ from hypothesis import strategies as st
 import moe
 from moe import doctor
 from moe.layers import exchange, traffic
-from moe.layers.buffers import Room, buffer_rows
-from moe.layers.traffic import Traffic
+from moe.layers.buffers import buffer_rows
 from moe.model.accounting import devices_per_token
 from moe.ops.dispatch import Choices
 from moe.ops.table import TRANSPORTS
 from moe.sharding import EXPERT_AXIS
-from tests.helpers import make_mesh, slow_if
+from tests.helpers import make_mesh
 
 
-@pytest.mark.parametrize(("transport", "factor"), [slow_if(False, "ragged", 0.75), slow_if(True, "rounds", None)])
-def test_a_token_travels_once_to_each_device_that_keeps_it(transport, factor, monkeypatch):
+def test_a_token_travels_once_to_each_device_that_keeps_it(monkeypatch):
     calls, sent, healthy = itertools.count(), collections.Counter(), traffic.ragged_all_to_all
 
     def counting(rows, output, input_offsets, send_sizes, *others, **options):
@@ -41,7 +39,7 @@ def test_a_token_travels_once_to_each_device_that_keeps_it(transport, factor, mo
     # Enough tokens for the slices to be cut. Their mean makes the load uneven.
     x = np.random.default_rng(0).normal(1, size=(4, 61, 5)).astype(np.float32)
     with jax.set_mesh(make_mesh(expert=4)):
-        layer = moe.MoE(5, 3, 12, 4, factor, transport=transport, rngs=nnx.Rngs(0))
+        layer = moe.MoE(5, 3, 12, 4, 0.75, rngs=nnx.Rngs(0))
         y, routing = jax.device_get((layer(x)[0], layer.route(x)))
         jax.effects_barrier()
 
@@ -51,28 +49,34 @@ def test_a_token_travels_once_to_each_device_that_keeps_it(transport, factor, mo
             want.update([("there", sender, receiver), ("back", receiver, sender)])
     assert +sent == want
     assert want.total() / 2 < 0.9 * routing.kept.sum()
-    np.testing.assert_allclose(y, moe.MoE(5, 3, 12, 4, factor, rngs=nnx.Rngs(0))(x)[0], atol=1e-5)
+    np.testing.assert_allclose(y, moe.MoE(5, 3, 12, 4, 0.75, rngs=nnx.Rngs(0))(x)[0], atol=1e-5)
 
 
 @functools.cache
-def there_and_back(transport):
+def there_and_back(transport, guests):
     """On 4 devices with 6 tokens and 2 experts each. An expert multiplies by its number."""
     sizes = {"batch": 1, "seq": 6, "sequences_per_group": 1, "capacity": 18, "slots": 3, "repeats": 3}
-    buffers = buffer_rows(**sizes, num_experts=8, peers=4)
+    buffers = buffer_rows(**sizes, num_experts=8, peers=4, guests=guests, in_rounds=transport == "rounds")
 
-    def multiply(_, x, choices):
-        number = 2 * jax.lax.axis_index(EXPERT_AXIS) + choices.experts + 1
-        return x * jnp.where(choices.kept, number * choices.gates, 0).sum(1, keepdims=True)
+    def multiply(numbers, x, choices):
+        return x * jnp.where(choices.kept, numbers[choices.experts] * choices.gates, 0).sum(1, keepdims=True)
 
-    trip = functools.partial(
-        exchange.apply_across_devices, multiply, None, local=2, buffers=buffers, transport=transport
-    )
+    def trip(numbers, x, choices):
+        module = nnx.Variable(numbers, logical_axes=("num_experts",))
+        return exchange.apply_across_devices(
+            multiply, module, x, choices, local=2, buffers=buffers, transport=transport
+        )
+
     split = jax.P(EXPERT_AXIS)
     return jax.jit(jax.shard_map(trip, mesh=make_mesh(expert=4), in_specs=split, out_specs=split, check_vma=False))
 
 
-@given(st.sampled_from(TRANSPORTS.names), st.integers(0, 2**16), st.sampled_from([0.01, 1]))
-def test_each_kept_choice_meets_its_token_and_its_gate(transport, seed, evenness):
+@given(
+    st.sampled_from([*((name, 0) for name in TRANSPORTS.names), ("ragged", 1)]),
+    st.integers(0, 2**16),
+    st.sampled_from([0.01, 1]),
+)
+def test_each_kept_choice_meets_its_token_and_its_gate(way, seed, evenness):
     rng = np.random.default_rng(seed)
     experts = rng.choice(8, (24, 3), p=rng.dirichlet([evenness] * 8)).astype(np.int32)
     x, gates = (rng.integers(1, 99, shape).astype(np.float32) for shape in ((24, 2), (24, 3)))
@@ -80,7 +84,7 @@ def test_each_kept_choice_meets_its_token_and_its_gate(transport, seed, evenness
     want = np.zeros_like(x)
     for token, slot in np.argwhere(kept):
         want[token] += x[token] * gates[token, slot] * (experts[token, slot] + 1)
-    np.testing.assert_array_equal(there_and_back(transport)(x, Choices(experts, gates, kept)), want)
+    np.testing.assert_array_equal(there_and_back(*way)(np.arange(1, 9), x, Choices(experts, gates, kept)), want)
 
 
 @settings(max_examples=150)
@@ -122,7 +126,7 @@ def test_no_routing_within_capacity_exceeds_the_buffers(seed):
     assert most((sender, receiver) for sender, receiver, _ in rows) <= buffers.per_peer
     assert most(receiver for _, receiver, _ in rows) <= buffers.receive.tokens <= peers * batch * seq
     assert most(receiver for _, receiver, _ in rows.elements()) <= buffers.receive.assignments
-    assert max(rows.values()) <= buffers.slots <= buffers.round.assignments
+    assert max(rows.values()) <= buffers.slots
 
 
 @pytest.mark.parametrize(("pool", "experts_worth"), [(1, 4), (2, 4), (3, 6), (6, 12), (12, 12)])
@@ -130,30 +134,6 @@ def test_buffers_follow_the_pools_that_a_device_has_a_part_of(pool, experts_wort
     sizes = {"batch": 1, "seq": 1000, "sequences_per_group": 1, "capacity": 5, "slots": 2, "repeats": 1}
     buffers = buffer_rows(**sizes, num_experts=12, peers=3, pool=pool)
     assert (buffers.send, buffers.per_peer, buffers.receive) == (60, 5 * experts_worth, (15 * experts_worth,) * 2)
-
-
-@given(st.integers(0, 2**16), st.integers(1, 9), st.integers(3, 12))
-def test_rounds_carry_each_row_once_and_fill_their_room(seed, tokens, assignments):
-    sizes = np.random.default_rng(seed).integers(0, 3, (2, 2, 3), np.int32) ** 2
-    at_sender = np.cumsum(sizes.reshape(2, -1), 1).reshape(sizes.shape) - sizes
-
-    def rows(traffic, receiver):
-        """In the order that they land: sender, place there, and assignments."""
-        sizes, source, target = (np.asarray(x)[:, receiver] for x in (*traffic, traffic.at_receiver))
-        found = {target[i] + j: (i[0], source[i] + j, 3 - i[1]) for i, n in np.ndenumerate(sizes) for j in range(n)}
-        return [found[place] for place in range(sizes.sum())]
-
-    waiting = Traffic(sizes, at_sender)
-    queues = [rows(waiting, receiver) for receiver in range(2)]
-    assert all(queue == sorted(queue, key=lambda row: -row[2]) for queue in queues)
-    while any(queues):
-        part, waiting = waiting.next_round(Room(tokens, assignments))
-        for receiver, queue in enumerate(queues):
-            want = []
-            while queue and len(want) < tokens and sum(row[2] for row in [*want, queue[0]]) <= assignments:
-                want.append(queue.pop(0))
-            assert rows(part, receiver) == want
-    assert not waiting.sizes.any()
 
 
 @pytest.mark.parametrize(

@@ -10,8 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from moe.layers import buffers
 from moe.ops.attention import causal_attention
-from tests.helpers import ON_GPU, make_mesh
+from tests.helpers import ON_GPU, exhaustive_if, make_mesh, slow_if
 from tests.layers.cases import make_inputs, make_layer
 
 X = make_inputs()[0]
@@ -86,6 +87,16 @@ def test_the_layer(name, implementation):
 def test_the_layer_on_a_mesh(name):
     with jax.set_mesh(make_mesh(fsdp=2, expert=2)):
         assert_same_under(name, by_layer, by_every_expert, make_layer(capacity_factor=None, use_bias=True), X)
+
+
+@pytest.mark.parametrize(
+    "name", [slow_if(True, "jvp"), *(exhaustive_if(True, name) for name in [*TRANSFORMATIONS][1:])]
+)
+def test_the_layer_with_a_guest_and_further_rounds(name, monkeypatch):
+    monkeypatch.setattr(buffers, "ROUND_SLACK_WITH_GUESTS", 0.6)
+    with jax.set_mesh(make_mesh(expert=2)):
+        layer = make_layer(capacity_factor=None, use_bias=True, guest_experts=1)
+        assert_same_under(name, by_layer, by_every_expert, layer, X)
 
 
 @pytest.mark.parametrize("implementation", [None, "tiled"])

@@ -157,11 +157,30 @@ def test_chunked_cross_entropy_in_bfloat16_and_its_second_derivative(monkeypatch
     chex.assert_trees_all_close(narrow, whole[1], atol=0.05, rtol=0.02)
 
 
+def test_a_likely_target_keeps_its_small_gradient_in_bfloat16(monkeypatch):
+    monkeypatch.setattr(cross_entropy_module, "CHUNK_LOGITS", 20)
+    hidden, targets = jnp.ones((1, 16, 1), jnp.bfloat16), np.zeros((1, 16), np.int32)
+    head_grad = jax.grad(lambda head: cross_entropy(head, hidden, targets).mean())(jnp.array([[28.0, 20.0]]))
+    np.testing.assert_allclose(head_grad[0], np.array([-1, 1]) / (1 + np.exp(8)), rtol=0.01)
+
+
+def test_the_log_of_the_total_in_one_pass():
+    logits = np.float32(
+        np.random.default_rng(0).normal(size=(4, 300)) * [[1], [100], [1], [0]] + [[0], [0], [-500], [7]]
+    )
+    logits[0, :200] = -np.inf
+    want = np.logaddexp.reduce(logits.astype(float), axis=1)
+    np.testing.assert_allclose(cross_entropy_module._log_total_in_one_pass(jnp.asarray(logits)), want, rtol=1e-6)
+
+
 @needs_gpu_compiler
-def test_the_loss_never_holds_all_logits():
+@pytest.mark.parametrize(("remat", "products", "bytes_per_logit"), [(False, 3, 2.5), (True, 4, 0.8)])
+def test_the_loss_holds_the_softmax_in_bfloat16_or_under_remat_no_logits(remat, products, bytes_per_logit):
     def loss(head, hidden):
-        return cross_entropy(head, hidden, hidden.argmax(-1))
+        return logit_terms(head, hidden, hidden.argmax(-1), remat=remat) @ jnp.array([1.0, -1.0])
 
     with compiling_for("h100") as array:
         shapes = array((32, 1024), "float32"), array((1024, 50_304), "float32"), array((32, 1024, 1024), "bfloat16")
-        assert temporaries(loss, *shapes) < 32 * 1024 * 50_304 * 4 / 5
+        lowered = jax.jit(with_gradients, static_argnums=0).lower(loss, *shapes)
+    assert sum("dot_general" in line and "50304" in line for line in lowered.as_text().splitlines()) == products
+    assert lowered.compile().memory_analysis().temp_size_in_bytes < 32 * 1024 * 50_304 * bytes_per_logit

@@ -10,6 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import moe
+from moe.routing.paced import paced
+from tests.helpers import make_mesh
 from tests.layers.cases import D_MODEL, KEY, make_layer
 from tests.reference import Reference
 
@@ -59,11 +61,11 @@ def routed(drop, factor, top_k=2, **options):
     ids=str,
 )
 def test_pacing_keeps_higher_gates_than_position_and_spares_the_end(top_k, options):
-    paced, position = (routed(rule, 0.6, top_k, **options) for rule in ("paced", "position"))
-    assert paced.weights[paced.kept].mean() > 1.05 * position.weights[position.kept].mean()
-    assert paced.kept.sum() > 0.9 * position.kept.sum()
+    pacing, position = (routed(rule, 0.6, top_k, **options) for rule in ("paced", "position"))
+    assert pacing.weights[pacing.kept].mean() > 1.05 * position.weights[position.kept].mean()
+    assert pacing.kept.sum() > 0.9 * position.kept.sum()
     assert position.kept[:, -128:].mean() < 0.15
-    assert paced.kept[:, -128:].mean() > 0.45
+    assert pacing.kept[:, -128:].mean() > 0.45
 
 
 def test_pacing_drops_nothing_where_capacity_is_ample():
@@ -95,3 +97,37 @@ def test_no_loop_takes_a_step_per_token(rule, lengths):
 
     layer = moe.MoE(4, 4, 8, 2, 1.0, rule, rngs=nnx.Rngs(0))
     assert list(scans(jax.make_jaxpr(layer.route)(np.ones((1, 4096, 4), np.float32)))) == lengths
+
+
+@functools.cache
+def on_devices(group, count_padding, devices):
+    options = {"sequences_per_group": group, "count_padding": count_padding, "capacity_pool": 2, "null_experts": 1}
+    with jax.set_mesh(mesh := make_mesh(data=devices)):
+        return mesh, make_layer(drop=functools.partial(paced, reserve=0.1), top_k=3, capacity_factor=0.7, **options)
+
+
+@settings(max_examples=10)
+@given(st.integers(0, 2**16))
+@pytest.mark.parametrize(("group", "count_padding"), [("batch", True), (3, False)])
+def test_a_group_that_spans_devices_keeps_what_it_does_on_one(group, count_padding, seed):
+    rng = np.random.default_rng(seed)
+    x = (rng.normal(size=(12, 37, D_MODEL)) + rng.normal(size=D_MODEL)).astype(np.float32)
+    mask = rng.random((12, 37)) < rng.choice([0.2, 0.9, 1])
+
+    def kept(devices):
+        mesh, layer = on_devices(group, count_padding, devices)
+        with jax.set_mesh(mesh):
+            return jax.device_get(layer.route(x, mask).kept)
+
+    np.testing.assert_array_equal(kept(6), kept(1))
+
+
+def test_a_smaller_reserve_drops_less_of_an_even_load():
+    def drop_rate(reserve):
+        layer = moe.MoE(4, 4, 8, 2, 1.0, functools.partial(paced, reserve=reserve), rngs=nnx.Rngs(0))
+        layer.router.kernel.set_value(np.hstack([np.eye(4), -np.eye(4)], dtype=np.float32))
+        return 1 - layer.route(np.float32(np.random.default_rng(0).normal(size=(1, 32768, 4)))).kept.mean()
+
+    assert drop_rate(0.0) < 0.02 < 0.08 < drop_rate(0.35)
+    with pytest.raises(moe.UsageError, match="reserve"):
+        drop_rate(-1)

@@ -30,7 +30,9 @@ def test_the_study_of_a_published_model_with_a_small_one(tmp_path, capsys, monke
     model.eval()
     picked = np.take_along_axis(np.asarray(jax.nn.log_softmax(model(ids[:, :-1])[0])), ids[:, 1:, None], -1)
     assert [float(row["bits"]) for row in rows[:8]] == pytest.approx(-picked.sum((1, 2)) / math.log(2), rel=1e-5)
-    dropless, *others = rows[::8]
+    dropless, one, two, *others = rows[::8]
+    assert float(dropless["device_imbalance"]) > float(one["device_imbalance"]) >= float(two["device_imbalance"])
+    assert all(float(row["device_imbalance"]) >= 1 for row in others)
     assert float(dropless["busiest_device"]) > 1 >= max(float(row["busiest_device"]) for row in others)
     assert len({row["drop_rate"] for row in others}) == 5
     assert "| 0.000 ± 0.000 | 0.0% |" in capsys.readouterr().out

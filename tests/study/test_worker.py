@@ -11,7 +11,6 @@ import moe
 from moe.config.building import build_corpus
 from moe.study import identity, worker
 from moe.study.folder import read_result
-from moe.training.metrics import busiest_device
 from moe.training.resolving import resolve
 from tests.training import small
 from tests.training.small import FIXTURES
@@ -75,20 +74,13 @@ def test_sizes_by_hand(factor, sizes):
 
 @pytest.mark.parametrize(
     ("keys", "rows_per_token"),
-    [("capacity_factor=null", 8), ("capacity_factor=null transport=rounds", 5), ("capacity_factor=1.25", 5)],
+    [
+        ("capacity_factor=null", 8),
+        ("capacity_factor=null transport=rounds", 5),
+        ("capacity_factor=1.25", 5),
+        ("capacity_factor=null guest_experts=1", 4.5),
+    ],
 )
 def test_dropless_needs_a_row_per_token_and_device_and_in_rounds_what_a_capacity_does(keys, rows_per_token):
     config = small_config("x", *(f"model.moe.{key}" for key in f"num_experts=16 top_k=4 {keys}".split()))
     assert worker.sizes(config)["exchange_bytes"] == rows_per_token * 8 * 16 * 32
-
-
-@pytest.mark.parametrize(
-    ("expert_axis", "kept", "want"),
-    [
-        (1, [[3, 1] + [2] * 14, [6, 2] + [1] * 14], (4 + 8) / (4 + 4)),
-        (2, [[3, 1] + [2] * 14, [6, 2] + [1] * 14], (16 + 14) / (16 + 16)),
-        (1, [[2] * 12], None),
-    ],
-)
-def test_the_busiest_device_is_measured_against_all_requests(expert_axis, kept, want):
-    assert busiest_device(np.full(np.shape(kept), 2), np.array(kept), expert_axis) == want

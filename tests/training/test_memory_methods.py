@@ -28,7 +28,10 @@ METHODS = {
     "came": (["optimizer.name=came", "mesh.fsdp=2"], "1.0.instability.rows.head.kernel"),
     "muon": (["optimizer.name=muon"], "1.0.inner_states.muon.inner_state.0.mu.blocks.0.attention.key.kernel"),
     "lomo": (["optimizer.name=lomo", "optimizer.learning_rate=0.5"], "1.2.count"),
-    "lora": (["model.lora.rank=2", f"init_from={FIXTURES / 'run_v1'}"], "1.0.mu.blocks.0.attention.key.adapter.a"),
+    "lora": (
+        ["model.lora.rank=2", "model.moe.guest_experts=1", f"init_from={FIXTURES / 'run_v1'}"],
+        "1.0.mu.blocks.0.attention.key.adapter.a",
+    ),
 }
 
 

@@ -17,6 +17,7 @@ MODEL = [
     *("model.num_layers=2", "model.moe_every=2", "model.num_heads=4", "model.num_kv_heads=2", "model.head_dim=4"),
     *("model.moe.use_bias=true", "model.moe.shared_experts=1", "train.batch_size=16", "train.microbatches=2"),
 ]
+GUEST = "model.moe.guest_experts=1"
 
 
 @functools.cache
@@ -37,8 +38,12 @@ def one_step(overrides=""):
     ("overrides", "most_held"),
     [
         pytest.param("mesh.data=2 mesh.fsdp=4", 0.27, marks=pytest.mark.slow),
-        pytest.param("mesh.data=2 mesh.expert=2 mesh.tensor=2 model.scan_blocks=true", 0.5, marks=pytest.mark.slow),
-        ("mesh.fsdp=2 mesh.expert=2 mesh.tensor=2 mesh.sequence_parallel=true model.remat=true", 0.25),
+        pytest.param(
+            f"mesh.data=2 mesh.expert=2 mesh.tensor=2 model.scan_blocks=true {GUEST} model.remat=selective",
+            0.5,
+            marks=pytest.mark.slow,
+        ),
+        (f"mesh.fsdp=2 mesh.expert=2 mesh.tensor=2 mesh.sequence_parallel=true model.remat=true {GUEST}", 0.25),
     ],
 )
 def test_losses_gradients_and_kept_tokens_match_one_device(overrides, most_held):

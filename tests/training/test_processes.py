@@ -13,7 +13,7 @@ from moe.errors import UsageError
 from moe.runtime import compilation_cache, processes
 from tests.training.small import FIXTURES, column, finish, small_config, start, train, wait_for_step
 
-MESH = "mesh.data=null", "mesh.fsdp=2", "mesh.expert=2"
+MESH = "mesh.data=null", "mesh.fsdp=2", "mesh.expert=2", "model.moe.guest_experts=1"
 LONG = "train.steps=900", "checkpoint.every=null", "train.eval_every=3"
 
 

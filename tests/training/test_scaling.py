@@ -8,7 +8,8 @@ import pytest
 
 from moe.config.loading import load_config
 from moe.diagnostics.collectives import find_collectives
-from moe.diagnostics.plan import plan
+from moe.diagnostics.plan import Floor, plan
+from moe.runtime.chips import CHIPS
 from tests.helpers import needs_gpu_compiler
 
 pytestmark = pytest.mark.xdist_group("scaling")
@@ -91,3 +92,17 @@ def test_collectives_are_read_as_worked_by_hand(groups):
         ("all-gather", ("y",), ["bf16[8,4]"], 3, 3 * 64),
         ("all-reduce", ("x", "y", "z"), ["bf16[8,4]"], 3, 3 * 64 * 2 * 7 / 8),
     ]
+
+
+def test_the_floor_by_hand():
+    floor = Floor.of(CHIPS["h100"], "bfloat16", flops=989e11, moved_bytes=670e9, sent_bytes=9e9)
+    assert floor == pytest.approx((0.1, 0.2, 0.02))
+    assert "no step takes under 200.0 ms" in str(floor)
+    assert Floor.of(CHIPS["a100"], "float32", 156e12, 0, 0).products == 1
+
+
+@needs_gpu_compiler
+def test_the_floor_counts_one_devices_share_of_the_products():
+    result = planned()
+    flops = result.cost.flops(128 * 256, LAYERS * 128 * 256 * 2)
+    assert result.floor.products == pytest.approx(flops / 8 / 989e12)
