@@ -97,15 +97,17 @@ def _of_layer(case: Case) -> Iterator[Figure]:
         yield figure("GiB of temporaries for each further layer", growth_bytes(case, implementation) / _GIB)
 
 
-def _of_loss(tokens: int, width: int, vocab_size: int) -> Iterator[Figure]:
+def _of_loss(tokens: int, width: int, vocab_size: int, remat: bool) -> Iterator[Figure]:
     def make_inputs() -> tuple[Head, Array]:
         return Head(width, vocab_size, rngs=nnx.Rngs(0)), jnp.zeros((1, tokens, width), jnp.bfloat16)
 
     def losses(head: Head, x: Array) -> Array:
-        return head.losses(x, x[..., 0].astype(jnp.int32), sequence_parallel=False)
+        return head.losses(x, x[..., 0].astype(jnp.int32), sequence_parallel=False, remat=remat)
 
     compiled = forward_and_backward(losses, make_inputs)
-    figure = functools.partial(Figure, f"Loss, {tokens} tokens x {width}, {vocab_size} ids", "")
+    figure = functools.partial(
+        Figure, f"Loss, {tokens} tokens x {width}, {vocab_size} ids", f"`model.remat={str(remat).lower()}`"
+    )
     yield figure("GiB moved", bytes_moved(compiled.as_text() or "") / _GIB)
     yield figure("GiB of temporaries", temporaries(compiled) / _GIB)
 
@@ -124,11 +126,15 @@ def _of_step() -> Iterator[Figure]:
         one, three = (eight_gpus(f"model.remat={remat}", f"model.num_layers={depth}") for depth in (1, 3))
         yield figure("exchanges of rows per layer", (exchanges(three) - exchanges(one)) / 2)
         yield figure("GiB moved per layer", (three.moved_bytes - one.moved_bytes) / 2 / _GIB)
+    one, three = (eight_gpus("model.norms=plain", f"model.num_layers={depth}") for depth in (1, 3))
+    moved = (three.moved_bytes - one.moved_bytes) / 2 / _GIB
+    yield Figure("`eight_gpus.yaml`", "`model.norms=plain`", "GiB moved per layer", moved)
 
 
 def figures() -> Iterator[Figure]:
     yield from _of_layer(FINE_GRAINED)
-    yield from _of_loss(tokens=32_768, width=2048, vocab_size=50_304)  # One microbatch of olmoe_sized.yaml on a card.
+    for remat in (False, True):  # On one card of fineweb_eight_gpus.yaml.
+        yield from _of_loss(tokens=32_768, width=2048, vocab_size=50_304, remat=remat)
     yield from _of_step()
 
 

@@ -6,6 +6,7 @@ import itertools
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import cast
 
 import jax
 import numpy as np
@@ -55,7 +56,10 @@ def main(argv: Sequence[str]) -> None:
         run = moe.train(Path(__file__).with_name("model.yaml"), overrides)
         ids = passages(read_tokenizer(find_tokenizer(run_dir)), SPEECHES, max(GROUPS) // SPEECHES * (SEQ_LEN + 1))
         ids = np.random.default_rng(0).permutation(ids.reshape(-1, SEQ_LEN + 1))
-        rows += [[name, f"{group * SEQ_LEN:,}", *own] for group, own in cells(run.model(), ids).items()]
+        rows += [
+            [name, f"{group * SEQ_LEN:,}", *own]
+            for group, own in cells(cast(moe.Transformer, run.model()), ids).items()
+        ]
     print(to_markdown([Table(["Model", "Tokens in a group", *(f"Reserve {own}" for own in RESERVES)], rows)]))
 
 

@@ -19,7 +19,7 @@ from moe.diagnostics.timing import interleaved
 from moe.doctor.verification import verify_kernels
 from moe.runtime import setup
 from moe.training.resolving import resolve
-from moe.training.step import Metrics, Step, Windows
+from moe.training.step import Metrics, State, Step, Windows
 
 FLAG = "xla_gpu_enable_latency_hiding_scheduler"
 LIMIT = 0.02  # Of an array's norm. Atomic sums alone differ by far less.
@@ -39,6 +39,8 @@ def difference(got: PyTree, want: PyTree) -> Float[Array, ""]:
 
 class _Programs:
     """One state, which the step's two programs take turns on."""
+
+    _state: State
 
     def __init__(self, config: Config, step: Step, windows: Windows) -> None:
         self._step, self._windows, self._seed = step, windows, config.seed

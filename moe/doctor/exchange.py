@@ -1,6 +1,7 @@
 """The check of the exchange between devices."""
 
 import functools
+import operator
 
 import jax
 import jax.numpy as jnp
@@ -49,7 +50,7 @@ def _trip(
         in_rounds=transport == "rounds",
     )
     return exchange.apply_across_devices(
-        _Multiples.__call__, _Multiples(numbers), x, choices, local=_LOCAL_EXPERTS, buffers=buffers, transport=transport
+        operator.call, _Multiples(numbers), x, choices, local=_LOCAL_EXPERTS, buffers=buffers, transport=transport
     )
 
 
@@ -82,19 +83,21 @@ def exchange_check(transport: str, dtype: str, mesh: Mesh, guests: int = 0) -> C
     def compute() -> Pairs:
         trip = functools.partial(_trip, transport, guests)
         mapped = jax.shard_map(trip, mesh=mesh, in_specs=split, out_specs=split, check_vma=False)
-        numbers = np.arange(1, peers * _LOCAL_EXPERTS + 1, dtype=np.float32)
+
+        def own_numbers() -> Array:
+            return jnp.arange(1, peers * _LOCAL_EXPERTS + 1, dtype=jnp.float32)
 
         @jax.jit
         def step(x: Array, grad: Array, choices: Choices) -> list[Array]:
             def layer(x: Array, gates: Array, numbers: Array) -> Array:
                 return mapped(numbers, x, choices._replace(gates=gates))
 
-            y, pull_back = jax.vjp(layer, x, choices.gates, jnp.asarray(numbers))
+            y, pull_back = jax.vjp(layer, x, choices.gates, own_numbers())
             return [y, *pull_back(grad)]
 
         @jax.jit
         def evaluate(x: Array, _: Array, choices: Choices) -> list[Array]:
-            return [mapped(numbers, x, choices)]
+            return [mapped(own_numbers(), x, choices)]
 
         runs = {
             "": (step, _TRAINING_TOKENS),

@@ -30,7 +30,8 @@ def norm_check(implementation: str, dtype: str, width: int, turns: bool = False)
     def of_a_head() -> Pairs:
         grad, x, scale, angles = draw(dtype, (_ROWS, width), (_ROWS, width), (width,), (_POSITIONS, width // 2))
         positions = np.arange(_ROWS) % _POSITIONS
-        turn = norm.Turn(*(jnp.asarray(f(angles), jnp.float32) for f in (np.cos, np.sin)), jnp.asarray(positions))
+        cos, sin = (jnp.asarray(wave(angles), jnp.float32) for wave in (np.cos, np.sin))
+        turn = norm.Turn(cos, sin, jnp.asarray(positions))
 
         def run(x: Array, scale: Array) -> Array:
             return norm.rms_norm(norm.Inputs(x, scale, turn=turn), _EPSILON, implementation).normed

@@ -54,6 +54,6 @@ def add_and_normalize(
     if sharding.is_split():
         layout = sharding.spec(*sharding.activations(sequence_parallel))
         # With checked types, JAX sums no gradient over devices that hold the same rows. The interpreter has none.
-        specs = norm.Inputs(layout, jax.P(), layout)
+        specs = norm.Inputs._make([layout, jax.P(), layout, None])
         run = jax.shard_map(run, in_specs=(specs,), out_specs=layout, check_vma=not back_end.is_interpreted)
     return run(norm.Inputs(x, module.scale[...], update))

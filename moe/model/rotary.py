@@ -122,8 +122,8 @@ class Rotary(NamedTuple):
             return jnp.concatenate([turned, x[..., width:]], axis=-1)
         if self.interleaved:  # Queries and keys are reordered alike, which their products do not see.
             x = jnp.concatenate([x[..., 0::2], x[..., 1::2]], axis=-1)
-        cos, sin = self.tables(x.shape[-1], length)
-        tables = [np.concatenate(halves, axis=-1)[:, None] for halves in ((cos, cos), (-sin, sin))]
+        cosines, sines = self.tables(x.shape[-1], length)
+        tables = [np.concatenate(halves, axis=-1)[:, None] for halves in ((cosines, cosines), (-sines, sines))]
         cos, sin = tables if positions is None else (jnp.take(table, positions, 0, mode="clip") for table in tables)
         return (x * cos + jnp.roll(x, x.shape[-1] // 2, axis=-1) * sin).astype(x.dtype)
 

@@ -38,9 +38,10 @@ def paced(routing: Routing, context: RoutingContext, *, reserve: float = RESERVE
         by_position = counts.sum(1, keepdims=True)
         places = by_position.cumsum(2) - by_position + _earlier_sequences(counts)
     per_slot = routing.experts // context.capacity_pool, pacing.level(routing.weights), routing.kept
+    pools, levels, wanted = (_by_group(x, context) for x in per_slot)
     slots = jnp.broadcast_to(context.slots, (len(counts), context.pools))
     pace = jax.vmap(functools.partial(_pace, context=context, reserve=reserve))
-    worthy = pace(*(_by_group(x, context) for x in per_slot), places, counts.sum((1, 2)), slots)
+    worthy = pace(pools, levels, wanted, places, counts.sum((1, 2)), slots)
     return position(routing.replace(kept=worthy.reshape(routing.kept.shape)), context)
 
 

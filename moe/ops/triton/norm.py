@@ -71,24 +71,23 @@ def forward(inputs: Inputs, epsilon: float, interpret: bool = False) -> Results:
     tiling, shape = _Tiling.of(inputs), inputs.x.shape
     rows, size = inputs.x.size // shape[-1], shape[-1]
 
-    def kernel(x: Ref, scale: Ref, update: Ref | None, turn: Turn | None, results: Results) -> None:
+    def kernel(x: Ref, scale: Ref, update: Ref | None, turn: Turn | None, results: tuple[Ref, Ref]) -> None:
+        stream, out = results
         start = pl.program_id(0) * tiling.height
         values = tiling.read(x, start)
-        if update is not None and results.stream is not None:
+        if update is not None:
             # Rounded as it is stored, since the backward pass starts from that.
             sums = map(jnp.add, values, tiling.read(update, start))
             values = [total.astype(x.dtype).astype(jnp.float32) for total in sums]
-            tiling.write(results.stream, start, values)
+            tiling.write(stream, start, values)
         factor = lax.rsqrt(_mean_product(values, values, size) + epsilon)
         normed = [value * factor * gain for value, gain in zip(values, tiling.scales(scale), strict=True)]
-        tiling.write(results.normed, start, tiling.turned(turn, start, normed, 1))
+        tiling.write(out, start, tiling.turned(turn, start, normed, 1))
 
     like = shaped_like(inputs.x, (rows, size))
     operands = _flat(inputs.x), inputs.scale, _flat(inputs.update), _flat_turn(inputs.turn)
     results = (None if inputs.update is None else like), like
-    stream, normed = tiling.launch("norm_forward", interpret)(
-        kernel, pl.cdiv(rows, tiling.height), Results(*results), *operands
-    )
+    stream, normed = tiling.launch("norm_forward", interpret)(kernel, pl.cdiv(rows, tiling.height), results, *operands)
     if inputs.turn is not None:
         return Results(None, normed.reshape(shape))
     return Results(inputs.x if stream is None else stream.reshape(shape), normed.reshape(shape))
