@@ -8,7 +8,6 @@ from typing import NamedTuple
 import numpy as np
 
 from moe.diagnostics.hlo import Module, numbers, size_in_bytes
-from moe.layers import guests
 
 # What one of n devices sends, in units of its input, with the usual ring or pairwise algorithm.
 _SENT = {
@@ -64,10 +63,11 @@ def find_collectives(hlo: str, mesh_shape: Mapping[str, int], exchange_fill: flo
         group = _first_group(instruction.attributes, math.prod(mesh_shape.values()))
         places = np.unravel_index(group, list(mesh_shape.values()))
         axes = tuple(axis for axis, place in zip(mesh_shape, places, strict=True) if np.ptp(place))
-        sizes = [size_in_bytes(shape) for shape in inputs]
-        size = instruction.filled(exchange_fill) * min(sizes[:2]) if kind == "ragged-all-to-all" else sum(sizes)
+        size: float = sum(map(size_in_bytes, inputs))
+        if kind == "ragged-all-to-all":
+            size = instruction.exchanged_bytes(computation, exchange_fill)
         sent = size * _SENT[kind](len(group)) * runs
-        if guests.SCOPE in instruction.scopes:
+        if instruction.sends_guests(computation):
             kind = f"{kind} of guests"
         found.append(Collective(kind, axes, inputs, runs, sent))
     return found

@@ -32,9 +32,14 @@ class Instruction(NamedTuple):
         name = re.search(r'op_name="([^"]*)"', self.attributes)
         return re.findall(r"\w+", name[1]) if name else []
 
-    def filled(self, exchange_fill: float) -> float:
-        """The share of its smaller buffer that a ragged all-to-all sends. Every place for a guest counts as taken."""
-        return 1 if guests.SCOPE in self.scopes else exchange_fill
+    def sends_guests(self, computation: "Computation") -> bool:
+        """XLA keeps no name on a ragged all-to-all, so this asks the buffer that it lands in."""
+        return self.operation.startswith("ragged-all-to-all") and guests.SCOPE in computation[self.operands[1]].scopes
+
+    def exchanged_bytes(self, computation: "Computation", exchange_fill: float) -> float:
+        """Of a ragged all-to-all: its smaller buffer, which rows fill by `exchange_fill` and guests wholly."""
+        smaller = min(computation[name].bytes for name in self.operands[:2])
+        return smaller if self.sends_guests(computation) else exchange_fill * smaller
 
     @property
     def callees(self) -> list[str]:

@@ -51,7 +51,7 @@ def _moved(instruction: Instruction, computation: Computation, module: Module, e
         root = next(reversed(body.values()))
         return _read(root, body) + _written(root, body)
     if instruction.operation.startswith("ragged-all-to-all"):
-        return 2 * instruction.filled(exchange_fill) * min(computation[name].bytes for name in instruction.operands[:2])
+        return 2 * instruction.exchanged_bytes(computation, exchange_fill)
     read = sum(computation[name].bytes for name in set(instruction.operands))
     if "__cublas" in instruction.attributes:  # Its second result is scratch space.
         return read + size_in_bytes(instruction.shapes[0])

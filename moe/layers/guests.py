@@ -30,7 +30,7 @@ def _ways(loans: Loans, local: int) -> tuple[Slices, Slices]:
     def slices(*parts: Array) -> Slices:
         return Slices(*(jnp.broadcast_to(part, lends.shape).astype(jnp.int32).ravel() for part in parts))
 
-    return slices(loans.expert % local, lends, place, borrows), slices(local + place, borrows, loans.number[me], lends)
+    return slices(loans.expert % local, lends, place, borrows), slices(place, borrows, loans.number[me], lends)
 
 
 def _send(transport: str, stack: Shaped[Array, "n ..."], way: Slices, length: int) -> Shaped[Array, "length ..."]:
@@ -58,7 +58,7 @@ def _bring_home(transport: str, loans: Loans, grad: Shaped[Array, "local+guests 
     """JAX's own rule would count an expert with two hosts once."""
     devices, guests = loans.rows.shape
     local = len(grad) - guests
-    returned = _send(transport, grad, _ways(loans, local)[1], most_loans(devices, guests))
+    returned = _send(transport, grad[local:], _ways(loans, local)[1], most_loans(devices, guests))
     is_mine = (loans.rows > 0) & (loans.expert // local == lax.axis_index(name_of(EXPERT_AXIS)))
 
     def add(number: Array, grad: Array) -> Array:

@@ -41,7 +41,7 @@ def _by_chunk(inputs: _Chunks) -> Terms:
 class _Saved(NamedTuple):
     terms: Terms
     # Rounding a probability changes it by up to 0.4%. Rounding a logit of 20 would change it by 6%.
-    probs: BFloat16[Array, "chunks tokens vocab"] | None
+    probs: BFloat16[Array, "chunks*tokens vocab"] | None
 
 
 def _log_total_in_one_pass(logits: Float[Array, "tokens vocab"]) -> Float[Array, " tokens"]:
@@ -69,43 +69,58 @@ def _forward(keeps: bool, target: Target, inputs: _Chunks, saves: bool) -> tuple
         log_total = jax.nn.logsumexp(logits, axis=1) if target.platform == "cpu" else _log_total_in_one_pass(logits)
         if probs is not None:
             own = jnp.exp(logits - log_total[:, None]).astype(probs.dtype)
-            probs = lax.dynamic_update_index_in_dim(probs, own, number, 0)
+            probs = lax.dynamic_update_slice_in_dim(probs, own, number * tokens, 0)
         return probs, jnp.stack([log_total, picked], axis=1)
 
-    room = blank(chunks * tokens, after=head).reshape(chunks, tokens, -1) if keeps and saves else None
+    room = blank(chunks * tokens, after=head) if keeps and saves else None
     probs, terms = lax.scan(of_chunk, room, (jnp.arange(chunks), inputs.hidden, inputs.targets))
     return terms, _Saved(terms, probs)
 
 
+def _logits_grad(
+    probs: Float[Array, "tokens vocab"], targets: Int[Array, " tokens"], terms: Array, terms_grad: Array
+) -> Float[Array, "tokens vocab"]:
+    # The target's comes from the terms, since its two parts nearly cancel where it is likely.
+    of_target = terms_grad[:, :1] * jnp.exp(terms[:, 1:] - terms[:, :1]) + terms_grad[:, 1:]
+    return jnp.where(targets[:, None] == jnp.arange(probs.shape[1]), of_target, terms_grad[:, :1] * probs)
+
+
+def _input_grads(head: Array, hidden: Float[Array, "tokens d"], logits_grad: Array) -> tuple[Array, Array]:
+    return wide_dot("td,tv->dv", hidden, logits_grad), jnp.einsum("tv,dv->td", logits_grad, head).astype(hidden.dtype)
+
+
 def _backward(_: Target, inputs: _Chunks, saved: _Saved, terms_grad: Terms, wanted: _Chunks) -> _Chunks:
     """One pass over the logits, which leaves their gradient in the type that tensor cores take."""
-    head = inputs.head.astype(inputs.hidden.dtype)
+    head, (chunks, tokens) = inputs.head.astype(inputs.hidden.dtype), inputs.targets.shape
     # In float16, the gradient of a mean over many tokens would underflow.
     narrow = jnp.bfloat16 if head.dtype == jnp.bfloat16 else wide_type(head)
 
-    def add_chunk(head_grad: Array, chunk: tuple[Array, Array, _Saved, Array]) -> tuple[Array, Array]:
-        hidden, targets, (terms, probs), grad = chunk
-        if probs is None:
-            probs = jnp.exp(wide_dot("td,dv->tv", hidden, head) - terms[:, :1])
-        # From the terms, since the target's two parts nearly cancel where it is likely.
-        target_grad = grad[:, :1] * jnp.exp(terms[:, 1:] - terms[:, :1]) + grad[:, 1:]
-        is_target = targets[:, None] == jnp.arange(head.shape[1])
-        logits_grad = jnp.where(is_target, target_grad, grad[:, :1] * probs).astype(narrow)
-        # Or XLA computes it inside both products.
-        logits_grad = lax.optimization_barrier(logits_grad)
-        head_grad += wide_dot("td,tv->dv", hidden, logits_grad)
-        return head_grad, jnp.einsum("tv,dv->td", logits_grad, head).astype(hidden.dtype)
+    def from_logits(head_grad: Array, chunk: tuple[Array, ...]) -> tuple[Array, Array]:
+        hidden, targets, terms, grad = chunk
+        probs = jnp.exp(wide_dot("td,dv->tv", hidden, head) - terms[:, :1])
+        # Or XLA computes it inside both products, from the float32 logits.
+        logits_grad = lax.optimization_barrier(_logits_grad(probs, targets, terms, grad).astype(narrow))
+        own, hidden_grad = _input_grads(head, hidden, logits_grad)
+        return head_grad + own, hidden_grad
 
-    chunks = inputs.hidden, inputs.targets, saved, terms_grad
-    if saved.probs is not None:  # As one, which spares a pass over the head's gradient for each chunk.
-        chunks = jax.tree.map(lambda x: x.reshape(1, -1, *x.shape[2:]), chunks)
-    head_grad, hidden_grad = lax.scan(add_chunk, zeros_like(head, head.shape, wide_type(head)), chunks)
+    def overwrite(number: Array, kept: Array) -> Array:
+        """XLA reuses the softmax's memory only for such updates of a slice."""
+        probs = lax.dynamic_slice_in_dim(kept, number * tokens, tokens)
+        own = _logits_grad(probs, inputs.targets[number], saved.terms[number], terms_grad[number])
+        return lax.dynamic_update_slice_in_dim(kept, own.astype(narrow), number * tokens, 0)
+
+    if saved.probs is None:
+        start = zeros_like(head, head.shape, wide_type(head))
+        head_grad, hidden_grad = lax.scan(from_logits, start, (inputs.hidden, inputs.targets, saved.terms, terms_grad))
+    else:
+        logits_grad = lax.fori_loop(0, chunks, overwrite, saved.probs)
+        head_grad, hidden_grad = _input_grads(head, inputs.hidden.reshape(chunks * tokens, -1), logits_grad)
     return _Chunks(head_grad.astype(inputs.head.dtype), hidden_grad.reshape(inputs.hidden.shape), inputs.targets)
 
 
 def _shapes(keeps: bool, inputs: _Chunks) -> tuple[Terms, _Saved]:
     terms = zeros_like(inputs.hidden, (*inputs.targets.shape, 2), wide_type(inputs.hidden))
-    probs = zeros_like(inputs.hidden, (*inputs.targets.shape, inputs.head.shape[1])) if keeps else None
+    probs = zeros_like(inputs.hidden, (inputs.targets.size, inputs.head.shape[1])) if keeps else None
     return terms, _Saved(terms, probs)
 
 

@@ -12,7 +12,7 @@ from experiments.benchmarks import compiled
 from experiments.benchmarks.cases import FINE_GRAINED
 from moe import sharding
 from moe.diagnostics.collectives import find_collectives
-from moe.diagnostics.hlo import Module, numbers, size_in_bytes
+from moe.diagnostics.hlo import Module, size_in_bytes
 from moe.ops.remat import recomputed
 from tests.helpers import compiling_for, exhaustive_if, needs_gpu_compiler
 
@@ -67,8 +67,12 @@ def test_a_pool_over_the_whole_batch_sends_only_counts():
     hlo = gradient_on_eight_h100s(capacity_factor=1.0, **pooled).as_text()
     gathered = [shape for c in find_collectives(hlo, {"expert": 8}) if c.kind == "all-gather" for shape in c.inputs]
     assert max(map(size_in_bytes, gathered)) <= 4 * 32  # A device's rows by peer, and its sequences' by pool.
-    sorted_lengths = {numbers(step.shapes[0])[1] for step, *_ in Module(hlo).walk() if step.operation == "sort"}
-    assert max(sorted_lengths) <= 4 * 2048 * 4  # One device's assignments.
+
+    def sorts(hlo):
+        return sorted(step.shapes for step, *_ in Module(hlo).walk() if step.operation == "sort")
+
+    # With a group for each sequence, the rule has a sort of its own. Here it has none.
+    assert len(sorts(hlo)) == len(sorts(gradient_on_eight_h100s(capacity_factor=1.0).as_text())) - 1
 
 
 def test_the_receiver_sums_without_a_pass_over_its_buffer_for_each_slot():

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 import moe
 from moe.layers.load import DeviceLoad
 from moe.layers.loans import lend, most_loans
-from tests.helpers import make_mesh, slow_if
+from tests.helpers import exhaustive_if, make_mesh, slow_if
 from tests.layers.cases import D_MODEL, make_layer
 from tests.layers.test_mesh import all_to_expert_five, assert_same, blank_buffers_hold_nan, run
 from tests.real_collective import real_primitive
@@ -103,7 +103,7 @@ class Normalized(nnx.Module):
         # Four hosts share one expert, which is too few for one round.
         slow_if(False, {"router": all_to_expert_five, "transport": "padded", "use_bias": True}, {"expert": 8}),
         slow_if(True, {"experts": Normalized, "guest_experts": 99}, {"fsdp": 2, "expert": 2}),
-        slow_if(True, {"implementation": "triton_interpret", "transport": "rounds"}, {"expert": 2, "tensor": 2}),
+        exhaustive_if(True, {"implementation": "triton_interpret", "transport": "rounds"}, {"expert": 2, "tensor": 2}),
     ],
     ids=["overflow", "a user's experts", "triton"],
 )

@@ -43,7 +43,9 @@ def test_every_setting_is_the_same_on_a_mesh(name):
     with jax.set_mesh(
         make_mesh(index % 2, **({"fsdp": 2, "expert": 2, "tensor": 2} if index % 3 else DATA_AND_EXPERT))
     ):
-        assert_same(run(CASES[name] | {"sequence_parallel": index % 3 == 1, "guest_experts": int(index % 5 < 2)}), want)
+        assert_same(
+            run(CASES[name] | {"sequence_parallel": index % 3 == 1, "guest_experts": int(index % 4 == 1)}), want
+        )
 
 
 @pytest.mark.parametrize(

@@ -249,8 +249,10 @@ def test_a_tokenizer_is_kept_with_its_run_and_bits_are_per_byte(tmp_path):
     assert summary["val_bits_per_byte"] == pytest.approx(summary["val_loss"] / math.log(2) * tokens / 150)
 
 
-def test_running_out_of_memory_names_the_settings_that_help(tmp_path):
+def test_running_out_of_memory_names_the_settings_that_help(tmp_path, monkeypatch):
     """One array is larger than any address space and the others are small, so nothing is ever filled."""
+    usage = shutil.disk_usage(tmp_path)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(total=0))  # As a mounted bucket may say.
     with pytest.raises(RunError, match=r"Out of memory\..*model\.remat=true.*train\.microbatches.*mesh\.fsdp"):
         train(small_config(tmp_path, "model.moe=null", "model.d_model=65536", "model.head_dim=2", "model.d_hidden=2e9"))
 

@@ -84,36 +84,41 @@ def _forward_kernel(refs: _Operands, out: Any, log_total: Any, *, setup: _Setup)
     out[own], log_total[own] = (mixed / total[:, None]).astype(out.dtype), peak + jnp.log(total)
 
 
-def _score_grad(scores: Array, value: Array, grad: Array, log_total: Array, expected: Array) -> tuple[Array, Array]:
-    probs = jnp.exp(scores - log_total[:, None])
-    return probs, probs * (_dot(grad, value, (1, 1)) - expected[:, None])
-
-
 def _query_grad_kernel(refs: _Operands, incoming: tuple[Any, ...], query_grad: Any, *, setup: _Setup) -> None:
     program = _Program(refs, setup)
     own = program.at(program.index, program.head)
-    blocks = [ref[own] for ref in incoming]
+    grad, log_total, expected = (ref[own] for ref in incoming)
 
     def visit(total: Array, scores: Array, key: Array, value: Array) -> Array:
-        return total + _dot(_score_grad(scores, value, *blocks)[1], key, (1, 0))
+        probs = jnp.exp(scores - log_total[:, None])
+        return total + _dot(probs * (_dot(grad, value, (1, 1)) - expected[:, None]), key, (1, 0))
 
     query_grad[own] = (program.over_keys(visit, program.zeros()) * setup.scale).astype(query_grad.dtype)
 
 
 def _key_grad_kernel(refs: _Operands, incoming: Any, key_grad: Any, value_grad: Any, *, setup: _Setup) -> None:
-    """Here a program's head is one of the keys', and it visits each head of queries that shares it."""
+    """Here a program's head is one of the keys', and it visits each head of queries that shares it.
+
+    Its two totals take half the registers. So it takes a strip of a block's queries at a time, and has its scores by
+    key, as the products want them.
+    """
     program = _Program(refs, setup)
     j, share, own = program.index, program.share, program.at(program.index, program.head)
-    key, value = refs.key[own], refs.value[own]
+    key, value, real = refs.key[own], refs.value[own], refs.real[program.at(j)][:, None] != 0
+    strip = max(16, setup.block // 2) if key.shape[1] > 64 else setup.block
+    apart = jnp.arange(strip, dtype=jnp.int32)[None, :] - jnp.arange(setup.block, dtype=jnp.int32)[:, None]
 
     def step(count: Array, totals: tuple[Array, Array]) -> tuple[Array, Array]:
-        i = j + lax.div(count, share)
-        theirs = program.at(i, program.head * share + lax.rem(count, share))
-        query, blocks = refs.query[theirs], [ref[theirs] for ref in incoming]
-        probs, score_grad = _score_grad(program.scores(i, j, query, key), value, *blocks)
-        return totals[0] + _dot(score_grad, query, (0, 0)), totals[1] + _dot(probs, blocks[0], (0, 0))
+        offset = lax.div(count, share) * strip
+        places = program.sequence, pl.ds(j * setup.block + offset, strip)
+        theirs = *places, program.head * share + lax.rem(count, share)
+        query, grad, log_total, expected = (ref[theirs] for ref in (refs.query, *incoming))
+        is_seen = is_visible(offset + apart, real, refs.reach[places][None, :])
+        probs = jnp.exp(jnp.where(is_seen, _dot(key, query, (1, 1)) * setup.scale, MASKED) - log_total[None, :])
+        score_grad = probs * (_dot(value, grad, (1, 1)) - expected[None, :])
+        return totals[0] + _dot(score_grad, query, (1, 0)), totals[1] + _dot(probs, grad, (1, 0))
 
-    steps = (refs.query_ends[program.sequence, j] - j) * share
+    steps = (refs.query_ends[program.sequence, j] - j) * share * (setup.block // strip)
     for_key, for_value = lax.fori_loop(jnp.int32(0), steps, step, (program.zeros(), program.zeros()))
     key_grad[own], value_grad[own] = (for_key * setup.scale).astype(key.dtype), for_value.astype(value.dtype)
 
