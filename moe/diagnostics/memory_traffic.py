@@ -58,7 +58,13 @@ def _moved(instruction: Instruction, computation: Computation, module: Module, e
     return read + instruction.bytes
 
 
-def bytes_moved(hlo: str, exchange_fill: float = 1) -> int:
-    """A ragged all-to-all counts as `exchange_fill` times its smaller buffer. Any other kernel's buffers are full."""
-    module = Module(hlo)
-    return round(sum(runs * _moved(step, within, module, exchange_fill) for step, within, runs in module.walk()))
+def bytes_moved(hlo: str, exchange_fill: float = 1, experts_fill: float = 1) -> int:
+    """A ragged all-to-all counts as `exchange_fill` times its smaller buffer.
+
+    The experts' kernels, which skip dead rows, count as `experts_fill` times theirs. Any other kernel's are full.
+    """
+    module, total = Module(hlo), 0.0
+    for step, within, runs in module.walk():
+        skips_dead_rows = step.operation == "custom-call" and "experts" in step.scopes
+        total += runs * _moved(step, within, module, exchange_fill) * (experts_fill if skips_dead_rows else 1)
+    return round(total)

@@ -102,13 +102,16 @@ def plan(config: Config, chip: str, devices: int) -> Plan:
         memory = step.memory()
         capacity, train = step.costliest_capacity, config.train
         microbatch = train.batch_size // train.microbatches
-        fill = accounting.exchange_fill(step.abstract_model, capacity, microbatch, train.seq_len)
+        fill = accounting.even_fill(step.abstract_model, capacity, microbatch, train.seq_len)
         assignments = accounting.assignments(step.abstract_model, capacity, microbatch, train.seq_len)
     hlo = step.compiled[capacity].as_text() or ""
     calls = (line for line in hlo.splitlines() if " custom-call(" in line)
-    cost, collectives = accounting.cost(step.abstract_model, train.seq_len), find_collectives(hlo, mesh.shape, fill)
+    cost, collectives = (
+        accounting.cost(step.abstract_model, train.seq_len),
+        find_collectives(hlo, mesh.shape, fill.exchange),
+    )
     flops = cost.flops(train.batch_size * train.seq_len, train.microbatches * assignments) / mesh.size
-    moved_bytes, sent_bytes = bytes_moved(hlo, fill), sum(collective.bytes_sent for collective in collectives)
+    moved_bytes, sent_bytes = bytes_moved(hlo, *fill), sum(collective.bytes_sent for collective in collectives)
     return Plan(
         heading=messages.about_the_machine(config, mesh, kernels),
         cost=cost,

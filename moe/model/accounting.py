@@ -113,20 +113,28 @@ def devices_per_token(layer: MoE, factor: float | None, batch: int, seq: int, pe
     return peers * sum(chance(here) * (1 - (1 - kept) ** here) for here in range(1, min(local, slots) + 1))
 
 
-def exchange_fill(model: Model, factors: Capacity, batch: int, seq: int) -> float:
-    """The rows that even routing sends on the current mesh, over those of each exchange's smaller buffer."""
+class Fill(NamedTuple):
+    """What even routing puts into a device's buffers, as shares of their sizes."""
+
+    exchange: float = 1  # Of each exchange's smaller buffer.
+    experts: float = 1  # Of the rows that the experts have room for.
+
+
+def even_fill(model: Model, factors: Capacity, batch: int, seq: int) -> Fill:
+    """On the current mesh."""
     layers, peers = moe_layers(model), sharding.shard_count("num_experts")
     if not layers:
-        return 0
+        return Fill()
     own = batch // sharding.shard_count("batch")
-    sent, room = 0.0, 0
+    sent, exchange_room, experts_room = 0.0, 0, 0
     for layer, factor in zip(layers, factors_by_layer("capacity_factor", factors, len(layers)), strict=True):
         group = layer.group_size(batch)
         slots = layer.capacity(group * seq, factor)
         rows = layer.buffers(batch=own, seq=seq, group=group, capacity=slots, peers=peers)
         sent += own * seq * devices_per_token(layer, factor, batch, seq, peers)
-        room += min(rows.send, rows.receive.tokens)
-    return sent / room
+        exchange_room += min(rows.send, rows.receive.tokens)
+        experts_room += rows.receive.assignments
+    return Fill(sent / exchange_room, assignments(model, factors, batch, seq) * own / batch / experts_room)
 
 
 def sizes(model: Model, optimizer_state: PyTree) -> dict[str, int]:

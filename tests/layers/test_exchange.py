@@ -16,7 +16,7 @@ import moe
 from moe import doctor
 from moe.layers import exchange, traffic
 from moe.layers.buffers import buffer_rows
-from moe.model.accounting import devices_per_token
+from moe.model.accounting import devices_per_token, even_fill
 from moe.ops.dispatch import Choices
 from moe.ops.table import TRANSPORTS
 from moe.sharding import EXPERT_AXIS
@@ -176,3 +176,14 @@ def test_the_check_finds_a_fault_that_only_a_later_run_has(healthy_exchanges, fa
     result = doctor.run_check(doctor.exchange_check("ragged", "float32", make_mesh(expert=2)))
     assert (result.passed, result.fault) == (False, "gives wrong results")
     assert all(found in fault for fault in result.detail.split(", "))
+
+
+@pytest.mark.parametrize(
+    ("options", "factor", "experts"),
+    [({}, None, 1 / 4), ({"guest_experts": 1}, None, 1 / 1.125), ({}, 0.5, 1), ({}, 2.0, 1 / 2)],
+    ids=str,
+)
+def test_how_full_even_routing_makes_the_experts_buffer(options, factor, experts):
+    with jax.set_mesh(make_mesh(data=2, expert=4)):
+        layer = nnx.eval_shape(lambda: moe.MoE(4, 4, 16, 2, **options, rngs=nnx.Rngs(0)))
+        assert even_fill(layer, factor, batch=8, seq=64).experts == pytest.approx(experts)

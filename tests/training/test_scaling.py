@@ -10,7 +10,7 @@ from moe.config.loading import load_config
 from moe.diagnostics.collectives import find_collectives
 from moe.diagnostics.plan import Floor, plan
 from moe.runtime.chips import CHIPS
-from tests.helpers import needs_gpu_compiler
+from tests.helpers import exhaustive_if, needs_gpu_compiler
 
 pytestmark = pytest.mark.xdist_group("scaling")
 
@@ -33,6 +33,7 @@ def size(shape):
 
 
 @needs_gpu_compiler
+@pytest.mark.exhaustive
 def test_sequence_parallelism_halves_the_saved_activations_and_sends_little_more():
     plain, split = planned(), planned("mesh.sequence_parallel=true")
     assert plain.scratch_bytes - split.scratch_bytes > 0.8 * LAYERS * ACTIVATIONS / 2
@@ -49,7 +50,7 @@ def test_the_state_is_divided():
 
 
 @needs_gpu_compiler
-@pytest.mark.parametrize("overrides", [(), ("mesh.sequence_parallel=true",)])
+@pytest.mark.parametrize("overrides", [(), exhaustive_if(True, ("mesh.sequence_parallel=true",))])
 def test_nothing_but_counts_is_gathered_over_the_expert_axis(overrides):
     gathers = [c for c in planned(*overrides).collectives if c.kind == "all-gather"]
     assert {shape for c in gathers if "expert" in c.axes for shape in c.inputs} == {"s32[1,4]"}
