@@ -106,10 +106,8 @@ def plan(config: Config, chip: str, devices: int) -> Plan:
         assignments = accounting.assignments(step.abstract_model, capacity, microbatch, train.seq_len)
     hlo = step.compiled[capacity].as_text() or ""
     calls = (line for line in hlo.splitlines() if " custom-call(" in line)
-    cost, collectives = (
-        accounting.cost(step.abstract_model, train.seq_len),
-        find_collectives(hlo, mesh.shape, fill.exchange),
-    )
+    cost = accounting.cost(step.abstract_model, train.seq_len)
+    collectives = find_collectives(hlo, mesh.shape, fill.exchange)
     flops = cost.flops(train.batch_size * train.seq_len, train.microbatches * assignments) / mesh.size
     moved_bytes, sent_bytes = bytes_moved(hlo, *fill), sum(collective.bytes_sent for collective in collectives)
     return Plan(
