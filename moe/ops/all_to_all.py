@@ -105,6 +105,8 @@ def ragged_all_to_all(
             f"Offsets and sizes must be vectors of one length, a multiple of the {peers.size} devices on "
             f"{axis_name!r}; got shapes {[list(x.shape) for x in indices]}."
         )
+    # JAX's rule for `vmap` fails unless it maps all four, which passing through one array sees to.
+    indices = list(jnp.stack(indices))
     # An `output` typed as replicated would make JAX sum the gradient over devices.
     operand, output, *indices, _ = match_varying((operand, output, *indices, lax.axis_index(axis_name)))
     return _exchange(operand, output, Slices(*indices), peers)

@@ -132,3 +132,14 @@ def test_mistakes_are_named():
         on_devices(exchange, 2)(operand, output * 1.0, *indices)
     with pytest.raises(UsageError, match="a multiple of the 2 devices"):
         on_devices(exchange, 2)(operand, output, *(x[:, :1] for x in indices))
+
+
+def test_vmap_over_some_of_the_offsets_and_sizes():
+    def first_rows_to_all(rows, sizes):
+        landing = jnp.full(2, jax.lax.axis_index("x"))
+        return ragged_all_to_all(rows, 0 * rows, jnp.zeros(2, int), sizes, landing, sizes, axis_name="x")
+
+    mapped = jax.vmap(first_rows_to_all, (None, 0), 1)
+    run = jax.shard_map(mapped, mesh=make_mesh(x=2), in_specs=(jax.P("x"), jax.P()), out_specs=jax.P("x"))
+    got = jax.jit(run)(np.arange(1.0, 5), np.array([[1, 1], [0, 0]]))
+    assert got.T.tolist() == [[1, 3, 1, 3], [0, 0, 0, 0]]
