@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Int
 from moe import sharding
 from moe.data import roles
 from moe.data.documents import Rows
-from moe.layers.finding import moe_layers, set_capacity
+from moe.layers.finding import guest_experts, moe_layers, set_capacity
 from moe.layers.load import DeviceLoad
 from moe.model import interface
 from moe.model.interface import Model
@@ -135,7 +135,7 @@ def score(
       always_packed: Gives attention its segments even where each row has one. Without them, it can use cuDNN.
       unscored: An id whose loss as a target does not count.
     """
-    scores = [Score(max((layer.guest_experts for layer in moe_layers(model)), default=0)) for model in models]
+    scores = [Score(guest_experts(model)) for model in models]
     for number, rows in enumerate(batches):
         on_devices = placed(rows.without_roles())
         is_packed = always_packed or rows.segment_ids.max() > 1

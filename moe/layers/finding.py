@@ -50,3 +50,8 @@ def update_balance(model: nnx.Module, stats: Stats) -> None:
     layers = moe_layers(model)
     for layer, own in zip(layers, stats_by_layer(stats, len(layers)), strict=True):
         layer.update_balance(own)
+
+
+def guest_experts(model: nnx.Module) -> int:
+    """The most guests that any of the model's layers has room for."""
+    return max((layer.guest_experts for layer in moe_layers(model)), default=0)

@@ -53,7 +53,7 @@ def add_and_normalize(
     run = functools.partial(norm.rms_norm, epsilon=module.epsilon, implementation=back_end.name)
     if sharding.is_split():
         layout = sharding.spec(*sharding.activations(sequence_parallel))
-        # With checked types, JAX sums no gradient over devices that hold the same rows. The interpreter has none.
         specs = norm.Inputs._make([layout, jax.P(), layout, None])
+        # With checked types, JAX sums no gradient over devices that hold the same rows. The interpreter has none.
         run = jax.shard_map(run, in_specs=(specs,), out_specs=layout, check_vma=not back_end.is_interpreted)
     return run(norm.Inputs(x, module.scale[...], update))

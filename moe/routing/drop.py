@@ -49,7 +49,8 @@ def without_options(rule: DropRule) -> tuple[DropRule, dict[str, float]]:
 
 
 def rule_traits(rule: DropRule) -> RuleTraits:
+    function, _ = without_options(rule)
     for known, traits in _TRAITS.items():
-        if without_options(rule)[0] is known:
+        if function is known:
             return traits
     return RuleTraits(uses_key=getattr(rule, "uses_key", False))

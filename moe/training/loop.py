@@ -13,6 +13,7 @@ from moe.data import sampler
 from moe.errors import Diverged, Stopped, warn
 from moe.evaluation.held_out import held_out_row, rows_of_sets, score_held_out
 from moe.evaluation.scoring import for_evaluation
+from moe.layers.finding import guest_experts
 from moe.layers.load import DeviceLoad
 from moe.model import interface
 from moe.model.interface import Model
@@ -54,6 +55,7 @@ class Loop:
         self._config = setup.config
         self._checkpoints = setup.folder.checkpoints
         self._hooks = hooks
+        self._guests = guest_experts(setup.step.abstract_model)
         self.stops = StopRequests(setup.mesh)
         self._stopwatch = Stopwatch()
         self._profiler = Profiler(setup.path / BOARD, setup.config.train.profile_steps, self.step)
@@ -234,5 +236,4 @@ class Loop:
             row["mfu"] = flops / peak
         row |= {name: float(value) for name, value in values.items()}
         kept = stats.kept if kept is None else kept
-        guests = self._config.model.moe.guest_experts if self._config.model.moe else 0
-        return row | routing_row(stats, DeviceLoad.of(stats.requested, kept, self._config.mesh.expert, guests))
+        return row | routing_row(stats, DeviceLoad.of(stats.requested, kept, self._config.mesh.expert, self._guests))
