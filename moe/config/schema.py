@@ -110,7 +110,7 @@ class DataConfig(Section):
     cut: list[Annotated[str, Field(pattern="^[0-9a-f]{16}$")]] = key(
         [], "Digests of documents whose end alone is held out. branch_from and init_from fill it in.", BRANCH
     )
-    version: Literal[1, 2, 3] = key(NEWEST, "How data is read and split. A stored run keeps its own.", BRANCH)
+    version: Literal[1, 2, 3, 4] = key(NEWEST, "How data is read and split. A stored run keeps its own.", BRANCH)
 
     @property
     def rules(self) -> Rules:

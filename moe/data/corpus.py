@@ -1,26 +1,24 @@
 """All the data of a run: its sources, its held-out tokens and its named sets, mapped from the cache."""
 
-import collections
 import dataclasses
 import datetime
-import hashlib
-import json
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from moe.data import chats, copying, preparing, roles, sources, template, token_files
+from moe.data import chat_rows, copying, preparing, roles, sources, token_files
 from moe.data import markers as marking
 from moe.data import tokenizer as tokenizing
+from moe.data.chat_rows import Chats
 from moe.data.kinds import Reading
 from moe.data.markers import AUTO, Choice, Markers
 from moe.data.places import DataFile
+from moe.data.prepared import HeldOut, Prepared, hash_of
 from moe.data.preparing import Entry, Request
 from moe.data.sampler import Joined, Source, Tokens
-from moe.data.template import ChatTemplate
 from moe.data.versions import NEWEST, RULES
 from moe.errors import UsageError, counted, note, warn
 
@@ -29,21 +27,6 @@ Named = Mapping[str, Mapping[str, Any]]  # Each has a path, and may have a colum
 
 _COUNTED_AT_ONCE = 1 << 24
 _VAL_PATH = "data.val_path"
-_ANY_DAY = datetime.date(2000, 1, 1)
-
-
-class HeldOut(NamedTuple):
-    tokens: Tokens
-    text_bytes: int | None  # Unknown for token files without their tokenizer.
-    scored: int  # The tokens that are no start token, or in a chat those that have a weight.
-    sha256: str  # Before tokenising.
-    has_chats: bool = False
-
-
-class Chats(NamedTuple):
-    template: ChatTemplate
-    end_tokens: list[int]
-    tallies: dict[str, chats.Tally]  # Of the training part of each source.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,17 +51,6 @@ class Corpus:
     @property
     def hashes(self) -> dict[str, str]:
         return {"sha256": self.sha256, "held_out_sha256": self.held_out.sha256}
-
-
-class _Prepared(NamedTuple):
-    train: Tokens
-    held_out: HeldOut
-    vocab_size: int
-    sha256: str
-
-
-def _hash(*facts: object) -> str:
-    return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
 
 
 def load_corpus(
@@ -126,8 +98,10 @@ def load_corpus(
         if not entry.has_chats:
             prepared[key] = _prepare(requests[key], entry, tokenizer, tokenizer_file, markers)
             continue
-        found = found or Chats(_template(chat_template, tokenizer, tokenizer_file, markers, day), [], {})
-        prepared[key], found = _prepare_chats(requests[key], entry, tokenizer_file, found, chat_loss == "all", seq_len)
+        found = found or Chats(chat_rows.template_of(chat_template, tokenizer, tokenizer_file, markers, day), [], {})
+        prepared[key], found = chat_rows.prepare(
+            requests[key], entry, tokenizer_file, found, chat_loss == "all", seq_len
+        )
     parts = [prepared[key] for key in trained]
     main = [prepared.get(_validation_of(key), prepared[key]) for key in trained]
     main = [prepared[_VAL_PATH]] if _VAL_PATH in prepared else main
@@ -143,7 +117,7 @@ def load_corpus(
         vocab_size=max(part.vocab_size for part in prepared.values()),
         tokenizer_file=tokenizer_file,
         markers=markers,
-        sha256=_hash([part.sha256 for part in (*parts, *main)], shares) if mix else parts[0].sha256,
+        sha256=hash_of([part.sha256 for part in (*parts, *main)], shares) if mix else parts[0].sha256,
         cut=sorted({*cut, *(f"{digest:016x}" for entry in entries.values() for digest in entry.about["cut"])}),
         chats=found,
     )
@@ -225,7 +199,7 @@ def _tokenizer_file(name: str | None, bpe_size: int, trained_on: Sequence[Entry]
     return preparing.trained_bpe(trained_on, bpe_size)
 
 
-def _prepare(request: Request, read: Entry, name: str | None, file: Path | None, markers: Markers) -> _Prepared:
+def _prepare(request: Request, read: Entry, name: str | None, file: Path | None, markers: Markers) -> Prepared:
     entry = read
     vocab_size = tokenizing.vocab_size(tokenizing.read_tokenizer(file)) if file else tokenizing.BYTE_IDS
     text_bytes: int | None = read.size("held_out")
@@ -248,44 +222,10 @@ def _prepare(request: Request, read: Entry, name: str | None, file: Path | None,
         raise UsageError("Bytes have no start or end token: a document ends in a newline. Name a data.tokenizer.")
     train, sha256 = entry.tokens("train"), entry.about["sha256"]
     if request.max_tokens and len(train) > request.max_tokens:
-        train, sha256 = train[: request.max_tokens], _hash(sha256, request.max_tokens)
+        train, sha256 = train[: request.max_tokens], hash_of(sha256, request.max_tokens)
     tokens = entry.tokens("held_out")
     held_out = HeldOut(tokens, text_bytes, len(tokens) - _count(tokens, markers.start), read.about["held_out_sha256"])
-    return _Prepared(train, held_out, vocab_size, sha256)
-
-
-def _template(
-    named: str | None, tokenizer: str | None, file: Path | None, markers: Markers, day: datetime.date | None
-) -> ChatTemplate:
-    folder = (
-        tokenizing.folder_with(tokenizer, template.FILES)
-        if file and tokenizer and tokenizer != tokenizing.BPE
-        else None
-    )
-    found = template.find_template(named, folder, tokenizing.read_tokenizer(file) if file else None, markers)
-    return dataclasses.replace(found, day=day or datetime.date.today())
-
-
-def _prepare_chats(
-    request: Request, read: Entry, file: Path | None, found: Chats, scores_all: bool, seq_len: int
-) -> tuple[_Prepared, Chats]:
-    def packed(template: ChatTemplate) -> Entry:
-        return preparing.packed_chats(read, file, template, scores_all, seq_len, request.max_tokens)
-
-    # What identifies the data must not change overnight, or a sweep would do all its runs again.
-    entry, timeless = packed(found.template), packed(dataclasses.replace(found.template, day=_ANY_DAY))
-    trained, held_out = (collections.Counter(entry.about["tallies"][part]) for part in ("train", "held_out"))
-    for where, tally in {request.key: trained, f"{request.key}, held out": held_out}.items():
-        if tally:
-            chats.report(where, tally, f"train.seq_len={seq_len}")
-    if trained and not entry.about["teaches_to_stop"]:
-        warn(f"{request.key}: the chat template ends a conversation with no special token, so no model learns to stop.")
-    scored_text = _hash(read.about["held_out_sha256"], scores_all, timeless.about["tallies"]["held_out"].get("kept"))
-    own = HeldOut(entry.tokens("held_out"), held_out["bytes"], held_out["scored"], scored_text, has_chats=True)
-    vocab_size = tokenizing.vocab_size(tokenizing.read_tokenizer(file)) if file else tokenizing.BYTE_IDS
-    tallies = found.tallies | ({request.key: trained} if trained else {})
-    prepared = _Prepared(entry.tokens("train"), own, vocab_size, timeless.about["sha256"])
-    return prepared, Chats(found.template, entry.about["end_tokens"], tallies)
+    return Prepared(train, held_out, vocab_size, sha256)
 
 
 def _warn_of_absent_markers(key: str, tokens: np.ndarray, markers: Markers) -> None:
@@ -306,7 +246,7 @@ def _count(tokens: np.ndarray, id_: int | None) -> int:
     return sum(int(np.count_nonzero(tokens[first : first + _COUNTED_AT_ONCE] == id_)) for first in firsts)
 
 
-def _sources(trained: Named, parts: Sequence[_Prepared]) -> list[Source]:
+def _sources(trained: Named, parts: Sequence[Prepared]) -> list[Source]:
     weights = [Fraction(str(keys.get("weight", 1))) for keys in trained.values()]
     found, first = [], 0
     for key, weight, part in zip(trained, weights, parts, strict=True):
@@ -333,6 +273,6 @@ def _joined(parts: Sequence[HeldOut], seq_len: int) -> HeldOut:
         _end_to_end(parts, seq_len),
         sum(sizes) if len(sizes) == len(parts) else None,
         sum(part.scored for part in parts),
-        _hash([part.sha256 for part in parts]),
+        hash_of([part.sha256 for part in parts]),
         any(part.has_chats for part in parts),
     )

@@ -4,7 +4,6 @@ Text is first copied out of its files and split, and only then tokenised. So eve
 and one that is trained here never sees it.
 """
 
-import collections
 import contextlib
 import dataclasses
 import functools
@@ -19,20 +18,18 @@ import numpy as np
 from jaxtyping import Integer
 from tqdm import tqdm
 
-from moe.data import chats, copying, encoding, packing, roles, sides, store, token_files
+from moe.data import chats, copying, encoding, sides, store, token_files
 from moe.data import tokenizer as tokenizing
 from moe.data.cache import About, cached, content_hash
 from moe.data.kinds import TOKENS, Reading
 from moe.data.markers import Markers
 from moe.data.places import DataFile
 from moe.data.sides import Side
-from moe.data.template import ChatTemplate
 from moe.errors import UsageError, first_of
-from moe.files import progress_pace
 
 # What is read for each token of `max_tokens`. It is the same for all tokenizers, so that they hold out the same text.
 BYTES_PER_TOKEN = 6
-_PARTS = ("train", "held_out")
+PARTS = ("train", "held_out")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,7 +80,7 @@ def _identity(file: DataFile, reading: Reading) -> str:
     return f"{kind} {file.identity()}" + (f" {index.identity()}" if index else "")
 
 
-def _digest(folder: Path, *parts: str) -> str:
+def digest_of(folder: Path, *parts: str) -> str:
     digest = hashlib.sha256()
     for part in parts:
         with (folder / f"{part}.bin").open("rb") as file:
@@ -137,7 +134,7 @@ def _read(request: Request, identities: list[list[str]], folder: Path) -> About:
     with contextlib.ExitStack() as stack:
         bar = stack.enter_context(copying.progress_bar("Reading", sum(file.size for file in everything)))
         copier = copying.Copier(request.reading, dtype, bar, request.end_token)
-        train, held_out = (store.Writer(stack, folder / part) for part in _PARTS)
+        train, held_out = (store.Writer(stack, folder / part) for part in PARTS)
         cut = []
         if request.fraction or request.reading.rules.keeps_sides:
             with contextlib.ExitStack() as inner:
@@ -165,8 +162,8 @@ def _read(request: Request, identities: list[list[str]], folder: Path) -> About:
         "largest": copier.largest,
         "textless": copier.textless,
         "has_chats": copier.has_chats,
-        "sha256": _digest(folder, *_PARTS),
-        "held_out_sha256": _digest(folder, "held_out"),
+        "sha256": digest_of(folder, *PARTS),
+        "held_out_sha256": digest_of(folder, "held_out"),
     }
 
 
@@ -208,8 +205,8 @@ def _tokenise(text: Entry, tokenizer_file: Path, markers: Markers, request: Requ
     tokenizer = tokenizing.read_tokenizer(tokenizer_file)
     dtype = "<u2" if tokenizing.vocab_size(tokenizer) <= 1 << 16 else "<u4"
     cutter = tokenizer if request.reading.rules.marks_documents else None
-    with copying.progress_bar("Tokenising", sum(map(text.size, _PARTS))) as bar:
-        for part, limit in zip(_PARTS, (request.max_tokens, None), strict=True):
+    with copying.progress_bar("Tokenising", sum(map(text.size, PARTS))) as bar:
+        for part, limit in zip(PARTS, (request.max_tokens, None), strict=True):
             passages = _shown(encoding.passages(store.pieces(text.folder / part), cutter), bar)
             written = 0
             with (folder / f"{part}.bin").open("wb") as file:
@@ -218,39 +215,7 @@ def _tokenise(text: Entry, tokenizer_file: Path, markers: Markers, request: Requ
                     written += len(ids)
                     if limit and written > limit:
                         break
-    return {"dtype": dtype, "sha256": _digest(folder, *_PARTS)}
-
-
-def packed_chats(
-    text: Entry,
-    tokenizer_file: Path | None,
-    template: ChatTemplate,
-    scores_all: bool,
-    seq_len: int,
-    max_tokens: int | None,
-) -> Entry:
-    """Each part is whole rows, and then the one token more that the last window takes."""
-
-    def pack(folder: Path) -> About:
-        form = chats.ChatFormat(template, tokenizing.read_tokenizer(tokenizer_file) if tokenizer_file else None)
-        tallies: dict[str, chats.Tally] = {part: collections.Counter() for part in _PARTS}
-        for part, tally in tallies.items():
-            usable = form.usable(text.folder / part, tally, scores_all=scores_all, limit=seq_len)
-            if max_tokens and part == "train":
-                usable = packing.up_to(usable, max_tokens)
-            with (
-                (folder / f"{part}.bin").open("wb") as file,
-                tqdm(usable, "Tokenising", unit=" chats", delay=2, mininterval=progress_pace()) as shown,
-            ):
-                file.writelines(row.astype("<i4").tobytes() for row in packing.packed(shown, seq_len))
-                file.write(np.array([roles.PADDING] * bool(tally["kept"]), "<i4").tobytes())
-        stopping = {"end_tokens": form.end_tokens, "teaches_to_stop": form.teaches_to_stop}
-        return {"dtype": "<i4", "sha256": _digest(folder, *_PARTS), "tallies": tallies, **stopping}
-
-    of_template = [template.source, sorted(template.tokens.items()), template.is_dated and str(template.day)]
-    of_tokenizer = tokenizer_file and content_hash(tokenizer_file)
-    facts = ["chats", text.folder.name, of_tokenizer, of_template, scores_all, seq_len, max_tokens]
-    return Entry(*cached(facts, pack))
+    return {"dtype": dtype, "sha256": digest_of(folder, *PARTS)}
 
 
 def held_out_bytes(ids: Entry, tokenizer_file: Path, markers: Markers) -> int:

@@ -1,0 +1,94 @@
+"""A source of chats as packed rows, through the cache."""
+
+import collections
+import dataclasses
+import datetime
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from tqdm import tqdm
+
+from moe.data import chats, packing, roles, template
+from moe.data import tokenizer as tokenizing
+from moe.data.cache import About, cached, content_hash
+from moe.data.markers import Markers
+from moe.data.prepared import HeldOut, Prepared, hash_of
+from moe.data.preparing import PARTS, Entry, Request, digest_of
+from moe.data.template import ChatTemplate
+from moe.errors import warn
+from moe.files import progress_pace
+
+_ANY_DAY = datetime.date(2000, 1, 1)
+
+
+class Chats(NamedTuple):
+    template: ChatTemplate
+    end_tokens: list[int]
+    tallies: dict[str, chats.Tally]  # Of the training part of each source.
+
+
+def packed_chats(
+    text: Entry,
+    tokenizer_file: Path | None,
+    template: ChatTemplate,
+    scores_all: bool,
+    seq_len: int,
+    max_tokens: int | None,
+) -> Entry:
+    """Each part is whole rows, and then the one token more that the last window takes."""
+
+    def pack(folder: Path) -> About:
+        form = chats.ChatFormat(template, tokenizing.read_tokenizer(tokenizer_file) if tokenizer_file else None)
+        tallies: dict[str, chats.Tally] = {part: collections.Counter() for part in PARTS}
+        for part, tally in tallies.items():
+            usable = form.usable(text.folder / part, tally, scores_all=scores_all, limit=seq_len)
+            if max_tokens and part == "train":
+                usable = packing.up_to(usable, max_tokens)
+            with (
+                (folder / f"{part}.bin").open("wb") as file,
+                tqdm(usable, "Tokenising", unit=" chats", delay=2, mininterval=progress_pace()) as shown,
+            ):
+                file.writelines(row.astype("<i4").tobytes() for row in packing.packed(shown, seq_len))
+                file.write(np.array([roles.PADDING] * bool(tally["kept"]), "<i4").tobytes())
+        stopping = {"end_tokens": form.end_tokens, "teaches_to_stop": form.teaches_to_stop}
+        return {"dtype": "<i4", "sha256": digest_of(folder, *PARTS), "tallies": tallies, **stopping}
+
+    of_template = [template.source, sorted(template.tokens.items()), template.is_dated and str(template.day)]
+    of_tokenizer = tokenizer_file and content_hash(tokenizer_file)
+    facts = ["chats", text.folder.name, of_tokenizer, of_template, scores_all, seq_len, max_tokens]
+    return Entry(*cached(facts, pack))
+
+
+def template_of(
+    named: str | None, tokenizer: str | None, file: Path | None, markers: Markers, day: datetime.date | None
+) -> ChatTemplate:
+    folder = (
+        tokenizing.folder_with(tokenizer, template.FILES)
+        if file and tokenizer and tokenizer != tokenizing.BPE
+        else None
+    )
+    found = template.find_template(named, folder, tokenizing.read_tokenizer(file) if file else None, markers)
+    return dataclasses.replace(found, day=day or datetime.date.today())
+
+
+def prepare(
+    request: Request, read: Entry, file: Path | None, found: Chats, scores_all: bool, seq_len: int
+) -> tuple[Prepared, Chats]:
+    def packed(template: ChatTemplate) -> Entry:
+        return packed_chats(read, file, template, scores_all, seq_len, request.max_tokens)
+
+    # What identifies the data must not change overnight, or a sweep would do all its runs again.
+    entry, timeless = packed(found.template), packed(dataclasses.replace(found.template, day=_ANY_DAY))
+    trained, held_out = (collections.Counter(entry.about["tallies"][part]) for part in ("train", "held_out"))
+    for where, tally in {request.key: trained, f"{request.key}, held out": held_out}.items():
+        if tally:
+            chats.report(where, tally, f"train.seq_len={seq_len}")
+    if trained and not entry.about["teaches_to_stop"]:
+        warn(f"{request.key}: the chat template ends a conversation with no special token, so no model learns to stop.")
+    scored_text = hash_of(read.about["held_out_sha256"], scores_all, timeless.about["tallies"]["held_out"].get("kept"))
+    own = HeldOut(entry.tokens("held_out"), held_out["bytes"], held_out["scored"], scored_text, has_chats=True)
+    vocab_size = tokenizing.vocab_size(tokenizing.read_tokenizer(file)) if file else tokenizing.BYTE_IDS
+    tallies = found.tallies | ({request.key: trained} if trained else {})
+    prepared = Prepared(entry.tokens("train"), own, vocab_size, timeless.about["sha256"])
+    return prepared, Chats(found.template, entry.about["end_tokens"], tallies)
