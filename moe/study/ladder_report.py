@@ -7,11 +7,12 @@ from moe.study import figures, tuning
 from moe.study.document import NONE, Block, Heading, Table
 from moe.study.figures import ladders
 from moe.study.ladder import Ladder, Tuned
+from moe.study.ranking import Verdict
 from moe.study.results import MEASURES
 from moe.study.scaling import Scaling, interval
 from moe.study.statistics import CONFIDENCE, Estimate
 from moe.study.sweep_keys import TUNING_SEED
-from moe.study.verdicts import caveats, names
+from moe.study.verdicts import caveats, grouped, names
 
 _TRENDS = {
     "grows": "Its gap in loss grows with size.",
@@ -26,15 +27,38 @@ def _multiplier(value: Estimate) -> str:
     return "{:.2f} ({:.2f} to {:.2f})".format(*interval(value))
 
 
-def _reading(value: Estimate) -> str:
-    return ("better" if value.mean > 0 else "worse") if value.excludes_zero else "undecided"
-
-
-def _verdict(scaling: Scaling, setting: str) -> str:
+def _of_cost(scaling: Scaling, setting: str) -> str:
     if reason := scaling.why_not(setting):
         return f"no multiplier, since {reason}."
     own = scaling.comparisons[setting]
-    return f"{_multiplier(own.log_multiplier)}, {_reading(own.log_multiplier)}. {_TRENDS[own.trend]}"
+    planned = sum(setting in study.configs for study in scaling.ladder.studies.values())
+    so_far = f" so far, at {own.sizes} of its {planned} sizes" if own.sizes < planned else ""
+    return f"{_multiplier(own.log_multiplier)}, {scaling.reading(setting)}{so_far}. {_TRENDS[own.trend]}"
+
+
+def _of_loss(verdicts: dict[str, Verdict], setting: str) -> str | None:
+    """Returns the readings that the tables of the sizes give the setting, if it has any."""
+    gaps = {size: own.above_baseline[setting] for size, own in verdicts.items() if setting in own.above_baseline}
+    groups = grouped({size: gap.reading for size, gap in gaps.items()})
+    clauses = [f"{reading} at {names(sizes)}" for reading, sizes in groups.items()]
+    return f"Its loss is {'; '.join(clauses)}." if clauses else None
+
+
+def _headlines(title: str, scaling: Scaling) -> list[str]:
+    ladder = scaling.ladder
+    verdicts = {str(size): Verdict(study, scaling.column) for size, study in ladder.studies.items()}
+    losses = {name: _of_loss(verdicts, name) for name in ladder.settings if name != ladder.baseline}
+    if scaling.obstacle:
+        known = [f"{names([name])}: {loss}" for name, loss in losses.items() if loss]
+        return [f"{title}: nothing is fitted, since {scaling.obstacle}.", *known]
+    lines = [
+        " ".join([f"{names([name])}:", _of_cost(scaling, name), loss or ""]).strip() for name, loss in losses.items()
+    ]
+    head = (
+        f"{title}, the {scaling.unit} that {names([ladder.baseline])} needs for a setting's loss, over that "
+        f"setting's own, with the {CONFIDENCE:.0%} interval:"
+    )
+    return [head, *lines] if lines else []
 
 
 def _measures(ladder: Ladder) -> dict[str, Scaling]:
@@ -66,17 +90,8 @@ def _law(scaling: Scaling) -> str:
 
 
 def findings(ladder: Ladder) -> list[str]:
-    lines, measures = [], _measures(ladder)
-    others = [name for name in ladder.settings if name != ladder.baseline]
-    for title, scaling in measures.items():
-        if scaling.obstacle:
-            lines.append(f"{title}: nothing is fitted, since {scaling.obstacle}.")
-        elif others:
-            lines.append(
-                f"{title}, the {scaling.unit} that {names([ladder.baseline])} needs for a setting's loss, over that "
-                f"setting's own, with the {CONFIDENCE:.0%} interval:"
-            )
-            lines += [f"{names([name])}: {_verdict(scaling, name)}" for name in others]
+    measures = _measures(ladder)
+    lines = [line for title, scaling in measures.items() for line in _headlines(title, scaling)]
     lines += [_law(scaling) for scaling in measures.values() if not scaling.obstacle][:1]
     return lines + _uncounted(ladder) + caveats(list(ladder.studies.values()))
 
@@ -137,6 +152,7 @@ def _table(scaling: Scaling) -> Table:
             name,
             f"{own.sizes} x {own.seeds}",
             _multiplier(own.log_multiplier),
+            scaling.reading(name),
             _multiplier(own.log_multipliers[-1]),
             f"{slope.mean:+.4f} ± {slope.margin:.4f}" if slope else NONE,
             own.trend or NONE,
@@ -144,7 +160,7 @@ def _table(scaling: Scaling) -> Table:
         ]
 
     header = [
-        *("Setting", "Sizes x seeds", "Multiplier", "At its largest size"),
+        *("Setting", "Sizes x seeds", "Multiplier", "Reading", "At its largest size"),
         *(f"Gap's change with 10 times the {scaling.unit}", "Trend", "Largest gap, predicted and measured"),
     ]
     shown = [name for name in scaling.comparisons if name != scaling.ladder.baseline and not scaling.why_not(name)]

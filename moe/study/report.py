@@ -19,8 +19,9 @@ from moe.study.figures import drops, losses, trade_offs
 from moe.study.figures.canvas import MAX_SETTINGS, Canvas
 from moe.study.folder import SweepFolder
 from moe.study.ladder import Ladder, read_ladder
+from moe.study.ranking import Verdict
 from moe.study.results import MEASURES, Study
-from moe.study.statistics import CONFIDENCE, Estimate, estimate, reading
+from moe.study.statistics import CONFIDENCE, Estimate, estimate
 from moe.study.verdicts import answer, findings, names
 
 
@@ -30,17 +31,26 @@ def _shown(value: Estimate, layout: str) -> str:
     return format(value.mean, layout) + (f" ± {value.margin:{layout.lstrip('+')}}" if value.seeds > 1 else "")
 
 
+def _reading(verdict: Verdict, name: str) -> str:
+    if name in verdict.unranked:
+        return verdict.unranked[name]
+    if name in verdict.above_baseline:
+        return verdict.above_baseline[name].reading
+    return "" if name == verdict.study.baseline else NONE
+
+
 def _loss_table(study: Study) -> Table:
+    verdicts = {column: Verdict(study, column) for column in MEASURES}
+
     def cells(name: str, column: str) -> list[str]:
-        gap = study.gap(name, column)
-        against = [_shown(gap, "+.4f"), reading(gap, study.margin) if gap.seeds > 1 else NONE]
         loss = _shown(estimate(study.values(name, column)), ".4f")
-        return [loss, "baseline", ""] if name == study.baseline else [loss, *against]
+        gap = "baseline" if name == study.baseline else _shown(study.gap(name, column), "+.4f")
+        return [loss, gap, _reading(verdicts[column], name)]
 
     header = ["Setting", "Seeds", *(cell for title in MEASURES.values() for cell in (title, "Difference", "Reading"))]
     rows = [
         [study.label(name), str(len(study.finished(name))), *(cell for c in MEASURES for cell in cells(name, c))]
-        for name in study.settings
+        for name in study.configs
     ]
     return Table(header, rows)
 

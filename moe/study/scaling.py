@@ -8,13 +8,13 @@ from collections.abc import Callable
 import numpy as np
 
 from moe.runs.folder import Row
-from moe.study import laws, verdicts
+from moe.study import laws
 from moe.study.ladder import Ladder
 from moe.study.laws import Law, Rungs
+from moe.study.ranking import FEWEST_SEEDS, flaw
 from moe.study.statistics import Estimate, estimate, jackknife
 
 FEWEST_SIZES = 3
-FEWEST_SEEDS = 2
 COSTS = {"flops": "FLOPs", "seconds": "seconds"}
 
 
@@ -126,14 +126,14 @@ class Scaling:
         return Comparison(self._rungs(baseline, self.sizes, seeds), self._rungs(setting, sizes, seeds))
 
     def _flaw(self, setting: str) -> str | None:
-        return verdicts.flaw(list(self.ladder.studies.values()), setting, self.column)
+        return flaw(list(self.ladder.studies.values()), setting, self.column)
 
     @functools.cached_property
     def obstacle(self) -> str | None:
         """Why nothing is fitted, if so."""
         runs, paired = self.ladder.finished(), self._paired(self.ladder.baseline)
-        if flaw := self._flaw(self.ladder.baseline):
-            return f"the baseline {flaw}"
+        if reason := self._flaw(self.ladder.baseline):
+            return f"the baseline {reason}"
         if len(self.sizes) < FEWEST_SIZES or paired is None:
             return (
                 f"a law needs the baseline at {FEWEST_SIZES} sizes or more, with the same {FEWEST_SEEDS} seeds or more"
@@ -167,6 +167,13 @@ class Scaling:
         if not math.isfinite(self.comparisons[setting].log_multiplier.mean):
             return "by its law, the baseline never gets down to this loss"
         return None
+
+    def reading(self, setting: str) -> str:
+        """Judges a setting that has a multiplier. The words are of cost, since equivalent losses may differ in that."""
+        value = self.comparisons[setting].log_multiplier
+        if not value.excludes_zero:
+            return "undecided"
+        return f"needs {'fewer' if value.mean > 0 else 'more'} {self.unit}"
 
     def row(self, setting: str) -> Row:
         """What `scaling.csv` holds. A figure that does not apply is None."""

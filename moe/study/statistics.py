@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 from scipy import stats
@@ -10,6 +10,7 @@ from scipy import stats
 CONFIDENCE = 0.95
 
 BySeed = Mapping[int, float]
+Reading = Literal["better", "equivalent", "worse", "undecided"]
 
 
 class Estimate(NamedTuple):
@@ -44,21 +45,10 @@ def differences(values: BySeed, baseline: BySeed) -> BySeed:
     return {seed: value - baseline[seed] for seed, value in values.items() if seed in baseline}
 
 
-def reading(gap: Estimate, margin: float) -> str:
-    """Of a difference in loss. It is equivalent to none only if its whole interval lies within `margin` of zero."""
+def reading(gap: Estimate, margin: float) -> Reading:
+    """Judges a difference in loss. It is equivalent to none only if its whole interval lies within `margin` of 0."""
     if abs(gap.mean) + gap.margin <= margin:
         return "equivalent"
     if gap.excludes_zero:
         return "worse" if gap.mean > 0 else "better"
     return "undecided"
-
-
-def leaders(losses: Mapping[str, BySeed]) -> list[str]:
-    """The setting of lowest mean loss, then those that it does not beat outside seed noise.
-
-    One name is a winner. It has to pass a test against every other setting, so trying many does not make a false
-    winner more likely.
-    """
-    best, *rest = sorted(losses, key=lambda name: estimate(losses[name]).mean)
-    gaps = {name: estimate(differences(losses[name], losses[best])) for name in rest}
-    return [best, *(name for name, gap in gaps.items() if not gap.mean > gap.margin)]

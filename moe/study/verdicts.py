@@ -1,13 +1,16 @@
 """What a sweep shows, in sentences."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from moe.config.capacity import capacities, final_capacity
-from moe.config.parts import imported_parts
 from moe.routing.capacity import DROPLESS, loosest
+from moe.study.ranking import FEWEST_SEEDS, Verdict, peeks
 from moe.study.results import AT_TRAINING, MEASURES, Study, loss_at
-from moe.study.statistics import estimate, leaders
+from moe.study.statistics import estimate
+
+# What the leader is to a rival, by the rival's reading. One can be better only where the seeds differ between pairs.
+_TO_A_RIVAL = {"equivalent": "is equivalent to", "undecided": "cannot be told apart from", "better": "is worse than"}
 
 
 def names(settings: Iterable[str]) -> str:
@@ -15,44 +18,48 @@ def names(settings: Iterable[str]) -> str:
     return f"{', '.join(rest)} and {last}" if rest else last
 
 
-def peeks(study: Study, setting: str, column: str) -> bool:
-    """Evaluated dropless, no built-in part sees the future, whatever it did in training."""
-    is_built_in = not imported_parts(study.configs[setting].model)
-    return bool(study.leak(setting)) and not (column == loss_at(DROPLESS) and is_built_in)
+def grouped(words: Mapping[str, str]) -> dict[str, list[str]]:
+    """Returns each distinct word with the names that have it."""
+    return {word: [name for name in words if words[name] == word] for word in dict.fromkeys(words.values())}
 
 
-def flaw(studies: Sequence[Study], setting: str, column: str) -> str | None:
-    """Why its losses cannot be ranked, if so."""
-    if any(run.setting == setting and run.result["status"] == "diverged" for study in studies for run in study.runs):
-        return "has a diverged run, and the others alone would flatter it"
-    if any(peeks(study, setting, column) for study in studies if setting in study.configs):
-        return "sees future tokens"
-    return None
+def _outcome(verdict: Verdict) -> str:
+    leader, so_far = names([verdict.leader]), "" if verdict.is_final else " so far"
+    if rivals := grouped({name: gap.reading for name, gap in verdict.rivals.items()}):
+        ties = ", and ".join(f"{_TO_A_RIVAL[reading]} {names(own)}" for reading, own in rivals.items())
+        return f"no winner{so_far}. {leader} has the lowest loss, but {ties}."
+    return f"{leader} wins." if verdict.is_final else f"{leader} leads so far."
 
 
-def _contenders(study: Study, column: str) -> list[str]:
-    return [name for name in study.settings if not flaw([study], name, column) and study.values(name, column)]
+def _lead(verdict: Verdict) -> list[str]:
+    gaps = {name: gap.size for name, gap in verdict.above_leader.items() if gap.size.seeds >= FEWEST_SEEDS}
+    if not gaps:
+        return []
+    name, lead = min(gaps.items(), key=lambda pair: pair[1].mean)
+    return [f"Its lead over the next, {names([name])}, is {lead.mean:.4f} ± {lead.margin:.4f} bits per byte."]
 
 
-def _share_their_text(study: Study) -> bool:
-    return len({run.held_out_sha256 for run in study.finished()}) <= 1
+def _readings(verdict: Verdict) -> list[str]:
+    groups = grouped({name: gap.reading for name, gap in verdict.above_baseline.items()})
+    clauses = [f"{names(own)} {'is' if len(own) == 1 else 'are'} {reading}" for reading, own in groups.items()]
+    return [f"Against the baseline {names([verdict.study.baseline])}, {'; '.join(clauses)}."] if clauses else []
 
 
-def _verdict(study: Study, column: str) -> str:
-    losses = {name: study.values(name, column) for name in _contenders(study, column)}
-    if not _share_their_text(study):
+def _unranked(verdict: Verdict) -> list[str]:
+    return [
+        f"{names(own)} {'is not ranked: it' if len(own) == 1 else 'are not ranked: each'} {reason}."
+        for reason, own in grouped(verdict.unranked).items()
+    ]
+
+
+def _headline(verdict: Verdict) -> str:
+    if not verdict.shares_text:
         return "the settings are held out on different data, so their losses cannot be ranked."
-    if len(losses) < 2:
-        return "fewer than two settings can be compared."
-    if max(map(len, losses.values())) < 2:
+    if len(verdict.study.seeds) < FEWEST_SEEDS:
         return "with one seed there is no measure of noise, so the settings cannot be told apart."
-    best = leaders(losses)
-    if len(best) == 1:
-        return f"{names(best)} wins. Its loss is below each other setting's by more than seed noise."
-    if len(best) == len(losses):
-        return "the settings cannot be told apart. None is ahead by more than seed noise."
-    # No word on the rest: the lowest of many beats one of them by chance far more often than it beats them all.
-    return f"no winner. {names(best[:1])} has the lowest mean, but cannot be told apart from {names(best[1:])}."
+    if len(verdict.ranked) < 2:
+        return " ".join(["fewer than two settings can be compared.", *_unranked(verdict)])
+    return " ".join([_outcome(verdict), *_lead(verdict), *_readings(verdict), *_unranked(verdict)])
 
 
 def findings(study: Study) -> list[str]:
@@ -60,7 +67,7 @@ def findings(study: Study) -> list[str]:
     for column, title in MEASURES.items():
         if any(peeks(study, name, column) for name in study.settings):
             title += ", among the causal settings"
-        lines.append(f"{title}: {_verdict(study, column)}")
+        lines.append(f"{title}: {_headline(Verdict(study, column))}")
     return lines + caveats([study])
 
 
@@ -68,10 +75,7 @@ def caveats(studies: Sequence[Study]) -> list[str]:
     lines, runs = [], [run for study in studies for run in study.runs]
     finished = [run for run in runs if run.finished]
     if unfinished := len(runs) - len(finished):
-        lines.append(
-            f"{unfinished} of {len(runs)} runs are not finished, and are left out of every figure. "
-            "A setting with a diverged run is not ranked."
-        )
+        lines.append(f"{unfinished} of {len(runs)} runs are not finished, and are left out of every figure.")
     windows = {(run.config.train.seq_len, run.row["val_tokens"], run.summary["data"]["held_out"]) for run in finished}
     if len(windows) > 1:
         lines.append("The runs cut the held-out text into different windows. The intervals do not cover that.")
@@ -95,8 +99,8 @@ def _cost(study: Study, setting: str, column: str) -> float:
     return estimate(study.values(setting, column)).mean
 
 
-def _described(study: Study, setting: str, column: str) -> str:
-    gap = study.gap(setting, column)
+def _described(verdict: Verdict, setting: str) -> str:
+    study, gap = verdict.study, verdict.above_baseline[setting].size
     text = (
         f"Its loss differs from that of {names([study.baseline])} by {gap.mean:+.4f} ± {gap.margin:.4f} bits per byte"
     )
@@ -107,7 +111,9 @@ def _described(study: Study, setting: str, column: str) -> str:
     return f"{text}."
 
 
-def _advice(study: Study, column: str) -> str | None:
+def _advice(verdict: Verdict) -> str | None:
+    study = verdict.study
+
     def room(name: str) -> float:
         """The loosest factor that it trains at, which sets the size of the buffers."""
         return max(loosest(capacity) or math.inf for capacity in capacities(study.configs[name], study.branch_at or 0))
@@ -118,26 +124,20 @@ def _advice(study: Study, column: str) -> str | None:
             ends_with_capacity and final_capacity(study.configs[study.baseline]) is None
         )
 
-    gaps = {name: study.gap(name, column) for name in _contenders(study, column) if name != study.baseline}
+    gaps = {name: gap.size for name, gap in verdict.above_baseline.items()}
     at_worst = {name: gap.mean + gap.margin for name, gap in gaps.items() if is_tighter(name) and gap.seeds > 1}
     if not at_worst:
         return None
-    within = f"within {study.margin:g} bits per byte of {names([study.baseline])}"
+    so_far = "" if verdict.is_final else " so far"
+    shown = f"shown{so_far} to lose at most {study.margin:g} bits per byte to {names([study.baseline])}"
     if good := [name for name, most in at_worst.items() if most <= study.margin]:
         choice = min(good, key=lambda name: (room(name), gaps[name].mean))
-        return (
-            f"use {names([choice])}, the tightest setting shown to stay {within}. {_described(study, choice, column)}"
-        )
+        return f"use {names([choice])}, the tightest setting {shown}. {_described(verdict, choice)}"
     nearest = min(at_worst, key=at_worst.__getitem__)
-    return (
-        f"no tighter setting is shown to stay {within}. The nearest is {names([nearest])}. "
-        f"{_described(study, nearest, column)}"
-    )
+    return f"no tighter setting is {shown}. The nearest is {names([nearest])}. {_described(verdict, nearest)}"
 
 
 def answer(study: Study) -> list[str]:
     """Which capacity to use. Nothing, unless the baseline can be compared over seeds with a tighter setting."""
-    if not _share_their_text(study):
-        return []
     uses = {AT_TRAINING: "To serve at the training capacity", loss_at(DROPLESS): "To serve dropless"}
-    return [f"{use}: {advice}" for column, use in uses.items() if (advice := _advice(study, column))]
+    return [f"{use}: {advice}" for column, use in uses.items() if (advice := _advice(Verdict(study, column)))]

@@ -96,7 +96,9 @@ def edit_results(pattern, **changes):
         path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
-@pytest.mark.parametrize(("cost", "multiplier", "reading"), [("flops", 1.5, "better"), ("seconds", 0.75, "worse")])
+@pytest.mark.parametrize(
+    ("cost", "multiplier", "reading"), [("flops", 1.5, "needs fewer FLOPs"), ("seconds", 0.75, "needs more seconds")]
+)
 def test_the_verdict_is_the_laws_multiplier(sweep, cost, multiplier, reading):
     said = sweep(cost=cost, sizes=dict(reversed(SIZES.items())))
     assert (

@@ -65,8 +65,12 @@ def test_a_sweep_of_format_version_1_needs_no_run_again(folder, monkeypatch, cap
 @pytest.mark.parametrize(
     ("dense", "verdict", "cells"),
     [
-        ((2.100, 3.102), "“dropless” wins", "+0.1010 ± 0.0127 | worse"),
-        ((2.1, 2.95), "no winner. “dropless” .* from “dense”.\n", "+0.0250 ± 0.9530 | undecided"),
+        (
+            (2.100, 3.102),
+            "“dropless” wins. Its lead over the next, “dense”, is 0.1010 ± 0.0127 bits",
+            "+0.1010 ± 0.0127 | worse",
+        ),
+        ((2.1, 2.95), "no winner. “dropless” .* from “dense”. Its lead", "+0.0250 ± 0.9530 | undecided"),
     ],
 )
 def test_a_winner_is_named_only_outside_seed_noise(folder, no_plots, dense, verdict, cells):
@@ -77,7 +81,10 @@ def test_a_winner_is_named_only_outside_seed_noise(folder, no_plots, dense, verd
 
 def test_noise_alone_and_a_single_seed_tell_nothing_apart(folder, no_plots):
     set_losses(folder, dropless=(2, 3), tight=(2.1, 2.95), dense=(1.9, 3.2))
-    assert "the settings cannot be told apart" in write_report(folder)
+    assert (
+        "no winner. “dropless” has the lowest loss, but cannot be told apart from “tight” and “dense”."
+        in write_report(folder)
+    )
     edit(folder / "sweep.json", lambda manifest: manifest.update(seeds=[0]))
     assert "with one seed" in write_report(folder)
 
@@ -97,7 +104,7 @@ def test_a_setting_that_leaks_wins_only_where_nothing_is_dropped(folder, no_plot
             (2.0040, 3.0042),
             0.01,
             "+0.0041 ± 0.0013 | equivalent",
-            "use “tight”, the tightest setting shown to stay within 0.01",
+            "use “tight”, the tightest setting shown to lose at most 0.01",
         ),
         (
             (2.0040, 3.0042),
