@@ -18,6 +18,7 @@ from moe.study.sweep_keys import MARGIN, Cost, TaskOptions
 from moe.study.tuning import Grid, Point, in_words
 
 FORMAT_VERSION = 2
+MOST_CRASHES = 2  # Of a run that the tuning added. One crash may be the machine's fault.
 
 
 def run_at(setting_folder: Path, seed: int) -> Path:
@@ -35,6 +36,13 @@ def read_result(run_dir: Path) -> dict[str, Any]:
 
 def write_result(run_dir: Path, result: dict[str, Any]) -> None:
     write_json(run_dir / "result.json", result | {"format_version": FORMAT_VERSION})
+
+
+def record_crash(run_dir: Path, error: str) -> None:
+    """A finished run that fails at a further capacity keeps what it has."""
+    result = read_result(run_dir)
+    status = "finished" if result["status"] == "finished" else "crashed"
+    write_result(run_dir, result | {"status": status, "error": error, "crashes": result.get("crashes", 0) + 1})
 
 
 def tuning_loss(run_dir: Path) -> float | None:
@@ -88,6 +96,7 @@ class Job:
       flops: Of its own steps, if every slot of its capacity is used.
       tuned: Its values of the tuned keys.
       tunes: Whether it tries these values, and is not reported.
+      widens: Whether one of them lies beyond those that the sweep lists, so that the sweep can do without it.
       waits: Whether they are placeholders until tuning ends, so that it cannot run yet.
     """
 
@@ -100,6 +109,7 @@ class Job:
     flops: int
     tuned: Point
     tunes: bool = False
+    widens: bool = False
     waits: bool = False
     trunk: Trunk | None = None
     tasks: Tasks | None = None
@@ -121,6 +131,8 @@ class Job:
         if self.waits:
             return "after tuning"
         result = read_result(self.run_dir)
+        if self.widens and result["status"] == "crashed" and result.get("crashes", 0) >= MOST_CRASHES:
+            return "given up"
         missing = {*map(capacity_name, self.capacities)} - result.get("evaluations", {}).keys()
         is_scored = self.tasks is None or self.tasks.digest in result.get("tasks", {})
         return "to evaluate" if result["status"] == "finished" and (missing or not is_scored) else result["status"]
@@ -138,6 +150,7 @@ class Tuning(pydantic.BaseModel):
     grid: Grid
     best: Point | None
     folders: list[str]  # One for each point of the grid.
+    left_out: list[str] = []  # A sentence for each point that stopped the grid from widening.
 
 
 class Plan(NamedTuple):

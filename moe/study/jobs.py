@@ -27,7 +27,18 @@ from moe.model.interface import Model
 from moe.routing.capacity import Capacity
 from moe.sources.warm_start import WarmStart, check_tokenizer
 from moe.study import identity, tuning
-from moe.study.folder import Job, Plan, SweepFolder, Tasks, Trunk, Tuning, run_at, tuning_loss
+from moe.study.folder import (
+    MOST_CRASHES,
+    Job,
+    Plan,
+    SweepFolder,
+    Tasks,
+    Trunk,
+    Tuning,
+    read_result,
+    run_at,
+    tuning_loss,
+)
 from moe.study.sweep_file import Cell, Sweep
 from moe.study.sweep_keys import TUNING_SEED, SweepKeys
 from moe.study.tuning import Point
@@ -39,8 +50,11 @@ from moe.training.resolving import most_flops
 from moe.training.schedule import jump_in_rate, warm_up_warning
 
 
-def _checked_model(config: Config, cards: Sequence[str]) -> Model:
-    """Without weights. Raises what the trainer would, on the devices that the run will get."""
+def _checked_model(config: Config, cards: Sequence[str], built: dict[str, Model]) -> Model:
+    """Returns the model without weights. Raises what the trainer would, on the devices that the run will get.
+
+    `built` gains the model, since most tuned values leave it as it is.
+    """
     platform = "gpu" if cards else "cpu"
     devices = min(len(cards), config.mesh.fewest_devices) if cards else jax.device_count()
     shape = building.mesh_shape(config.mesh, devices, platform)
@@ -48,7 +62,9 @@ def _checked_model(config: Config, cards: Sequence[str]) -> Model:
     find_objective(config.train)
     named_callbacks(config)
     with jax.sharding.use_abstract_mesh(AbstractMesh(tuple(shape.values()), tuple(shape))):
-        model = abstract_model(config.model)
+        if (keys := f"{shape} {config.model.model_dump_json()}") not in built:
+            built[keys] = abstract_model(config.model)
+        model = built[keys]
         chosen_kernels(config, model, platform)
         with importing_late(config):
             preflight.check_model(config, model)
@@ -120,7 +136,7 @@ class _SharedTrunk:
                 raise UsageError(f"branch_at={step} is past its train.steps={config.train.steps}.")
             if config.branch_from and step <= (first := branch.find_trunk(config).step):
                 raise UsageError(f"branch_at={step} is not past step {first}, where its branch_from begins.")
-            model, self._corpus = _checked_model(config, cards), _checked_corpus(config, {})
+            model, self._corpus = _checked_model(config, cards, {}), _checked_corpus(config, {})
             start = _starting_weights(config, model, self._corpus, sweep.keys.seeds)
         except UsageError as error:
             raise UsageError(f"The trunk: {error}") from error
@@ -150,17 +166,19 @@ class _Planner:
         self.trunk = _SharedTrunk(sweep, sweep.trunk, step, cards) if sweep.trunk and step else None
         self._tasks = _tasks(sweep.keys)
         self._checked: dict[str, tuple[Job, str]] = {}
+        self._models: dict[str, Model] = {}
         self._corpora: dict[str, Corpus] = {}
         self._folders: dict[tuple[bool, str], Path] = {}
         self.warnings: dict[str, str] = {}  # Each with the first setting that earns it.
 
     def _check(self, cell: Cell, point: Point) -> tuple[Job, str]:
         """A job that lacks its seed and folder, and its fingerprint."""
-        config, trunk = cell.config_at(point) if point else cell.config, self.trunk
+        config, trunk = cell.config if point == tuning.middle(cell.grid) else cell.config_at(point), self.trunk
         try:
             if cell.grid and config.branch_from:
                 raise UsageError("branch_from goes on with one seed, and tune needs another. Use grid.")
-            model, corpus = _checked_model(config, self._cards), _checked_corpus(config, self._corpora)
+            model = _checked_model(config, self._cards, self._models)
+            corpus = _checked_corpus(config, self._corpora)
             if trunk is not None:
                 trunk.check_branch(cell.setting, config, corpus)
             start = None if trunk else _starting_weights(config, model, corpus, self._sweep.keys.seeds)
@@ -183,41 +201,78 @@ class _Planner:
         )
         return job, identity.fingerprint(config, inputs, trunk.fingerprint if trunk else None)
 
-    def job(self, cell: Cell, point: Point, seed: int, *, tunes: bool = False) -> Job:
+    def _checked_job(self, cell: Cell, point: Point) -> tuple[Job, str]:
         if (key := repr((cell.setting, cell.size, point))) not in self._checked:
             self._checked[key] = self._check(cell, point)
-        job, fingerprint = self._checked[key]
+        return self._checked[key]
+
+    def job(self, cell: Cell, point: Point, seed: int, *, tunes: bool = False) -> Job:
+        job, fingerprint = self._checked_job(cell, point)
         name = " ".join(filter(None, (cell.size, cell.setting)))
         folder = self._folder.setting_folder("tuning" if tunes else "runs", name, fingerprint)
         config = _at_seed(job.config, self._folders.setdefault((tunes, fingerprint), folder), seed)
         if tunes:
-            return dataclasses.replace(job, config=config, capacities=[final_capacity(config)], tunes=True, tasks=None)
+            job = dataclasses.replace(job, config=config, capacities=[final_capacity(config)], tunes=True, tasks=None)
+            return dataclasses.replace(job, widens=any(value not in cell.grid[key] for key, value in point.items()))
         trunk = self.trunk.at_seed(self._folder, seed) if self.trunk else None
         return dataclasses.replace(job, config=config, trunk=trunk)
+
+    def _check_heirs(self, tuner: Cell, point: Point) -> None:
+        """Raises if a setting that takes its values from `tuner` refuses these."""
+        for cell in self._sweep.cells:
+            if cell.grid and (self._sweep.tuner_of(cell), cell.size) == (tuner.setting, tuner.size):
+                self._checked_job(cell, {key: point[key] for key in cell.grid})
+
+    def _obstacle(self, cell: Cell, point: Point) -> str | None:
+        """Returns why the grid cannot widen to this point, or None."""
+        try:
+            trial = self.job(cell, point, TUNING_SEED, tunes=True)
+            # A value that has been tried stays, or a setting that is added later could change the others' values.
+            if tuning_loss(trial.run_dir) is None:
+                self._check_heirs(cell, point)
+        except UsageError as error:
+            return f"which is refused. {error}"
+        if trial.status() != "given up":
+            return None
+        error = read_result(trial.run_dir)["error"].rstrip(".")
+        return f"which crashed {MOST_CRASHES} times: {error}. To try it again, delete {trial.run_dir}."
 
     def search(self, cell: Cell) -> tuple[Tuning, list[Job]]:
         """As far as the runs on disk take it."""
         trial = functools.partial(self.job, cell, seed=TUNING_SEED, tunes=True)
+        obstacles: dict[str, str] = {}
 
         def is_allowed(point: Point) -> bool:
-            try:
-                trial(point)
-            except UsageError:
-                return False
-            return True
+            if obstacle := self._obstacle(cell, point):
+                obstacles[tuning.in_words(point)] = obstacle
+            return obstacle is None
 
         grid, best = tuning.search(cell.grid, lambda point: tuning_loss(trial(point).run_dir), is_allowed)
+        for point in tuning.points(grid) if best is None else [best]:
+            try:
+                self._check_heirs(cell, point)
+            except UsageError as error:
+                raise UsageError(
+                    f"{error}\nThat setting takes its tuned values from {cell.setting!r}, which may choose "
+                    f"{tuning.in_words(point)}. Give the setting a value of its own, or change the values under tune."
+                ) from error
         jobs = [trial(point) for point in tuning.points(grid)]
-        folders = [job.run_dir.parent.name for job in jobs]
-        return Tuning(setting=cell.setting, size=cell.size, grid=grid, best=best, folders=folders), jobs
+        found = Tuning(
+            setting=cell.setting,
+            size=cell.size,
+            grid=grid,
+            best=best,
+            folders=[job.run_dir.parent.name for job in jobs],
+            left_out=[f"{point}, {obstacle}" for point, obstacle in obstacles.items()],
+        )
+        return found, jobs
 
     def reported(self, tunings: Sequence[Tuning]) -> Iterator[Job]:
         """Seed by seed, so that a machine that slows down, or a sweep cut short, treats all settings alike."""
         sweep, found = self._sweep, {(own.setting, own.size): own.best for own in tunings}
         for seed in sweep.keys.seeds:
             for cell in sweep.cells:
-                tuner = cell.setting if cell.setting in sweep.tuned_settings else sweep.baseline
-                if (best := found[tuner, cell.size] if cell.grid else {}) is None:
+                if (best := found[sweep.tuner_of(cell), cell.size] if cell.grid else {}) is None:
                     yield dataclasses.replace(self.job(cell, tuning.middle(cell.grid), seed), waits=True)
                 else:
                     yield self.job(cell, {key: best[key] for key in cell.grid}, seed)

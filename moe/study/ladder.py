@@ -22,6 +22,7 @@ class Tuned(NamedTuple):
     size: str | None
     search: tuning.Search
     losses: list[float | None]  # At each point of the grid: infinite if it diverged, None if it is still to do.
+    left_out: list[str]  # A sentence for each point that stopped the grid from widening.
 
 
 def _keys(config: Config) -> Tree:
@@ -126,6 +127,7 @@ def read_ladder(folder: SweepFolder) -> Ladder:
             own.size,
             tuning.Search(own.grid, own.best),
             [tuning_loss(run_at(folder.path / "tuning" / name, TUNING_SEED)) for name in own.folders],
+            own.left_out,
         )
         for own in manifest.tunings
     ]

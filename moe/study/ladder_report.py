@@ -113,6 +113,7 @@ def tuning_findings(ladder: Ladder) -> list[str]:
                 f"For {_where(tuned)}, the best {tuning.in_words(edges)} is still on the edge of its grid, so a better "
                 "value may lie beyond."
             )
+        lines += [f"Tuning {_where(tuned)} left out {sentence}" for sentence in tuned.left_out]
     return lines
 
 

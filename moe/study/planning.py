@@ -28,7 +28,7 @@ def plan_again(earlier: Plan) -> Plan:
     """With what tuning has found since."""
     setup.keep_off_the_gpus()
     plan = plan_jobs(earlier.sweep, earlier.cards, warns=False)
-    if {job.run_dir for job in earlier.jobs if job.tunes} - {job.run_dir for job in plan.jobs}:
+    if {job.run_dir for job in earlier.jobs if job.tunes and not job.widens} - {job.run_dir for job in plan.jobs}:
         raise RunError(
             "The data, the code or the first weights have changed since the sweep began. Start it again, and it redoes "
             "what that touches."

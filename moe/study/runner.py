@@ -16,12 +16,12 @@ import filelock
 from tqdm import tqdm
 
 from moe.errors import UsageError, counted
-from moe.study.folder import Job, read_result, write_result
+from moe.study.folder import Job, read_result, record_crash
 from moe.study.tuning import MAX_WIDENINGS
 
 WORKER = [sys.executable, "-P", "-m", "moe.study.worker"]
 _LOG = "log.txt"
-SETTLED = ("finished", "diverged")  # A crash may have been the machine's fault, so it is tried again.
+SETTLED = ("finished", "diverged", "given up")  # A crash may have been the machine's fault, so it is tried again.
 
 
 def shard(jobs: Sequence[Job], which: str | None) -> list[Job]:
@@ -134,9 +134,7 @@ class _Worker:
             log.touch()
             last_words = log.read_text(errors="replace").strip().rpartition("\n")[2][-500:]
             error = f"Killed by signal {-code}, {signal.strsignal(-code)}." if code < 0 else last_words
-            # A finished run that fails at a further capacity keeps what it has.
-            status = "finished" if result["status"] == "finished" else "crashed"
-            write_result(job.run_dir, result | {"status": status, "error": error})
+            record_crash(job.run_dir, error)
             return True, f"crashed. {error} See {log}"
         if result["status"] == "diverged":
             return False, result["error"]
@@ -190,7 +188,8 @@ def _next_job(waiting: Sequence[Job], active: Sequence[Job], free: Sequence[str]
 def run(jobs: Sequence[Job], cards: Sequence[str]) -> int:
     """Does what is left of `jobs`, and returns how many crashed. Without cards, they go one at a time.
 
-    It waits for a tuning run that another sweep has, since later runs depend on it.
+    It waits for a tuning run that another sweep has, since later runs depend on it. A run that widens the
+    tuning's grid is tried until it ends or is given up, and its crashes do not count.
     """
     waiting = [job for job in jobs if job.status() not in SETTLED]
     place = counted(len(cards), "GPU") if cards else "CPU"
@@ -210,8 +209,12 @@ def run(jobs: Sequence[Job], cards: Sequence[str]) -> int:
         while waiting or active:
             for task in [task for task in active if task.worker.is_done()]:
                 crashed, line = task.worker.outcome(task.job)
-                crashes, free = crashes + crashed, task.worker.cards + free
-                ended(task.job, line)
+                crashes += crashed and not task.job.widens
+                free = task.worker.cards + free
+                if task.job.widens and task.job.status() == "crashed":
+                    waiting.append(task.job)
+                else:
+                    ended(task.job, line)
                 active.remove(task)
                 idle.append(task.worker)
                 task.claim.release()

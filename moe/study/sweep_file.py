@@ -78,6 +78,10 @@ class Sweep:
     eval_capacity_factors: list[float]  # Dropless goes without saying.
     trunk: ResolvedConfig | None = None
 
+    def tuner_of(self, cell: Cell) -> str:
+        """Returns the setting whose tuning gives the cell its values."""
+        return cell.setting if cell.setting in self.tuned_settings else self.baseline
+
 
 class _Setting(NamedTuple):
     own: Changes

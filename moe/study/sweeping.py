@@ -46,12 +46,12 @@ def sweep(sweep: FileOrMapping, overrides: Overrides = None) -> list[Row]:
 def carry_out(plan: Plan, command: str, next_plan: Callable[[Plan], Plan], shard: str | None = None) -> int:
     """Does what is left of a shard, and plans again for as long as tuning decides more. Returns how many crashed."""
     crashes = 0
-    given_up: set[Path] = set()
+    crashed: set[Path] = set()
     while True:
-        jobs = [job for job in runner.shard(plan.jobs, shard) if not job.waits and job.run_dir not in given_up]
+        jobs = [job for job in runner.shard(plan.jobs, shard) if not job.waits and job.run_dir not in crashed]
         SweepFolder(plan.sweep.run_dir).begin(plan, command)
         crashes += runner.run(jobs, plan.cards)
-        given_up |= {job.run_dir for job in jobs if job.status() not in runner.SETTLED}
+        crashed |= {job.run_dir for job in jobs if job.status() not in runner.SETTLED}
         if not any(job.waits for job in plan.jobs) or (later := next_plan(plan)).tunings == plan.tunings:
             break
         plan = later

@@ -3,7 +3,9 @@
 import csv
 import json
 import math
+import re
 import shutil
+import sys
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -17,6 +19,7 @@ from tests.study.unchecked import model_of
 from tests.training.small import FIXTURES
 
 RATE = "optimizer.learning_rate"
+RUN = runner.run
 SIZES = {"s": {"train.steps": 100}, "m": {"train.steps": 600}, "l": {"train.steps": 3600}}
 LADDER = {
     "overrides": {
@@ -42,6 +45,7 @@ class Trainer:
 
     def __init__(self):
         self.done, self.rates, self.fate = [], False, lambda job: "finished"
+        self.extra_loss = lambda config: 0
 
     def __call__(self, jobs, cards):
         left = [job for job in jobs if job.status() not in runner.SETTLED]
@@ -54,6 +58,7 @@ class Trainer:
         config = job.config
         loss = 1 + (config.train.steps * (1.5 if config.model.qk_norm else 1)) ** -0.2 + 1e-6 * (config.seed % 2)
         loss += 0.01 * self.rates * math.log2(config.optimizer.learning_rate / best_rate(config)) ** 2
+        loss += self.extra_loss(config)
         shutil.copytree(TEMPLATE, job.run_dir, dirs_exist_ok=True)
         result, summary = (json.loads((TEMPLATE / name).read_text()) for name in ("result.json", "summary.json"))
         summary |= {"step": config.train.steps, "tokens": 128 * config.train.steps, "val_bits_per_byte": loss}
@@ -188,6 +193,49 @@ def test_a_crash_in_tuning_holds_up_its_size_alone_until_the_next_call(sweep, tr
     trainer.fate = lambda job: "finished"
     sweep(**keys)
     assert {(row["status"], row[RATE]) for row in table("results") if row["size"] == "m"} == {("finished", "0.002")}
+
+
+def test_an_added_value_that_always_crashes_is_left_out_and_the_ladder_goes_on(sweep, trainer, monkeypatch, tmp_path):
+    def run(jobs, cards):
+        """The rate that the grid widens to goes to a real worker, which fails."""
+        doomed = [job for job in jobs if job.tuned[RATE] == 8e-3]
+        return trainer([job for job in jobs if job not in doomed], cards) + RUN(doomed, cards)
+
+    trainer.rates = True
+    monkeypatch.setattr(runner, "run", run)
+    monkeypatch.setattr(runner, "WORKER", [sys.executable, "-c", "open('calls', 'a').write('.'); exit('No memory.')"])
+    keys = {"sizes": {"s": SIZES["s"]}, "tune": {RATE: [2e-3, 4e-3]}, "seeds": [0]}
+    for _ in range(2):
+        said = sweep(**keys)
+        assert "the best learning_rate=0.004 is still on the edge" in said
+        assert "left out learning_rate=0.008, which crashed 2 times: No memory. To try it again" in said
+        assert {(row["status"], row[RATE]) for row in table("results")} == {("finished", "0.004")}
+        assert (tmp_path / "calls").read_text() == ".."
+    # A listed value is the user's wish, and is never given up.
+    assert "is not finished" in sweep(**keys | {"tune": {RATE: [2e-3, 4e-3, 8e-3]}}, code=1)
+    monkeypatch.setattr(runner, "run", trainer)
+    shutil.rmtree(re.search(r"delete (\S+)\.\n", said)[1])
+    sweep(**keys)
+    assert {row[RATE] for row in table("results")} == {"0.008"}
+
+
+def few_experts(count, top_k):
+    """The setting "few" refuses a top_k above its number of experts."""
+    settings = {"plain": {}, "few": {"model.moe.num_experts": count}}
+    return {"sizes": {"s": SIZES["s"]}, "settings": settings, "tune": {"model.moe.top_k": top_k}, "seeds": [0]}
+
+
+def test_a_listed_value_that_another_setting_refuses_is_found_before_any_run(sweep, trainer, capsys):
+    Path("ladder.yaml").write_text(yaml.safe_dump(LADDER | few_experts(2, [1, 2, 4]) | {"baseline": "plain"}))
+    assert cli.main(["sweep", "ladder.yaml"]) == 2
+    assert re.search(r"(?s)'few'.*top_k.*from 'plain', which may choose top_k=4", capsys.readouterr().err)
+    assert not trainer.done
+
+
+def test_the_grid_does_not_widen_to_a_value_that_another_setting_refuses(sweep, trainer):
+    trainer.extra_loss = lambda config: 1 / config.model.moe.top_k
+    assert re.search("left out top_k=4, which is refused.*'few'", sweep(**few_experts(2, [1, 2])))
+    assert {(row["status"], row["model.moe.top_k"]) for row in table("results")} == {("finished", "2")}
 
 
 def test_shards_share_their_tuning_and_cover_each_run_once(sweep, trainer):
