@@ -6,6 +6,7 @@ from moe.runs.folder import Row
 from moe.study import figures, tuning
 from moe.study.document import NONE, Block, Heading, Table
 from moe.study.figures import ladders
+from moe.study.figures.canvas import has_gaps
 from moe.study.ladder import Ladder, Tuned
 from moe.study.ranking import Verdict
 from moe.study.results import MEASURES
@@ -170,6 +171,8 @@ def _table(scaling: Scaling) -> Table:
 
 def scaling_blocks(ladder: Ladder) -> list[Block]:
     blocks: list[Block] = [Heading("Scaling"), *figures.draw(ladder, ladders.scaling_law, ladders.gap_by_size)]
+    if len(ladder.settings) > 1 and not any(has_gaps(study, study.settings) for study in ladder.studies.values()):
+        blocks.append("No gap can be plotted yet: no setting has finished a size and a seed that the baseline has too.")
     tables = {title: _table(scaling) for title, scaling in _measures(ladder).items() if not scaling.obstacle}
     for title, table in tables.items():
         blocks += [Heading(title, 3), table] if table.rows else []

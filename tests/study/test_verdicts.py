@@ -1,4 +1,4 @@
-"""A report's headlines against its own tables and against SciPy, on made-up losses."""
+"""A report's headlines against its own tables and against SciPy, and its plots, on made-up losses."""
 
 import collections
 import dataclasses
@@ -10,6 +10,9 @@ import pytest
 from scipy import stats
 
 from moe.study import figures, report
+from moe.study.figures import ladders
+from moe.study.figures.canvas import Canvas
+from moe.study.figures.losses import loss_by_capacity
 from moe.study.folder import SweepFolder
 from moe.study.ladder import read_ladder
 from moe.study.ranking import Verdict
@@ -47,14 +50,17 @@ def study_of(losses, tokens=1000, leaking=()):
     return dataclasses.replace(study, baseline="a", seeds=seeds, configs=configs, runs=runs, margin=MARGIN)
 
 
+def ladder_of(studies):
+    cells = {(name, size): [] for size, study in studies.items() for name in study.configs}
+    return dataclasses.replace(stored(), baseline="a", studies=studies, undecided=cells)
+
+
 @pytest.fixture
 def page(tmp_path, monkeypatch):
     monkeypatch.setattr(figures, "draw", lambda *_: [])
 
     def page(studies):
-        cells = {(name, size): [] for size, study in studies.items() for name in study.configs}
-        ladder = dataclasses.replace(stored(), baseline="a", studies=studies, undecided=cells)
-        monkeypatch.setattr(report, "read_ladder", lambda _: ladder)
+        monkeypatch.setattr(report, "read_ladder", lambda _: ladder_of(studies))
         report.write_report(STORED, tmp_path)
         return (tmp_path / "report.md").read_text(encoding="utf-8")
 
@@ -187,3 +193,28 @@ def test_pure_noise_rarely_has_a_winner(names):
     trials = np.random.default_rng(0).normal(size=(200, len(names), 3))
     verdicts = [Verdict(study_of(dict(zip(names, trial, strict=True))), AT_TRAINING) for trial in trials]
     assert np.mean([not verdict.rivals for verdict in verdicts]) < 0.085
+
+
+def test_a_point_of_one_seed_is_hollow_and_its_bar_has_no_end():
+    small = study_of({"a": [3, 3.1], "b": [3.1, 3.3]}, tokens=1000)
+    large = study_of({"a": [2, 2.1], "b": [2.4, None]}, tokens=9000)
+    (ax,) = ladders.gap_by_size(ladder_of({"s": small, "l": large})).axes
+    (hollow,) = (line for line in ax.lines if line.get_markerfacecolor() == "white")
+    assert hollow.get_xydata().tolist() == [pytest.approx([9e6, 0.4])]
+    ax.autoscale_view()
+    bars = [
+        (bars.get_transform() - ax.transAxes).transform(bar)[:, 1]
+        for bars in ax.collections
+        for bar in bars.get_segments()
+        if len(bar)
+    ]
+    assert len(bars) == 2
+    assert 0 < bars[0][0] < bars[0][1] < 1
+    assert bars[1] == pytest.approx([0, 1])
+
+
+def test_without_a_seed_in_common_with_the_baseline_no_empty_plot_is_drawn(page):
+    study = study_of({"a": [3, None], "b": [None, 3.3]})
+    assert ladders.gap_by_size(ladder_of({"s": study})) is None
+    assert "No gap can be plotted yet" in page({"s": study})
+    assert len(loss_by_capacity(Canvas(study)).axes) == 1

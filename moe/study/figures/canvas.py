@@ -1,7 +1,7 @@
 """What the plots share. A setting has one colour in all of them, and a line is the mean over its seeds."""
 
 import textwrap
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,9 +9,10 @@ from matplotlib.axes import Axes
 from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
+from matplotlib.typing import ColorType
 
 from moe.study.grid import series_of
-from moe.study.results import Run, Study
+from moe.study.results import AT_TRAINING, Run, Study
 from moe.study.statistics import Estimate
 
 MAX_SETTINGS = 20
@@ -33,9 +34,32 @@ def panels(*labels: tuple[str, str]) -> tuple[Figure, Sequence[Axes]]:
     return figure, list(axes)
 
 
-def error_bars(ax: Axes, x: Sequence[float], y: Sequence[Estimate], **style: Any) -> None:
-    margins = [value.margin if value.seeds > 1 else 0 for value in y]
-    ax.errorbar(x, [value.mean for value in y], margins, markersize=5, capsize=3, **style)
+def error_bars(
+    ax: Axes, x: Sequence[float], y: Sequence[Estimate], *, color: ColorType, marker: str, **style: Any
+) -> None:
+    """Draws means with their intervals. One seed bounds nothing, so its point is hollow and its bar has no end."""
+    is_bounded = np.array([value.seeds > 1 for value in y], bool)
+    means, margins = [value.mean for value in y], np.where(is_bounded, [value.margin for value in y], np.nan)
+    ax.errorbar(x, means, margins, color=color, marker=marker, markersize=5, capsize=3, **style)
+    if lone := [(place, value.mean) for place, value in zip(x, y, strict=True) if value.seeds == 1]:
+        places, heights = zip(*lone, strict=True)
+        ax.plot(
+            places,
+            heights,
+            marker=marker,
+            markersize=6,
+            color=color,
+            markerfacecolor="white",
+            linestyle="none",
+            zorder=4,
+        )
+        ax.vlines(places, 0, 1, transform=ax.get_xaxis_transform(), color=color, linestyle=":", linewidth=1, alpha=0.6)
+        ax.figure.supxlabel("A hollow point has one seed, so its interval has no end.", fontsize="small")
+
+
+def has_gaps(study: Study, settings: Iterable[str]) -> bool:
+    """Returns whether any of these settings has finished a seed that the baseline has too."""
+    return any(study.gap(name, AT_TRAINING).seeds for name in settings if name != study.baseline)
 
 
 def logged(run: Run, name: str) -> tuple[np.ndarray, np.ndarray]:

@@ -10,13 +10,14 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from moe.study import tuning
-from moe.study.figures.canvas import BITS, MARKERS, MAX_SETTINGS, error_bars, panels, wrapped
+from moe.study.figures.canvas import BITS, MARKERS, MAX_SETTINGS, error_bars, has_gaps, panels, wrapped
 from moe.study.ladder import Ladder, Tuned
 from moe.study.results import AT_TRAINING
 from moe.study.scaling import COSTS, Scaling, interval
 from moe.study.statistics import estimate
 
 _WIDEST = 4  # A multiplier's axis shows intervals up to this factor beyond the points.
+_ROOM = 1.3  # An axis of cost goes at least this factor past the sizes.
 
 
 def _styles(ladder: Ladder) -> dict[str, dict[str, Any]]:
@@ -34,34 +35,43 @@ def _label(ladder: Ladder, name: str) -> str:
 
 def _apart(costs: Sequence[float], index: int, count: int) -> np.ndarray:
     """Shifted a little, so that the intervals at one size do not hide each other."""
-    return np.array(costs) * 1.03 ** (index - count / 2)
+    return np.array(costs) * 1.03 ** (index - (count - 1) / 2)
 
 
-def _mark_sizes(ax: Axes, ladder: Ladder) -> dict[str | None, float]:
-    """Returns the baseline's cost at each size, rising."""
-    costs = {size: study.values(ladder.baseline, ladder.cost) for size, study in ladder.studies.items()}
-    means = {size: estimate(own).mean for size, own in costs.items() if own}
-    means = dict(sorted(means.items(), key=lambda pair: pair[1]))
+def _costs(ladder: Ladder, *settings: str) -> dict[str | None, float]:
+    """Returns the cost of each size, rising. It is that of the first of `settings` that has run there."""
+    costs = {}
+    for size, study in ladder.studies.items():
+        if found := [own for name in settings if (own := study.values(name, ladder.cost))]:
+            costs[size] = estimate(found[0]).mean
+    return dict(sorted(costs.items(), key=lambda pair: pair[1]))
+
+
+def _mark_sizes(ax: Axes, costs: dict[str | None, float]) -> None:
+    """Labels the axis of cost with the sizes. It fixes the axis's limits, so the points must be drawn first."""
     ax.set_xscale("log")
-    ax.set_xticks(list(means.values()), [f"{wrapped(str(size), 14)}\n{cost:.2g}" for size, cost in means.items()])
+    ax.set_xticks(list(costs.values()), [f"{wrapped(str(size), 14)}\n{cost:.2g}" for size, cost in costs.items()])
     ax.minorticks_off()
-    return means
+    # Without room, the small shifts between the points of a single size would fill the axis.
+    low, high = ax.get_xlim()
+    ax.set_xlim(min(low, min(costs.values()) / _ROOM), max(high, max(costs.values()) * _ROOM))
 
 
 def scaling_law(ladder: Ladder) -> Figure | None:
     """Left: held-out loss at the training capacity against what each run spent, with 95% intervals. Right: each
     setting's compute multiplier at each size. Above 1, the baseline needs more for the same loss."""
-    if not ladder.finished():
+    if not (marks := _costs(ladder, ladder.baseline, *ladder.settings)):
         return None
     scaling, styles = Scaling(ladder, AT_TRAINING), _styles(ladder)
     labels = (f"{scaling.unit} of training", BITS), (f"size, and the baseline's {scaling.unit}", "compute multiplier")
-    figure, (left, *right) = panels(*labels[: 2 if len(scaling.comparisons) > 1 else 1])
+    figure, (left, *right) = panels(*labels[: 1 + any(not scaling.why_not(name) for name in list(styles)[1:])])
     for name, style in styles.items():
         sizes = [size for size, study in ladder.studies.items() if study.values(name, ladder.cost)]
         losses = [estimate(ladder.studies[size].values(name, AT_TRAINING)) for size in sizes]
         costs = [scaling.cost(name, size) for size in sizes]
-        error_bars(left, costs, losses, label=_label(ladder, name), linestyle="none", **style)
-    _mark_sizes(left, ladder)
+        if sizes:
+            error_bars(left, costs, losses, label=_label(ladder, name), linestyle="none", **style)
+    _mark_sizes(left, marks)
     if not scaling.obstacle:
         baseline = scaling.comparisons[ladder.baseline].baseline
         span = np.geomspace(*left.get_xlim())
@@ -90,13 +100,18 @@ def _multipliers(ax: Axes, scaling: Scaling, styles: dict[str, dict[str, Any]]) 
     ax.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if top > 8 * bottom else (1, 1.5, 2, 3, 5, 7)))
     ax.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
     ax.yaxis.set_minor_formatter(NullFormatter())
-    _mark_sizes(ax, scaling.ladder)
+    _mark_sizes(ax, _costs(scaling.ladder, scaling.ladder.baseline))
 
 
 def gap_by_size(ladder: Ladder) -> Figure | None:
-    """Held-out loss above that of the baseline of the same size, paired by seed, with 95% intervals. Within the grey
-    band, a setting counts as equivalent to it."""
-    _, *styles = _styles(ladder).items()
+    """Held-out loss above that of the baseline of the same size, paired by seed, with 95% intervals. A setting whose
+    whole interval lies in the grey band is equivalent to it."""
+    costs = _costs(ladder, ladder.baseline)
+    styles = [
+        (name, style)
+        for name, style in _styles(ladder).items()
+        if any(has_gaps(ladder.studies[size], [name]) for size in costs)
+    ]
     if not styles:
         return None
     xlabel = f"size, and the baseline's {COSTS[ladder.cost]}"
@@ -106,7 +121,6 @@ def gap_by_size(ladder: Ladder) -> Figure | None:
         ax.sharey(axes[0])
     margin = next(iter(ladder.studies.values())).margin
     for ax, (column, title) in zip(axes, ladder.measures.items(), strict=True):
-        costs = _mark_sizes(ax, ladder)
         for index, (name, style) in enumerate(styles):
             gaps = {size: gap for size in costs if (gap := ladder.studies[size].gap(name, column)).seeds}
             places = _apart([costs[size] for size in gaps], index, len(styles))
@@ -114,6 +128,7 @@ def gap_by_size(ladder: Ladder) -> Figure | None:
         ax.axhline(0, color="black", linewidth=0.8, zorder=1)
         ax.axhspan(-margin, margin, color="#dddddd", zorder=0)
         ax.set_title(title)
+        _mark_sizes(ax, costs)
     figure.legend(*axes[0].get_legend_handles_labels(), loc="outside right upper")
     return figure
 

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from moe.config.capacity import final_capacity
 from moe.config.schema import Config
 from moe.routing.capacity import DROPLESS
-from moe.study.figures.canvas import BITS, Canvas, logged, panels, smoothed, wrapped
+from moe.study.figures.canvas import BITS, Canvas, error_bars, has_gaps, logged, panels, smoothed, wrapped
 from moe.study.results import AT_TRAINING, loss_at
 from moe.study.statistics import differences, estimate
 
@@ -22,10 +22,11 @@ def _mean_factor(config: Config) -> float:
 
 
 def loss_by_capacity(canvas: Canvas) -> Figure:
-    """Held-out loss with 95% intervals; small dots are single seeds. An interval on the right that crosses zero
-    is within seed noise."""
+    """Held-out loss with 95% intervals; small dots are single seeds. A difference from the baseline whose interval
+    crosses zero is within seed noise."""
     study = canvas.study
-    figure, (left, right) = panels(("", BITS), ("", wrapped(f"difference from {study.baseline}", 40)))
+    labels = ("", BITS), ("", wrapped(f"difference from {study.baseline}", 40))
+    figure, axes = panels(*labels[: 1 + has_gaps(study, canvas.settings)])
     layers = {name: study.configs[name].model.moe for name in canvas.settings}
     factors = {name: _mean_factor(study.configs[name]) for name, moe in layers.items() if moe}
     order = [*sorted(factors, key=factors.__getitem__), *(name for name in layers if name not in factors)]
@@ -34,20 +35,22 @@ def loss_by_capacity(canvas: Canvas) -> Figure:
     for index, (label, column) in enumerate(series.items()):
         x, colour = np.arange(len(order)) + 0.2 * index - 0.1, ("#0072b2", "#d55e00")[index]
         values, baseline = [study.values(name, column) for name in order], study.values(study.baseline, column)
-        for ax, samples in ((left, values), (right, [differences(own, baseline) for own in values])):
+        gaps = [differences(own, baseline) for own in values]
+        for ax, samples in zip(axes, (values, gaps), strict=False):
             estimates = [estimate(sample) for sample in samples]
-            means, margins = [e.mean for e in estimates], [e.margin if e.seeds > 1 else 0 for e in estimates]
-            ax.errorbar(x, means, margins, fmt="os"[index], color=colour, markersize=5, capsize=3, label=label)
+            error_bars(ax, x.tolist(), estimates, color=colour, marker="os"[index], linestyle="none", label=label)
+            means = [e.mean for e in estimates]
             if is_trend:
                 ax.plot(x[: len(factors)], means[: len(factors)], color=colour, linewidth=1, alpha=0.6)
             for place, sample in zip(x, samples, strict=True):
                 ax.plot([place] * len(sample), list(sample.values()), ".", color="black", markersize=2, zorder=3)
-    right.axhline(0, color="black", linewidth=0.8, zorder=1)
-    for ax in (left, right):
+    for ax in axes[1:]:
+        ax.axhline(0, color="black", linewidth=0.8, zorder=1)
+    for ax in axes:
         names = [wrapped(study.label(name), 30) for name in order]
         ax.set_xticks(range(len(order)), names, rotation=35, ha="right", rotation_mode="anchor")
         ax.tick_params("x", labelsize="medium" if len(order) < 10 else "x-small")
-    figure.legend(*left.get_legend_handles_labels(), loc="outside upper center", ncols=2)
+    figure.legend(*axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=2)
     return figure
 
 

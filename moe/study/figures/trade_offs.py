@@ -5,32 +5,35 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from moe.study.figures.canvas import BITS, MARKERS, Canvas, error_bars, panels, wrapped
+from moe.study.figures.canvas import BITS, MARKERS, Canvas, error_bars, has_gaps, panels, wrapped
 from moe.study.results import AT_TRAINING, MEASURES
 from moe.study.statistics import estimate
 
 
 def loss_by_factor(canvas: Canvas) -> Figure | None:
-    """Held-out loss above the baseline's, paired by seed, with 95% intervals. Within the grey band, a setting counts
-    as equivalent to it."""
+    """Held-out loss above the baseline's, paired by seed, with 95% intervals. A setting whose whole interval
+    lies in the grey band is equivalent to it."""
     study = canvas.study
-    if not canvas.series or not study.finished(study.baseline):
+    if not any(has_gaps(study, series.settings.values()) for series in canvas.series):
         return None
     above = wrapped(f"bits per byte above {study.baseline}", 40)
     figure, axes = panels(("capacity factor in training", above), ("capacity factor in training", ""))
     axes[1].sharey(axes[0])
     dense = [name for name in canvas.others if name not in canvas.with_experts and name != study.baseline]
+    factors = sorted({factor for series in canvas.series for factor in series.settings})
     for ax, (column, title) in zip(axes, MEASURES.items(), strict=True):
         for index, series in enumerate(canvas.series):
             gaps = [study.gap(name, column) for name in series.settings.values()]
             style = {"color": f"C{index}", "linestyle": "--" if series.leaks else "-"}
             error_bars(ax, list(series.settings), gaps, marker="o", label=wrapped(series.label, 28), **style)
-        for name in dense:
-            colour = canvas.style(name)["color"]
-            ax.axhline(study.gap(name, column).mean, color=colour, linestyle=":", label=wrapped(name, 28))
+        for index, name in enumerate(dense, 1):
+            colour, gap = canvas.style(name)["color"], study.gap(name, column)
+            ax.axhline(gap.mean, color=colour, linestyle=":", label=wrapped(name, 28))
+            # It has no factor, so its interval stands past the last.
+            error_bars(ax, [factors[-1] + 0.05 * index * (factors[-1] - factors[0])], [gap], color=colour, marker="s")
         ax.axhline(0, color="black", linewidth=0.8, zorder=1)
         ax.axhspan(-study.margin, study.margin, color="#dddddd", zorder=0, label=f"within {study.margin:g}")
-        ax.set_xticks(sorted({factor for series in canvas.series for factor in series.settings}))
+        ax.set_xticks(factors)
         ax.set_title(title)
     figure.legend(*axes[0].get_legend_handles_labels(), loc="outside right upper")
     return figure
