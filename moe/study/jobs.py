@@ -234,8 +234,8 @@ class _Planner:
             return f"which is refused. {error}"
         if trial.status() != "given up":
             return None
-        error = read_result(trial.run_dir)["error"].rstrip(".")
-        return f"which crashed {MOST_CRASHES} times: {error}. To try it again, delete {trial.run_dir}."
+        cause = read_result(trial.run_dir)["error"].rstrip(".")
+        return f"which crashed {MOST_CRASHES} times: {cause}. To try it again, delete {trial.run_dir}."
 
     def search(self, cell: Cell) -> tuple[Tuning, list[Job]]:
         """As far as the runs on disk take it."""

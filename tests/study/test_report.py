@@ -163,7 +163,7 @@ def test_a_grid_has_a_line_per_rule_and_its_answer_is_the_tightest_causal_settin
         ("paced", 1.0): 0.002,
     }
     gaps |= {("priority", 0.5): 0, ("priority", 1.0): 0, ("random", 0.5): 0.2}
-    set_losses(folder, dropless=(2, 3))
+    set_losses(folder, dropless=(2, 3), dense=(2.3, 3.5))
     for (rule, factor), gap in gaps.items():
         name, config = f"{rule}{factor}", copy.deepcopy(tight["config"])
         config["model"]["moe"] |= {"drop": rule, "capacity_factor": factor}
@@ -189,6 +189,7 @@ def test_a_grid_has_a_line_per_rule_and_its_answer_is_the_tightest_causal_settin
         "drop=position": [[0.5, 0.3], [1, 0.1], [2, 0]],
         "drop=paced": [[0.5, 0.05], [1, 0.002]],
         "drop=priority †": [[0.5, 0], [1, 0]],
+        "dense": [[2.075, 0.4]],
     }
     row = next(row for row in table(folder) if row["setting"] == "dropless")
     assert float(row["flops"]) == int(row["tokens"]) * (1000 + 2 * 6 * 3 * 8 * 8)

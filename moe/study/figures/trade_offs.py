@@ -28,9 +28,10 @@ def loss_by_factor(canvas: Canvas) -> Figure | None:
             error_bars(ax, list(series.settings), gaps, marker="o", label=wrapped(series.label, 28), **style)
         for index, name in enumerate(dense, 1):
             colour, gap = canvas.style(name)["color"], study.gap(name, column)
-            ax.axhline(gap.mean, color=colour, linestyle=":", label=wrapped(name, 28))
+            ax.axhline(gap.mean, color=colour, linestyle=":")
             # It has no factor, so its interval stands past the last.
-            error_bars(ax, [factors[-1] + 0.05 * index * (factors[-1] - factors[0])], [gap], color=colour, marker="s")
+            place = factors[-1] + 0.05 * index * (factors[-1] - factors[0])
+            error_bars(ax, [place], [gap], color=colour, marker="s", linestyle=":", label=wrapped(name, 28))
         ax.axhline(0, color="black", linewidth=0.8, zorder=1)
         ax.axhspan(-study.margin, study.margin, color="#dddddd", zorder=0, label=f"within {study.margin:g}")
         ax.set_xticks(factors)
