@@ -7,6 +7,7 @@ from pathlib import Path
 from moe.cli import shared
 from moe.config.loading import check_key_names
 from moe.config.overrides import as_changes
+from moe.data.conversations import Conversation, checked_messages
 from moe.errors import UsageError
 from moe.files import printable
 from moe.runtime import setup
@@ -54,6 +55,17 @@ def add_arguments(command: argparse.ArgumentParser) -> None:
     shared.add_process_flags(command)
 
 
+def _as_question(text: str) -> Conversation:
+    return Conversation(checked_messages([{"role": "user", "content": text}], "The prompt"))
+
+
+def _after_system(system: str | None, chat: Conversation) -> Conversation:
+    if system is None:
+        return chat
+    first = checked_messages([{"role": "system", "content": system}], "--system")
+    return chat._replace(messages=[*first, *chat.messages], is_plain=False)
+
+
 def run(arguments: argparse.Namespace) -> int:
     shared.join_processes(arguments)
     if stray := [word for word in arguments.words if "=" not in word]:
@@ -73,21 +85,20 @@ def run(arguments: argparse.Namespace) -> int:
         raise UsageError(f"{model.unused_capacity} does not apply to generation. Give --capacity-factor in its place.")
     if factor is not None and options.group_length is None and model.trained_length is None:
         raise UsageError("--capacity-factor needs --group-length, the number of tokens that share the slots.")
-    given = list(arguments.prompt)
+    given: list[str | Conversation] = list(arguments.prompt)
     if arguments.prompts:
         given += prompt_files.read_prompts(arguments.prompts.expanduser(), model.data.column)
     given = given or [""]
-    system = [] if arguments.system is None else [{"role": "system", "content": arguments.system}]
-    asked = [[{"role": "user", "content": own}] if arguments.chat and isinstance(own, str) else own for own in given]
-    openings = [own if isinstance(own, str) else "".join(f"{turn['content']}\n" for turn in own) for own in asked]
-    prompts = [own if isinstance(own, str) else [*system, *own] for own in asked]
+    asked = [_as_question(own) if arguments.chat and isinstance(own, str) else own for own in given]
+    openings = [own if isinstance(own, str) else "".join(f"{m['content']}\n" for m in own.messages) for own in asked]
+    prompts = [own if isinstance(own, str) else _after_system(arguments.system, own) for own in asked]
 
     stream = _Stream(openings[0]) if len(prompts) == 1 and not arguments.json and processes.is_leader() else None
     results = generating.complete(model, prompts, options, stream.show if stream else None)
     if arguments.json:
-        processes.say(
-            "\n".join(json.dumps(result | {"prompt": own}) for own, result in zip(given, results, strict=True))
-        )
+        shown = (own if isinstance(own, str) else own.messages for own in given)
+        lines = (json.dumps(result | {"prompt": own}) for own, result in zip(shown, results, strict=True))
+        processes.say("\n".join(lines))
     elif stream:
         stream.finish(str(results[0]["completion"]))
     else:

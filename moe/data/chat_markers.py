@@ -3,7 +3,8 @@
 import json
 import re
 import secrets
-from typing import TYPE_CHECKING, Any
+from collections.abc import Collection
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Int
@@ -15,20 +16,37 @@ if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
 SECRET = secrets.token_hex(8)  # In names that no message can spell. No token depends on it.
+NAME = re.compile(rf"n{SECRET}x\d+x")  # Of a marker that the template wrote.
+
+_COUNTED_AT_ONCE = 1 << 16  # Characters.
+_COST_OF_A_CUT = 64  # Tokens. A cut adds no more than it takes to spell a name out.
+
+
+class Place(NamedTuple):
+    """Where a marker's name lies in a text."""
+
+    start: int
+    end: int
+    id: int
 
 
 class ChatMarkers:
     """Tells the markers that a template writes from the same spelling in a message.
 
     While the template runs, a message's are hidden. Then the template's get names that nobody can type, and only those
-    names are tokens.
+    names are tokens. Those in `declared` are special by the tokenizer's config, whatever `tokenizer.json` says.
     """
 
-    def __init__(self, tokenizer: "Tokenizer | None", template: str) -> None:
+    def __init__(self, tokenizer: "Tokenizer | None", template: str, declared: Collection[str] = ()) -> None:
         self._hidden, self._named = f"h{SECRET}x{{}}x", f"n{SECRET}x{{}}x"
         whole = json.loads(tokenizer.to_str()) if tokenizer else {"added_tokens": []}
+        for own in whole["added_tokens"]:
+            own["special"] |= own["content"] in declared
         # Some models leave their markers ordinary tokens. The assistant may write those, as it does <think>.
         markers = [own for own in whole["added_tokens"] if own["special"] or self._is_in(template, own["content"])]
+        for token in sorted(set(declared) - {own["content"] for own in markers}):
+            if tokenizer and (id_ := tokenizer.token_to_id(token)) is not None:
+                markers.append({"id": id_, "content": token, "special": True})
         self.ids = {own["content"]: own["id"] for own in markers}
         self._ordinary = {own["content"] for own in markers if not own["special"]}
         self._spellings = {id_: spelling for spelling, id_ in self.ids.items()}
@@ -41,7 +59,7 @@ class ChatMarkers:
             self._tokenizer = parse_tokenizer(json.dumps(whole | {"post_processor": None}), "The tokenizer")
             added = import_extra("tokenizers", "A chat").AddedToken
             flags = "lstrip", "rstrip", "normalized"
-            names = [added(self.name(own["id"]), **{flag: own[flag] for flag in flags}) for own in markers]
+            names = [added(self.name(own["id"]), **{flag: own.get(flag, False) for flag in flags}) for own in markers]
             self._tokenizer.add_tokens(names)
             self._own_ids = {self._tokenizer.token_to_id(self.name(id_)): id_ for id_ in self._spellings}
 
@@ -49,9 +67,13 @@ class ChatMarkers:
     def _is_in(template: str, token: str) -> bool:
         return bool(token.strip()) and token in template
 
-    def last_in(self, renamed: str) -> list[int]:
-        """The marker that the text ends with, if any."""
-        return [int(id_) for id_ in re.findall(self._named.format(r"(\d+)") + r"\s*$", renamed)]
+    @staticmethod
+    def within(renamed: str, start: int = 0) -> list[Place]:
+        return [Place(*found.span(), int(found[0].split("x")[1])) for found in NAME.finditer(renamed, start)]
+
+    def last_in(self, renamed: str) -> int | None:
+        """Returns the marker that the text ends with, if any."""
+        return next((own.id for own in self.within(renamed)[-1:] if not renamed[own.end :].strip()), None)
 
     def name(self, id_: int) -> str:
         return self._named.format(id_)
@@ -69,6 +91,15 @@ class ChatMarkers:
     def renamed(self, rendered: str) -> str:
         text = self.pattern.sub(lambda found: self.name(self.ids[found[0]]), rendered)
         return re.sub(self._hidden.format(r"(\d+)"), lambda found: self._spellings[int(found[1])], text)
+
+    def surely_exceeds(self, text: str, limit: int) -> bool:
+        """Tells whether a long text has too many tokens, from its beginning. All of it would take gigabytes."""
+        count = 0
+        for first in range(0, len(text) - _COUNTED_AT_ONCE, _COUNTED_AT_ONCE):
+            count += len(self.encode(text[first : first + _COUNTED_AT_ONCE])[0]) - _COST_OF_A_CUT
+            if count > limit:
+                return True
+        return False
 
     def encode(self, text: str) -> tuple[Int[np.ndarray, " n"], Int[np.ndarray, "n 2"]]:
         """The ids of a `renamed` text, and where in it each begins and ends."""

@@ -1,144 +1,222 @@
 """From conversations to tokens with their roles."""
 
 import collections
-import functools
-import itertools
+import dataclasses
 import json
-import os
-import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import numpy as np
 
-from moe.data import roles
-from moe.data.chat_markers import SECRET, ChatMarkers
+from moe.data import chats_of_version_3, omissions, roles, turns
+from moe.data.chat_markers import ChatMarkers
 from moe.data.conversations import Conversation, Message
+from moe.data.markers import Markers
 from moe.data.roles import Marked, Role
-from moe.data.template import ChatTemplate
+from moe.data.spellings import Spelling, spellings
+from moe.data.template import ChatTemplate, Refusal
+from moe.data.turns import Closers, Render, Turn, TurnFinder, TurnsNotFound
+from moe.data.versions import NEWEST, RULES, Rules
 from moe.errors import UsageError, counted, note, warn
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
-_PROBE = "Probe"
-_ANCHOR = re.compile(rf"([be]){SECRET}x(\d+)x")  # Where a message's content begins or ends, and its number.
-
+T = TypeVar("T")
 Tally = collections.Counter[str]  # Of conversations that are kept, too_long or unscored, and of tokens and their bytes.
 
-
-def _shared(one: str, other: str) -> int:
-    return len(one) if other.startswith(one) else len(os.path.commonprefix([one, other]))  # noqa: RUF071
-
-
-def _anchored(number: int, message: Message) -> Message:
-    """Inside any space around its content, which a template may trim. The assistant's content it may take apart."""
-    if message["role"] == "assistant":
-        return message
-    before, content, after = re.fullmatch(r"(\s*)(.*\S)?(\s*)", message["content"], re.DOTALL).groups("")  # type: ignore[union-attr]
-    return {**message, "content": f"{before}b{SECRET}x{number}x{content}e{SECRET}x{number}x{after}"}
+_NO_MARKERS = Markers()
+_JOINED = "{% for message in messages %}{{ message.content }}{% endfor %}"
 
 
-def _without_anchors(anchored: str) -> tuple[str, dict[tuple[str, int], int]]:
-    """The text, and where in it each anchor was."""
-    places, removed = {}, 0
-    for found in _ANCHOR.finditer(anchored):
-        places[found[1], int(found[2])] = found.start() - removed
-        removed += len(found[0])
-    return _ANCHOR.sub("", anchored), places
+class _Habits(NamedTuple):
+    """What a probe shows of a template. One that `takes_parts` shows a content only if that is a list of parts."""
+
+    closers: Closers
+    takes_parts: bool = False
+
+
+class _Layout(NamedTuple):
+    """A rendered conversation.
+
+    Attributes:
+      turns: Those that are scored, or if all tokens are, those that are not.
+      stop: The token to add, since none ends the last answer.
+      ends: The markers that its trained turns end with.
+    """
+
+    text: str
+    turns: Sequence[Turn]
+    stop: int | None = None
+    ends: Sequence[int] = ()
+
+
+def _progress(error: UsageError) -> tuple[int, int]:
+    """Ranks an attempt to render by how far it got."""
+    if isinstance(error, omissions.LeftOut):
+        return 2, -error.count
+    return {TurnsNotFound: 3, Refusal: 1}.get(type(error), 0), 0
 
 
 class ChatFormat:
-    """A template with a tokenizer, or with None for bytes."""
+    """A template with a tokenizer, or with None for bytes. `document` has the tokens that begin and end a text."""
 
-    def __init__(self, template: ChatTemplate, tokenizer: "Tokenizer | None") -> None:
+    def __init__(
+        self,
+        template: ChatTemplate,
+        tokenizer: "Tokenizer | None",
+        document: Markers = _NO_MARKERS,
+        rules: Rules = RULES[NEWEST],
+    ) -> None:
         self.template = template
-        self._tokenizer = tokenizer
-        self._markers = ChatMarkers(tokenizer, template.source)
+        self._tokenizer, self._document, self._rules = tokenizer, document, rules
+        self._markers = ChatMarkers(tokenizer, template.source + template.for_tools, template.special)
+        self._habits: dict[bool, _Habits] = {}  # By whether there are tools.
+        self._trained_ends: dict[int, None] = {}
+
+    def _is_a_document(self, chat: Conversation) -> bool:
+        """A model without a template reads a prompt and its completion as one text."""
+        return chat.is_plain and not self.template.source
+
+    def _renderer(self, chat: Conversation, *, goes_on: bool = False) -> Render:
+        """If it `goes_on`, a prompt that ends with the assistant leaves that message open."""
+        template = self.template
+        if self._is_a_document(chat):
+            ending = "{{ '\\n' if not add_generation_prompt }}" * (self._document.end is None)
+            template = dataclasses.replace(template, source=_JOINED + ending)
+        context = {"tools": self._markers.hide(chat.tools), "options": self._markers.hide(chat.options)}
+
+        def render(messages: Sequence[Message], asks: bool) -> str:
+            if goes_on and asks and messages[-1]["role"] == "assistant":
+                return self._markers.renamed(template.render_unfinished(messages, **context))
+            return self._markers.renamed(template.render(messages, add_generation_prompt=asks, **context))
+
+        return render
 
     def _hidden(self, messages: Sequence[Message]) -> list[Message]:
         return [self._markers.hide(dict(own), of_assistant=own["role"] == "assistant") for own in messages]
 
-    @functools.cached_property
-    def _closers(self) -> list[list[int]]:
-        """The marker that ends the assistant's turn, if one does: within a conversation, and at its end."""
-        probe = [{"role": role, "content": _PROBE} for role in ("user", "assistant") * 2]
-        *_, within, _, at_the_end = ["", "", *self.template.render(probe, add_generation_prompt=False).split(_PROBE)]
-        markers = self._markers
-        return [[markers.ids[own] for own in markers.pattern.findall(text)[:1]] for text in (within, at_the_end)]
+    def _first_that_works(self, chat: Conversation, attempt: Callable[[Spelling], T]) -> T:
+        """Tries each spelling of the messages. If none works, it raises the error of that which got furthest."""
+        errors = []
+        for spelling in spellings(chat.messages, in_parts=self._habits_for(chat).takes_parts):
+            try:
+                return attempt(dataclasses.replace(spelling, messages=self._hidden(spelling.messages)))
+            except UsageError as error:
+                errors.append(error)
+        raise max(errors, key=_progress)
+
+    def _habits_for(self, chat: Conversation) -> _Habits:
+        if self._is_a_document(chat):
+            return _Habits(Closers())
+        if (key := bool(chat.tools)) not in self._habits:
+            self._habits[key] = self._probed(chat.tools)
+        return self._habits[key]
+
+    def _probed(self, tools: Sequence[object] | None) -> _Habits:
+        if not self._rules.reads_chats_whole:
+            return _Habits(chats_of_version_3.closers(self._renderer(Conversation([])), self._markers))
+        render, errors = self._renderer(Conversation([], tools)), []
+        for in_parts in (False, True):
+            try:
+                text = render(next(spellings(turns.PROBE, in_parts=in_parts)).messages, False)
+                return _Habits(turns.closers_of(text, self._markers), in_parts)
+            except UsageError as error:
+                errors.append(error)
+        raise errors[0]
 
     @property
     def end_tokens(self) -> list[int]:
-        """Where generation stops. What ends an earlier turn may also lie within one, as after its reasoning."""
-        within, at_the_end = self._closers
-        return at_the_end or within
+        """Where generation stops: at what ends an answer, and at what has ended a turn that `marked` scored."""
+        closers = self._habits_for(Conversation([])).closers if self.template.source else Closers()
+        stops = closers.stops if self._rules.reads_chats_whole else closers.stops[:1]
+        return list(dict.fromkeys([*stops, *self._trained_ends]))
 
-    @property
-    def teaches_to_stop(self) -> bool:
-        return bool(self._closers[1])
+    def prompt(self, chat: Conversation) -> list[int]:
+        """Returns the ids for the assistant to answer, or to go on with its own last message."""
+        render = self._renderer(chat, goes_on=True)
 
-    def prompt(self, messages: Sequence[Message]) -> list[int]:
-        """For the assistant to answer, or to go on with its own last message."""
-        is_begun = messages[-1]["role"] == "assistant"
-        render = self.template.render_unfinished if is_begun else self.template.render
-        return self._markers.encode(self._markers.renamed(render(self._hidden(messages))))[0].tolist()
+        def attempt(spelling: Spelling) -> str:
+            omissions.check(spelling, self._markers.hide(chat.tools), render, self._markers, asks=True)
+            return render(spelling.messages, True)
+
+        return self._start_of(chat) + self._markers.encode(self._first_that_works(chat, attempt))[0].tolist()
+
+    def _start_of(self, chat: Conversation) -> list[int]:
+        start = self._document.start
+        return [start] if self._is_a_document(chat) and start is not None else []
 
     def marked(self, chat: Conversation, *, scores_all: bool, limit: int) -> Marked | None:
-        """None if it has more tokens than `limit`."""
-        messages, tools = self._hidden(chat.messages), self._markers.hide(chat.tools)
-
-        def render(some: Sequence[Message], asks: bool) -> str:
-            return self._markers.renamed(self.template.render(some, tools=tools, add_generation_prompt=asks))
-
-        text = render(messages, False)
-        ids, spans = self._markers.encode(text)
+        """Returns its tokens with their roles, or None if there are more than `limit`."""
+        if (layout := self._layout(chat, scores_all, limit)) is None:
+            return None
+        ids, spans = self._markers.encode(layout.text)
+        usual, in_turns = (Role.SCORED, Role.CONTEXT) if scores_all else (Role.CONTEXT, Role.SCORED)
+        found, (starts, ends) = np.full(len(ids), usual), np.ascontiguousarray(spans.T)
+        for turn in layout.turns:
+            found[ends.searchsorted(turn.start, "right") : starts.searchsorted(turn.end)] = in_turns
+        before, after = self._start_of(chat), [] if layout.stop is None else [layout.stop]
+        ids = np.concatenate([before, ids, after]).astype(int)
         if len(ids) > limit:
             return None
-        found = np.full(len(ids), Role.SCORED if scores_all else Role.CONTEXT)
-        for start, end in () if scores_all else self._turns(text, messages, chat.given, render):
-            found[(spans[:, 1] > start) & (spans[:, 0] < end)] = Role.SCORED
+        found = np.concatenate([[Role.CONTEXT] * len(before), found, [Role.SCORED] * len(after)]).astype(int)
         found[:1] = Role.FIRST
+        self._trained_ends |= dict.fromkeys([*layout.ends, *after])
         return roles.marked(ids, found)
 
-    def _turns(
-        self, text: str, messages: Sequence[Message], given: int, render: Callable[[Sequence[Message], bool], str]
-    ) -> Iterator[tuple[int, int]]:
-        """Where in `text` the assistant's turns begin and end. Each lies between the contents of others' messages."""
-        anchored = list(itertools.starmap(_anchored, enumerate(messages)))
-        same_text, places = _without_anchors(render(anchored, False))
-        for is_turn, group in itertools.groupby(range(len(messages)), lambda n: messages[n]["role"] == "assistant"):
-            numbers = list(group)
-            first, past = numbers[0], numbers[-1] + 1
-            if not is_turn or not first or past <= given:  # An assistant that speaks first answers nothing.
-                continue
-            if same_text != text or ("e", first - 1) not in places:
-                raise UsageError(
-                    "The chat template changes or leaves out a message, so the assistant's turns cannot be found. "
-                    "Give another data.chat_template, or set data.chat_loss=all."
-                )
-            begin = places["e", first - 1]
-            later = [at for (_, number), at in places.items() if at > begin and number != first - 1]
-            between = text[begin : min(later, default=None)]
-            asking, closed = (
-                render(anchored[:count], asks).rpartition(f"e{SECRET}x{first - 1}x")[2]
-                for count, asks in ((first, True), (past, False))
+    def _layout(self, chat: Conversation, scores_all: bool, limit: int) -> _Layout | None:
+        """Returns None for a conversation that is far too long, before any more work is spent on it."""
+        render, markers = self._renderer(chat), self._markers
+        if not self._rules.reads_chats_whole:
+            text = render(messages := self._hidden(chat.messages), False)
+            if markers.surely_exceeds(text, limit) or len(markers.encode(text)[0]) > limit:
+                return None
+            found = chats_of_version_3.turns(
+                text, messages, chat.given, render, markers, self._habits_for(chat).closers
             )
-            # It begins where generation would. That prompt may go on, as with a <think> that the turn lacks.
-            start = _shared(asking, between)
-            yield begin + start, begin + (self._past_the_closer(between, start, closed) or _shared(closed, between))
+            return _Layout(text, [] if scores_all else list(found))
 
-    def _past_the_closer(self, between: str, start: int, closed: str) -> int:
-        """Zero without any. A call of a tool may have a closer of its own, which `closed` then ends with."""
-        names = map(self._markers.name, [*itertools.chain(*self._closers), *self._markers.last_in(closed)])
-        return max((at + len(name) for name in names if (at := between.rfind(name, start)) >= 0), default=0)
+        def attempt(spelling: Spelling) -> _Layout | None:
+            if markers.surely_exceeds(text := render(spelling.messages, False), limit):
+                return None
+            omissions.check(spelling, markers.hide(chat.tools), render, markers, needs_questions=not scores_all)
+            return self._with_turns(text, chat, spelling.messages, render, scores_all)
+
+        return self._first_that_works(chat, attempt)
+
+    def _with_turns(
+        self, text: str, chat: Conversation, messages: Sequence[Message], render: Render, scores_all: bool
+    ) -> _Layout:
+        closers = self._habits_for(chat).closers
+        finder = TurnFinder(render, self._markers, closers)
+        answers = [number for number, own in enumerate(messages) if own["role"] == "assistant"]
+        given = 0 if scores_all else sum(own["role"] == "assistant" for own in chat.messages[: chat.given])
+        eligible = set(answers[given:]) - {0}  # An assistant that speaks first answers nothing.
+        trained = [number in eligible and "weight" not in own for number, own in enumerate(messages)]
+        try:
+            found = list(finder.turns(text, messages, trained))
+        except TurnsNotFound:
+            if not scores_all:
+                raise
+            found = [Turn(0, len(text), closers.last)]
+        stop = None
+        if trained[-1] and found[-1].closer is None:
+            # After a call, the user's marker would be the wrong one.
+            stops = [*closers.stops, self._document.end][:: -1 if "tool_calls" in messages[-1] else 1]
+            stop = next((id_ for id_ in stops if id_ is not None), None)
+        ends = [turn.closer for turn in found if turn.closer is not None]
+        if scores_all:
+            ignored = [number in eligible and not is_trained for number, is_trained in enumerate(trained)]
+            found = list(finder.turns(text, messages, ignored))
+        return _Layout(text, found, stop, ends)
 
     def scored_bytes(self, tokens: Marked) -> int:
         """A marker counts for one, as the end of a document does."""
         ids = roles.ids_of(tokens[roles.is_scored(tokens)])
         if self._tokenizer is None:
             return len(ids)
-        is_marker = np.isin(ids, list(self._markers.ids.values()))
+        is_marker = np.isin(ids, [*self._markers.ids.values(), *self._trained_ends])
         return len(self._tokenizer.decode(ids[~is_marker].tolist()).encode()) + int(is_marker.sum())
 
     def usable(self, stored: Path, tally: Tally, *, scores_all: bool, limit: int) -> Iterator[Marked]:

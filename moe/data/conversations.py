@@ -1,93 +1,157 @@
-"""A conversation out of a record, in one form whatever file it came from."""
+"""A conversation, in one form whatever file it came from and however its messages were written."""
 
 import json
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 from moe.errors import UsageError
 
-MAX_MESSAGES = 2000  # Finding the turns renders a conversation once for each.
-SHAPES = (("messages",), ("prompt", "completion"))  # The fields that make a record a chat.
-FIELDS = ("messages", "prompt", "completion", "tools")
-_LISTS_MESSAGES = re.compile(r"""\s*\[\s*\{\s*['"](role|content)['"]\s*:""")
+MAX_MESSAGES = 2000  # Some templates look through all messages for each one.
+MAX_DEPTH = 200  # Of lists and objects within each other.
+REASONING = ("reasoning_content", "thinking", "reasoning")  # The names of one field. The first that is there counts.
+ORIGINAL = "original_content"  # In a message whose content was null or an object, beside the text that stands for it.
 
-Message = Mapping[str, Any]  # A role, its content, and whatever else a template reads.
+Message = Mapping[str, Any]  # A role, its content as text, and whatever else a template reads.
+
+_ROLES = {
+    "human": "user",
+    "gpt": "assistant",
+    "bot": "assistant",
+    "model": "assistant",
+    "observation": "tool",
+    "function": "tool",
+    "function_response": "tool",
+}
+_SHAREGPT = {"from": "role", "value": "content"}
 
 
 class Conversation(NamedTuple):
+    """Its messages, with all else that a template is told.
+
+    Attributes:
+      given: So many messages are part of a prompt, and are not scored.
+      options: Variables of the template, such as `enable_thinking`.
+      is_plain: It was a text and its completion, which need no template.
+    """
+
     messages: Sequence[Message]
     tools: Sequence[object] | None = None
-    given: int = 0  # So many messages are part of a prompt, and are not scored.
+    given: int = 0
+    options: Mapping[str, object] | None = None
+    is_plain: bool = False
 
     def stored(self) -> str:
-        return json.dumps(self, ensure_ascii=False, separators=(",", ":"))
+        fields = self if self.options or self.is_plain else self[:3]  # Version 3 has hashes of those three.
+        return json.dumps(fields, ensure_ascii=False, separators=(",", ":"))
 
     @classmethod
     def from_stored(cls, line: bytes) -> Self:
         return cls(*json.loads(line))
 
 
-def has_chat(names: Mapping[str, object] | Sequence[str]) -> bool:
-    return any(all(field in names for field in shape) for shape in SHAPES)
+def check_depth(value: object, where: str) -> None:
+    """Refuses a value so deeply nested that walking through it would exhaust the stack."""
+    level = [value]
+    for _ in range(MAX_DEPTH):
+        containers = {id(own): own for own in level if isinstance(own, Mapping | list | tuple)}
+        if not containers:
+            return
+        level = [inner for own in containers.values() for inner in (own.values() if isinstance(own, Mapping) else own)]
+    raise UsageError(f"{where} is nested more deeply than the limit of {MAX_DEPTH} levels.")
 
 
-def _parsed(value: object, where: str) -> object:
-    """A table holds a list as JSON."""
-    try:
-        return json.loads(value) if isinstance(value, str) else value
-    except (ValueError, RecursionError) as error:
-        raise UsageError(f"{where} must be a list, or one written as JSON, and is {value!r:.60}.") from error
-
-
-def _text(content: object, where: str) -> str:
-    parts = content if isinstance(content, list) else [content]
-    texts = [part.get("text") if isinstance(part, dict) else part for part in parts]
-    if not all(isinstance(text, str) for text in texts):
-        raise UsageError(f"{where}: a message's content must be text, and is {content!r:.60}.")
-    return "".join(map(str, texts))
-
-
-def _check_text(value: object, where: str) -> None:
+def check_text(value: object, where: str) -> None:
     try:
         json.dumps(value, ensure_ascii=False).encode()
     except (TypeError, ValueError) as error:
         raise UsageError(f"{where} holds something that is no text: {error}.") from error
 
 
-def checked_messages(given: object, where: str) -> list[Message]:
-    if not isinstance(given, list | tuple) or len(given) > MAX_MESSAGES:
-        raise UsageError(f"{where} must have a list of at most {MAX_MESSAGES:,} messages, and has {given!r:.60}.")
-    checked: list[Message] = []
-    for message in given:
-        fields = {key: own for key, own in message.items() if own is not None} if isinstance(message, Mapping) else {}
-        if not isinstance(fields.get("role"), str) or not fields.keys() & {"content", "tool_calls"}:
-            raise UsageError(f"{where}: each message needs a role and a content, and one is {message!r:.60}.")
-        content = _text(fields.get("content", ""), where)
-        checked.append({"role": fields["role"], "content": ""} | fields | {"content": content})
-    _check_text(checked, where)
+def parsed(value: object, where: str, kind: str = "a list") -> Any:
+    """Returns the value that a string holds as JSON, as a table's cell does, and any other value as it is."""
+    if not isinstance(value, str):
+        return value
+    try:
+        found = json.loads(value)
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{where} must be {kind}, or one written as JSON, and is {value!r:.60}.") from error
+    check_depth(found, where)
+    return found
+
+
+def objects(value: object, where: str) -> list[dict[str, Any]]:
+    """Returns a list of tools or of calls. The list, or each entry, may be JSON, and a lone entry needs no list."""
+    listed = parsed(value or [], where) or []
+    entries = [parsed(own, where, "an object") for own in (listed if isinstance(listed, list | tuple) else [listed])]
+    if not all(isinstance(own, dict) for own in entries):
+        raise UsageError(f"{where} must be a list of objects, and is {value!r:.60}.")
+    return entries
+
+
+def function_of(entry: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Returns the part of a tool or a call that has its name, which may lie under `function`."""
+    return entry["function"] if isinstance(entry.get("function"), Mapping) else entry
+
+
+def _part_text(part: object) -> str | None:
+    if isinstance(part, Mapping) and (part.keys() == {"text"} or str(part.get("type")).endswith("text")):
+        part = part.get("text")
+    return part if isinstance(part, str) else None
+
+
+def _content(content: object, role: str, where: str) -> dict[str, object]:
+    if content is None:
+        return {"content": "", ORIGINAL: None}
+    parts = content if isinstance(content, list) else [content]
+    are_text_parts = bool(parts) and all(own == {"type": "text", "text": _part_text(own)} for own in parts)
+    if role == "tool" and not isinstance(content, str) and not are_text_parts:
+        check_text(content, where)
+        return {"content": json.dumps(content, ensure_ascii=False), ORIGINAL: content}
+    texts = [text for text in map(_part_text, parts) if text is not None]
+    if len(texts) < len(parts):
+        raise UsageError(f"{where}: a message's content must be text, and is {content!r:.60}.")
+    return {"content": "".join(texts)}
+
+
+def _is_trained_on(weight: object, where: str) -> bool:
+    if weight not in (0, 1):
+        raise UsageError(f"{where}: a message's weight must be 0 or 1, and is {weight!r:.60}.")
+    return bool(weight)
+
+
+def _checked(message: object, where: str) -> Message:
+    named = dict(message) if isinstance(message, Mapping) else {}
+    if named.get("role") is None:
+        named = {_SHAREGPT.get(key, key): own for key, own in named.items() if own is not None or key == "value"}
+    fields = {key: own for key, own in named.items() if own is not None and key != ORIGINAL}
+    says_something = bool(fields.keys() & {"content", "tool_calls", "function_call", *REASONING})
+    is_null = "content" in named or len(fields) == 1  # Arrow cannot tell a null field from an absent one.
+    if not isinstance(fields.get("role"), str) or not (says_something or is_null):
+        raise UsageError(f"{where}: each message needs a role and a content, and one is {message!r:.60}.")
+    role = fields.pop("role")
+    role = role.lower() if role.lower() in ("system", "user", "assistant", "tool") else _ROLES.get(role.lower(), role)
+    if role == "function_call":  # ShareGPT has a call as a speaker, and the call as its text.
+        role, fields["function_call"] = "assistant", fields.pop("content", None)
+    calls = objects(fields.pop("tool_calls", None), f"{where}: 'tool_calls'")
+    functions = objects(fields.pop("function_call", None), f"{where}: 'function_call'")
+    if calls := calls + [{"type": "function", "function": own} for own in functions]:
+        fields["tool_calls"] = calls
+    if not all(isinstance(fields.get(name, ""), str) for name in REASONING):
+        raise UsageError(f"{where}: a message's reasoning must be text, in {message!r:.60}.")
+    if not _is_trained_on(fields.pop("weight", 1), where) or not says_something:
+        fields |= {"weight": 0} if role == "assistant" else {}
+    return {"role": role, **_content(fields.pop("content", None), role, where), **fields}
+
+
+def check_count(messages: object, where: str) -> None:
+    if not isinstance(messages, list | tuple) or len(messages) > MAX_MESSAGES:
+        raise UsageError(f"{where} must have a list of at most {MAX_MESSAGES:,} messages, and has {messages!r:.60}.")
+
+
+def checked_messages(given: Any, where: str) -> list[Message]:
+    """Returns messages with the usual roles and with text for content, from any usual way to write them."""
+    check_depth(given, where)
+    check_count(given, where)
+    checked = [_checked(message, where) for message in given]
+    check_text(checked, where)
     return checked
-
-
-def _turns(value: object, role: str, where: str) -> list[Message]:
-    is_list = isinstance(value, list) or (isinstance(value, str) and _LISTS_MESSAGES.match(value))
-    return checked_messages(_parsed(value, where) if is_list else [{"role": role, "content": value}], where)
-
-
-def _past_answers(prompt: Sequence[Message]) -> int:
-    """No more, so that a conversation is stored alike, and so held out alike, in either shape of record."""
-    return max((turn for turn, own in enumerate(prompt, 1) if own["role"] == "assistant"), default=0)
-
-
-def of_record(record: Mapping[str, object], where: str) -> Conversation | None:
-    """None if what it needs is null."""
-    tools = _parsed(record.get("tools") or None, f"{where}: 'tools'") or None
-    _check_text(tools, where)
-    if record.get("messages") is not None:
-        messages, given = checked_messages(_parsed(record["messages"], f"{where}: 'messages'"), where), 0
-    elif record.get("prompt") is not None and record.get("completion") is not None:
-        prompt = _turns(record["prompt"], "user", where)
-        messages, given = [*prompt, *_turns(record["completion"], "assistant", where)], _past_answers(prompt)
-    else:
-        return None
-    return Conversation(messages, tools, given)  # type: ignore[arg-type]

@@ -98,7 +98,7 @@ def load_corpus(
         if not entry.has_chats:
             prepared[key] = _prepare(requests[key], entry, tokenizer, tokenizer_file, markers)
             continue
-        found = found or Chats(chat_rows.template_of(chat_template, tokenizer, tokenizer_file, markers, day), [], {})
+        found = found or chat_rows.with_template(chat_template, tokenizer, tokenizer_file, markers, day, rules)
         prepared[key], found = chat_rows.prepare(
             requests[key], entry, tokenizer_file, found, chat_loss == "all", seq_len
         )

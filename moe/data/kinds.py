@@ -1,8 +1,10 @@
 """What a file is read as, by its name."""
 
 import dataclasses
+from collections.abc import Sequence
 from pathlib import PurePosixPath
 
+from moe.data import chat_records, chats_of_version_3
 from moe.data.versions import Rules
 from moe.decompression import COMPRESSIONS
 
@@ -45,6 +47,16 @@ class Reading:
     def finds_chats(self) -> bool:
         """Not under a column of the user's, or a mistake in its name would train on something else."""
         return self.rules.reads_chats and self.column in (Reading.column, "messages")
+
+    @property
+    def chat_shapes(self) -> Sequence[Sequence[str]]:
+        """The sets of fields that make a record a chat."""
+        shapes = chat_records.SHAPES if self.rules.reads_chats_whole else chats_of_version_3.SHAPES
+        return shapes if self.finds_chats else ()
+
+    @property
+    def chat_fields(self) -> Sequence[str]:
+        return chat_records.FIELDS if self.rules.reads_chats_whole else chats_of_version_3.FIELDS
 
     def listed_kind(self, name: str) -> str | None:
         """None for a file that a folder leaves out."""

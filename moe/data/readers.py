@@ -2,18 +2,20 @@
 
 import contextlib
 import functools
-import itertools
 import json
 from collections.abc import Generator, Iterable, Iterator, Sequence
-from typing import BinaryIO
+from typing import TYPE_CHECKING, BinaryIO
 
-from moe.data import conversations, kinds, tables
+from moe.data import arrow_values, chat_records, chats_of_version_3, conversations, kinds, tables
 from moe.data.conversations import Conversation
 from moe.data.kinds import Reading
 from moe.data.places import Broken, DataFile
 from moe.data.tables import NoText, no_column
 from moe.errors import UsageError, import_extra
 from moe.files import stream_text
+
+if TYPE_CHECKING:
+    from pyarrow import RecordBatch
 
 MAX_RECORD = 64 << 20  # Characters in one line of JSON, or one cell of a table.
 MAX_ARRAY = 1 << 30  # Characters in a JSON array.
@@ -27,22 +29,29 @@ def records(file: BinaryIO, source: DataFile, reading: Reading) -> Generator[str
         if not isinstance(record, dict):
             raise NoText(f'{where} must hold one record, such as {{"{reading.column}": "..."}}.')
         if _is_chat(where, list(record), reading):
-            yield conversations.of_record(record, where)
+            yield _conversation(record, where, source, reading)
         else:
             yield None if (text := record[reading.column]) is None else _checked(text, where, reading.column)
+
+
+def _conversation(record: dict[str, object], where: str, source: DataFile, reading: Reading) -> Conversation | None:
+    conversations.check_depth([record.get(name) for name in reading.chat_fields], where)
+    if not reading.rules.reads_chats_whole:
+        return chats_of_version_3.of_record(record, where)
+    return chat_records.of_record(record, where, in_table=reading.kind(source.name) in (kinds.CSV, kinds.TSV))
 
 
 def _is_chat(where: object, names: Sequence[str], reading: Reading) -> bool:
     """Refuses fields that give neither text nor a chat."""
     has_text = reading.column in names and not (reading.finds_chats and reading.column == "messages")
-    if not has_text and not (reading.finds_chats and conversations.has_chat(names)):
+    if not has_text and not chat_records.has_shape(names, reading.chat_shapes):
         raise no_column(where, reading.column, names)
     return not has_text
 
 
 def _wanted(source: DataFile, names: Sequence[str], reading: Reading) -> list[str]:
     is_chat = _is_chat(source, names, reading)
-    return [name for name in names if name in conversations.FIELDS] if is_chat else [reading.column]
+    return [name for name in names if name in reading.chat_fields] if is_chat else [reading.column]
 
 
 def text_of(file: BinaryIO, source: DataFile, reading: Reading, *, by_line: bool = False) -> Iterator[str]:
@@ -55,6 +64,7 @@ def text_of(file: BinaryIO, source: DataFile, reading: Reading, *, by_line: bool
 
 def _checked(text: object, where: str, column: str) -> str:
     if not isinstance(text, str):
+        conversations.check_depth(text, where)
         raise UsageError(f"{where}: {column!r} must be text, and is {text!r:.60}.")
     if len(text) > MAX_RECORD:
         raise UsageError(f"{where} is longer than the limit of {MAX_RECORD:,} characters.")
@@ -118,7 +128,7 @@ def _of_parquet(file: BinaryIO, source: DataFile, reading: Reading) -> Iterator[
     with _arrow_errors(source, "Parquet"):
         table = parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
         batches = table.iter_batches(64, columns=_wanted(source, table.schema_arrow.names, reading), use_threads=False)
-        yield from _numbered((batch.to_pylist() for batch in batches), source)
+        yield from _numbered(batches, source, reading)
 
 
 def _of_arrow(file: BinaryIO, source: DataFile, reading: Reading) -> Iterator[_Found]:
@@ -130,19 +140,17 @@ def _of_arrow(file: BinaryIO, source: DataFile, reading: Reading) -> Iterator[_F
         reader = ipc.open_file(file) if is_file_format else ipc.open_stream(file)
         wanted = _wanted(source, reader.schema.names, reading)
         batches = map(reader.get_batch, range(reader.num_record_batches)) if is_file_format else reader
-        yield from _numbered((batch.select(wanted).to_pylist() for batch in batches), source)
+        yield from _numbered((batch.select(wanted) for batch in batches), source, reading)
 
 
-def _without_nulls(value: object) -> object:
-    """Arrow gives every message the fields that any has."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(own) for key, own in value.items() if own is not None}
-    return list(map(_without_nulls, value)) if isinstance(value, list) else value
-
-
-def _numbered(batches: Iterable[list[dict[str, object]]], source: DataFile) -> Iterator[_Found]:
-    for number, record in enumerate(itertools.chain.from_iterable(batches), 1):
-        yield f"{source}, row {number}", {name: _without_nulls(own) for name, own in record.items()}
+def _numbered(batches: Iterable["RecordBatch"], source: DataFile, reading: Reading) -> Iterator[_Found]:
+    number = 0
+    for batch in batches:
+        fields, decodes = list(batch.schema), reading.rules.reads_chats_whole
+        for row in batch.to_pylist():
+            number += 1
+            where = f"{source}, row {number}"
+            yield where, {own.name: arrow_values.plain(row[own.name], own, where, decodes=decodes) for own in fields}
 
 
 @contextlib.contextmanager

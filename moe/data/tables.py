@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-from moe.data import conversations, kinds
+from moe.data import chat_records, kinds
 from moe.data.kinds import Reading
 from moe.data.places import DataFile
 from moe.errors import UsageError, note, suggest
@@ -45,7 +45,7 @@ class _Header(NamedTuple):
         has_spaces = reading.rules.reads_exactly and bool(later) and all(cell.startswith(" ") for cell in later)
         names, column = [name.strip() for name in cells(skipinitialspace=has_spaces)], reading.column
         if column not in names:
-            known = {name.casefold(): name for name in (*conversations.FIELDS, column)}
+            known = {name.casefold(): name for name in (*reading.chat_fields, column)}
             names = [known.get(name.casefold(), name) for name in names]
         return cls(number, line, delimiter, names, has_spaces)
 
@@ -90,10 +90,10 @@ def _header_of_text_or_chats(lines: Lines, source: DataFile, reading: Reading) -
     """A cell below the header of chats may happen to spell the column."""
 
     def of_chats() -> Iterator[_Header]:
-        for column, *_ in conversations.SHAPES if reading.finds_chats else ():
+        for column, *_ in reading.chat_shapes:
             with contextlib.suppress(NoText):
                 own = _find_header(lines(), source, dataclasses.replace(reading, column=column))
-                if own and conversations.has_chat(own.names):
+                if own and chat_records.has_shape(own.names, reading.chat_shapes):
                     yield own
 
     try:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict
 import jax
 
 from moe.config.overrides import Overrides
-from moe.data.conversations import Message, checked_messages
+from moe.data.conversations import Conversation, Message, checked_messages
 from moe.doctor.verification import verify_kernels
 from moe.errors import UsageError, check_counts, warn
 from moe.evaluation.subject import Place, Subject, subject_of
@@ -23,10 +23,11 @@ if TYPE_CHECKING:
 MAX_GROUP_LENGTH = 1 << 22
 
 Given = str | Sequence[Message] | Sequence[int]
+Asked = Given | Conversation  # That of a file may have tools and options.
 
 
 class Completion(TypedDict):
-    prompt: Given
+    prompt: Asked
     completion: str | list[int]
     tokens: list[int]
     log_probs: list[float]
@@ -101,16 +102,20 @@ def generate(
     return results if log_probs else [result["completion"] for result in results]
 
 
-def _is_chat(prompt: Given) -> bool:
+def _is_chat(prompt: Asked) -> bool:
+    if isinstance(prompt, Conversation):
+        return True
     return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
 
 
-def _encoded(subject: Subject, prompt: Given, index: int) -> Any:
+def _encoded(subject: Subject, prompt: Asked, index: int) -> Any:
     if not isinstance(prompt, str) and not _is_chat(prompt):
         return prompt
     subject.check_reads_text()
+    if isinstance(prompt, Conversation):
+        return subject.chat_format().prompt(prompt)
     if not isinstance(prompt, str):
-        return subject.chat_format().prompt(checked_messages(prompt, f"Prompt {index}"))
+        return subject.chat_format().prompt(Conversation(checked_messages(prompt, f"Prompt {index}")))
     if ids := subject.text.prompt_ids(prompt):
         return ids
     if subject.text.before_a_document is None:
@@ -156,7 +161,7 @@ def _decoder(subject: Subject, capacity: Capacity) -> Model:
 
 
 def complete(
-    subject: Subject, prompts: Sequence[Given], options: Options, on_text: Callable[[str], None] | None = None
+    subject: Subject, prompts: Sequence[Asked], options: Options, on_text: Callable[[str], None] | None = None
 ) -> list[Completion]:
     """`on_text` gets a prompt's new text so far, after each token."""
     if isinstance(prompts, str) or _is_chat(prompts):  # type: ignore[arg-type]

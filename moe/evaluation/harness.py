@@ -69,7 +69,7 @@ class HarnessModel(TemplateLM):
         return self._subject.name.replace("/", "__")
 
     def chat_template(self, chat_template: bool | str = False) -> str | None:
-        return self._subject.chat_format().template.source if chat_template else None
+        return self._subject.chat_format().template.source_for() if chat_template else None
 
     def apply_chat_template(self, chat_history: Sequence[Message], add_generation_prompt: bool = True) -> str:
         template = self._subject.chat_format().template

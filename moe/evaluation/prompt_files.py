@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from moe.data import kinds, readers
-from moe.data.conversations import Conversation, Message
+from moe.data.conversations import Conversation
 from moe.data.kinds import Reading
 from moe.data.places import DataFile
 from moe.errors import UsageError
@@ -12,21 +12,19 @@ from moe.files import open_file, read_text
 MAX_PROMPT_BYTES = 256 << 20
 
 
-def _before_the_answer(chat: Conversation, path: Path) -> list[Message]:
+def _before_the_answer(chat: Conversation, path: Path) -> Conversation:
     messages = list(chat.messages)
     if messages and messages[-1]["role"] == "assistant":
         messages.pop()
-    if chat.tools or not messages:
-        raise UsageError(
-            f"{path} has a chat {'with tools, which generation does not take' if messages else 'without a prompt'}."
-        )
-    return messages
+    if not messages:
+        raise UsageError(f"{path} has a chat without a prompt.")
+    return chat._replace(messages=messages)
 
 
-def read_prompts(path: Path, column: str) -> list[str | list[Message]]:
+def read_prompts(path: Path, column: str) -> list[str | Conversation]:
     """The records of a file that has records, or else each line that is not blank."""
     reading = Reading(column)
-    prompts: list[str | list[Message]]
+    prompts: list[str | Conversation]
     if reading.kind(path.name) not in (kinds.TEXT, kinds.TOKENS):
         with open_file(path) as file:
             source = DataFile.local(path)

@@ -18,7 +18,6 @@ from moe.config.schema import DataConfig
 from moe.data import template
 from moe.data.chats import ChatFormat
 from moe.data.kinds import Reading
-from moe.data.tokenizer import folder_with
 from moe.doctor.verification import verify_kernels
 from moe.errors import UsageError, warn
 from moe.evaluation import leaks
@@ -121,9 +120,8 @@ def checked_capacities(model: Model, asked: Sequence[Capacity]) -> list[Capacity
 
 
 def _chat_format(data: DataConfig, folder: Path | None, found: text.TextFormat) -> ChatFormat:
-    return ChatFormat(
-        template.find_template(data.chat_template, folder, found.tokenizer, found.markers), found.tokenizer
-    )
+    chosen = template.find_template(data.chat_template, folder, found.tokenizer, found.markers)
+    return ChatFormat(chosen, found.tokenizer, found.markers)
 
 
 def on_disk(name: str, overrides: Overrides, *, allow_import: bool) -> Subject:
@@ -159,7 +157,7 @@ def in_memory(model: Model, tokenizer: "str | os.PathLike[str] | Tokenizer | Non
     def chat_format() -> ChatFormat:
         check_reads_text()
         if text_format.folder is not None:
-            return _chat_format(data, folder_with(str(tokenizer), template.FILES), text_format)
+            return _chat_format(data, template.folder_of(str(tokenizer)), text_format)
         if data.chat_template is None:
             raise UsageError(
                 "For a chat template, give a model's folder or hub id as tokenizer=, or data.chat_template."

@@ -133,7 +133,7 @@ def scores(
     check_counts(0, num_fewshot=num_fewshot or 0)
     capacities = checked_capacities(subject.outline, asked)
     if chat:
-        subject.chat_format()
+        subject.chat_format().template.source_for()  # Refuses a model that has none.
     manager = _task_manager(names, include_path)
     _loaded(manager, names)  # Before the weights are read.
     harness = import_extra("lm_eval", "A benchmark", extra="eval")

@@ -64,11 +64,11 @@ def test_published_templates_give_the_ids_of_transformers_and_score_the_answers(
     transformers = pytest.importorskip("transformers")
     theirs = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=published(name))
     messages = system + turns("the same", "the same", " très\r\nbien ", "", "assistant", "Yes.\n\n 好")
-    tools = [{"name": "add", "parameters": {"a": "<b>"}}]
+    tools = [{"name": "add", "parameters": {"a": "<b>"}}] if name == "granite" else None
     tokens = marked(published(name), tokenizer, messages, tools=tools)
     assert roles.ids_of(tokens).tolist() == theirs.apply_chat_template(messages, tools=tools)["input_ids"]
     assert scored_runs(tokens, tokenizer) == [answer + ENDS[name] for answer in ("the same", "", "Yes.\n\n 好")]
-    prompt = chats.ChatFormat(ChatTemplate(published(name), {}), tokenizer).prompt(messages[:-1])
+    prompt = chats.ChatFormat(ChatTemplate(published(name), {}), tokenizer).prompt(Conversation(messages[:-1]))
     assert prompt == theirs.apply_chat_template(messages[:-1], add_generation_prompt=True)["input_ids"]
 
 
@@ -124,12 +124,14 @@ def test_a_template_may_move_the_system_prompt_and_not_lose_a_question():
     moving += "{{ m.content }}{{ '?' if m.role == 'user' else '.' }}{% endfor %}"
     messages = [{"role": "system", "content": "s"}, *turns("a", "b", "c", "d")]
     assert scored_runs(marked(moving, None, messages), None) == ["b.", "d."]
+    with pytest.raises(UsageError, match="leaves out a message of the user's"):
+        marked("{% for m in messages[1:] %}{{ m.content }}{% endfor %}", None, messages[1:])
     with pytest.raises(UsageError, match="turns cannot be found"):
-        marked("{% for m in messages[2:] %}{{ m.content }}{% endfor %}", None, messages)
+        marked("{% for m in messages %}{{ m.content | length }}{{ m.content }}{% endfor %}", None, messages)
 
 
 def test_no_result_of_a_tool_is_scored_where_calls_and_last_answers_have_closers_of_their_own(tokenizer):
-    """As in gpt-oss's template, which also keeps reasoning only until an answer follows."""
+    """As in gpt-oss's template, where what ends an earlier answer also ends reasoning, and so is no stop to teach."""
     source = """{% for m in messages %}<|im_start|>{{ m.role }}\
 {% if m.thinking and (messages[-1].role != 'assistant' or loop.last) %} {{ m.thinking }}<|im_end|>{% endif %}\
 {% if m.tool_calls %} {{ m.tool_calls | tojson }}<|tool_call|>\
@@ -138,7 +140,7 @@ def test_no_result_of_a_tool_is_scored_where_calls_and_last_answers_have_closers
     call = {"role": "assistant", "content": None, "thinking": "hm", "tool_calls": [{"x": None}]}
     messages = [*turns("a"), call, {"role": "tool", "content": "result"}, *turns("", "b", "c", "d")[1:]]
     messages[-1]["thinking"] = "so"
-    answers = [' [{"x": null}]<|tool_call|>', " b<|im_end|>", " so<|im_end|> d<|end_of_text|>"]
+    answers = [' [{"x": null}]<|tool_call|>', " b", " so<|im_end|> d<|end_of_text|>"]
     assert scored_runs(marked(source, tokenizer, checked_messages(messages, "")), tokenizer) == answers
     assert chats.ChatFormat(ChatTemplate(source, {}), tokenizer).end_tokens == [
         tokenizer.token_to_id("<|end_of_text|>")
@@ -212,7 +214,7 @@ def test_every_format_and_shape_of_record_gives_the_same_answers(ending, records
     trained, held_out = answers(corpus.train), answers(corpus.held_out.tokens)
     assert sorted(trained + held_out) == sorted(f"{answer}\n" for _, answer in PAIRS)
     assert corpus.held_out.scored == corpus.held_out.text_bytes == sum(map(len, held_out)) > 0
-    assert corpus.sha256 == corpus_of(write(tmp_path / "plain.jsonl", OF_MESSAGES)).sha256
+    assert corpus.sha256 == corpus_of(write(tmp_path / "plain.jsonl", records)).sha256
 
 
 def test_what_is_too_long_or_has_no_answer_is_counted_and_never_cut(tmp_path, capsys):
@@ -247,10 +249,10 @@ def test_a_template_comes_from_a_file_a_model_or_the_key(tokenizer, tmp_path):
     tokenizer.save(str(tmp_path / "tokenizer.json"))
     ChatTemplate(PLAIN, {"eos_token": "<|im_end|>"}).save(tmp_path, [5])
     for named in (PLAIN, str(tmp_path), str(tmp_path / "chat_template.jinja")):
-        assert find_template(named, None, tokenizer, Markers(end=0)) == ChatTemplate(
-            PLAIN, {"eos_token": "<|endoftext|>"}
-        )
-    assert find_template(None, tmp_path, tokenizer, Markers(end=0)) == ChatTemplate(PLAIN, {"eos_token": "<|im_end|>"})
+        found = find_template(named, None, tokenizer, Markers(end=0))
+        assert (found.source, found.tokens) == (PLAIN, {"eos_token": "<|endoftext|>"})
+    found = find_template(None, tmp_path, tokenizer, Markers(end=0))
+    assert (found.source, found.tokens) == (PLAIN, {"eos_token": "<|im_end|>"})
 
 
 def test_max_tokens_takes_the_first_conversations_and_a_template_without_an_end_is_warned_of(tmp_path, capsys):
@@ -284,12 +286,12 @@ def test_a_record_with_text_is_read_as_text(tmp_path):
     ("record", "keys", "message"),
     [
         ({"messages": "hello"}, {}, r"line 41: 'messages' must be a list"),
-        ({"messages": [{"from": "human", "value": "a"}]}, {}, "line 41: each message needs a role and a content"),
+        ({"messages": [{"speaker": "human", "text": "a"}]}, {}, "line 41: each message needs a role and a content"),
         ({"messages": [{"role": "user", "value": "a"}]}, {}, "line 41: each message needs a role and a content"),
         ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, {}, "content must be text"),
         ({"prompt": "a", "completion": 3}, {}, "content must be text"),
         ({"prompt": "\ud83d", "completion": "a"}, {}, "line 41 holds something that is no text"),
-        ({"prompt": str(turns("a")), "completion": "b"}, {}, "or one written as JSON"),
+        ({"prompt": str(turns("a")), "completion": str(turns("b"))}, {}, "or one written as JSON"),
         ({"prompt": "a"}, {}, "line 41 has no 'text'"),
         ({"text": "a"}, {}, "mixes chats"),
         (OF_MESSAGES[0], {"column": "mesages"}, "has no 'mesages'"),
