@@ -7,6 +7,8 @@ import http.server
 import itertools
 import json
 import os
+import socket
+import struct
 import tempfile
 import threading
 from pathlib import Path
@@ -20,7 +22,7 @@ from moe import cli
 from moe.config.loading import load_config
 from moe.data import web
 from moe.data.corpus import load_corpus
-from moe.data.places import DataFile
+from moe.data.places import DataFile, list_url
 from moe.errors import UsageError
 from moe.training.resolving import resolve
 from tests.data.test_corpus import IDS, megatron, parts, text_in
@@ -129,6 +131,59 @@ def test_a_busy_server_is_asked_again(server, tmp_path, faults):
     assert (text_in(f"{server[0]}/a.txt"), next(refusals, None)) == (f"{server[0]}\n", None)
 
 
+def reset(handler, after=b""):
+    handler.wfile.write(after)
+    handler.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+    socket.close(handler.connection.detach())
+    return True
+
+
+@pytest.mark.parametrize("path", ["", "/a.txt"], ids=["listing", "file"])
+@pytest.mark.parametrize("sent", [b"", b"HTTP/1.1 200 OK\r\nContent-Length: 9\r\n\r\nwrong"], ids=["at once", "midway"])
+def test_a_connection_that_is_reset_is_made_again(server, tmp_path, faults, path, sent):
+    (tmp_path / "a.txt").write_text(server[0])
+    resets = iter(range(5))
+    faults[path] = lambda handler: handler.command == "GET" and next(resets, None) is not None and reset(handler, sent)
+    assert (text_in(f"{server[0]}/"), next(resets, None)) == (f"{server[0]}\n", None)
+    faults[path] = reset
+    with pytest.raises(UsageError, match="Cannot read .*(reset|disconnected)"):
+        text_in(f"{server[0]}/")
+
+
+def test_a_port_that_refuses_is_not_waited_for(monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setattr(web, "FIRST_WAIT", None)  # To wait would be another error.
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        with pytest.raises(UsageError, match="Cannot connect"):
+            text_in(f"http://127.0.0.1:{deaf.getsockname()[1]}/a.txt")
+
+
+def index_page(*links):
+    return "".join(f'<a href="{link}">link</a>' for link in links)
+
+
+@pytest.mark.parametrize("place", ["web/", "web/**/*.txt"])
+def test_only_the_links_that_lead_into_a_folder_are_followed(server, tmp_path, place):
+    for name in ("web/a.txt", "web/b.txt", "web/deep/c.txt", "other/d.txt"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(name)
+    itself = ["./", ".", ".//", "%2E/", "../web/", "deep/../", "/web/", "/web/./", f"{server[0]}/web/", "?sort=/", "#/"]
+    outside = ["../", "..", "./../", "/", "../other/", "../other/d.txt", "/web/../other/", "mailto:a@b.txt"]
+    inside = ["a.txt", "a.txt#top", "./b.txt", "../web/deep/", "deep/?sort=name"]
+    (tmp_path / "web/index.html").write_text(index_page(*itself, *outside, *inside))
+    (tmp_path / "web/deep/index.html").write_text(index_page("./", "../", "../../", "../a.txt", "c.txt"))
+    files, _ = list_url(f"{server[0]}/{place}")
+    assert [file.place for file in files] == [f"{server[0]}/web/{name}" for name in ("a.txt", "b.txt", "deep/c.txt")]
+
+
+def test_a_folder_that_holds_itself_under_another_name_is_refused(server, tmp_path):
+    (tmp_path / "a.txt").write_text("text")
+    (tmp_path / "latest").symlink_to(".")
+    with pytest.raises(UsageError, match="leads back.*latest/latest"):
+        text_in(f"{server[0]}/")
+
+
 @pytest.mark.parametrize("name", ["a.txt", "a.txt.gz"])
 def test_gzip_as_the_content_encoding(server, faults, name):
     faults[f"/{name}"] = answer(200, gzip.compress(b"packed"), Content_Encoding="gzip")
@@ -141,7 +196,7 @@ def test_a_download_goes_through_the_proxy_takes_any_time_and_leaves_no_file(ser
     faults["http://corpus.invalid/a.txt"] = answer(200, b"by proxy")
     with DataFile("http://corpus.invalid/a.txt", 8).opened() as file:
         assert (file.read(), list(tmp_path.iterdir())) == (b"by proxy", [])
-    assert web.Web()._session._client.timeout.total is None
+    assert web.Web()._session.timeout.total is None
 
 
 @pytest.mark.parametrize(
