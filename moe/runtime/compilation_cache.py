@@ -4,21 +4,43 @@ import contextlib
 import os
 import uuid
 from pathlib import Path
+from typing import Any
 
 import jax
+from etils import epath
+from jax._src import compilation_cache as jax_cache
 from jax.experimental.compilation_cache import compilation_cache
 
 from moe.errors import UsageError, warn
 from moe.files import cache_folder
 from moe.runtime import processes
 
+_read = jax_cache.get_executable_and_time
+
 
 def _folder() -> str | None:
     return jax.config.values["jax_compilation_cache_dir"]
 
 
+def _read_or_delete(key: str, *arguments: Any, **options: Any) -> tuple[Any, int | None]:
+    """Reads an entry, and deletes it if it is cut short or was compressed by a Python on the other side of 3.14.
+
+    JAX never overwrites an entry, so it would compile that program and warn in every run.
+    """
+    try:
+        return _read(key, *arguments, **options)
+    except OSError:  # The storage failed, and the entry may be whole.
+        raise
+    except Exception as error:  # Each compressor has an error of its own.
+        epath.Path(_folder() or "", f"{key}-cache").unlink(missing_ok=True)
+        if isinstance(error, jax.errors.JaxRuntimeError):  # XLA could not load it, and JAX's warning says why.
+            raise
+        return None, None
+
+
 def turn_on() -> None:
     """For commands."""
+    jax_cache.get_executable_and_time = _read_or_delete  # type: ignore[assignment]
     if not _folder():
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "jax"))
     if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
