@@ -1,16 +1,26 @@
 """Pictures of routing, for notebooks. `import moe` does not load this module; use `from moe import plots`."""
 
 import colorsys
+import contextlib
+import functools
 import html
+import re
+import textwrap
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import matplotlib.pyplot as plt
 import numpy as np
+from jaxtyping import Bool
+from matplotlib import font_manager
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
+from matplotlib.text import Text
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from moe.errors import UsageError
+from moe.errors import UsageError, warn
 from moe.routing.stats import Stats
 from moe.routing.types import Routing
 
@@ -20,6 +30,72 @@ if TYPE_CHECKING:
 __all__ = ["co_activation", "drops_by_position", "expert_load", "experts_by_set", "routed_text", "router_saturation"]
 
 _POINTS = 32  # On an inspection's line of drops. Its windows may be long and few, so neighbouring positions are pooled.
+_ESCAPED_WIDTH = 36  # Of a line of code points, each of which takes six characters.
+
+# The CSS for what became of a token. Borders lie outside its letters, so they hide none in any script.
+MARKS = {
+    "partly dropped": "border-bottom:2px solid #c00",
+    "fully dropped": "border-bottom:5px double #c00",
+    "null expert": "border-top:2px solid #06c",
+    "chosen by no expert": "border-top:5px double #06c",
+}
+
+
+@functools.cache
+def _characters_of(font_file: str) -> frozenset[str]:
+    return frozenset(map(chr, font_manager.get_font(font_file).get_charmap()))
+
+
+def _lacking(text: Text) -> set[str]:
+    return set(text.get_text()) - {"\n"} - _characters_of(font_manager.findfont(text.get_fontproperties()))
+
+
+def _installed_fonts() -> list[font_manager.FontEntry]:
+    """Looks for them anew, since Matplotlib's own list lacks any that were installed after its first run."""
+    fonts = font_manager.fontManager.ttflist
+    for file in set(font_manager.findSystemFonts()) - {font.fname for font in fonts}:
+        with contextlib.suppress(OSError, RuntimeError):  # Matplotlib cannot draw with it, as with bitmaps of emoji.
+            font_manager.fontManager.addfont(file)
+    # A last resort has a box for every character.
+    usable = (font for font in fonts if not re.search("last ?resort", font.name, re.I) and Path(font.fname).is_file())
+    return sorted(usable, key=lambda font: (font.weight != 400, font.style != "normal", font.name))
+
+
+def _add_fonts(text: Text, fonts: Sequence[font_manager.FontEntry]) -> set[str]:
+    """Gives a text those of the fonts that it needs, and returns its characters that none has."""
+    lacking = _lacking(text)
+    for font in fonts:
+        if lacking and (found := lacking & _characters_of(font.fname)):
+            text.set_fontfamily([*text.get_fontfamily(), font.name])
+            lacking -= found
+    return lacking
+
+
+@functools.cache
+def _warn_once_of(lacking: str) -> None:
+    warn(
+        f"No installed font has {lacking!r}, so plots show code points. Install one, such as Noto Sans CJK for Chinese."
+    )
+
+
+def make_legible(artist: Artist) -> None:
+    """Gives each text of a figure or of axes the installed fonts that it needs, so that no character becomes a box.
+
+    A character that no font has is written as its code point, with a warning.
+    """
+    tick_labels = {axis: axis.get_ticklabels() for axis in artist.findobj(Axis)}  # This also writes them.
+    texts = list(filter(_lacking, artist.findobj(Text)))
+    fonts = _installed_fonts() if texts else []
+    escaped = set()
+    for text in texts:
+        if lacking := _add_fonts(text, fonts):
+            escaped.add(text)
+            _warn_once_of("".join(sorted(lacking)))
+            escapes = {ord(character): ascii(character)[1:-1] for character in lacking}
+            text.set_text(textwrap.fill(text.get_text().translate(escapes), _ESCAPED_WIDTH, replace_whitespace=False))
+    for axis, labels in tick_labels.items():
+        if escaped.intersection(labels):  # Or its formatter would write them anew.
+            axis.set_ticklabels([label.get_text() for label in labels])
 
 
 def _by_layer(counts: object) -> np.ndarray:
@@ -102,6 +178,7 @@ def experts_by_set(row: "Mapping[str, Any] | Inspection", *, layer: int = 0, ax:
     ax.set_yticks(range(len(sets)), [name if len(name) <= 40 else f"…{name[-39:]}" for name in sets], parse_math=False)
     ax.grid(False)
     ax.figure.colorbar(image, ax=ax, format=PercentFormatter(1), label="share of the set")
+    make_legible(ax)
     return ax
 
 
@@ -175,8 +252,22 @@ def colour_of(expert: int | None) -> str:
     return "#" + "".join(f"{round(255 * part):02x}" for part in rgb)
 
 
-def _span(text: str, expert: int | None, title: str, decoration: str = "none") -> str:
-    style = f"color:#000;background:{colour_of(expert)};text-decoration:{decoration}"
+def marks_of(
+    kept: Bool[np.ndarray, " slots"], requested: Bool[np.ndarray, " slots"], null: Bool[np.ndarray, " slots"]
+) -> list[str]:
+    """Returns the keys of `MARKS` that apply to one token."""
+    has_lost = (requested & ~kept & ~null).any()
+    applies = {
+        "partly dropped": has_lost and kept.any(),
+        "fully dropped": has_lost and not kept.any(),
+        "null expert": null.any(),
+        "chosen by no expert": not (kept | requested | null).any(),
+    }
+    return [mark for mark in MARKS if applies[mark]]
+
+
+def _span(text: str, expert: int | None, title: str, marks: Sequence[str] = ()) -> str:
+    style = ";".join(["color:#000", f"background:{colour_of(expert)}", *(MARKS[mark] for mark in marks)])
     return f'<span style="{style}" title="{html.escape(title)}">{html.escape(text)}</span>'
 
 
@@ -201,18 +292,18 @@ def routed_text(tokens: Sequence[str], routing: Routing, *, sequence: int = 0) -
     experts, weights, kept = (np.asarray(x)[sequence] for x in (routing.experts, routing.weights, routing.kept))
     requested = np.ones_like(kept) if routing.requested is None else np.asarray(routing.requested)[sequence]
     null = np.zeros_like(kept) if routing.null is None else np.asarray(routing.null)[sequence]
-    partly, fully = "underline 2px #c00", "line-through 2px #c00"
-    spans, seen = [], set()
+    spans, seen, marked = [], set(), set()
     for text, choices, gates, served, wanted, is_null in zip(
         tokens, experts, weights, kept, requested, null, strict=True
     ):
         best = int(choices[np.where(served, gates, -np.inf).argmax()]) if served.any() else None
         shown = np.flatnonzero(served | wanted)
         title = ", ".join(f"expert {choices[k]}: {gates[k]:.2f}{'' if served[k] else ' (dropped)'}" for k in shown)
-        is_lost = best is None and not is_null.all()
-        spans.append(_span(str(text), best, title, fully if is_lost else "none" if served[shown].all() else partly))
+        marks = marks_of(served, wanted, is_null)
+        spans.append(_span(str(text), best, title, marks))
+        marked.update(marks)
         seen |= set() if best is None else {best}
     key = [_span(f" expert {expert} ", expert, "") for expert in sorted(seen)]
-    key += [_span(" partly dropped ", None, "", partly), _span(" fully dropped ", None, "", fully)]
+    key += [_span(f" {mark} ", None, "", [mark]) for mark in MARKS if mark in marked]
     paragraphs = f"<p>{''.join(spans)}</p><p>{' '.join(key)}</p>"
-    return _Html(f'<div style="font-family:monospace;line-height:1.7;white-space:pre-wrap">{paragraphs}</div>')
+    return _Html(f'<div style="font-family:monospace;line-height:1.9;white-space:pre-wrap">{paragraphs}</div>')
