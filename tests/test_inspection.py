@@ -5,20 +5,21 @@ import functools
 import itertools
 import json
 import re
+import shutil
 
 import numpy as np
 import pytest
 from flax import nnx
+from tokenizers import Tokenizer, decoders, models
 
 import moe
 from moe import cli
 from moe.data.tokenizer import train_bpe
-from moe.inspection import spelling
-from moe.sources.text import TextFormat
 from tests.helpers import slow_if
 from tests.training.small import FIXTURES, train_small
 
 HOSTILE = "</script><img src=x onerror=alert(1)> CONTENT é"
+SCRIPTS = "Съешь ещё السَّلَامُ عليكم 混合专家 👍🏽 \ufffd a"
 TEXTS = {"a.txt": "the state of the union is the state of the people", "<b>$x$.txt": HOSTILE}
 
 
@@ -29,9 +30,9 @@ def files(tmp_path):
     return [tmp_path / name for name in TEXTS]
 
 
-def model_with(**options):
+def model_with(vocab_size=256, **options):
     layer = functools.partial(moe.MoE, d_hidden=8, num_experts=4, top_k=2, capacity_factor=0.75, **options)
-    return moe.Transformer(256, 8, 2, 2, moe=layer, rngs=nnx.Rngs(0))
+    return moe.Transformer(vocab_size, 8, 2, 2, moe=layer, rngs=nnx.Rngs(0))
 
 
 def content_of(page):
@@ -97,15 +98,20 @@ def test_it_agrees_with_evaluation_under_other_routers_and_rules(options, files)
     for name in ("requested", "kept", "dropped"):
         assert getattr(found, name).tolist() == row["layers"][name]
     assert found.tokens_dropped_by_position.sum() == np.sum(row["layers"]["tokens_dropped"])
+    if "null_experts" in options:
+        assert (found.null + found.requested.sum(1)).tolist() == [2 * row["tokens"]] * 2
+    if options.get("router") is moe.ExpertChoiceRouter:
+        assert found.unchosen.tolist() == np.sum(row["layers"]["tokens_dropped"], 1).tolist() != [0, 0]
 
 
 def test_the_page_holds_users_text_as_text(files, tmp_path):
     found = moe.inspect(model_with(count_padding=False), files, tokenizer="bytes", seq_len=64)
     found.save(tmp_path / "page.html")
     content = content_of(tmp_path / "page.html")
-    assert [(name, "".join(tokens)[1:]) for name, tokens in content["excerpts"]] == list(TEXTS.items())
+    texts = {own["set"]: "".join(text for text, *_ in own["tokens"])[1:] for own in content["excerpts"]}
+    assert texts == TEXTS
     for layer, own in enumerate(content["layers"]):
-        slots = [slot for excerpt in own["excerpts"] for token in excerpt for slot in token]
+        slots = [slot for excerpt in own["routings"] for token in excerpt for slot in token["slots"]]
         assert (
             np.bincount([expert for expert, _, asked in slots if asked < 0], minlength=4).tolist()
             == found.dropped[layer].tolist()
@@ -117,7 +123,7 @@ def test_a_run_is_inspected_on_its_held_out_text_and_against_its_checkpoints(tmp
     run = train_small(tmp_path / "run", "checkpoint.keep=null", "model.moe.router_options={}", "data.val_fraction=0.2")
     found = moe.inspect(run, overrides={"mesh.data": 1})
     assert (found.seen.sum(), found.facts["Capacity factor"]) == (run.summary["val_tokens"], "1.0")
-    rows = np.array([[ord(token) for token in own.tokens] for own in found.excerpts])
+    rows = np.reshape([ord(token) for own in found.excerpts for token in own.tokens], (-1, 16))
     first, last = (
         moe.load(run.path / f"checkpoints/{step}").route(rows)[0].experts.reshape(-1, 2).tolist() for step in (2, 6)
     )
@@ -131,13 +137,52 @@ def test_a_run_is_inspected_on_its_held_out_text_and_against_its_checkpoints(tmp
     assert (content["facts"]["Drop rule"], content["facts"]["Capacity factor"]) == ("paced", "0.5")
     assert content["settling"].startswith("data:image/png")
 
+    for file in (run.path / "checkpoints/2/model").rglob("d/*"):
+        file.write_bytes(b"cut")
+    damaged = moe.inspect(run, overrides={"mesh.data": 1})
+    assert (damaged.damaged_steps, damaged.agreement) == ([2], {4: found.agreement[4], 6: 1})
+    assert "Step 2 is left out" in capsys.readouterr().err
 
-def test_tokens_are_spelled_with_their_spaces_and_whole_characters():
-    text = TextFormat(train_bpe(["the cat the cat"], 0, 262))
-    ids = text.ids("the cat 好")
-    assert "".join(spelling.of_sequence(text, ids)) == "the cat 好"
-    assert "".join(spelling.of_sequence(text, ids[-1:] + ids[:2])) == "\ufffdthe cat"  # A window may cut one.
-    assert [spelling.of_id(text, id_) for id_ in ids] == ["the", " cat", " ", "å", "¥", "½"]
+    # Step 4 is inspected in place of the last, and must not go by that one's number.
+    shutil.rmtree(run.path / "checkpoints/6/model")
+    with pytest.warns(UserWarning, match="Step 4 is loaded instead"):
+        damaged = moe.inspect(run, overrides={"mesh.data": 1})
+    assert (damaged.damaged_steps, damaged.agreement) == ([2, 6], {4: 1})
+    with pytest.raises(moe.UsageError, match="No set fills a window of 4,096"), pytest.warns(UserWarning):
+        moe.inspect(run, overrides={"mesh.data": 1}, seq_len=4096)
+
+
+def with_byte_fallback():
+    vocabulary = {f"<0x{byte:02X}>": byte for byte in range(128, 256)} | {"a": 0, " ": 1, "<|endoftext|>": 2}
+    tokenizer = Tokenizer(models.BPE(vocabulary, [], byte_fallback=True))
+    tokenizer.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
+    tokenizer.add_special_tokens(["<|endoftext|>"])
+    return tokenizer
+
+
+@pytest.mark.parametrize(
+    "tokenizer", [lambda: "bytes", lambda: train_bpe([SCRIPTS], 0, 275), with_byte_fallback], ids=["bytes", "BPE", "SP"]
+)
+def test_no_character_is_lost_at_the_edge_of_a_window(tokenizer, tmp_path):
+    documents = [SCRIPTS, "好", SCRIPTS[::-1]]  # The end of the first waits for a row to share.
+    (tmp_path / "a.jsonl").write_text("\n".join(json.dumps({"text": text}) for text in documents))
+    found = moe.inspect(model_with(384), tmp_path / "a.jsonl", tokenizer=tokenizer(), seq_len=7)
+    text = "".join(token for own in found.excerpts for token in own.tokens)
+    assert re.split(r"\n|<\|endoftext\|>", text) == ["", *documents]
+    spelled = "".join(found.spell(id_) for own in found.excerpts for id_ in own.ids)
+    assert re.sub(rb"<0x(..)>", lambda byte: bytes([int(byte[1], 16)]), spelled.encode()).decode() == text
+
+
+@pytest.mark.slow
+def test_held_out_windows_that_lie_apart_show_the_characters_that_they_cut(tmp_path):
+    text = "".join(map(chr, range(0x4E00, 0x4E00 + 2000)))  # Of three bytes each, and no two alike.
+    (tmp_path / "a.txt").write_text(text)
+    keys = f"data.path={tmp_path / 'a.txt'}", "data.val_fraction=0.2", "train.eval_tokens=128"
+    found = moe.inspect(train_small(tmp_path / "run", *keys, "model.moe.router_options={}"), overrides={"mesh.data": 1})
+    assert len(found.excerpts) == 8
+    for excerpt in found.excerpts[1:]:  # The held-out text itself begins inside a character.
+        start = text.encode().index(bytes(excerpt.ids))
+        assert "".join(excerpt.tokens) == text[start // 3 : (start + 15) // 3 + 1]
 
 
 @pytest.mark.parametrize(

@@ -34,9 +34,13 @@ class Choices(NamedTuple):
 
 
 class Excerpt(NamedTuple):
+    """An unbroken passage. A character that takes several tokens is in the text of the last."""
+
     set: str
     tokens: list[str]
     choices: Choices
+    ids: list[int]
+    positions: list[int]  # In their windows.
 
 
 class RankedToken(NamedTuple):
@@ -58,7 +62,10 @@ class Inspection:
       dropped_by_token: [layers, vocab] In assignments.
       together: [layers, experts, experts] The tokens that requested both.
       requested_by_set: [sets, layers, experts]
+      null: [layers] The choices of a null expert.
+      unchosen: [layers] The tokens that no expert chose, and that asked for none.
       agreement: By a run's step, [layers]: the share of the last step's requests that it made too.
+      damaged_steps: The checkpoints that are left out of `agreement`, since they cannot be read.
       excerpts: The first tokens of each set, with their routing.
       spell: From an id to its text.
 
@@ -83,7 +90,9 @@ class Inspection:
         self.kept, self.dropped = zeros(2, layers, experts)
         self.requested_by_position, self.dropped_by_position = zeros(2, layers, seq_len)
         self.tokens_by_position, self.tokens_dropped_by_position = zeros(2, layers, seq_len)
+        self.null, self.unchosen = zeros(2, layers)
         self.agreement: dict[int, Float[np.ndarray, " layers"]] = {}
+        self.damaged_steps: list[int] = []
         self.excerpts: list[Excerpt] = []
 
     @property
@@ -101,6 +110,8 @@ class Inspection:
         ids, choices, is_dropped = rows.inputs[is_real], batch.at(is_real), is_dropped[:, is_real]
         layers, experts = self.dropped.shape
         np.add.at(self.seen, ids, 1)
+        self.null += choices.null.sum((1, 2))
+        self.unchosen += (~(choices.requested | choices.null).any(2)).sum(1)
         for layer in range(layers):
             wanted = choices.wanted(layer, experts)
             token, expert = np.nonzero(wanted)

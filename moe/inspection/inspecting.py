@@ -5,7 +5,7 @@ import datetime
 import functools
 import itertools
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Literal
 
 import jax
@@ -19,19 +19,20 @@ from moe.config.overrides import Overrides, as_tree
 from moe.data import sources
 from moe.data.documents import Rows
 from moe.data.places import DataFile
-from moe.errors import UsageError
+from moe.errors import UsageError, warn
 from moe.evaluation import documents
-from moe.evaluation.held_out import held_out_batches
 from moe.evaluation.scoring import at_capacity, for_batch, placed
 from moe.evaluation.subject import Place, Subject, checked_capacities, on_disk, subject_of
-from moe.inspection import spelling
-from moe.inspection.counts import Choices, Excerpt, Inspection
+from moe.inspection import excerpts, spelling
+from moe.inspection.counts import Choices, Inspection
+from moe.inspection.sets import TokenSet, of_documents, of_held_out
 from moe.layers import parts
 from moe.layers.finding import moe_layers
 from moe.model import interface
 from moe.model.interface import Model
 from moe.routing.capacity import Capacity, capacity_name
 from moe.routing.types import Routing
+from moe.runs.record import Damaged
 from moe.sources.source import RunSource, find_source
 
 if TYPE_CHECKING:
@@ -42,7 +43,7 @@ _SHOWN_TOKENS, _SHOWN_ASSIGNMENTS = 2048, 200_000  # In all excerpts, which are 
 _COMPARED_TOKENS, _COMPARED_STEPS = 16_384, 12
 
 Data = Place | Sequence[Place] | Mapping[str, Place | Sequence[Place]]
-Sets = dict[str, Callable[[], Iterable[Rows]]]
+Sets = dict[str, TokenSet]
 
 
 def inspect(
@@ -83,15 +84,11 @@ def inspect(
     with opening as (opened, sets):
         routed = at_capacity(opened, capacity)
         found = _counted(subject, routed, sets, capacity, seq_len)
-        if run is not None and (steps := _earlier_steps(run)):
-            batches = _first_batches(sets)
-            last = list(_routed(routed, batches))
+        if run is not None and len(steps := _compared_steps(run)) > 1:
+            last = list(_routed(routed, _first_batches(sets)))
             del opened, routed
             for step in steps:
-                # Its code has been allowed, or the model would not have opened.
-                earlier = on_disk(str(run.run.checkpoints.path(step)), overrides, allow_import=True).open()
-                found.agreement[step] = _agreement(_routed(at_capacity(earlier, capacity), batches), last, found)
-            found.agreement[run.step] = _agreement(last, last, found)
+                _compare(found, run, step, last, capacity, overrides)
     return found
 
 
@@ -137,7 +134,7 @@ def _file_sets(subject: Subject, data: Data) -> dict[str, list[DataFile]]:
 def _files(subject: Subject, data: Data, seq_len: int, batch_size: int) -> Iterator[tuple[Model, Sets]]:
     names, groups = zip(*_file_sets(subject, data).items(), strict=True)
     with documents.opened(subject, groups, seq_len, batch_size) as (model, found, batches):
-        yield model, {names[number]: functools.partial(batches, own) for number, own in found.items()}
+        yield model, {names[number]: of_documents(own, batches) for number, own in found.items()}
 
 
 @contextlib.contextmanager
@@ -155,10 +152,7 @@ def _held_out(subject: Subject, run: RunSource | None, seq_len: int, batch_size:
             raise UsageError("A run's held-out chats are packed to its own length. For another, name the data.")
         subject.verify_kernels(seq_len, packed=[False, True])
         sets = {"held out": corpus.held_out, **{f"val_sets.{name}": own for name, own in corpus.val_sets.items()}}
-        yield (
-            subject.opened(seq_len),
-            {name: functools.partial(held_out_batches, own, config) for name, own in sets.items()},
-        )
+        yield subject.opened(seq_len), {name: of_held_out(own, config) for name, own in sets.items()}
 
 
 def _fields(routing: Routing) -> tuple[Array | None, ...]:
@@ -192,27 +186,50 @@ def _counted(subject: Subject, model: Model, sets: Sets, capacity: Capacity, seq
     shape = len(layers), layers[0].num_experts, interface.vocab_size(model), seq_len
     found = Inspection(facts, list(sets), functools.cache(functools.partial(spelling.of_id, subject.text)), shape)
     shown = min(_SHOWN_TOKENS, _SHOWN_ASSIGNMENTS // sum(layer.slots_per_token for layer in layers))
-    for number, (name, batches) in enumerate(sets.items()):
-        room = max(1, shown // len(sets))
-        for rows, choices in _routed(model, batches()):
+    shown = max(1, shown // len(sets))
+    for number, (name, token_set) in enumerate(sets.items()):
+        first: list[tuple[Rows, Choices]] = []
+        for rows, choices in _routed(model, token_set.batches()):
             found._add(number, rows, choices)
-            for row, segment_ids in enumerate(rows.segment_ids):
-                if places := np.flatnonzero(segment_ids)[:room].tolist():
-                    tokens = spelling.of_sequence(subject.text, rows.inputs[row, places].tolist())
-                    found.excerpts.append(Excerpt(name, tokens, choices.at(row, places)))
-                    room -= len(places)
+            if sum(own.tokens for own, _ in first) < shown:
+                first.append((rows, choices))
+        if first:
+            found.excerpts += excerpts.of_set(name, token_set, first, subject.text, shown)
+        else:
+            warn(f"The set {name!r} is shorter than one window of {seq_len:,} tokens, so none of it is counted.")
+    if not found.excerpts:
+        raise UsageError(f"No set fills a window of {seq_len:,} tokens. Lower seq_len, or name the data.")
     return found
 
 
-def _earlier_steps(run: RunSource) -> list[int]:
-    """Evenly spread, from the first."""
-    steps = sorted(step for step in run.run.checkpoints.progress() if step < run.step)
-    return steps[:: -(-len(steps) // _COMPARED_STEPS)] if steps else []
+def _compared_steps(run: RunSource) -> list[int]:
+    """Evenly spread from the first, and then the run's own. If that is damaged, an earlier one was inspected."""
+    earlier = [step for step in run.run.checkpoints.steps() if step < run.step]
+    return [*earlier[:: max(1, -(-len(earlier) // _COMPARED_STEPS))], run.step]
+
+
+def _compare(
+    found: Inspection,
+    run: RunSource,
+    step: int,
+    last: Sequence[tuple[Rows, Choices]],
+    capacity: Capacity,
+    overrides: Overrides,
+) -> None:
+    try:
+        # Its code has been allowed, or the model would not have opened.
+        model = on_disk(str(run.run.checkpoints.path(step)), overrides, allow_import=True).open()
+    except Damaged as error:
+        warn(f"Step {step} is left out of the comparison of checkpoints. {error}")
+        found.damaged_steps.append(step)
+    else:
+        routed = _routed(at_capacity(model, capacity), [rows for rows, _ in last])
+        found.agreement[step] = _agreement(routed, last, found)
 
 
 def _first_batches(sets: Sets) -> list[Rows]:
     """The sets take turns."""
-    turns = itertools.chain.from_iterable(itertools.zip_longest(*(batches() for batches in sets.values())))
+    turns = itertools.chain.from_iterable(itertools.zip_longest(*(own.batches() for own in sets.values())))
     first: list[Rows] = []
     for rows in filter(None, turns):
         first.append(rows)
