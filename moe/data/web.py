@@ -3,7 +3,7 @@
 import contextlib
 import posixpath
 import re
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from typing import BinaryIO
 from urllib.parse import urlsplit
 
@@ -77,7 +77,7 @@ class Web(HTTPFileSystem):
             raise error.__cause__ from None
 
     @_retried
-    async def _ls(self, url: str, detail: bool = True, **options: object) -> list[str] | list[dict[str, object]]:
+    async def _ls(self, url: str, detail: bool = True, **options: object) -> Sequence[str | dict[str, str | None]]:
         """fsspec appends each link to the folder as it is written, and so takes `./` for a subfolder."""
         if urlsplit(url).path.count("/") > _DEEPEST:
             raise ValueError(f"a link leads back to its own folder, so name the files. {_DEEPEST} folders deep: {url}")

@@ -146,7 +146,7 @@ def test_a_connection_that_is_reset_is_made_again(server, tmp_path, faults, path
     faults[path] = lambda handler: handler.command == "GET" and next(resets, None) is not None and reset(handler, sent)
     assert (text_in(f"{server[0]}/"), next(resets, None)) == (f"{server[0]}\n", None)
     faults[path] = reset
-    with pytest.raises(UsageError, match="Cannot read .*(reset|disconnected)"):
+    with pytest.raises(UsageError, match=r"Cannot read .*(reset|disconnected)"):
         text_in(f"{server[0]}/")
 
 
@@ -180,7 +180,7 @@ def test_only_the_links_that_lead_into_a_folder_are_followed(server, tmp_path, p
 def test_a_folder_that_holds_itself_under_another_name_is_refused(server, tmp_path):
     (tmp_path / "a.txt").write_text("text")
     (tmp_path / "latest").symlink_to(".")
-    with pytest.raises(UsageError, match="leads back.*latest/latest"):
+    with pytest.raises(UsageError, match=r"leads back.*latest/latest"):
         text_in(f"{server[0]}/")
 
 
