@@ -1,6 +1,7 @@
 """LoRA (Hu et al., arXiv 2106.09685): a trained low-rank term beside each frozen matrix."""
 
 import functools
+import numbers
 from collections.abc import Collection, Iterator
 from typing import Any, TypeVar
 
@@ -14,6 +15,7 @@ from moe.errors import UsageError, check_choice, check_counts, check_positive
 from moe.layers.experts.networks import traits_of
 from moe.layers.linear import Adapter, Linear, RaggedLinear
 from moe.layers.moe import MoE
+from moe.model.vocabulary import Head, Readout, TokenAdapter
 
 Module = TypeVar("Module", bound=nnx.Module)
 
@@ -30,8 +32,29 @@ def _linears(model: nnx.Module) -> Iterator[tuple[str, Any]]:
             )
 
 
+def _readout(model: nnx.Module) -> Readout | None:
+    """Returns what gives the logits: the head, or the embedding that is tied to it."""
+    found = [module for _, module in nnx.iter_modules(model) if isinstance(module, Readout)]
+    return max(found, key=lambda module: isinstance(module, Head), default=None)
+
+
+def _adapt_tokens(model: nnx.Module, tokens: Collection[int], rngs: nnx.Rngs) -> None:
+    if (readout := _readout(model)) is None:
+        raise UsageError("tokens needs a moe.Transformer, whose head has a vector for each token.")
+    d_model, vocab_size = readout.frozen_matrix().shape
+    if wrong := [id_ for id_ in tokens if not isinstance(id_, numbers.Integral) or not 0 <= id_ < vocab_size]:
+        raise UsageError(f"tokens must be ids within the vocabulary of {vocab_size}, got {wrong[0]!r}.")
+    readout.adapter = TokenAdapter(sorted(set(map(int, tokens))), vocab_size, d_model, rngs=rngs)
+
+
 def add_lora(
-    model: Module, rank: int, *, alpha: float | None = None, targets: Collection[str] = TARGETS, rngs: nnx.Rngs
+    model: Module,
+    rank: int,
+    *,
+    alpha: float | None = None,
+    targets: Collection[str] = TARGETS,
+    tokens: Collection[int] | None = None,
+    rngs: nnx.Rngs,
 ) -> Module:
     """A copy of a model or layer with adapters, whose outputs start equal. Train it with `wrt=nnx.LoRAParam`.
 
@@ -40,6 +63,7 @@ def add_lora(
     Args:
       alpha: An adapter's term is multiplied by `alpha / rank`; by default 1.
       targets: Among "attention", "experts", and "dense" for dense blocks and shared experts.
+      tokens: Ids whose vectors in the head are trained too. A base model may never have learned to write them.
 
     Returns:
       The copy. The model that was given stays as it is.
@@ -66,6 +90,8 @@ def add_lora(
         if linear.adapter is not None:
             raise UsageError("The model already has adapters. Call moe.merge_lora first.")
         linear.adapter = Adapter(linear.kernel, rank, alpha / rank, rngs=rngs)
+    if tokens is not None and len(tokens):
+        _adapt_tokens(model, tokens, rngs)
     return model
 
 
@@ -75,6 +101,14 @@ def _merged(kernel: Float[Array, "*e i o"], a: Float[Array, "*e i r"], b: Float[
         return sharding.constrain((kernel + jnp.matmul(a, b, precision="highest")).astype(kernel.dtype), *axes)
 
     return sharding.with_auto_axes(merge, sharding.spec(*axes))(kernel, a, b)
+
+
+def _merge_tokens(readout: Any, adapter: TokenAdapter) -> None:
+    selection, rows = adapter.selection(adapter.vocab_size).astype(adapter.rows.dtype), adapter.rows[...]
+    is_head = isinstance(readout, Head)
+    matrix, factors = (readout.kernel, (rows.T, selection)) if is_head else (readout.embedding, (selection.T, rows))
+    matrix.set_value(_merged(matrix[...], *factors, sharding.logical_axes(matrix)))
+    readout.adapter = None
 
 
 def merge_lora(model: Module) -> Module:
@@ -92,4 +126,6 @@ def merge_lora(model: Module) -> Module:
             factors, kernel = (adapter.a[...], adapter.scale * adapter.b[...]), linear.kernel
             kernel.set_value(_merged(kernel[...], *factors, sharding.logical_axes(kernel)))
             linear.adapter = None
+    if (readout := _readout(model)) is not None and readout.adapter is not None:
+        _merge_tokens(readout, readout.adapter)
     return model

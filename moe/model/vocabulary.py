@@ -1,5 +1,7 @@
 """The model's two ends. Each device of the tensor axis holds a range of the ids."""
 
+from collections.abc import Sequence
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -29,11 +31,34 @@ def cross_entropy(
     return losses if mask is None else jnp.where(mask, losses, 0)
 
 
+class TokenAdapter(nnx.Module):
+    """Trained changes to the frozen vectors of a few tokens. They start as zero."""
+
+    def __init__(self, ids: Sequence[int], vocab_size: int, d_model: int, *, rngs: nnx.Rngs) -> None:
+        self.ids, self.vocab_size = tuple(ids), vocab_size
+        zeros, shape = nnx.initializers.zeros, (len(ids), d_model)
+        self.rows = sharding.param(zeros, rngs.params(), shape, "whole", "d_model", kind=nnx.LoRAParam)
+
+    def selection(self, local: int) -> Bool[Array, "tokens vocab"]:
+        """Returns where each token lies among this device's `local` ids."""
+        return jnp.array(self.ids)[:, None] == parallel.offset(local, self.vocab_size) + jnp.arange(local)
+
+
 class Readout(nnx.Module):
     """The abstract base of what turns activations into logits."""
 
-    def matrix(self) -> Float[Array, "d vocab"]:
+    adapter: TokenAdapter | None
+
+    def frozen_matrix(self) -> Float[Array, "d vocab"]:
+        """Returns the matrix without any adapter."""
         raise NotImplementedError
+
+    def matrix(self) -> Float[Array, "d vocab"]:
+        matrix = self.frozen_matrix()
+        if self.adapter is None:
+            return matrix
+        selection = self.adapter.selection(matrix.shape[1]).astype(matrix.dtype)
+        return matrix + jnp.matmul(self.adapter.rows[...].T.astype(matrix.dtype), selection, precision="highest")
 
     def logits(self, x: Float[Array, "b s d"], *, sequence_parallel: bool) -> Float[Array, "b s vocab"]:
         def logits(part: Readout, x: Array) -> Array:
@@ -47,10 +72,10 @@ class Readout(nnx.Module):
         self, x: Float[Array, "b s d"], targets: Int[Array, "b s"], *, sequence_parallel: bool, remat: bool = False
     ) -> Float[Array, "b s"]:
         """The cross-entropy in nats, or NaN where the target is no id."""
-        total, targets = self.matrix().shape[1], targets.astype(jnp.int32)
+        total, targets = self.frozen_matrix().shape[1], targets.astype(jnp.int32)
 
         def terms(part: Readout, x: Array, targets: Array) -> Array:
-            own = targets - parallel.offset(part.matrix().shape[1], total)
+            own = targets - parallel.offset(part.frozen_matrix().shape[1], total)
             return logit_terms(part.matrix(), x, own, remat=remat)
 
         shares = parallel.shares(terms, self, x, targets, sequence_parallel=sequence_parallel)
@@ -61,8 +86,9 @@ class Readout(nnx.Module):
 class Head(Readout):
     def __init__(self, d_model: int, vocab_size: int, *, rngs: nnx.Rngs) -> None:
         self.kernel = sharding.param(_head_init, rngs.params(), (d_model, vocab_size), "d_model", "vocab_size")
+        self.adapter = nnx.data(None)
 
-    def matrix(self) -> Float[Array, "d vocab"]:
+    def frozen_matrix(self) -> Float[Array, "d vocab"]:
         return self.kernel[...]
 
 
@@ -70,8 +96,9 @@ class Embedding(Readout):
     def __init__(self, vocab_size: int, d_model: int, *, tied: bool, rngs: nnx.Rngs) -> None:
         init = _tied_init if tied else _unit_init
         self.embedding = sharding.param(init, rngs.params(), (vocab_size, d_model), "vocab_size", "d_model")
+        self.adapter = nnx.data(None)
 
-    def matrix(self) -> Float[Array, "d vocab"]:
+    def frozen_matrix(self) -> Float[Array, "d vocab"]:
         return self.embedding[...].T
 
     def __call__(self, ids: Int[Array, "b s"], dtype: DTypeLike, *, sequence_parallel: bool) -> Float[Array, "b s d"]:
@@ -83,6 +110,9 @@ class Embedding(Readout):
             own = ids - parallel.offset(len(table), total)
             missing = jnp.where(_is_id(ids, total), 0, jnp.nan)[..., None]
             rows = jnp.take(table, own, axis=0, mode="clip")
+            if part.adapter is not None:
+                is_adapted = (ids[..., None] == jnp.array(part.adapter.ids)).astype(rows.dtype)
+                rows += jnp.matmul(is_adapted, part.adapter.rows[...].astype(rows.dtype), precision="highest")
             return jnp.where(_is_id(own, len(table))[..., None], rows, missing).astype(dtype)
 
         return parallel.on_shards(look_up, sequence_parallel=sequence_parallel)(self, None, ids.astype(jnp.int32))

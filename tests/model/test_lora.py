@@ -5,7 +5,7 @@ from flax import nnx
 
 import moe
 from moe.model import weights
-from tests.helpers import make_mesh
+from tests.helpers import make_mesh, slow_if
 from tests.model.test_transformer import TOKENS, make_model
 
 
@@ -37,6 +37,31 @@ def test_adapters_start_as_nothing_and_merge_into_the_same_logits():
         np.testing.assert_allclose(
             np.asarray(moe.merge_lora(split).moe_layers[0].experts.up.kernel[...])[3], sum_, atol=1e-6
         )
+
+
+@pytest.mark.parametrize("is_tied", [slow_if(False, True), slow_if(True, False)])
+def test_a_tokens_vector_moves_alone_on_any_mesh_and_merges(is_tied):
+    ids, rows = [int(TOKENS[0, 1]), int(TOKENS.max())], np.linspace(-1, 1, 32, dtype="f").reshape(2, 16)
+
+    def make():
+        return make_model(1, moe=None, tie_embeddings=is_tied)
+
+    def tuned():
+        model = moe.add_lora(make(), 2, tokens=ids, rngs=nnx.Rngs(1))
+        (model.embed if is_tied else model.head).adapter.rows[...] += rows
+        return model
+
+    plain = make()
+    if is_tied:
+        plain.embed.embedding[...] = plain.embed.embedding[...].at[np.array(ids)].add(rows)
+    else:
+        plain.head.kernel[...] = plain.head.kernel[...].at[:, np.array(ids)].add(rows.T)
+    logits = jax.jit(lambda model: model(TOKENS)[0])
+    with jax.set_mesh(make_mesh(True, fsdp=2, tensor=2)):
+        found = [np.asarray(logits(model)) for model in (tuned(), moe.merge_lora(tuned()))]
+    np.testing.assert_allclose(found, [logits(plain)] * 2, atol=1e-5)
+    with pytest.raises(moe.UsageError, match="within the vocabulary"):
+        moe.add_lora(plain, 2, tokens=[plain.vocab_size], rngs=nnx.Rngs(1))
 
 
 def test_targets_pick_the_matrices():
