@@ -160,6 +160,7 @@ class LoRAConfig(Section):
     rank: Count | None = key(None, "Train only adapters of this rank, on the frozen weights of init_from.")
     alpha: Positive | None = key(None, "An adapter's term is multiplied by alpha / rank. null: rank.")
     targets: list[Text] = key(["attention", "experts", "dense"], "Which matrices get adapters.")
+    tokens: list[Natural] | None = key(None, "Ids whose vectors in the head are trained. null: those that end turns.")
 
 
 class ModelConfig(Section):

@@ -14,7 +14,7 @@ from moe.runs.folder import Place, RunFolder
 from moe.runtime import processes
 from moe.sources.source import RunSource, context_of, declared_context
 from moe.sources.warm_start import WarmStart, check_tokenizer
-from moe.training import branch, data_order, preflight
+from moe.training import branch, data_order, lora_tokens, preflight
 from moe.training.optimizer import GivenOptimizer, takes_schedule
 from moe.training.schedule import build_schedule
 from moe.training.step import Step
@@ -42,7 +42,8 @@ class Setup:
         self.path = self.folder.path.absolute()
         is_new = not self.folder.checkpoints.exist()
         if not is_new or config.branch_from:
-            _check_optimizer(branch.find_trunk(config).run if is_new else self.folder, optimizer)
+            _check_optimizer(continued := branch.find_trunk(config).run if is_new else self.folder, optimizer)
+            self.config = config = lora_tokens.of_run(config, continued)
         self.trunk = branch.checked_trunk(config) if config.branch_from and is_new else None
         self.branched_at = 0
         if self.trunk is not None:
@@ -58,7 +59,11 @@ class Setup:
         self.corpus = build_corpus(config, self._first_day(is_new))
         preflight.check_data(self.corpus, config)
         if self.corpus.trains_on_chats:  # Known only now, since mistakes in the model must not wait for the data.
+            if is_new and self.trunk is None:
+                self.config = config = lora_tokens.of_corpus(config, self.corpus)
             self.make_step_anew()
+            model = self.step.abstract_model
+            self.cost = accounting.cost(model, config.train.seq_len)
         self.warm_start = None
         if self.trunk is not None:
             check_tokenizer("branch_from", self.trunk, self.corpus.tokenizer_file)
