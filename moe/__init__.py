@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from moe.routing.routers.threshold import ThresholdRouter
     from moe.routing.routers.top_k import TopKRouter
     from moe.routing.stats import Stats, stack_stats
+    from moe.routing.traits import RouterTraits
     from moe.routing.types import Routing, RoutingContext
     from moe.sharding import axis_names
     from moe.sources.opening import load
@@ -52,6 +53,7 @@ _HOMES = {
     "Inspection": "moe.inspection.counts",
     "MLflowCallback": "moe.training.trackers",
     "MoE": "moe.layers.moe",
+    "RouterTraits": "moe.routing.traits",
     "Routing": "moe.routing.types",
     "RoutingContext": "moe.routing.types",
     "Run": "moe.sources.run",
@@ -98,6 +100,7 @@ __all__ = [
     "Inspection",
     "MLflowCallback",
     "MoE",
+    "RouterTraits",
     "Routing",
     "RoutingContext",
     "Run",

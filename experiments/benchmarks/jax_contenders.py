@@ -18,11 +18,11 @@ from moe.config.schema import Config
 from moe.doctor import passes
 from moe.errors import warn
 from moe.layers.experts.networks import MLP
-from moe.model import accounting
 from moe.ops import cards, native
 from moe.ops.attention import causal_attention
 from moe.ops.back_ends import Problem
 from moe.ops.table import MOSAIC, TRITON
+from moe.training.costs import step_cost
 from moe.training.resolving import resolve
 from moe.training.step import Step
 
@@ -143,7 +143,7 @@ def step(case: Case) -> tuple[Contender, int]:
         nonlocal state
         state, _ = jax.block_until_ready(trainer(state, batch, capacity))
 
-    flops = accounting.cost(trainer.abstract_model, case.seq).flops(case.tokens, case.rows * config.model.num_layers)
+    flops = step_cost(config, trainer.abstract_model).flops(case.tokens, [case.rows] * config.model.num_layers)
     return _contender(call, compiled), flops
 
 

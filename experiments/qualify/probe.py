@@ -8,7 +8,7 @@ import jax
 from moe.config.loading import load_config
 from moe.config.models import abstract_model
 from moe.errors import UsageError
-from moe.model import accounting
+from moe.model.cost import size
 from moe.runtime import hardware, setup
 from moe.training.resolving import resolve
 
@@ -17,7 +17,7 @@ _BYTES_PER_PARAMETER = 12  # A float32 weight and AdamW's two moments.
 
 def probe(file: str, *overrides: str) -> dict[str, object]:
     config = resolve(load_config(file, overrides))
-    parameters = accounting.cost(abstract_model(config.model), config.train.seq_len).parameters
+    parameters = size(abstract_model(config.model))
     is_on_gpu = jax.default_backend() == "gpu"
     return {
         "description": f"{jax.device_count()} x {jax.devices()[0].device_kind}, JAX {jax.__version__}",

@@ -15,8 +15,9 @@ from moe.diagnostics.deviceless import gpu_devices
 from moe.diagnostics.memory_traffic import bytes_moved
 from moe.errors import UsageError, check_counts
 from moe.model import accounting
+from moe.model.cost import Cost
 from moe.runtime.chips import CHIPS, Chip
-from moe.training import messages
+from moe.training import costs, messages
 from moe.training.step import Step
 
 # JAX takes this share of a card unless XLA_PYTHON_CLIENT_MEM_FRACTION says otherwise, and it can be raised to about:
@@ -44,7 +45,7 @@ class Floor(NamedTuple):
 
 class Plan(NamedTuple):
     heading: list[str]
-    cost: accounting.Cost
+    cost: Cost
     state_bytes: int
     scratch_bytes: int
     card_bytes: int
@@ -103,12 +104,11 @@ def plan(config: Config, chip: str, devices: int) -> Plan:
         capacity, train = step.costliest_capacity, config.train
         microbatch = train.batch_size // train.microbatches
         fill = accounting.even_fill(step.abstract_model, capacity, microbatch, train.seq_len)
-        assignments = accounting.assignments(step.abstract_model, capacity, microbatch, train.seq_len)
     hlo = step.compiled[capacity].as_text() or ""
     calls = (line for line in hlo.splitlines() if " custom-call(" in line)
-    cost = accounting.cost(step.abstract_model, train.seq_len)
+    cost = costs.step_cost(config, step.abstract_model, step.objective)
     collectives = find_collectives(hlo, mesh.shape, fill.exchange)
-    flops = cost.flops(train.batch_size * train.seq_len, train.microbatches * assignments) / mesh.size
+    flops = costs.most_flops_of_a_step(config, step.abstract_model, cost, capacity) / mesh.size
     moved_bytes, sent_bytes = bytes_moved(hlo, *fill), sum(collective.bytes_sent for collective in collectives)
     return Plan(
         heading=messages.about_the_machine(config, mesh, kernels),

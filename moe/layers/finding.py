@@ -32,16 +32,23 @@ def set_capacity(model: nnx.Module, capacity: Capacity) -> None:
         layer.set_capacity(factor)
 
 
+def layers_of_calls(stats: Stats, layers: int) -> list[int]:
+    """Returns the layer that each row of a model's stats comes from. Their shapes are enough."""
+    calls = len(stats.requested) if stats.requested.ndim > 1 else 1
+    numbers = list(stats._numbers or (call % max(layers, 1) for call in range(calls)))
+    if set(numbers) != set(range(layers)) or (stats._numbers is None and calls % max(layers, 1)):
+        raise UsageError(
+            f"The model has {counted(layers, 'MoE layer')}, and its stats are those of {counted(calls, 'call')}. "
+            "Return moe.stack_stats([...]) of every layer's, or a layer's losses and counts are lost."
+        )
+    return numbers
+
+
 def stats_by_layer(stats: Stats, layers: int) -> list[Stats]:
     """Where a layer was called several times, its counts add up."""
     rows, by_layer = rows_of(stats), collections.defaultdict(list)
-    for index, row in enumerate(rows):
-        by_layer[row._numbers[0] if row._numbers else index % max(layers, 1)].append(row)
-    if sorted(by_layer) != list(range(layers)) or (stats._numbers is None and len(rows) % max(layers, 1)):
-        raise UsageError(
-            f"The model has {counted(layers, 'MoE layer')}, and its stats are those of {counted(len(rows), 'call')}. "
-            "Return moe.stack_stats([...]) of every layer's, or a layer's losses and counts are lost."
-        )
+    for number, row in zip(layers_of_calls(stats, layers), rows, strict=True):
+        by_layer[number].append(row)
     calls = (by_layer[number] for number in range(layers))
     return [own[0] if len(own) == 1 else pool(jax.tree.map(lambda *x: jnp.stack(x), *own)) for own in calls]
 

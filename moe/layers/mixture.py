@@ -12,6 +12,7 @@ from moe.layers import exchange, parts
 from moe.layers.buffers import Buffers
 from moe.layers.experts.networks import Experts, implementation_of, is_fused, traits_of
 from moe.ops import cards, fused
+from moe.ops.counting import ASSIGNMENTS, Label
 from moe.ops.dispatch import Choices, Permutation, combine, dispatch
 from moe.ops.remat import checkpoint_names
 from moe.routing.capacity import sort_by_expert
@@ -46,6 +47,16 @@ def run_experts_across_devices(
         run, module, *_flat(x, choices), local=local, buffers=buffers, transport=transport, sparse=sparse
     )
     return y.reshape(x.shape)
+
+
+def count_experts(
+    module: nnx.Module, x: Float[Array, "*tokens d"], choices: Choices, *, local: int, rows: int
+) -> Float[Array, "*tokens d"]:
+    """Stands in for `run_experts` in a count of FLOPs. It has the same products, on exactly `rows` assignments."""
+    inputs = jnp.broadcast_to(x.reshape(-1, x.shape[-1])[0], (rows, x.shape[-1]))
+    run = Label(ASSIGNMENTS, rows).on(functools.partial(parts.call, "expert module"))
+    results = parts.checked_output("expert module", run(module, inputs, jnp.full(local, choices.kept.sum())), inputs)
+    return (results[0] * choices.gates.sum(-1, keepdims=True)).astype(x.dtype)
 
 
 def run_experts(

@@ -20,7 +20,8 @@ from moe.layers.buffers import Buffers, buffer_rows
 from moe.layers.call import Call
 from moe.layers.experts import EXPERTS, layout
 from moe.layers.experts.networks import MLP, Experts, checked_draw, run_dense, traits_of
-from moe.layers.mixture import run_experts, run_experts_across_devices
+from moe.layers.mixture import count_experts, run_experts, run_experts_across_devices
+from moe.ops.counting import counting
 from moe.ops.dispatch import Choices
 from moe.ops.remat import checkpoint_names
 from moe.ops.table import TRANSPORTS, transport_in_use
@@ -322,6 +323,9 @@ class MoE(nnx.Module):
     def _on_devices(self, call: Call, context: RoutingContext) -> Callable[[nnx.Module, Array, Choices], Array]:
         """What takes the tokens through their experts, on the current mesh."""
         (batch, seq, _), peers = call.x.shape, sharding.shard_count("num_experts")
+        if counting.value:
+            rows = self.most_assignments(*((1, batch) if call.is_flat else (batch, seq)), self.factor_in_force)
+            return functools.partial(count_experts, local=self.num_experts, rows=rows)
         buffers = self.buffers(
             batch=batch // sharding.shard_count("batch"),
             seq=seq,
@@ -369,6 +373,15 @@ class MoE(nnx.Module):
         """Slots per expert in a group of `tokens`. Null experts take their part of an even share."""
         most = tokens * self.top_k
         return most if factor is None else min(most, expert_capacity(tokens, self.choices, self.top_k, factor))
+
+    def most_assignments(self, batch: int, seq: int, factor: float | None) -> int:
+        """The assignments that one call can carry out. Where their number varies by token, it takes the mean."""
+        group = min(self.group_size(batch), batch)
+        tokens = group * seq
+        wanted = max(1, tokens * self.top_k * self.num_experts // self.choices)
+        if self.router_traits.experts_choose:
+            wanted = tokens * self.num_experts
+        return batch // group * min(wanted, self.num_experts * self.capacity(tokens, factor))
 
     def buffers(
         self, *, batch: int, seq: int, group: int, capacity: int, peers: int, is_replay: bool = False

@@ -1,5 +1,6 @@
 """Causal self-attention with rotary positions and grouped queries."""
 
+import functools
 import math
 from typing import Literal, NamedTuple
 
@@ -14,12 +15,12 @@ from moe import sharding
 from moe.errors import UsageError, check_choice, check_counts, check_flags, check_positive
 from moe.layers import parallel
 from moe.layers.linear import Linear
-from moe.model import flops
 from moe.model.rotary import Rotary
 from moe.ops import norm
 from moe.ops.attention import cached, causal_attention
 from moe.ops.attention.mask import positions_in_segments
 from moe.ops.back_ends import BackEnd
+from moe.ops.counting import PRODUCT, Label
 from moe.ops.table import ATTENTION, PLAIN_NORM
 
 
@@ -99,16 +100,14 @@ class BaseAttention(nnx.Module):
         positions = None if segment_ids is None else positions_in_segments(segment_ids)
         operands = *self._project(x, positions, x.shape[1]), mask, segment_ids
         sinks = None if self.sinks is None else self.sinks[...]
-        heads = causal_attention(*operands, sinks, window=self.window, implementation=self.implementation)
-        return self._read_out(heads)
+        attend = functools.partial(causal_attention, window=self.window, implementation=self.implementation)
+        label = Label(PRODUCT, self._multiply_adds(x.shape[1]) / self.head_dim)
+        return self._read_out(label.on(attend)(*operands, sinks))
 
-    def score_flops(self, seq_len: int) -> int:
-        """For each token, of the products that no weight takes part in. Only the scores that are seen count."""
+    def _multiply_adds(self, seq_len: int) -> float:
+        """Those of one head for one token, on average. Only the scores that are seen count."""
         window = min(self.window or seq_len, seq_len)
-        return 6 * (2 * window - window**2 // seq_len) * self.num_heads * (self.head_dim + self.value_dim) // 2
-
-    def flops_per_token(self, seq_len: int) -> int:
-        return 6 * flops.size(self) + self.score_flops(seq_len)
+        return (2 * window - window**2 // seq_len) / 2 * (self.head_dim + self.value_dim) + (self.sinks is not None)
 
     def empty_cache(self, batch: int, length: int, dtype: str) -> Cache:
         shape = batch, length, self.num_kv_heads, self.head_dim

@@ -12,8 +12,10 @@ from moe import sharding
 from moe.layers import parallel, parts
 from moe.layers.experts.networks import run_dense
 from moe.layers.moe import MoE
+from moe.model import flops
 from moe.model.attention import BaseAttention
 from moe.model.norm import add_and_normalize
+from moe.ops.counting import PRODUCT, Label, counting
 from moe.routing.stats import Stats
 from moe.routing.types import Routing
 
@@ -40,7 +42,10 @@ def scaled(x: Array, factor: float) -> Array:
 
 
 def _call_mixer(mixer: nnx.Module, x: Hidden, *per_token: Array | None) -> Hidden:
-    return parts.checked_output("mixer", parts.call("mixer", mixer, x, *per_token), x)
+    call: Callable[..., object] = functools.partial(parts.call, "mixer")
+    if counting.value and (own := flops.stated(mixer, x.shape[1])) is not None:
+        call = Label(PRODUCT, own / 6 / x.shape[-1]).on(call)
+    return parts.checked_output("mixer", call(mixer, x, *per_token), x)
 
 
 class Block(nnx.Module):

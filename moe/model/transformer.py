@@ -1,6 +1,7 @@
 """A pre-norm decoder: RMSNorm, rotary grouped-query attention, and a dense or MoE feed-forward network."""
 
 import functools
+import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, TypeVar
@@ -18,9 +19,10 @@ from moe.layers import finding, parts
 from moe.layers.call import check_routing
 from moe.layers.experts.networks import MLP
 from moe.layers.moe import MoE
-from moe.model import flops, scanning
+from moe.model import scanning
 from moe.model.attention import Attention, default_head_dim
 from moe.model.block import Block, ForTheLayer, Hidden, Mixer, Tokens, scaled
+from moe.model.cost import cost_of
 from moe.model.latent_attention import Latent, LatentAttention
 from moe.model.norm import RMSNorm
 from moe.model.rotary import Rotary
@@ -353,11 +355,15 @@ class Transformer(nnx.Module):
         return self.logits(x[:, -1:])[:, 0], extended
 
     def flops_per_token(self, seq_len: int) -> int:
-        """Of training, without the routed experts: 6 for each weight that multiplies, and what each mixer says."""
-        mixers, d_model = [block.attention for block in self.blocks], self.embed.embedding.shape[1]
-        apart = [*mixers, *(layer.experts for layer in self.moe_layers), self.embed if self.head else None]
-        others = flops.size(self) - sum(map(flops.size, apart))
-        return 6 * others + sum(flops.of_mixer(mixer, seq_len, d_model) for mixer in mixers)
+        """The FLOPs of training all weights on one token, without the routed experts."""
+
+        def loss(model: Transformer, tokens: Int[Array, "batch seq"]) -> tuple[Array, tuple[Stats, None]]:
+            logits, stats = model(tokens)
+            return logits.sum() + stats.aux_loss, (stats, None)
+
+        batch = math.lcm(*(layer.group_size(1) for layer in self.moe_layers))
+        tokens = jax.ShapeDtypeStruct((batch, seq_len), jnp.int32)
+        return cost_of(loss, self, tokens, batch=batch, seq=seq_len).dense_flops_per_token  # type: ignore[arg-type]
 
     def set_capacity(self, capacity_factor: Capacity) -> None:
         """Puts a factor in force, in training and in evaluation: one for all MoE layers, or a list of one for each."""

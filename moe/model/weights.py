@@ -12,10 +12,14 @@ T = TypeVar("T")
 Module = TypeVar("Module", bound=nnx.Module)
 
 
-def split(model: nnx.Module | nnx.State) -> tuple[nnx.State, nnx.State, nnx.State]:
+def trained_kind(lora_rank: int | None) -> type[nnx.Param]:
+    """Only `model.lora` freezes anything. A user's model may hold an `nnx.LoRA` as one more part."""
+    return nnx.LoRAParam if lora_rank else nnx.Param
+
+
+def split(model: nnx.Module | nnx.State, lora_rank: int | None) -> tuple[nnx.State, nnx.State, nnx.State]:
     """The trained parameters, those frozen under adapters, and the buffers, which no gradient trains."""
-    adapters, others, buffers = nnx.state(model, nnx.LoRAParam, nnx.Param, ...)
-    return (adapters, others, buffers) if adapters else (others, adapters, buffers)
+    return nnx.state(model, trained_kind(lora_rank), nnx.Param, ...)  # type: ignore[return-value]
 
 
 def _dotted(path: tuple[object, ...]) -> str:

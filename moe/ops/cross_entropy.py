@@ -10,6 +10,7 @@ from jaxtyping import Array, BFloat16, Float, Int
 
 from moe.ops import native
 from moe.ops.blank import blank
+from moe.ops.counting import counted_as
 from moe.ops.derivatives import with_kernels
 from moe.ops.native import shortcuts
 from moe.ops.precision import wide_dot, wide_type
@@ -148,6 +149,11 @@ def _in_one_chunk(head: Array, hidden: Float[Array, "tokens d"], targets: Int[Ar
     return shortcuts.with_gradient("cross_entropy", lambda inputs: _terms(*inputs), forward, backward, shapes, inputs)
 
 
+def _unchunked(head: Array, hidden: Float[Array, "b s d"], targets: Int[Array, "b s"], **_: bool) -> Array:
+    return jax.vmap(_terms, (None, 0, 0))(head, hidden, targets)
+
+
+@counted_as(_unchunked)
 def logit_terms(
     head: Float[Array, "d vocab"],
     hidden: Float[Array, "batch seq d"],

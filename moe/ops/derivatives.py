@@ -8,6 +8,7 @@ from jax.custom_derivatives import SymbolicZero, zero_from_primal
 from jaxtyping import Array, PyTree
 
 from moe.ops import primitive
+from moe.ops.counting import counted_as
 from moe.ops.primitive import Target
 from moe.ops.remat import checkpoint_names
 
@@ -59,6 +60,7 @@ def with_gradient(
     return call(inputs)
 
 
+@counted_as(lambda name, plain, forward, backward, shapes, inputs, **_: plain(inputs))
 def with_kernels(
     name: str,
     plain: Callable[[PyTree], PyTree],

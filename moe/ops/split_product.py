@@ -9,6 +9,7 @@ from jax import lax
 from jaxtyping import Array, BFloat16, Float32
 
 from moe import sharding
+from moe.ops.counting import counted_as
 from moe.ops.derivatives import with_gradient
 from moe.ops.precision import wide_dot
 from moe.ops.varying import match_varying
@@ -47,6 +48,7 @@ def _backward(operands: Operands, grad: Float32[Array, "batch seq n"]) -> Operan
     return x_grad, _by_pieces("bsd,bsn->dn", x, grad)
 
 
+@counted_as(jnp.matmul)
 def split_product(x: BFloat16[Array, "batch seq d"], matrix: Float32[Array, "d n"]) -> Float32[Array, "batch seq n"]:
     def multiply(operands: Operands) -> Float32[Array, "batch seq n"]:
         return with_gradient("split_product", _forward, _backward, match_varying(operands))

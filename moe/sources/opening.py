@@ -49,7 +49,7 @@ def open_model(source: Source, config: Config, *, allow_import: bool) -> Model:
 def _of_run(source: RunSource, config: Config, allow_import: bool) -> Model:
     make_model = model_factory(kernels.runnable_here(config.model), allow_import=allow_import)
     model = nnx.eval_shape(lambda: make_model(nnx.Rngs(0)))
-    trained, frozen, buffers = weights.split(model)
+    trained, frozen, buffers = weights.split(model, config.model.lora.rank)
     if frozen:
         lora_base.find(source.run, config, model).fill(model)
     is_new = weights.new_beside(source.identity) if config.model != source.config.model else nnx.Nothing()

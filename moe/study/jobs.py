@@ -22,7 +22,7 @@ from moe.evaluation import tasks
 from moe.evaluation.leaks import leak_of_run
 from moe.layers.finding import moe_layers
 from moe.model import weights
-from moe.model.flops import size
+from moe.model.cost import size
 from moe.model.interface import Model
 from moe.routing.capacity import Capacity
 from moe.sources.warm_start import WarmStart, check_tokenizer
@@ -43,10 +43,10 @@ from moe.study.sweep_file import Cell, Sweep
 from moe.study.sweep_keys import TUNING_SEED, SweepKeys
 from moe.study.tuning import Point
 from moe.training import branch, epochs, preflight
+from moe.training.costs import most_flops
 from moe.training.hooks import named_callbacks
 from moe.training.objective import find_objective
 from moe.training.optimizer import check_optimizer
-from moe.training.resolving import most_flops
 from moe.training.schedule import jump_in_rate, warm_up_warning
 
 
@@ -68,7 +68,7 @@ def _checked_model(config: Config, cards: Sequence[str], built: dict[str, Model]
         chosen_kernels(config, model, platform)
         with importing_late(config):
             preflight.check_model(config, model)
-    check_optimizer(config, weights.split(model)[0])
+    check_optimizer(config, weights.split(model, config.model.lora.rank)[0])
     leak_of_run(config, model)  # Calls the user's own parts.
     return model
 

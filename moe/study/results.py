@@ -19,6 +19,7 @@ from moe.study.folder import read_result
 from moe.study.statistics import BySeed, Estimate, differences, estimate
 
 AT_TRAINING = "val_bits_per_byte_at_training_capacity"
+_TOTALS = ("train_drop_rate", "expert_flops_per_token", *FIGURES, "flops")
 
 
 def loss_at(capacity: str) -> str:
@@ -67,18 +68,30 @@ class Run:
         return self.config.train.batch_size * self.config.train.seq_len
 
     @property
-    def device_load(self) -> dict[str, float]:
-        """The means over the logged steps."""
+    def spent(self) -> dict[str, float]:
+        """The run's totals. A summary without any gets means over the logged steps in their place."""
+        if "flops" in self.summary:
+            return {name: self.summary[name] for name in _TOTALS if name in self.summary}
+        found = self._logged_means() if self.config.model.moe is not None else {}
+        if "dense_flops_per_token" in self.result:  # Format version 1 has none.
+            per_token = self.result["dense_flops_per_token"] + found.get("expert_flops_per_token", 0)
+            found["flops"] = self.summary["tokens"] * per_token
+        return found
 
+    def _logged_means(self) -> dict[str, float]:
         def figures(row: dict[str, Any]) -> dict[str, float]:
-            if all(name in row for name in FIGURES):
-                return row
-            # Rows from before there were guests have the counts alone.
             requested, kept = (np.array(row["layers"][name]) for name in ("requested", "kept"))
-            return DeviceLoad.of(requested, kept, self.config.mesh.expert, guests=0).figures()
+            # Rows from before there were guests have the counts alone.
+            load = DeviceLoad.of(requested, kept, self.config.mesh.expert, guests=0).figures()
+            return {
+                "train_drop_rate": row["drop_rate"],
+                "expert_flops_per_token": kept.sum() * self.result["flops_per_assignment"] / self.step_tokens,
+                **{name: row.get(name, value) for name, value in load.items()},
+            }
 
-        by_step = list(filter(None, map(figures, self.history)))
-        return {name: float(np.mean([own[name] for own in by_step])) for name in FIGURES if by_step}
+        by_step = list(map(figures, self.history))
+        values = {name: [own[name] for own in by_step if name in own] for name in _TOTALS}
+        return {name: float(np.mean(own)) for name, own in values.items() if own}
 
     @functools.cached_property
     def row(self) -> dict[str, Any]:
@@ -93,20 +106,15 @@ class Run:
         row |= self.scores
         if has_experts:
             load = np.array(self.held_out["requested"])
-            kept = np.mean([np.sum(logged["layers"]["kept"]) for logged in self.history])
             row |= {
                 "capacity_factor": self.capacity,
                 "slots_per_expert": result.get("slots_per_expert"),
                 "drop_rate": self.held_out["val_drop_rate"],
                 "token_drop_rate": self.held_out["val_token_drop_rate"],
                 "load_imbalance": float(np.mean(load.max(1) / np.maximum(load.mean(1), 1e-9))),
-                "train_drop_rate": float(np.mean([logged["drop_rate"] for logged in self.history])),
-                "expert_flops_per_token": float(kept * result["flops_per_assignment"] / self.step_tokens),
                 "exchange_bytes": self.exchange_bytes,
-                **self.device_load,
             }
-        if "dense_flops_per_token" in result:  # Format version 1 has none.
-            row["flops"] = summary["tokens"] * (result["dense_flops_per_token"] + row.get("expert_flops_per_token", 0))
+        row |= self.spent
         if summary["tokens_per_second"]:
             row["seconds"] = summary["tokens"] / summary["tokens_per_second"]
         sizes = ("tokens_per_second", "compiled_bytes", "parameters", "active_parameters", "tokens", "epochs")

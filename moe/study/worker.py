@@ -30,7 +30,6 @@ from moe.evaluation.scoring import at_capacity
 from moe.evaluation.subject import on_disk
 from moe.layers.finding import moe_layers
 from moe.layers.load import EXCHANGE_DEVICES
-from moe.model import accounting
 from moe.routing.capacity import Capacity, capacity_name, loosest
 from moe.runs.folder import Row, RunFolder
 from moe.runtime import compilation_cache, setup
@@ -39,6 +38,7 @@ from moe.study import identity
 from moe.study.folder import Inputs, Tasks, Trunk, read_result, write_result
 from moe.study.provenance import provenance
 from moe.training.callbacks import Callback, Event
+from moe.training.costs import step_cost
 from moe.training.trainer import train_resolved
 
 _MOST_RUNS = 32  # In one process, since JAX keeps every program that it has compiled.
@@ -140,8 +140,10 @@ def work(
         counts = {name: score.counts[name].tolist() for name in _COUNTS}
         row = held_out_row(score, corpus.held_out) | {"val_token_drop_rate": score.token_drop_rate}
         result["evaluations"][capacity_name(capacity)] = row | counts
-    cost = accounting.cost(model, config.train.seq_len)
-    result |= {"flops_per_assignment": cost.flops_per_assignment, "dense_flops_per_token": cost.dense_flops_per_token}
+    if "flops" not in summary:  # It began under a release that added nothing up, so its rows are all there is.
+        cost = step_cost(config, abstract_model(config.model))
+        result["flops_per_assignment"] = sum(cost.flops_per_assignment) // max(len(cost.layers), 1)
+        result["dense_flops_per_token"] = cost.dense_flops_per_token
     result["leak"] = summary["leak"] or leak_when_evaluated(config, model, capacities)
     result["status"] = "finished"
     write_result(run_dir, result)

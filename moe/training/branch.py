@@ -49,7 +49,7 @@ def restore(trunk: RunSource, abstract: State, step: Step, seed: int) -> tuple[S
     is_new = weights.new_beside(trunk.identity)
     new_streams, stored = nnx.split_state(abstract.buffers, is_new, ...)
     restored = checkpoint.restore(Path(trunk.location), abstract._replace(buffers=stored).as_trees())
-    state = State.from_trees(restored.trees, abstract.frozen)
+    state = abstract.with_trees(restored.trees)
     if new_streams:
         fresh = nnx.filter_state(step.initial_buffers(seed), is_new)
         state = state._replace(buffers=nnx.merge_state(state.buffers, fresh))

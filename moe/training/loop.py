@@ -32,6 +32,7 @@ from moe.training.start import Start
 from moe.training.step import Metrics, Windows
 from moe.training.tensorboard import BOARD
 from moe.training.timing import Profiler, Stopwatch, peak_flops
+from moe.training.totals import Totals
 
 
 @jax.jit
@@ -62,6 +63,7 @@ class Loop:
         self._runs_ahead = cards.runs_ahead()
         self._lowest_loss: float | None = None
         self.skips = Skips(setup.config.train.max_skips_in_a_row, progress)
+        self.totals = Totals(progress, setup.cost, setup.step_tokens, setup.config.mesh.expert, self._guests)
         self.held_out: Row = {}
 
     def run(self) -> None:
@@ -136,6 +138,7 @@ class Loop:
             self.step, self.held_out = step, {}
             if not self._runs_ahead:
                 jax.block_until_ready(self.state)  # Two programs' collectives must not overlap on CPU.
+            self.totals.add(metrics.outcome)
             self.skips.add(step, metrics)
             self.skips.check(leave=int(self._runs_ahead))
             if self._is_a_stop():
@@ -182,7 +185,7 @@ class Loop:
     def save(self) -> None:
         self._wait()
         self._setup.folder.sync_rows()
-        progress = self.skips.progress() | self._hooks.progress() | self._evaluation_progress()
+        progress = self.skips.progress() | self.totals.progress() | self._hooks.progress() | self._evaluation_progress()
         self._checkpoints.save(self.step, self.state.as_trees(), progress)
 
     def _evaluation_progress(self) -> Progress:
@@ -215,6 +218,7 @@ class Loop:
     def _wait(self) -> None:
         self.skips.check()
         self._stopwatch.pause()
+        self.totals.settle()
 
     def _row(self, step: int, metrics: Metrics, seconds_at_launch: float) -> Row:
         """Speed is the mean since the last logged row. All else belongs to this one step."""
@@ -222,9 +226,10 @@ class Loop:
         if step == self.step and self._stopwatch.has_steps:
             self._wait()
             seconds = self._stopwatch.seconds_per_step()
-        (loss, stats, values, kept), grad_norm, finite = jax.device_get(metrics)
+        outcome, grad_norm, finite = jax.device_get(metrics)
+        loss, stats, values, _ = outcome
         skipped = self.skips.up_to(step)
-        flops = setup.cost.flops(setup.step_tokens, int(stats.kept.sum())) / seconds
+        flops = setup.cost.flops(setup.step_tokens, stats.kept.sum(-1)) / seconds
         row: Row = {"step": step, "loss": float(loss), "grad_norm": float(grad_norm)}
         if setup.schedule is not None:
             with jax.set_mesh(None):  # One process may ask for a row that the others do not.
@@ -235,5 +240,5 @@ class Loop:
         if peak := peak_flops(setup.mesh, self._config.model.dtype):
             row["mfu"] = flops / peak
         row |= {name: float(value) for name, value in values.items()}
-        kept = stats.kept if kept is None else kept
-        return row | routing_row(stats, DeviceLoad.of(stats.requested, kept, self._config.mesh.expert, self._guests))
+        load = DeviceLoad.of(stats.requested, outcome.kept_by_call, self._config.mesh.expert, self._guests)
+        return row | routing_row(stats, load)

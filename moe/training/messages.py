@@ -11,7 +11,7 @@ from moe.data.markers import Markers
 from moe.data.versions import NEWEST
 from moe.errors import UsageError, counted
 from moe.hf.matching import matching_config
-from moe.model.accounting import Cost
+from moe.model.cost import Cost
 from moe.model.interface import Model
 from moe.ops.table import SEPARATE
 from moe.ops.tuning import read_tuning, tuning_file

@@ -49,6 +49,10 @@ class Outcome(NamedTuple):
     # Where `stats` add several up, since each call of a layer has its own busiest device.
     kept_by_microbatch: Int[Array, "microbatches layers experts"] | None = None
 
+    @property
+    def kept_by_call(self) -> Int[Array, "*microbatches layers experts"]:
+        return self.stats.kept if self.kept_by_microbatch is None else self.kept_by_microbatch
+
 
 class Shares(NamedTuple):
     """A microbatch's tokens, over the mean of its step's microbatches."""

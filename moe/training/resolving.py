@@ -3,18 +3,15 @@
 import math
 from collections.abc import Mapping
 
-from moe.config.capacity import after_trunk, stages
+from moe.config.capacity import after_trunk
 from moe.config.keys import Policy
 from moe.config.models import abstract_model
 from moe.config.schema import Config, MoEConfig, ResolvedConfig, keys_with
 from moe.data import markers, tokenizer
 from moe.errors import UsageError, warn
 from moe.layers.finding import moe_layers
-from moe.model import accounting
-from moe.model.interface import Model
-from moe.routing.capacity import Capacity
 from moe.runs.folder import RunFolder
-from moe.training import inheritance, preflight
+from moe.training import costs, inheritance, preflight
 from moe.training.optimizer import with_one_decay
 
 MAX_STEPS = 2**31 - 1
@@ -117,36 +114,8 @@ def _with_steps(config: Config) -> Config:
     return config.model_copy(update={"train": train})
 
 
-def _flops_of_a_step(config: Config, model: Model, capacity: Capacity) -> int:
-    """Every assignment that the capacity has room for is paid for, since the drops are not known beforehand."""
-    train = config.train
-    assignments = accounting.assignments(model, capacity, train.batch_size // train.microbatches, train.seq_len)
-    cost = accounting.cost(model, train.seq_len)
-    return cost.flops(train.batch_size * train.seq_len, train.microbatches * assignments)
-
-
-def _spans(config: Config) -> list[tuple[int, float, Capacity]]:
-    """The steps that are done before and after each capacity. The last never ends."""
-    all_stages = stages(config)
-    ends = [*(stage.done for stage in all_stages[1:]), math.inf]
-    return [(stage.done, end, stage.capacity) for stage, end in zip(all_stages, ends, strict=True)]
-
-
-def most_flops(config: Config, model: Model, done: int, last: int) -> int:
-    """Of the steps after `done`, up to `last`. `model` needs no weights."""
-    steps = [(int(min(end, last)) - max(start, done), capacity) for start, end, capacity in _spans(config)]
-    return sum(count * _flops_of_a_step(config, model, capacity) for count, capacity in steps if count > 0)
-
-
 def _steps_within(flops: float, config: Config) -> int:
     preflight.check_microbatches(config)
     model = abstract_model(config.model)
     preflight.check_capacities(config, model)
-    left = int(flops)
-    for start, end, capacity in _spans(config):
-        per_step = _flops_of_a_step(config, model, capacity)
-        steps = start + left // per_step
-        if steps < end:
-            break
-        left -= (int(end) - start) * per_step
-    return steps
+    return costs.steps_within(flops, config, model)

@@ -8,13 +8,13 @@ from moe.config.building import build_corpus
 from moe.config.kernels import Kernels, chosen_kernels
 from moe.config.schema import ResolvedConfig
 from moe.errors import UsageError
-from moe.model import accounting
 from moe.model.rotary import longest_context
 from moe.runs.folder import Place, RunFolder
 from moe.runtime import processes
 from moe.sources.source import RunSource, context_of, declared_context
 from moe.sources.warm_start import WarmStart, check_tokenizer
 from moe.training import branch, data_order, lora_tokens, preflight
+from moe.training.costs import step_cost
 from moe.training.optimizer import GivenOptimizer, takes_schedule
 from moe.training.schedule import build_schedule
 from moe.training.step import Step
@@ -54,7 +54,6 @@ class Setup:
         self.step = Step(config, mesh, optimizer, self.branched_at)
         model = self.step.abstract_model
         chosen_kernels(config, model, mesh.devices.flat[0].platform)  # Refuses one that is named, and cannot run here.
-        self.cost = accounting.cost(model, config.train.seq_len)
         self.step_tokens = config.train.batch_size * config.train.seq_len
         self.corpus = build_corpus(config, self._first_day(is_new))
         preflight.check_data(self.corpus, config)
@@ -63,7 +62,7 @@ class Setup:
                 self.config = config = lora_tokens.of_corpus(config, self.corpus)
             self.make_step_anew()
             model = self.step.abstract_model
-            self.cost = accounting.cost(model, config.train.seq_len)
+        self.cost = step_cost(config, model, self.step.objective, has_chats=self.corpus.trains_on_chats)
         self.warm_start = None
         if self.trunk is not None:
             check_tokenizer("branch_from", self.trunk, self.corpus.tokenizer_file)

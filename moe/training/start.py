@@ -69,7 +69,7 @@ def resumed(setup: Setup) -> Start:
         lineage["trunk"] = before["trunk"]
     folder.begin(config, setup.corpus, found.step, folder.rows(), lineage)
     _keep(setup, base)
-    return found.step, State.from_trees(found.trees, abstract.frozen), found.progress
+    return found.step, abstract.with_trees(found.trees), found.progress
 
 
 def branched(setup: Setup, trunk: RunSource) -> Start:
@@ -95,7 +95,7 @@ def branched(setup: Setup, trunk: RunSource) -> Start:
 def _filled(setup: Setup, state: State, warm_start: WarmStart) -> State:
     model = setup.step.model(state, capacity_in(setup.config, 1))
     warm_start.fill(model)
-    return State.of(model, state.optimizer)
+    return setup.step.state_of(model, state.optimizer)
 
 
 def _with_frozen_weights(setup: Setup, folder: RunFolder) -> tuple[State, WarmStart | None]:

@@ -54,13 +54,10 @@ class State(NamedTuple):
         """As a checkpoint holds it."""
         return {"model": nnx.merge_state(self.params, self.buffers), "optimizer": self.optimizer}
 
-    @classmethod
-    def from_trees(cls, trees: Trees, frozen: nnx.State) -> "State":
-        return cls.of(nnx.merge_state(trees["model"], frozen), trees["optimizer"])
-
-    @classmethod
-    def of(cls, model: Model | nnx.State, optimizer: optax.OptState) -> "State":
-        return cls(*weights.split(model), optimizer)
+    def with_trees(self, trees: Trees) -> "State":
+        """Returns the state that a checkpoint holds, over these frozen weights."""
+        params, buffers = nnx.split_state(trees["model"], nnx.Param, ...)
+        return State(params, self.frozen, buffers, trees["optimizer"])
 
 
 class Metrics(NamedTuple):
@@ -109,14 +106,14 @@ class Step:
         self.abstract_model = nnx.eval_shape(lambda: self._make_model(nnx.Rngs(0)))
         preflight.check_model(config, self.abstract_model)
         self._graph = nnx.graphdef(self.abstract_model)
-        self._objective = build_objective(train)
+        self.objective = build_objective(train)
         self._own_descent = own_descent(config) if optimizer is None else None
         self._optimizer = build_given(
             build_optimizer(config) if optimizer is None else optimizer, build_schedule(config)
         )
         self.gradients = jax.grad(self._loss, has_aux=True) if train.microbatches == 1 else self._mean_gradients
 
-        params, frozen, buffers = weights.split(self.abstract_model)
+        params, frozen, buffers = self._split(self.abstract_model)
         if optimizer is None:
             check_optimizer(config, params)
         self.optimizer_hash = None if optimizer is None else fingerprint(optimizer, params)
@@ -177,6 +174,12 @@ class Step:
         set_by_layer(model, "capacity_factor", capacity)
         return model
 
+    def state_of(self, model: Model, optimizer: optax.OptState) -> State:
+        return State(*self._split(model), optimizer)
+
+    def _split(self, model: Model) -> tuple[nnx.State, nnx.State, nnx.State]:
+        return weights.split(model, self._config.model.lora.rank)
+
     def initialize(self, seed: int) -> State:
         """Our arrays are made one by one, each sharded. A program for all would compile longer than the step."""
         is_users = self._config.model.architecture or self._config.model.mixer
@@ -191,7 +194,7 @@ class Step:
         return jax.jit(lambda: self._new_state(seed, self._init).buffers, out_shardings=self._layout.buffers)()
 
     def _new_state(self, seed: int, init_optimizer: Callable[[nnx.State], optax.OptState]) -> State:
-        params, frozen, buffers = weights.split(self._make_model(nnx.Rngs(jax.random.key(seed))))
+        params, frozen, buffers = self._split(self._make_model(nnx.Rngs(jax.random.key(seed))))
         return State(params, frozen, buffers, init_optimizer(params))
 
     def _init(self, params: nnx.State) -> optax.OptState:
@@ -209,7 +212,7 @@ class Step:
 
     def _warn_of_routed_padding(self, state: State, windows: Windows) -> None:
         model = self.model(state, capacities(self._config)[0])
-        if not reads_the_mask(self._objective, model, self._batch(windows[0])):
+        if not reads_the_mask(self.objective, model, self._batch(windows[0])):
             warn("train.objective does not give batch.mask to the model, so padding takes experts' slots.")
 
     def _shares(self, windows: Windows) -> Shares | None:
@@ -230,14 +233,14 @@ class Step:
     ) -> tuple[Float[Array, ""], tuple[Outcome, nnx.State]]:
         """Of one microbatch, with the buffers after all draws."""
         model = self.model(state._replace(params=params), capacity)
-        outcome = checked_outcome(self._objective(model, self._batch(windows)))
+        outcome = checked_outcome(self.objective(model, self._batch(windows)))
         layers = moe_layers(model)
         stats_by_layer(outcome.stats, len(layers))  # Refuses those that leave a layer out.
         if earlier is not None:
             outcome = outcome._replace(stats=with_earlier(outcome.stats, earlier, layers[0].balance_weight))
         if shares is not None:
             outcome = shares.weigh(outcome)
-        _, _, buffers = weights.split(model)
+        _, _, buffers = self._split(model)
         return outcome.loss + outcome.stats.aux_loss, (outcome, nnx.filter_state(buffers, nnx.Not(nnx.Intermediate)))
 
     def _mean_gradients(
@@ -297,12 +300,12 @@ class Step:
             model = self.model(state, capacity)
             descent = self._own_descent(self._config, model, self._batch(windows), self._optimizer, state.optimizer)
             outcome, grad_norm, finite, optimizer = descent
-            params, _, _ = weights.split(nnx.clone(model))
+            params, _, _ = self._split(nnx.clone(model))
         if not state.frozen:  # Under LoRA, routers and experts stay as they are.
-            update_balance(model, outcome.stats)
+            getattr(model, "update_balance", functools.partial(update_balance, model))(outcome.stats)
             for after_step in (hook for layer in moe_layers(model) for hook in layer.hooks("after_step")):
                 after_step()
-        new = _select(finite, State.of(model, optimizer), state._replace(params=params))
+        new = _select(finite, self.state_of(model, optimizer), state._replace(params=params))
         return new, Metrics(outcome, grad_norm, finite)
 
 

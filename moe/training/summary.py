@@ -43,6 +43,7 @@ def summarise(setup: Setup, loop: Loop) -> Row:
         summary["chats"] = {key: {name: own[name] for name in names} for key, own in corpus.chats.tallies.items()}
     return summary | {
         "skipped_steps": loop.skips.up_to(loop.step),
+        **loop.totals.figures(loop.step),
         "parameters": cost.parameters,
         "active_parameters": cost.active_parameters,
         "trained_parameters": cost.trained_parameters,

@@ -15,6 +15,7 @@ from moe.layers.experts.traits import ExpertTraits, declared_traits
 from moe.layers.linear import Draw, Linear, RaggedLinear
 from moe.ops import cards, dot, fused
 from moe.ops.activations import Activation
+from moe.ops.counting import counted_as
 from moe.ops.dispatch import Permutation
 from moe.ops.fused.network import Network
 from moe.ops.table import RAGGED_DOT
@@ -120,6 +121,7 @@ class Experts(FeedForward):
         own_projections = all(type(linear) is RaggedLinear for linear in self.projections)
         return own_projections and isinstance(self.activation, Activation)
 
+    @counted_as(lambda *_: False)
     def _fuses(self, dtype: DTypeLike, platform: str | None = None) -> bool:
         if not self._has_own_parts or any(linear.adapter is not None for linear in self.projections):
             return False

@@ -17,6 +17,7 @@ from moe import sharding
 from moe.errors import UsageError
 from moe.ops import primitive
 from moe.ops.back_ends import BackEnd, Problem
+from moe.ops.counting import counted_as
 from moe.ops.primitive import Target
 from moe.ops.table import RAGGED_DOT
 from moe.ops.varying import match_varying, zeros_like
@@ -69,6 +70,7 @@ def sizes_within(group_sizes: Int[Array, " g"], rows: int) -> Int[Array, " g"]:
 
 
 # Outside jit, a loop or kernel would compile again at every call.
+@counted_as(lambda lhs, rhs, *_: lhs @ rhs[0])
 @functools.partial(jax.jit, static_argnums=3)
 def _ragged_dot(lhs: Array, rhs: Array, group_sizes: Array, implementation: str | None) -> Array:
     def multiply(lhs: Array, rhs: Array, group_sizes: Array) -> Array:

@@ -3,6 +3,7 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from moe.ops.counting import counted_as
 from moe.ops.dispatch import combine, dispatch
 from moe.ops.dot import ragged_dot
 from moe.ops.fused.network import Inputs, Projection, Saved
@@ -10,6 +11,12 @@ from moe.ops.mosaic.layout import padded_shape
 from moe.ops.varying import zeros_like
 
 
+def _by_first_expert(projection: Projection, rows: Float[Array, "m d_in"], *_: object) -> Float[Array, "m d_out"]:
+    out = rows @ projection.kernel[0]
+    return out if projection.bias is None else out + projection.bias[0]
+
+
+@counted_as(_by_first_expert)
 def project(
     projection: Projection, rows: Float[Array, "m d_in"], group_sizes: Int[Array, " g"], implementation: str | None
 ) -> Float[Array, "m d_out"]:

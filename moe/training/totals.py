@@ -1,0 +1,81 @@
+"""What a run has spent, added up over every step."""
+
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Array, Int
+
+from moe.layers.load import DeviceLoad
+from moe.model.cost import Cost
+from moe.runs.folder import Row
+from moe.runs.record import Progress
+from moe.training.objective import Outcome
+
+_KEY = "totals"
+
+
+class _Counts(NamedTuple):
+    requested: Int[Array, "calls experts"]
+    dropped: Int[Array, "calls experts"]
+    kept: Int[Array, "*microbatches calls experts"]
+
+
+class _Sums(NamedTuple):
+    """Integers, so that a resumed run ends with the sums of an unbroken one."""
+
+    steps: int = 0
+    flops: int = 0
+    expert_flops: int = 0
+    requested: int = 0
+    dropped: int = 0
+    load: DeviceLoad = DeviceLoad()
+
+
+class Totals:
+    """Reading a step's counts would wait for it, so they stay on the devices until `settle`."""
+
+    def __init__(self, progress: Progress, cost: Cost, step_tokens: int, expert_axis: int, guests: int) -> None:
+        self._cost = cost
+        self._step_tokens = step_tokens
+        self._expert_axis = expert_axis
+        self._guests = guests
+        self._unread: list[_Counts] = []
+        stored = progress.get(_KEY, {})
+        self._sums = _Sums(**stored | {"load": DeviceLoad(*stored.get("load", ()))})
+
+    def add(self, outcome: Outcome) -> None:
+        self._unread.append(_Counts(outcome.stats.requested, outcome.stats.dropped, outcome.kept_by_call))
+
+    def settle(self) -> None:
+        unread, self._unread = jax.device_get(self._unread), []
+        for requested, dropped, kept in unread:
+            by_call = kept.sum((*range(kept.ndim - 2), -1), dtype=np.int64)
+            before = self._sums
+            self._sums = _Sums(
+                steps=before.steps + 1,
+                flops=before.flops + self._cost.flops(self._step_tokens, by_call),
+                expert_flops=before.expert_flops + self._cost.expert_flops(by_call),
+                requested=before.requested + int(requested.sum(dtype=np.int64)),
+                dropped=before.dropped + int(dropped.sum(dtype=np.int64)),
+                load=before.load.plus(DeviceLoad.of(requested, kept, self._expert_axis, self._guests)),
+            )
+
+    def progress(self) -> Progress:
+        self.settle()
+        return {_KEY: self._sums._asdict() | {"load": list(self._sums.load)}}
+
+    def figures(self, steps: int) -> Row:
+        """Returns nothing if the run began from a checkpoint that holds no totals."""
+        self.settle()
+        sums = self._sums
+        if sums.steps != steps:
+            return {}
+        if not self._cost.layers:
+            return {"flops": sums.flops}
+        return {
+            "flops": sums.flops,
+            "expert_flops_per_token": sums.expert_flops / (steps * self._step_tokens),
+            "train_drop_rate": sums.dropped / max(sums.requested, 1),
+            **sums.load.figures(),
+        }
