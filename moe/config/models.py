@@ -18,6 +18,7 @@ from moe.model import interface
 from moe.model.interface import Model
 from moe.model.lora import add_lora
 from moe.model.transformer import Transformer
+from moe.optimizers.muon import note_matrix_axes
 from moe.routing.capacity import Capacity, factors_by_layer, loosest
 
 _ALWAYS_GIVEN = ("vocab_size", "moe", "rngs")
@@ -157,11 +158,13 @@ def model_factory(
             settings = _arguments(config, architecture, settings)
         elif config.architecture_options:
             raise UsageError("architecture_options is set, but architecture is not.")
-        model = architecture(**settings, rngs=rngs)
+        with nnx.use_eager_sharding(False):  # Flax's own annotations would need a mesh. `_lay_out` decides instead.
+            model = architecture(**settings, rngs=rngs)
         if not isinstance(model, Transformer):
             _adopt(model, config, made, vocab_size)
         model.train()
         _lay_out(model)
+        note_matrix_axes(model)
         if config.moe is not None:
             set_by_layer(model, "capacity_factor", config.moe.capacity_factor)
             set_by_layer(model, "eval_capacity_factor", config.moe.eval_capacity_factor)

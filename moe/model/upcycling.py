@@ -1,10 +1,14 @@
 """Sparse upcycling (Komatsuzaki et al., arXiv 2212.05055): experts start as copies of the dense network."""
 
 import functools
+import inspect
+import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float
 
@@ -15,8 +19,13 @@ from moe.layers.moe import MoE
 from moe.model import weights
 from moe.model.lora import merge_lora
 from moe.model.transformer import Transformer
+from moe.routing.routers import ROUTERS
 from moe.routing.routers.linear import LinearRouter
+from moe.routing.routers.sinkhorn import SinkhornRouter
 from moe.routing.routers.top_k import TopKRouter
+
+Part = str | Callable[..., object]
+_ROUNDING = 1e-4
 
 
 def count_parts(dense_width: int, d_hidden: int, num_experts: int, top_k: int) -> int:
@@ -53,7 +62,51 @@ def as_experts(name: str, dense: Float[Array, "..."], like: Any) -> Float[Array,
     return jax.jit(_stacked, static_argnums=(1, 2), out_shardings=like.sharding)(dense, hidden_axis(name), like.shape)
 
 
-def route_parts_together(layer: MoE, parts: int) -> None:
+@jax.jit
+def _gate_sums(layer: MoE, x: Float[Array, "b s d"]) -> tuple[Float[Array, ""], Float[Array, ""]]:
+    routing = layer.route(x, token_ids=jnp.broadcast_to(jnp.arange(x.shape[1]), x.shape[:2]))
+    sums = (routing.weights * (routing.kept if routing.null is None else routing.kept | routing.null)).sum(-1)
+    return sums.min(), sums.max()
+
+
+def _sum_of_gates(layer: MoE) -> float:
+    """Returns what every token's gates add up to, as a trial on random tokens shows."""
+    lowest, highest = 0.0, 1.0
+    if not layer.router_traits.experts_choose:
+        layer = nnx.clone(layer)
+        layer.eval()
+        layer.set_capacity(None)
+        layer.renormalize_kept = False
+        batch = math.lcm(sharding.shard_count("batch"), layer.group_size(1))
+        x = np.random.default_rng(0).normal(size=(batch, 32 * sharding.shard_count("seq"), layer.d_model))
+        lowest, highest = map(float, _gate_sums(layer, x.astype(np.float32)))
+    if not 0 < highest <= lowest * (1 + _ROUNDING):
+        raise UsageError(
+            f"Copies add up to the dense network only if every token's gates have the same sum, and those of this "
+            f"{type(layer.router).__name__} do not. Use normalize=True, or upcycle with the "
+            "default router first and then change it."
+        )
+    return highest
+
+
+def with_normalized_gates(router: Part) -> Part:
+    """Returns the router with `normalize=True`, if it has that option and leaves it open."""
+    router = ROUTERS[router] if isinstance(router, str) and router in ROUTERS else router
+    kind = getattr(router, "func", router)
+    is_open = inspect.isclass(kind) and issubclass(kind, TopKRouter | SinkhornRouter)
+    is_open = is_open and getattr(router, "keywords", {}).get("normalize") is None
+    return functools.partial(router, normalize=True) if is_open and callable(router) else router
+
+
+def match_dense(layer: MoE, parts: int) -> None:
+    """Makes a layer whose experts are copies give what their dense network did, in place."""
+    _route_parts_together(layer, parts)
+    if abs((total := _sum_of_gates(layer)) - 1) > _ROUNDING:
+        for variable in jax.tree.leaves(layer.experts.down, is_leaf=sharding.is_variable):
+            variable[...] /= total
+
+
+def _route_parts_together(layer: MoE, parts: int) -> None:
     """At first the parts of a copy score alike, and so are picked together (He et al., arXiv 2410.07524)."""
     if parts > 1 and isinstance(router := layer.router, LinearRouter):
         kernel = router.kernel[...]
@@ -79,7 +132,8 @@ def upcycle(
 
     Args:
       d_hidden: Cuts the network into narrower experts. For equal logits, `top_k` must be a multiple of their number.
-      options: Further arguments of `MoE`. The default router's gates sum to one, even at `top_k=1`.
+      options: Further arguments of `MoE`. Every token's gates must have the same sum, so the router normalises
+        them, even at `top_k=1`. One that cannot is refused.
 
     Returns:
       The copy. Each expert starts as its block's dense network, or as a part of it.
@@ -103,7 +157,7 @@ def upcycle(
     }:
         raise UsageError(f"upcycle copies the dense network, so it takes no {min(fixed)}=.")
     model = merge_lora(model)
-    options.setdefault("router", functools.partial(TopKRouter, normalize=True))
+    options["router"] = with_normalized_gates(options.get("router", "top_k"))
     for block in list(model.blocks)[moe_every - 1 :: moe_every]:
         dense = block.feed_forward
         if type(dense) is not MLP:
@@ -112,9 +166,10 @@ def upcycle(
         options |= {"activation": dense.activation.name, "activation_options": dict(dense.activation.options)}
         d_model, width = dense.up.kernel.shape
         layer = MoE(d_model, d_hidden or width, num_experts, top_k, capacity_factor, **options, rngs=rngs)
-        route_parts_together(layer, count_parts(width, layer.d_hidden, num_experts, top_k))
+        parts = count_parts(width, layer.d_hidden, num_experts, top_k)
         originals = weights.named(dense)
         copies = {name: as_experts(name, originals[name], like) for name, like in weights.named(layer.experts).items()}
         weights.assign(layer.experts, copies)
+        match_dense(layer, parts)
         block.feed_forward = layer
     return model

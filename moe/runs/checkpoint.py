@@ -15,9 +15,19 @@ from flax import nnx
 from jaxtyping import PyTree
 
 from moe import sharding
-from moe.errors import Diverged, UsageError, is_out_of_memory
+from moe.errors import Diverged, UsageError, is_out_of_memory, warn
+from moe.optimizers import averages
 from moe.runs.checksums import checksum
-from moe.runs.record import Damaged, Progress, Record, StoredArray, make_record, read_record, without_random_streams
+from moe.runs.record import (
+    Damaged,
+    Progress,
+    Record,
+    StoredArray,
+    dtype_of,
+    make_record,
+    read_record,
+    without_random_streams,
+)
 from moe.runtime import processes
 
 Trees = Mapping[str, PyTree]  # "model" and "optimizer".
@@ -94,22 +104,22 @@ def _for_orbax(path: Path) -> Path:
     return link / path.name
 
 
-def _outside_variables(model: PyTree) -> set[str]:
+def _parameters(model: PyTree) -> set[str]:
     nodes = nnx.to_flat_state(model) if isinstance(model, nnx.State) else ()
-    return {".".join(map(str, path)) for path, node in nodes if not sharding.is_variable(node)}
+    return {".".join(map(str, path)) for path, node in nodes if isinstance(node, nnx.Param)}
 
 
 def save(path: Path, trees: Trees, progress: Progress) -> Callable[[], object]:
     """Starts the writing, and returns a function that waits for it."""
     stored = {name: _to_stored(tree) for name, tree in trees.items()}
     arrays: dict[str, dict[str, StoredArray]] = {name: {} for name in stored}
-    constants = _outside_variables(trees["model"])
+    parameters = _parameters(trees["model"])
     for tree, named in stored.items():
         for name, x in named.items():
             assert isinstance(x, jax.Array)
             value, finite = checksum(x)
             # Optax starts a best loss at infinity, and a user's model may keep a mask of them.
-            if not finite and (x.ndim if tree == "optimizer" else name not in constants):
+            if not finite and (x.ndim if tree == "optimizer" else name in parameters):
                 raise Diverged(f"Training diverged by step {path.name}: {tree} {name} is not finite. It was not saved.")
             arrays[tree][name] = StoredArray(type=_type(x), checksum=value)
     record = make_record(int(path.name), progress, arrays)
@@ -117,19 +127,45 @@ def save(path: Path, trees: Trees, progress: Progress) -> Callable[[], object]:
 
 
 def restore(path: Path, abstract: Trees) -> Restored:
-    """With the shardings of `abstract`, which may leave random streams out."""
+    """With the shardings of `abstract`, which may leave random streams out.
+
+    If it asks for no optimizer, the weights are those to evaluate.
+    """
     wanted = {name: _to_stored(tree) for name, tree in abstract.items()}
     record = _agreed_record(path)
     if wrong := [line for tree, named in wanted.items() for line in _misfits(record["arrays"][tree], named)]:
         listed = wrong if len(wrong) <= 5 else [*wrong[:5], "and more"]
         raise UsageError(f"{path} does not fit the config: {'; '.join(listed)}.")
+    if is_for_evaluation := "optimizer" not in wanted:
+        wanted["optimizer"] = _needed_for_averages(path, record, wanted["model"])
     stored = _load(path, _not_empty(wanted))
     for tree, named in _not_empty(wanted).items():
         for name in sorted(named):
             if checksum(stored[tree][name]).value != record["arrays"][tree][name]["checksum"]:
                 raise Damaged(f"{path} is damaged: the checksum of {tree} {name} is wrong")
+    if is_for_evaluation and wanted["optimizer"]:
+        stored["model"] = averages.averaged(stored["model"], stored["optimizer"])
     trees = {name: _from_stored(stored.get(name, {}), like) for name, like in abstract.items()}
     return Restored(trees, record["progress"])
+
+
+def _needed_for_averages(path: Path, record: Record, weights: Mapping[str, _Leaf]) -> dict[str, _Leaf]:
+    stored, needed = record["arrays"]["optimizer"], {}
+    for name, (z, b1) in averages.averaged_by(weights, stored).items():
+        layout = weights[name].sharding
+        whole = jax.NamedSharding(layout.mesh, jax.P())  # type: ignore[union-attr]
+        needed[z] = jax.ShapeDtypeStruct(weights[name].shape, dtype_of(stored[z]), sharding=layout)
+        needed[b1] = jax.ShapeDtypeStruct((), dtype_of(stored[b1]), sharding=whole)
+    if needed and not (path / "optimizer").exists():
+        warn(f"{path} has lost its optimizer, which held the average. These are the weights that took the gradients.")
+        return {}
+    return dict(needed)
+
+
+def for_evaluation(weights: PyTree, optimizer: PyTree) -> PyTree:
+    """Returns the weights as a reader of their checkpoint would get them."""
+    named = averages.averaged(_named(weights), _named(optimizer))  # type: ignore[arg-type]
+    return jax.tree.unflatten(jax.tree.structure(weights), named.values())
 
 
 def _misfits(saved: Mapping[str, StoredArray], wanted: Mapping[str, _Leaf]) -> list[str]:

@@ -20,6 +20,8 @@ from moe.data.tokenizer import read_tokenizer
 from moe.errors import UsageError, check_format
 from moe.files import read_json, with_null_for_nan, write_json, write_text
 from moe.hf import hub
+from moe.optimizers.averages import averaged_by
+from moe.runs.record import read_record
 from moe.runs.store import Checkpoints
 from moe.runtime import processes
 
@@ -61,6 +63,7 @@ class Lineage(TypedDict, total=False):
     base: dict[str, str]  # The location and the hash of the weights under LoRA's adapters.
     trunk: Trunk  # The checkpoint that a branch left.
     optimizer: str  # A hash of the one that was given in Python.
+    code: dict[str, str]  # Digests of the user's functions and settings, and of the files that options name.
     places: list[Place]  # The run's own sources come first, in their order.
     context: int  # That of the model that it started from.
     day: str  # What its chat template takes for today.
@@ -204,7 +207,9 @@ class RunFolder:
         draft = self.base.with_suffix(".tmp")
         shutil.rmtree(draft, ignore_errors=True)
         kept = draft / "checkpoints" / checkpoint.name
-        shutil.copytree(checkpoint, kept, ignore=shutil.ignore_patterns("optimizer"), copy_function=_link_or_copy)
+        arrays = read_record(checkpoint)["arrays"]
+        unused = [] if averaged_by(arrays["model"], arrays["optimizer"]) else ["optimizer"]
+        shutil.copytree(checkpoint, kept, ignore=shutil.ignore_patterns(*unused), copy_function=_link_or_copy)
         for name in ("run.json", "config.yaml", "tokenizer.json"):
             if (run / name).exists():
                 shutil.copyfile(run / name, draft / name)

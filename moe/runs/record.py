@@ -63,6 +63,10 @@ def shape_of(array: StoredArray) -> tuple[int, ...]:
     return tuple(json.loads(text[text.index("[") :]))
 
 
+def dtype_of(array: StoredArray) -> str:
+    return array["type"].partition("[")[0]
+
+
 def without_random_streams(arrays: Mapping[str, StoredArray]) -> dict[str, StoredArray]:
     """A stream is a pair of uint32 arrays, `key` and `count`. A user's weights may have either name too."""
 

@@ -12,7 +12,7 @@ from moe.errors import UsageError
 from moe.layers.finding import moe_layers
 from moe.model import weights
 from moe.model.interface import Model
-from moe.model.upcycling import as_experts, count_parts, hidden_axis, route_parts_together
+from moe.model.upcycling import as_experts, count_parts, hidden_axis, match_dense
 from moe.sources.source import RunSource, Source, find_source, tokenizer_file
 
 
@@ -120,5 +120,5 @@ class WarmStart:
                 array = 0 * array  # A count of steps, which a schedule goes by.
             arrays[name] = array
         weights.assign(model, arrays)
-        for layer in moe_layers(model):
-            route_parts_together(layer, self.parts)
+        for layer in moe_layers(model) if self.upcycles else ():
+            match_dense(layer, self.parts)

@@ -2,20 +2,16 @@
 
 import hashlib
 import json
-import os
-from pathlib import Path
-
-import jax
 
 from moe.config import parts
 from moe.config.schema import Config
-from moe.data.cache import content_hash
 from moe.data.corpus import Corpus
 from moe.errors import RunError
 from moe.sources.source import RunSource
 from moe.sources.warm_start import WarmStart
 from moe.study.folder import Inputs
 from moe.study.own_files import own_files
+from moe.training.own_inputs import named_in_options
 from moe.training.setup import Setup
 from moe.training.trackers import TRACKERS
 
@@ -38,22 +34,10 @@ def of_start(trunk: RunSource | None, warm_start: WarmStart | None) -> object:
     return None if warm_start is None else warm_start.source.identity
 
 
-def _named_in_options(config: Config) -> list[str]:
-    """Hashes of the files and runs that the options of a user's parts name, such as a teacher."""
-    model, found = config.model, []
-    options = model.architecture_options, model.mixer_options, config.train.objective_options, config.optimizer.options
-    for value in jax.tree.leaves(options):
-        path = Path(os.path.expanduser(value)) if isinstance(value, str) and value else None  # noqa: PTH111
-        if path and os.path.isfile(path):  # noqa: PTH113 (pathlib raises on a long name)
-            found.append(content_hash(path))
-        elif path and os.path.isdir(path) and any((run / "run.json").exists() for run in (path, path.parent.parent)):  # noqa: PTH112
-            found.append(hashlib.sha256(json.dumps(RunSource(path).identity, sort_keys=True).encode()).hexdigest())
-    return found
-
-
 def inputs_of(config: Config, corpus: Corpus, start: object) -> Inputs:
     imported = [*parts.imported_by_run(config), *(("callbacks", name) for name in _own_callbacks(config))]
-    code = [hashlib.sha256(file.read_bytes()).hexdigest() for file in own_files(imported)] + _named_in_options(config)
+    code = [hashlib.sha256(file.read_bytes()).hexdigest() for file in own_files(imported)]
+    code += [digest for _, digest in named_in_options(config)]
     sets = {f"val_sets.{name}": own.sha256 for name, own in corpus.val_sets.items()}
     return Inputs(data=corpus.hashes | sets, code=code, start=start)
 

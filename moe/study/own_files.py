@@ -8,15 +8,8 @@ from collections.abc import Iterable, Iterator
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 
-import moe
 from moe.config import parts
-
-_INSTALLED = {"site-packages", "dist-packages"}
-
-
-def _is_own(file: Path) -> bool:
-    ours, standard = (Path(str(module.__file__)).parent for module in (moe, ast))
-    return not (_INSTALLED & set(file.parts) or file.is_relative_to(ours) or file.is_relative_to(standard))
+from moe.config.own_code import is_own
 
 
 def _specs(name: str) -> Iterator[ModuleSpec]:
@@ -62,7 +55,7 @@ def own_files(imported: Iterable[tuple[str, str]]) -> list[Path]:
     with parts.working_folder_on_the_path():
         while waiting:
             for spec in _specs(waiting.pop()):
-                if spec.name not in found and spec.has_location and _is_own(Path(str(spec.origin))):
+                if spec.name not in found and spec.has_location and is_own(Path(str(spec.origin))):
                     found[spec.name] = Path(str(spec.origin))
                     waiting += _imports(spec)
     return defining + [file for _, file in sorted(found.items()) if file not in defining and file.stat().st_size]

@@ -16,6 +16,7 @@ from moe.data.markers import AUTO
 from moe.data.sources import default_folder
 from moe.data.tokenizer import BPE, BYTES, read_tokenizer
 from moe.errors import UsageError
+from moe.model.upcycling import with_normalized_gates
 from moe.runs.folder import RunFolder
 from moe.sources.source import tokenizer_file
 from moe.sources.warm_start import find_init_from, supplied_keys
@@ -33,7 +34,7 @@ def from_source(config: Config) -> Config:
     given = config.model_dump(exclude_unset=True)
     inherited = with_keys({}, supplied_keys(theirs).items())
     if theirs.model.moe is None and given.get("model", {}).get("moe") is not None:
-        inherited["model"]["moe"] = _upcycled(theirs.model)
+        inherited["model"]["moe"] = _upcycled(theirs.model, given["model"]["moe"].get("router", "top_k"))
     merged = _overlaid(inherited, given)
     if config.data.tokenizer is None and tokenizer:
         merged = with_keys(merged, [("data.tokenizer", str(tokenizer))])
@@ -128,15 +129,16 @@ def _gives_capacity(config: Config) -> bool:
     return gives_factor or "capacity_schedule" in config.train.model_fields_set
 
 
-def _upcycled(dense: ModelConfig) -> Tree:
+def _upcycled(dense: ModelConfig, router: str) -> Tree:
     return {
         "d_hidden": dense.d_hidden or 4 * dense.d_model,
         "use_bias": dense.dense_bias,
         "activation": dense.activation,
         "activation_options": dense.activation_options,
-        # Copies add up to the dense network only under gates that sum to one.
-        "router": "top_k",
-        "router_options": {"normalize": True},
+        # Copies add up to the dense network only while none is dropped, and under gates that sum to one.
+        "capacity_factor": None,
+        "router": router,
+        "router_options": getattr(with_normalized_gates(router), "keywords", {}),
     }
 
 

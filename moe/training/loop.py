@@ -19,6 +19,7 @@ from moe.model import interface
 from moe.model.interface import Model
 from moe.ops import cards
 from moe.routing.capacity import capacity_name
+from moe.runs import checkpoint
 from moe.runs.folder import Row
 from moe.runs.record import Progress
 from moe.runtime import processes
@@ -96,8 +97,9 @@ class Loop:
         return Event(self.step, self._setup.path, self._resumed, self._config, measure, copy_model, error)
 
     def model(self) -> Model:
-        """It shares its arrays with the state."""
-        model = self._setup.step.model(self.state, capacity_in(self._config, self.step))
+        """With the weights to evaluate. It may share its arrays with the state."""
+        state = self.state._replace(params=checkpoint.for_evaluation(self.state.params, self.state.optimizer))
+        model = self._setup.step.model(state, capacity_in(self._config, self.step))
         interface.set_lengths(model, self._setup.context, self._config.train.seq_len)
         return model
 

@@ -1,5 +1,6 @@
 """The optimizer that `optimizer.name` names, or one that is given in Python."""
 
+import functools
 import hashlib
 import re
 from collections.abc import Callable
@@ -10,15 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import nnx
-from jax.tree_util import KeyPath
-from optax.contrib import MuonDimensionNumbers, scale_by_muon
 
-from moe import sharding
 from moe.config import parts
 from moe.config.keys import Tree
 from moe.config.schema import Config, OptimizerConfig
 from moe.errors import UsageError, first_line
-from moe.optimizers import by_name
+from moe.optimizers import by_name, muon
 from moe.optimizers.came import scale_by_came
 from moe.optimizers.per_matrix import per_matrix
 from moe.training import lomo
@@ -32,6 +30,8 @@ _SCHEDULE_KEYS = ("learning_rate", "schedule", "warmup_steps", "decay_fraction",
 _METHOD_KEYS = ("b1", "b2", "b3", "eps")
 _DECAYS = ("weight_decay", "weight_decay_rate")  # As Optax calls them.
 _GIVEN = "given in Python"
+_MUON_AXES = "muon_weight_dimension_numbers"
+_FACTORS_FROM = 0.5  # A "rate" this large is a factor or a bound on a step that the optimizer finds for itself.
 
 
 def _adam(config: OptimizerConfig) -> optax.GradientTransformation:
@@ -40,24 +40,6 @@ def _adam(config: OptimizerConfig) -> optax.GradientTransformation:
 
 def _adafactor(_: OptimizerConfig) -> optax.GradientTransformation:
     return per_matrix(optax.chain(optax.scale_by_factored_rms(min_dim_size_to_factor=2), optax.clip_by_block_rms(1.0)))
-
-
-def _muon(config: OptimizerConfig) -> optax.GradientTransformation:
-    """For the blocks' matrices, and scaled to the size of Adam's updates. The rest get Adam."""
-
-    def label(path: KeyPath, variable: nnx.Variable) -> str:
-        name = by_name.dotted(path)
-        return "muon" if by_name.is_matrix(name, variable) and not {"head", "router"} & set(name.split(".")) else "adam"
-
-    def last_two_axes(tree: optax.Params) -> optax.Params:
-        return jax.tree.map(lambda x: MuonDimensionNumbers(x.ndim - 2, x.ndim - 1), tree)
-
-    to_adams_size = optax.stateless_with_tree_map(lambda x, _: 0.2 * max(x.shape[-2:]) ** 0.5 * x)
-    muon = optax.chain(scale_by_muon(weight_dimension_numbers=last_two_axes), to_adams_size)
-    return optax.partition(
-        {"muon": muon, "adam": _adam(config)},
-        lambda params: jax.tree.map_with_path(label, params, is_leaf=sharding.is_variable),
-    )
 
 
 class _Method(NamedTuple):
@@ -81,7 +63,7 @@ METHODS = {
     "adamw": _Method(_adam, ("b1", "b2", "eps")),
     "adafactor": _Method(_adafactor),
     "came": _Method(lambda config: scale_by_came(config.b1, config.b2, config.b3), ("b1", "b2", "b3")),
-    "muon": _Method(_muon, ("b1", "b2", "eps")),
+    "muon": _Method(lambda config: muon.with_adam(_adam(config)), ("b1", "b2", "eps")),
     "sgd": _Method(lambda _: optax.identity()),
     "lomo": _Method(lambda _: optax.identity(), descent=lomo.descend, unsupported=lomo.unsupported),
 }
@@ -92,7 +74,7 @@ def _imported(config: Config) -> _Method:
     key, name, options = "optimizer.name", config.optimizer.name, config.optimizer.options
     make = parts.find_part(key, name, METHODS, allow_import=True)  # type: ignore[arg-type]
     arguments = parts.parameters_of(make)
-    options = {decay: 0.0 for decay in _DECAYS if decay in arguments} | options
+    options = {decay: 0.0 for decay in _DECAYS if decay in arguments} | options | _muon_axes(options)
     make = parts.with_options(key, name, make, options, given=("learning_rate",))
     with_rate = (lambda rate: make(learning_rate=rate)) if "learning_rate" in arguments else make
     if not takes_schedule(with_rate):
@@ -128,10 +110,36 @@ def check_optimizer(config: Config, params: nnx.State) -> None:
     settings, names = config.optimizer, [".".join(map(str, path)) for path, _ in nnx.to_flat_state(params)]
     for key in ("weight_decays", "lr_multipliers"):
         by_name.check_patterns(f"optimizer.{key}", getattr(settings, key), names)
-    if _method(config).has_rate:
-        _first_update(
-            build_given(build_optimizer(config), build_schedule(config)), params, f"optimizer.name={settings.name}"
+    if not _method(config).has_rate:
+        return
+    optimizer = build_given(build_optimizer(config), build_schedule(config))
+    _first_update(optimizer, params, f"optimizer.name={settings.name}")
+    decays = settings.weight_decay or any(settings.weight_decays.values())
+    is_a_factor = settings.learning_rate >= _FACTORS_FROM
+    if decays and is_a_factor and by_name.estimated_rate(jax.eval_shape(optimizer.init, params)) is None:
+        raise UsageError(
+            f"At optimizer.learning_rate={settings.learning_rate:g}, {settings.name} must work out its own step, which "
+            "weight decay cannot follow. Set optimizer.weight_decay=0, or give any of its own in optimizer.options."
         )
+
+
+def with_muon_axes(config: Config, earlier: Config | None) -> Config:
+    """By itself, Optax's Muon gives stacked experts Adam. The state of an `earlier` run may be laid out for that."""
+    settings = config.optimizer
+    if settings.name != "optax.contrib:muon" or (earlier and _MUON_AXES not in earlier.optimizer.options):
+        return config
+    options = {_MUON_AXES: "auto"} | settings.options
+    return config.model_copy(update={"optimizer": settings.model_copy(update={"options": options})})
+
+
+def _muon_axes(options: Tree) -> Tree:
+    return {_MUON_AXES: muon.dimension_numbers} if options.get(_MUON_AXES) == "auto" else {}
+
+
+def configured(given: GivenOptimizer, config: Config) -> GivenOptimizer:
+    """Returns an optimizer that was given in Python, with the options that resolving the config has added."""
+    axes = _muon_axes(config.optimizer.options)
+    return functools.partial(given, **axes) if axes and callable(given) else given
 
 
 def with_one_decay(config: Config) -> Config:
@@ -161,10 +169,10 @@ def build_optimizer(config: Config) -> optax.GradientTransformation:
     clip = optax.identity()
     if settings.clip_norm is not None and method.descent is None:
         clip = _clip(settings.clip_norm)
-    decay = as_argument(np.float32(settings.weight_decay))
+    decay = None if method.has_rate and not settings.weight_decay else as_argument(np.float32(settings.weight_decay))
     by_pattern = settings.weight_decays, settings.lr_multipliers
-    descend = by_name.descend(build_schedule(config), decay, *by_pattern, has_rate=method.has_rate)
-    return optax.chain(clip, optax.chain(method.direction(settings), optax.identity(), descend))
+    direction, schedule = method.direction(settings), build_schedule(config)
+    return optax.chain(clip, by_name.descend(direction, schedule, decay, *by_pattern, has_rate=method.has_rate))
 
 
 def takes_schedule(given: GivenOptimizer) -> bool:
@@ -178,7 +186,7 @@ def build_given(
     if takes_schedule(given) and callable(given):
         try:
             made = given(schedule)
-        except TypeError as error:
+        except (TypeError, ValueError) as error:
             raise UsageError(f"{name} was called with the learning-rate schedule, and failed: {error}") from error
     if takes_schedule(made):
         raise UsageError(
@@ -222,6 +230,8 @@ def _first_update(optimizer: optax.GradientTransformationExtraArgs, params: nnx.
     try:
         with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
             return str(jax.make_jaxpr(update)(shapes))
+    except UsageError:
+        raise
     except (TypeError, ValueError, AttributeError) as error:
         raise UsageError(
             f"{name} cannot update the model's weights: {first_line(error)}. It must take plain parameters, and "

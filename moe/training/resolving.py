@@ -11,8 +11,8 @@ from moe.data import markers, tokenizer
 from moe.errors import UsageError, warn
 from moe.layers.finding import moe_layers
 from moe.runs.folder import RunFolder
-from moe.training import costs, inheritance, preflight
-from moe.training.optimizer import with_one_decay
+from moe.training import branch, costs, inheritance, preflight
+from moe.training.optimizer import with_muon_axes, with_one_decay
 
 MAX_STEPS = 2**31 - 1
 _MARKER_KEYS = ("start_token", "end_token")
@@ -30,6 +30,7 @@ def resolve(config: Config, trunk: tuple[Config, int] | None = None) -> Resolved
         config = inheritance.from_trunk(config)
     elif config.init_from is not None:
         config = inheritance.from_source(config)
+    config = with_muon_axes(config, trunk[0] if trunk else _owner_of_the_optimizer(config))
     if trunk is not None:
         config = after_trunk(config, *trunk)
     return ResolvedConfig(_with_steps(_dense_if_it_is(_with_vocabulary(_with_markers(with_one_decay(config))))))
@@ -63,6 +64,13 @@ def _as_begun(config: Config) -> Config:
     checkpoint = config.checkpoint.model_copy(update=as_before("checkpoint", "keep", "keep_best"))
     config = config.model_copy(update={"checkpoint": checkpoint})
     return _with_data_keys(config, keys | as_before("data", "version", "cut"))
+
+
+def _owner_of_the_optimizer(config: Config) -> Config | None:
+    """Returns the config of the run whose optimizer state this one goes on with, if any."""
+    if config.run_dir is not None and (folder := RunFolder(config.run_dir)).has_begun():
+        return folder.config()
+    return branch.find_trunk(config).config if config.branch_from else None
 
 
 def _with_markers(config: Config) -> Config:

@@ -13,7 +13,7 @@ from moe.runs.folder import Place, RunFolder
 from moe.runtime import processes
 from moe.sources.source import RunSource, context_of, declared_context
 from moe.sources.warm_start import WarmStart, check_tokenizer
-from moe.training import branch, data_order, lora_tokens, preflight
+from moe.training import branch, data_order, lora_tokens, own_inputs, preflight
 from moe.training.costs import step_cost
 from moe.training.optimizer import GivenOptimizer, takes_schedule
 from moe.training.schedule import build_schedule
@@ -29,6 +29,7 @@ class Setup:
       trunk: What a branch starts from, until it has a checkpoint of its own.
       branched_at: The steps that the run took over from a trunk.
       earlier: The run that a new one starts from, if any.
+      code: Digests of the user's code, and of the files that options name.
       sources: Those of the corpus, each at its place.
     """
 
@@ -63,6 +64,7 @@ class Setup:
             self.make_step_anew()
             model = self.step.abstract_model
         self.cost = step_cost(config, model, self.step.objective, has_chats=self.corpus.trains_on_chats)
+        self.code = own_inputs.digests(config)  # After tracing, which runs any imports within functions.
         self.warm_start = None
         if self.trunk is not None:
             check_tokenizer("branch_from", self.trunk, self.corpus.tokenizer_file)

@@ -12,7 +12,7 @@ from moe.runtime import processes
 from moe.sources import lora_base
 from moe.sources.source import RunSource
 from moe.sources.warm_start import WarmStart
-from moe.training import branch
+from moe.training import branch, own_inputs
 from moe.training.schedule import jump_in_rate
 from moe.training.setup import Setup
 from moe.training.step import State
@@ -44,6 +44,7 @@ def anew(setup: Setup) -> Start:
 
 def resumed(setup: Setup) -> Start:
     config, folder = setup.config, setup.folder
+    own_inputs.check_unchanged(folder, setup.code)
     abstract, base = _with_frozen_weights(setup, folder)
     found = folder.checkpoints.newest_whole(abstract.as_trees())
     if found.step > config.train.steps:
@@ -114,6 +115,8 @@ def _keep(setup: Setup, base: WarmStart | None) -> None:
 
 def _lineage(setup: Setup, base: WarmStart | None) -> Lineage:
     lineage = Lineage(places=setup.places)
+    if setup.code:
+        lineage["code"] = setup.code
     if setup.inherited_context is not None:
         lineage["context"] = setup.inherited_context
     if (chats := setup.corpus.chats) and chats.template.is_dated:

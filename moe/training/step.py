@@ -32,6 +32,7 @@ from moe.training.optimizer import (
     build_given,
     build_optimizer,
     check_optimizer,
+    configured,
     fingerprint,
     own_descent,
 )
@@ -107,6 +108,7 @@ class Step:
         preflight.check_model(config, self.abstract_model)
         self._graph = nnx.graphdef(self.abstract_model)
         self.objective = build_objective(train)
+        optimizer = None if optimizer is None else configured(optimizer, config)
         self._own_descent = own_descent(config) if optimizer is None else None
         self._optimizer = build_given(
             build_optimizer(config) if optimizer is None else optimizer, build_schedule(config)
