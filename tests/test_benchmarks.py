@@ -10,7 +10,7 @@ from experiments.benchmarks.cases import SIZES
 from experiments.benchmarks.report import Result, against_pytorch
 from experiments.benchmarks.suites import SUITES
 from moe.config.models import abstract_model
-from moe.model import accounting
+from moe.model.cost import size
 from tests.layers.cases import make_inputs, make_layer
 
 
@@ -47,7 +47,7 @@ def test_pytorchs_step_multiplies_its_experts_in_bfloat16_when_ours_does(monkeyp
 def test_the_weights_of_all_four_contenders_take_under_half_of_an_80_gb_card(case):
     model = abstract_model(jax_contenders.step_config(case).model)
     # Float32 weights, gradients and two moments, and the weights and gradients in bfloat16.
-    assert 4 * 20 * accounting.cost(model, case.seq).parameters < 40e9
+    assert 4 * 20 * size(model) < 40e9
 
 
 @pytest.mark.exhaustive

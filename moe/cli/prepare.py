@@ -13,13 +13,13 @@ add_arguments = shared.add_config
 
 def run(arguments: argparse.Namespace) -> int:
     given = shared.given_config(arguments)
-    from moe.config.building import build_corpus
+    from moe.sources.corpus import corpus_of
     from moe.training import epochs, messages, preflight
     from moe.training.resolving import resolve
 
     setup.keep_off_the_gpus()
     config = resolve(given)
-    corpus = build_corpus(config)
+    corpus = corpus_of(config)
     print("\n".join(messages.about_the_data(config, corpus)))
     preflight.check_data(corpus, config)
     for warning in epochs.warnings_about(config, corpus):

@@ -3,6 +3,7 @@
 import datetime
 import math
 from collections.abc import Sequence
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -40,5 +41,6 @@ def build_mesh(config: MeshConfig, devices: Sequence[jax.Device]) -> Mesh:
     return Mesh(np.array(devices[:size]).reshape(*shape.values()), tuple(shape))
 
 
-def build_corpus(config: Config, day: datetime.date | None = None) -> Corpus:
-    return load_corpus(**dict(config.data), seq_len=config.train.seq_len, day=day)
+def build_corpus(config: Config, day: datetime.date | None = None, trained_before: Path | None = None) -> Corpus:
+    keys = {name: value for name, value in config.data if name != "date"}
+    return load_corpus(**keys, seq_len=config.train.seq_len, day=day, trained_before=trained_before)

@@ -99,9 +99,11 @@ def _arguments(config: ModelConfig, architecture: parts.Part, settings: Tree) ->
 
 
 def _lay_out(model: Model) -> None:
-    """Plain Flax matrices get split under FSDP. Those of a router stay whole."""
+    """Plain Flax matrices get split under FSDP, whatever their annotations. Those of a router stay whole."""
     in_layers = {id(node) for layer in moe_layers(model) for _, node in nnx.iter_graph(layer)}
     for _, node in nnx.iter_graph(model):
+        if isinstance(node, nnx.Variable) and node.has_metadata("out_sharding"):
+            node.del_metadata("out_sharding")
         if isinstance(node, nnx.Param) and id(node) not in in_layers:
             sharding.split_over_fsdp(node)
 
@@ -158,7 +160,7 @@ def model_factory(
             settings = _arguments(config, architecture, settings)
         elif config.architecture_options:
             raise UsageError("architecture_options is set, but architecture is not.")
-        with nnx.use_eager_sharding(False):  # Flax's own annotations would need a mesh. `_lay_out` decides instead.
+        with nnx.use_eager_sharding(False):  # Flax's own annotations would need a mesh with their axes.
             model = architecture(**settings, rngs=rngs)
         if not isinstance(model, Transformer):
             _adopt(model, config, made, vocab_size)

@@ -1,5 +1,6 @@
 """The keys of a training config. Defaults equal `configs/tiny.yaml`; descriptions feed `--help` and the manual."""
 
+import datetime
 import functools
 from collections.abc import Collection
 from typing import Annotated, Literal, NewType, NotRequired
@@ -107,8 +108,11 @@ class DataConfig(Section):
     chat_loss: Literal["assistant", "all"] = key(
         "assistant", "The tokens of a chat to score: assistant or all.", BRANCH
     )
+    date: Annotated[datetime.date, Field(strict=False)] | None = key(
+        None, "The date that a chat template prints. null: the day on which the run or sweep began.", BRANCH
+    )
     cut: list[Annotated[str, Field(pattern="^[0-9a-f]{16}$")]] = key(
-        [], "Digests of documents whose end alone is held out. branch_from and init_from fill it in.", BRANCH
+        [], "Digests of further documents whose end alone is held out.", BRANCH
     )
     version: Literal[1, 2, 3, 4] = key(NEWEST, "How data is read and split. A stored run keeps its own.", BRANCH)
 

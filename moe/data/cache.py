@@ -18,7 +18,7 @@ from moe.files import cache_folder, open_file, read_json, write_json
 
 About = dict[str, Any]  # What an entry says of itself.
 
-_VERSION = 2  # Raise it when the same input would be prepared differently.
+_VERSION = 3  # Raise it when the same input would be prepared differently.
 _REMEMBER_FROM = 16 << 20
 _ALWAYS_CHECKED = 1 << 30  # Bytes. A larger file is read again only if it has been touched.
 

@@ -2,31 +2,25 @@
 
 import dataclasses
 import datetime
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from fractions import Fraction
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from moe.data import chat_rows, copying, preparing, roles, sources, token_files
+from moe.data import chat_rows, copying, preparing, roles, splitting, token_files
 from moe.data import markers as marking
 from moe.data import tokenizer as tokenizing
 from moe.data.chat_rows import Chats
-from moe.data.kinds import Reading
 from moe.data.markers import AUTO, Choice, Markers
-from moe.data.places import DataFile
 from moe.data.prepared import HeldOut, Prepared, hash_of
 from moe.data.preparing import Entry, Request
 from moe.data.sampler import Joined, Source, Tokens
+from moe.data.splitting import VAL_PATH, Files, Named, Places
 from moe.data.versions import NEWEST, RULES
-from moe.errors import UsageError, counted, note, warn
-
-Places = str | Sequence[str]
-Named = Mapping[str, Mapping[str, Any]]  # Each has a path, and may have a column. One of a mix also has a weight.
+from moe.errors import UsageError, warn
 
 _COUNTED_AT_ONCE = 1 << 24
-_VAL_PATH = "data.val_path"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,7 +35,8 @@ class Corpus:
     tokenizer_file: Path | None
     markers: Markers
     sha256: str  # Of the tokens, and of a mix's weights.
-    cut: list[str]  # What `data.cut` must be for a run that goes on from one on this corpus.
+    history: Path  # What it trains on.
+    trained_before: Path | None  # What the runs before it did.
     chats: Chats | None = None
 
     @property
@@ -73,22 +68,17 @@ def load_corpus(
     chat_loss: str = "assistant",
     seq_len: int = 2048,
     day: datetime.date | None = None,
+    trained_before: Path | None = None,
 ) -> Corpus:
-    """The arguments are the `data` keys of a config. Chats are packed to `seq_len`, and rendered as on that `day`."""
-    if mix and path is not None:
-        raise UsageError("data.mix and data.path both name the training data. Set one of them to null.")
+    """Takes the `data` keys of a config. Chats are packed to `seq_len`, and rendered as on that `day`.
+
+    Nothing that the history `trained_before` lists is held out.
+    """
     rules = RULES[version]
     markers = marking.of_tokenizer(tokenizer, start_token, end_token, rules)
-    held_out = {f"data.val_sets.{name}": keys for name, keys in (val_sets or {}).items()}
-    if val_path:
-        held_out[_VAL_PATH] = {"path": val_path}
-    trained = {f"data.mix.{name}": keys for name, keys in sorted((mix or {}).items())}
-    trained = trained or {"data.path": {"path": path or str(sources.default_folder())}}
-    like = Request("", Reading(column, token_dtype, rules), fraction=0 if val_path else val_fraction)
-    like = dataclasses.replace(like, max_tokens=max_tokens, cut=sorted(int(digest, 16) for digest in cut))
-    requests = _requests(trained, held_out, like, markers.end if rules.keeps_sides else None)
-
-    entries = _read(requests, compares=rules.keeps_sides)
+    files = Files(path, val_fraction, val_path, mix, val_sets, column, token_dtype, max_tokens, cut, version)
+    trained, requests = files.trained, files.requests(markers.end)
+    entries = splitting.read(requests, trained_before)
     examples = {bool(entry.about["largest"]): key for key, entry in entries.items()}
     if tokenizer is None and len(examples) > 1:
         raise UsageError(f"{examples[True]} has token ids and {examples[False]} text. Name their data.tokenizer.")
@@ -103,8 +93,8 @@ def load_corpus(
             requests[key], entry, tokenizer_file, found, chat_loss == "all", seq_len
         )
     parts = [prepared[key] for key in trained]
-    main = [prepared.get(_validation_of(key), prepared[key]) for key in trained]
-    main = [prepared[_VAL_PATH]] if _VAL_PATH in prepared else main
+    main = [prepared.get(splitting.validation_of(key), prepared[key]) for key in trained]
+    main = [prepared[VAL_PATH]] if VAL_PATH in prepared else main
     mixed = _sources(trained, parts)
     shares = [str(source.share) for source in mixed]
     return Corpus(
@@ -118,75 +108,10 @@ def load_corpus(
         tokenizer_file=tokenizer_file,
         markers=markers,
         sha256=hash_of([part.sha256 for part in (*parts, *main)], shares) if mix else parts[0].sha256,
-        cut=sorted({*cut, *(f"{digest:016x}" for entry in entries.values() for digest in entry.about["cut"])}),
+        history=preparing.history_of([entries[key] for key in trained]),
+        trained_before=trained_before,
         chats=found,
     )
-
-
-def _validation_of(key: str) -> str:
-    return f"the validation split of {key}"
-
-
-def _requests(trained: Named, held_out: Named, like: Request, end_token: int | None) -> dict[str, Request]:
-    """Files that are held out are taken out of those that are trained on. `like` has what all sources share."""
-    rules = like.reading.rules
-
-    def reading_of(keys: Mapping[str, Any]) -> Reading:
-        return dataclasses.replace(like.reading, column=keys.get("column", like.reading.column))
-
-    requests = {}
-    for key, keys in held_out.items():
-        reading = reading_of(keys)
-        if key != _VAL_PATH and not rules.knows_formats:  # No run of version 1 began with named sets.
-            reading = dataclasses.replace(reading, rules=RULES[2])
-        requests[key] = Request(key, reading, held_out_files=sources.find_files(key, keys["path"], reading))
-    taken = {file.address: key for key, request in requests.items() for file in request.held_out_files}
-    found = {key: sources.find_splits(key, keys["path"], reading_of(keys)) for key, keys in trained.items()}
-    for key, (_, validation) in found.items():
-        if validation and _VAL_PATH not in held_out:
-            name = _validation_of(key)
-            requests[name] = Request(name, reading_of(trained[key]), held_out_files=validation)
-            taken = {file.address: name for file in validation} | taken
-    for key, (every, validation) in found.items():
-        if not (files := [file for file in every if file.address not in taken]):
-            raise UsageError(f"{taken[every[0].address]} covers every file of {key}, so nothing is left to train on.")
-        fraction = 0 if validation else like.fraction
-        requests[key] = dataclasses.replace(
-            like, key=key, reading=reading_of(trained[key]), files=files, fraction=fraction
-        )
-    if not rules.keeps_sides and {"data.path", _VAL_PATH} <= requests.keys():  # A stored run has one hash for both.
-        own = requests.pop(_VAL_PATH).held_out_files
-        requests["data.path"] = dataclasses.replace(requests["data.path"], held_out_files=own)
-    return {key: _with_end_token(request, end_token) for key, request in requests.items()}
-
-
-def _with_end_token(request: Request, end_token: int | None) -> Request:
-    """Text has no use for it, and is read once for all tokenizers."""
-    are_tokens = copying.are_tokens([*request.files, *request.held_out_files], request.reading)
-    return dataclasses.replace(request, end_token=end_token if are_tokens else None)
-
-
-def _read(requests: Mapping[str, Request], *, compares: bool) -> dict[str, Entry]:
-    """If it `compares` documents, no source trains on one that is held out anywhere."""
-    identities = {key: request.identities() for key, request in requests.items()}
-    trained_on: dict[str, DataFile] = {}
-    for key, request in requests.items():
-        trained_on |= dict(zip(identities[key][0], request.files, strict=True))
-    for request, (_, of_held_out) in zip(requests.values(), identities.values(), strict=True):
-        for file, identity in zip(request.held_out_files, of_held_out, strict=True):
-            if identity in trained_on:
-                raise UsageError(
-                    f"The held-out {file} holds a copy of {trained_on[identity]}, which is trained on. Remove one."
-                )
-    first = {key: preparing.read(request, identities[key]) for key, request in requests.items()}
-    entries = dict(first)
-    for key, request in requests.items():
-        copying.note_textless(first[key].about["textless"], request.reading.column, first[key].has_chats)
-        others = [entry for other, entry in first.items() if other != key]
-        if compares and request.files and others and (leaks := preparing.leaks(first[key], others)):
-            note(f"{key}: left out {counted(len(leaks), 'document')} that other data holds out.")
-            entries[key] = preparing.read(dataclasses.replace(request, left_out=leaks), identities[key])
-    return entries
 
 
 def _tokenizer_file(name: str | None, bpe_size: int, trained_on: Sequence[Entry]) -> Path | None:

@@ -18,13 +18,12 @@ import numpy as np
 from jaxtyping import Integer
 from tqdm import tqdm
 
-from moe.data import chats, copying, encoding, sides, store, token_files
+from moe.data import chats, copying, encoding, history, sides, store, token_files
 from moe.data import tokenizer as tokenizing
 from moe.data.cache import About, cached, content_hash
 from moe.data.kinds import TOKENS, Reading
 from moe.data.markers import Markers
 from moe.data.places import DataFile
-from moe.data.sides import Side
 from moe.errors import UsageError, first_of
 
 # What is read for each token of `max_tokens`. It is the same for all tokenizers, so that they hold out the same text.
@@ -40,6 +39,8 @@ class Request:
       end_token: Ends a document within a token file.
       cut: The digests of documents whose end is held out, whatever their content says.
       left_out: Those of documents that are held out elsewhere.
+      trained_before: The history of earlier runs. Nothing in it is held out.
+      holds_shortest: The shortest conversation is held out too, since none of the others fits a row.
     """
 
     key: str
@@ -51,6 +52,8 @@ class Request:
     end_token: int | None = None
     cut: Sequence[int] = ()
     left_out: Sequence[int] = ()
+    trained_before: Path | None = None
+    holds_shortest: bool = False
 
     def identities(self) -> list[list[str]]:
         return [[_identity(file, self.reading) for file in part] for part in (self.files, self.held_out_files)]
@@ -92,7 +95,8 @@ def digest_of(folder: Path, *parts: str) -> str:
 def read(request: Request, identities: list[list[str]]) -> Entry:
     """Text as bytes, and token files as they are."""
     facts = [identities, dataclasses.astuple(request.reading), request.fraction, request.max_tokens]
-    facts += [request.end_token, request.cut, request.left_out]
+    facts += [request.end_token, request.cut, request.left_out, request.holds_shortest]
+    facts.append(request.trained_before and content_hash(request.trained_before))
     return Entry(*cached(facts, functools.partial(_read, request, identities)))
 
 
@@ -107,57 +111,74 @@ def leaks(entry: Entry, others: Sequence[Entry]) -> list[int]:
     return about["digests"]
 
 
-def _split(
-    request: Request, whole: Path, documents: int, dtype: str, *writers: store.Writer, can_cut: bool
-) -> list[int]:
-    """Returns what `sides.decide` does."""
-    (train, held_out), width = writers, np.dtype(dtype).itemsize
-    if not request.reading.rules.keeps_sides:
-        store.split_by_position(whole, documents, width, request.fraction, train, held_out)
-        return []
-    are_tokens = copying.are_tokens([*request.files, *request.held_out_files], request.reading)
-    side = Side.TRAINED if request.files else Side.HELD_OUT
-    table = sides.write_table(whole, dtype, are_tokens=are_tokens, side=side)
-    cut = sides.decide(
-        table, whole, width, request.fraction, cut=request.cut, left_out=request.left_out, can_cut=can_cut
-    )
-    sides.split(whole, table, width, request.fraction, train, held_out)
-    return cut
+def held_out_and_trained_before(entry: Entry, trained_before: Path) -> int:
+    """Returns of how many documents `entry` holds out a part that the earlier runs have trained on."""
+
+    def find(_: Path) -> About:
+        table = sides.read_table(entry.folder)
+        lengths = history.trained_lengths(history.read(trained_before), table, are_chats=entry.has_chats)
+        return {"documents": int(np.count_nonzero(lengths > table["trained"]))}
+
+    return cached(["trained before", entry.folder.name, content_hash(trained_before)], find)[1]["documents"]
+
+
+def history_of(entries: Sequence[Entry]) -> Path:
+    """Returns the file that lists the training side of these sources."""
+    parts = (history.of_table(sides.read_table(own.folder), are_chats=own.has_chats) for own in entries)
+    return history.kept([own.folder.name for own in entries], parts)
+
+
+def _decide(request: Request, table: sides.Table, first_held_out: int, are_chats: bool) -> None:
+    """Fills in the sides."""
+    by_digest = request.reading.rules.keeps_sides and request.fraction
+    if by_digest:
+        sides.decide(table, request.fraction, cut=request.cut, can_cut=not are_chats)
+    elif request.fraction:
+        sides.decide_by_position(table, request.fraction)
+    sides.hold_out_all(table, first_held_out)
+    is_new = np.ones(len(table), bool)
+    if request.trained_before is not None:
+        lengths = history.trained_lengths(history.read(request.trained_before), table, are_chats=are_chats)
+        sides.train_on(table, lengths)
+        is_new = lengths == 0
+    if by_digest and not table["side"].any():
+        sides.hold_out_one(table, is_new)
+    if request.holds_shortest:
+        sides.hold_out_one(table, is_new, by="size")
+    sides.leave_out(table, request.left_out)
 
 
 def _read(request: Request, identities: list[list[str]], folder: Path) -> About:
-    everything = [*request.files, *request.held_out_files]
+    everything, whole = [*request.files, *request.held_out_files], folder / "whole"
     dtype = copying.stored_type(everything, request.reading)
+    are_tokens = copying.are_tokens(everything, request.reading)
     width = np.dtype(dtype).itemsize
-    per_token = width if copying.are_tokens(everything, request.reading) else BYTES_PER_TOKEN
-    limit = (request.max_tokens or math.inf) * per_token / (1 - request.fraction)
+    limit = (request.max_tokens or math.inf) * (width if are_tokens else BYTES_PER_TOKEN) / (1 - request.fraction)
     with contextlib.ExitStack() as stack:
         bar = stack.enter_context(copying.progress_bar("Reading", sum(file.size for file in everything)))
-        copier = copying.Copier(request.reading, dtype, bar, request.end_token)
+        copier, writer = copying.Copier(request.reading, dtype, bar, request.end_token), store.Writer(stack, whole)
+        copier.copy(request.files, writer, limit)
+        first_held_out = writer.documents
+        copier.copy(request.held_out_files, writer)
+    by_question = request.reading.rules.splits_by_question
+    table = sides.write_table(whole, dtype, are_tokens=are_tokens, are_chats=copier.has_chats, by_question=by_question)
+    _decide(request, table, first_held_out, copier.has_chats)
+    documents = len(table)
+    with contextlib.ExitStack() as stack:
         train, held_out = (store.Writer(stack, folder / part) for part in PARTS)
-        cut = []
-        if request.fraction or request.reading.rules.keeps_sides:
-            with contextlib.ExitStack() as inner:
-                whole = store.Writer(inner, folder / "whole")
-                copier.copy(everything, whole, limit)
-            documents = whole.documents
-            cut = _split(request, folder / "whole", documents, dtype, train, held_out, can_cut=not copier.has_chats)
-            for file in folder.glob("whole.*"):
-                file.unlink()
-        else:
-            copier.copy(request.files, train, limit)
-            copier.copy(request.held_out_files, held_out)
-            documents = train.documents + held_out.documents
-    files, written = (request.files, train) if request.files else (request.held_out_files, held_out)
-    if not written.size:
-        fault = "holds no text that is not held out too" if documents and written is train else "holds no text"
-        raise UsageError(f"{request.key}: {first_of(files)} {fault}.")
+        sides.split(whole, table, width, train if request.files else None, held_out)
+    for file in folder.glob("whole.*"):
+        file.unlink()
+    if not documents or (request.files and not train.size):
+        files = first_of(request.files or request.held_out_files)
+        fault = "holds no text that is not held out too" if documents else "holds no text"
+        alike = " Conversations that begin with the same question lie on one side." * (by_question and copier.has_chats)
+        raise UsageError(f"{request.key}: {files} {fault}.{alike}")
     if not any(file.is_remote for file in everything) and request.identities() != identities:
         raise UsageError(f"{request.key}: the files changed while they were read. Try again.")
     return {
         "dtype": dtype,
         "documents": documents,
-        "cut": cut,
         "files_read": copier.files,
         "largest": copier.largest,
         "textless": copier.textless,

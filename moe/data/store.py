@@ -42,11 +42,18 @@ class Writer:
             os.fsync(file.fileno())
 
 
+def lengths(stem: Path) -> Iterator[int]:
+    """Yields that of each document, in bytes."""
+    with stem.with_suffix(".lengths").open("rb") as file:
+        while length := int.from_bytes(file.read(8), "little"):
+            yield length
+
+
 def pieces(stem: Path) -> Pieces:
-    with stem.with_suffix(".bin").open("rb") as data, stem.with_suffix(".lengths").open("rb") as lengths:
-        while left := int.from_bytes(lengths.read(8), "little"):
-            for first in range(0, left, PIECE):
-                yield data.read(min(PIECE, left - first)), first + PIECE >= left
+    with stem.with_suffix(".bin").open("rb") as data:
+        for length in lengths(stem):
+            for first in range(0, length, PIECE):
+                yield data.read(min(PIECE, length - first)), first + PIECE >= length
 
 
 def one_document(pieces: Pieces) -> Pieces:
@@ -57,23 +64,11 @@ def one_document(pieces: Pieces) -> Pieces:
             return
 
 
-def divide(pieces: Pieces, first_bytes: int, first: Writer, rest: Writer) -> None:
-    for piece, ends in pieces:
-        first.write(piece[:first_bytes], ends or len(piece) >= first_bytes)
-        rest.write(piece[first_bytes:], ends)
+def divide(document: Pieces, first_bytes: int, first: Writer | None, rest: Writer | None) -> None:
+    """Writes a document's first bytes to one store and the rest to another. Either may be left out."""
+    for piece, ends in document:
+        if first is not None and first_bytes:
+            first.write(piece[:first_bytes], ends or len(piece) >= first_bytes)
+        if rest is not None and len(piece) > first_bytes:
+            rest.write(piece[first_bytes:], ends)
         first_bytes = max(0, first_bytes - len(piece))
-
-
-def split_by_position(
-    whole: Path, documents: int, width: int, fraction: float, train: Writer, held_out: Writer
-) -> None:
-    """Holds out evenly spaced documents, or with too few for that the end. A token is `width` bytes."""
-    tokens, count, stream = whole.with_suffix(".bin").stat().st_size // width, int(documents * fraction), pieces(whole)
-    if not count:
-        return divide(stream, (tokens - int(tokens * fraction)) * width, train, held_out)
-    chosen = (int((i + 0.5) * documents / count) for i in range(count))
-    document, next_chosen = 0, next(chosen)
-    for piece, ends in stream:
-        (held_out if document == next_chosen else train).write(piece, ends)
-        next_chosen = next(chosen, -1) if ends and document == next_chosen else next_chosen
-        document += ends

@@ -14,7 +14,7 @@ class Rules(NamedTuple):
       goes_on: A run that starts from another goes on through each source from where that one was.
       reads_chats: A record without text may be a conversation.
       reads_chats_whole: Chats are read in all their usual shapes, and all that a record says is rendered and scored.
-      splits_alike: A text lies on the same side in every corpus, and a conversation on that of its first question.
+      splits_by_question: Conversations that begin with the same question lie on one side.
     """
 
     knows_formats: bool = True
@@ -24,10 +24,10 @@ class Rules(NamedTuple):
     goes_on: bool = True
     reads_chats: bool = True
     reads_chats_whole: bool = True
-    splits_alike: bool = True
+    splits_by_question: bool = True
 
 
 NEWEST = 4
-_THIRD = Rules(reads_chats_whole=False, splits_alike=False)
+_THIRD = Rules(reads_chats_whole=False, splits_by_question=False)
 _SECOND = _THIRD._replace(reads_exactly=False, keeps_sides=False, goes_on=False, reads_chats=False)
 RULES = {1: _SECOND._replace(knows_formats=False, marks_documents=False), 2: _SECOND, 3: _THIRD, NEWEST: Rules()}

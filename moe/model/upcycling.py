@@ -91,11 +91,11 @@ def _sum_of_gates(layer: MoE) -> float:
 
 def with_normalized_gates(router: Part) -> Part:
     """Returns the router with `normalize=True`, if it has that option and leaves it open."""
-    router = ROUTERS[router] if isinstance(router, str) and router in ROUTERS else router
-    kind = getattr(router, "func", router)
-    is_open = inspect.isclass(kind) and issubclass(kind, TopKRouter | SinkhornRouter)
-    is_open = is_open and getattr(router, "keywords", {}).get("normalize") is None
-    return functools.partial(router, normalize=True) if is_open and callable(router) else router
+    recipe: Any = ROUTERS.get(router) if isinstance(router, str) else router
+    kind = getattr(recipe, "func", recipe)
+    has_option = inspect.isclass(kind) and issubclass(kind, TopKRouter | SinkhornRouter)
+    is_open = has_option and getattr(recipe, "keywords", {}).get("normalize") is None
+    return functools.partial(recipe, normalize=True) if is_open else router
 
 
 def match_dense(layer: MoE, parts: int) -> None:

@@ -11,9 +11,9 @@ from jaxtyping import Array, Float
 
 def averaged_by(weights: Collection[str], state: Collection[str]) -> dict[str, tuple[str, str]]:
     """Returns, for each weight under a schedule-free optimizer, the names of its `z` and its `b1` in the state."""
-    prefixes = [name.removesuffix("weight_sum") for name in state if name.rpartition(".")[2] == "weight_sum"]
+    prefixes = [name.removesuffix("b1") for name in state if name.rpartition(".")[2] == "b1"]
     pairs = ((name, (f"{prefix}z.{name}", f"{prefix}b1")) for prefix in prefixes for name in weights)
-    return {name: own for name, own in pairs if all(part in state for part in own)}
+    return {name: own for name, own in pairs if own[0] in state}
 
 
 @jax.jit

@@ -29,18 +29,21 @@ Row = dict[str, Any]  # Of metrics.jsonl, or the summary.
 
 FORMAT_VERSION = 2
 _BASE = "frozen_weights"
+_HISTORY, _TRAINED_BEFORE = "trained_on.npy", "trained_before.npy"
 _OUR_NAMES = (
     "config.yaml",
     "metrics.jsonl",
     "summary.json",
     "checkpoints",
     _BASE,
+    _HISTORY,
+    _TRAINED_BEFORE,
     hub.KEPT,
     hub.MORE_TEMPLATES,
     *hub.COMPANIONS,
 )
 
-_MEANING_OF_A_DOCUMENT = {"data.start_token", "data.end_token", "data.version"}
+_MEANING_OF_A_DOCUMENT = {"data.start_token", "data.end_token", "data.date", "data.version"}
 
 
 class Trunk(TypedDict):
@@ -105,6 +108,15 @@ class RunFolder:
         file = self._root / "tokenizer.json"
         return file if file.exists() else None
 
+    @property
+    def history(self) -> Path | None:
+        """What the run trains on. Those that were stored with `data.version` 3 or below may have no such file."""
+        return file if (file := self._root / _HISTORY).exists() else None
+
+    @property
+    def trained_before(self) -> Path | None:
+        return file if (file := self._root / _TRAINED_BEFORE).exists() else None
+
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
         """The leader holds the lock for all. The system frees it when its holder dies, however it dies."""
@@ -166,7 +178,7 @@ class RunFolder:
             return
         self.checkpoints.prune()  # First, since an unfinished save may be what fills the disk.
         documents = corpus.markers.as_keys() | {"version": config.data.version}
-        manifest = {"format_version": FORMAT_VERSION, "data": corpus.hashes, "documents": documents, "cut": corpus.cut}
+        manifest = {"format_version": FORMAT_VERSION, "data": corpus.hashes, "documents": documents}
         if not self._manifest.exists():  # It makes this a run folder, so it comes before any other file.
             write_json(self._manifest, manifest | dict(lineage))
         # A run of an earlier version must not count as upgraded before its config says how it reads its data.
@@ -179,6 +191,15 @@ class RunFolder:
         if step < config.train.steps:
             self._summary.unlink(missing_ok=True)
         write_text(self._metrics, "".join(_line(row) for row in rows if row["step"] <= step))
+
+    def keep_history(self, corpus: Corpus) -> None:
+        """For a new run: what it trains on, and what the runs before it did."""
+        if not processes.is_leader():
+            return
+        for name, file in {_HISTORY: corpus.history, _TRAINED_BEFORE: corpus.trained_before}.items():
+            (self._root / name).unlink(missing_ok=True)
+            if file is not None:
+                _link_or_copy(str(file), str(self._root / name))
 
     def keep_companions(self, source: Path | None, corpus: Corpus) -> None:
         """For a new run: the special token ids of the model that it starts from, and the chat template."""

@@ -16,7 +16,7 @@ import filelock
 import jax
 import jax.numpy as jnp
 
-from moe.config.building import build_corpus, build_mesh
+from moe.config.building import build_mesh
 from moe.config.capacity import final_capacity
 from moe.config.keys import Tree
 from moe.config.models import abstract_model
@@ -33,6 +33,7 @@ from moe.layers.load import EXCHANGE_DEVICES
 from moe.routing.capacity import Capacity, capacity_name, loosest
 from moe.runs.folder import Row, RunFolder
 from moe.runtime import compilation_cache, setup
+from moe.sources.corpus import corpus_of
 from moe.sources.opening import load
 from moe.study import identity
 from moe.study.folder import Inputs, Tasks, Trunk, read_result, write_result
@@ -130,7 +131,7 @@ def work(
     except Diverged as error:
         write_result(run_dir, result | {"status": "diverged", "error": str(error).partition(". ")[0] + "."})
         return
-    corpus = build_corpus(config)
+    corpus = corpus_of(config)
     identity.check(inputs, identity.inputs_of(config, corpus, inputs["start"]))
     missing = [capacity for capacity in capacities if capacity_name(capacity) not in result["evaluations"]]
     with jax.set_mesh(build_mesh(config.mesh, jax.devices())), importing_late(config):

@@ -3,8 +3,6 @@
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
 
-from moe.config.schema import Config
-from moe.data.corpus import Corpus
 from moe.data.sampler import Source, times_drawn
 from moe.runs.folder import Place
 from moe.sources.source import RunSource
@@ -36,19 +34,3 @@ def placed(sources: Sequence[Source], places: Sequence[Place]) -> list[Source]:
     if not places:
         return list(sources)
     return [source._replace(offset=place["offset"]) for source, place in zip(sources, places, strict=False)]
-
-
-def held_out_warning(run: RunSource, config: Config, corpus: Corpus) -> str | None:
-    """If the run that this one starts from chose what to hold out in another way."""
-    theirs, ours = run.config.data, config.data
-    hashes = run.run.manifest().get("data", {})
-    is_as_before = hashes.get("sha256") == corpus.sha256 or hashes.get("held_out_sha256") == corpus.held_out.sha256
-    if ours.val_path or is_as_before:
-        return None
-    if not (theirs.rules.keeps_sides and ours.rules.keeps_sides):
-        cause = f"It has data.version={theirs.version}, and this run {ours.version}; before 3, position decided."
-    elif theirs.val_path or theirs.val_fraction < ours.val_fraction:
-        cause = "It held out a smaller share of its documents."
-    else:
-        return None
-    return f"If it had some of this data, {run.folder} may have trained on what is held out here. {cause}"

@@ -1,7 +1,9 @@
 """The keys that a config leaves to `init_from` or `branch_from`."""
 
+import itertools
 import json
 import os
+import re
 import shlex
 from pathlib import Path
 
@@ -21,6 +23,8 @@ from moe.runs.folder import RunFolder
 from moe.sources.source import tokenizer_file
 from moe.sources.warm_start import find_init_from, supplied_keys
 from moe.training.branch import find_trunk
+
+_SPLIT_KEYS = {"val_fraction", "val_path"}
 
 
 def from_source(config: Config) -> Config:
@@ -47,17 +51,21 @@ def from_source(config: Config) -> Config:
 
 
 def _split_of(run: RunFolder, data: DataConfig) -> Tree:
-    """The keys that keep what `run` trained on out of the held-out text."""
+    """On data that `run` had too, returns the keys that hold out the same text, so that their losses compare."""
 
     def places(data: DataConfig) -> set[Path]:
         named = [keys["path"] for keys in (data.mix or {}).values()] or [data.path or str(default_folder())]
         paths = (path for each in named for path in ([each] if isinstance(each, str) else each))
-        return {Path(os.path.expanduser(path)).resolve() for path in paths}  # noqa: PTH111
+        return {Path(os.path.expanduser(re.split(r"[^/]*[*?]", path)[0])).resolve() for path in paths}  # noqa: PTH111
 
     theirs = run.config().data
+    pairs = itertools.product(places(theirs), places(data))
+    if not any(one.is_relative_to(other) or other.is_relative_to(one) for one, other in pairs):
+        return {}
+    keys: Tree = {} if data.model_fields_set & _SPLIT_KEYS else theirs.model_dump(include=_SPLIT_KEYS)
     if not theirs.rules.keeps_sides and places(theirs) == places(data):
-        return {"version": 2}  # The last to split by position.
-    return {"cut": run.manifest().get("cut", [])}
+        keys["version"] = 2  # The last to split by position.
+    return keys
 
 
 def _markers(config: Config, source: Path, tokenizer: Path | None) -> Changes:
@@ -88,7 +96,6 @@ def from_trunk(config: Config) -> Config:
     if theirs.model.moe and _gives_capacity(config):
         inherited["train.capacity_schedule"] = None
         inherited["model.moe.capacity_factor"] = as_written(capacity_in(theirs, step))
-    inherited["data.cut"] = folder.manifest().get("cut", [])
     for key in _replaced_data(config):
         inherited[key] = None
     for key in config.optimizer.model_fields_set & {"weight_decays", "lr_multipliers"}:

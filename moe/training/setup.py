@@ -1,16 +1,13 @@
 """What a run is made of."""
 
-import datetime
-
 from jax.sharding import Mesh
 
-from moe.config.building import build_corpus
 from moe.config.kernels import Kernels, chosen_kernels
 from moe.config.schema import ResolvedConfig
 from moe.errors import UsageError
 from moe.model.rotary import longest_context
 from moe.runs.folder import Place, RunFolder
-from moe.runtime import processes
+from moe.sources.corpus import corpus_of
 from moe.sources.source import RunSource, context_of, declared_context
 from moe.sources.warm_start import WarmStart, check_tokenizer
 from moe.training import branch, data_order, lora_tokens, own_inputs, preflight
@@ -56,7 +53,7 @@ class Setup:
         model = self.step.abstract_model
         chosen_kernels(config, model, mesh.devices.flat[0].platform)  # Refuses one that is named, and cannot run here.
         self.step_tokens = config.train.batch_size * config.train.seq_len
-        self.corpus = build_corpus(config, self._first_day(is_new))
+        self.corpus = corpus_of(config)
         preflight.check_data(self.corpus, config)
         if self.corpus.trains_on_chats:  # Known only now, since mistakes in the model must not wait for the data.
             if is_new and self.trunk is None:
@@ -86,11 +83,6 @@ class Setup:
     @property
     def is_packed(self) -> bool:
         return self.corpus.trains_on_chats or self.config.train.document_end is not None
-
-    def _first_day(self, is_new: bool) -> datetime.date:
-        """A chat template may print the date, and a run must go on with the tokens that it began with."""
-        lineage = self.trunk.run.lineage() if self.trunk else {} if is_new else self.folder.lineage()
-        return datetime.date.fromisoformat(processes.gather(lineage.get("day") or str(datetime.date.today()))[0])
 
     def _first_places(self) -> list[Place]:
         if not self.config.data.rules.goes_on:

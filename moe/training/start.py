@@ -37,6 +37,7 @@ def anew(setup: Setup) -> Start:
         companions = warm_start.source.folder
     base = warm_start if config.model.lora.rank else None
     setup.folder.begin(config, setup.corpus, 0, [], _lineage(setup, base))
+    setup.folder.keep_history(setup.corpus)
     setup.folder.keep_companions(companions, setup.corpus)
     _keep(setup, base)
     return 0, state, {}
@@ -88,6 +89,7 @@ def branched(setup: Setup, trunk: RunSource) -> Start:
     lineage = _lineage(setup, base)
     lineage["trunk"] = {"location": trunk.location, "step": trunk.step, "config": theirs.model_dump(mode="json")}
     setup.folder.begin(config, setup.corpus, trunk.step, rows, lineage)
+    setup.folder.keep_history(setup.corpus)
     setup.folder.keep_companions(trunk.folder, setup.corpus)
     _keep(setup, base)
     return trunk.step, state, progress

@@ -20,7 +20,7 @@ from moe.runs import checkpoint
 from moe.runs.folder import Row
 from moe.runtime import compilation_cache, hardware, processes
 from moe.sources.run import Run
-from moe.training import data_order, disk, epochs, messages, preflight, start, summary
+from moe.training import disk, epochs, messages, preflight, start, summary
 from moe.training.callbacks import Callback
 from moe.training.hooks import Hooks, checked_callbacks, named_callbacks
 from moe.training.loop import Loop
@@ -178,7 +178,6 @@ def _introduce(setup: Setup) -> None:
         *preflight.warnings_about(config, model),
         *epochs.warnings_about(config, corpus),
         warm_up_warning(config) if setup.schedule else None,
-        data_order.held_out_warning(setup.earlier, config, corpus) if setup.earlier else None,
     ]
     for warning in filter(None, warnings):
         warn(warning)

@@ -63,16 +63,17 @@ def test_a_huge_document_among_small_ones_has_its_end_held_out(tmp_path, monkeyp
     assert bytes(corpus.held_out.tokens).decode() == "".join(
         f"{text}\n" for text in [*filter(is_chosen, small), huge[-999:]]
     )
-    assert len(corpus.cut) == (chosen and long > len(huge))
 
 
 def test_a_document_that_was_cut_stays_cut_in_a_corpus_that_has_grown(tmp_path):
     first = next(text for n in itertools.count() if is_chosen(text := f"begin{n:04} ending"))
-    cut = load_corpus(write(tmp_path / "a.jsonl", [first]), 0.1).cut
+    before = load_corpus(write(tmp_path / "a.jsonl", [first]), 0.1).history
     write(tmp_path / "b.jsonl", range(200))
     assert first[:9] in split(str(tmp_path))[1]
-    train, held_out = split(str(tmp_path), cut=cut)
+    listed = [hashlib.sha256(f"{first}\n".encode()).digest()[7::-1].hex()]
+    train, held_out = split(str(tmp_path), trained_before=before)
     assert (first[:9] in train, first[:9] in held_out) == (True, False)
+    assert split(str(tmp_path), cut=listed) == (train, held_out)
 
 
 @pytest.mark.parametrize("key", ["val_path", "val_sets"])

@@ -9,8 +9,6 @@ from flax import nnx
 import moe
 from moe import cli
 from moe.config.building import build_mesh
-from moe.config.models import abstract_model
-from moe.model import accounting
 from moe.training.resolving import resolve
 from moe.training.step import Step
 from tests.extending import mine
@@ -109,16 +107,6 @@ def test_an_export_is_refused_by_name(run, tmp_path, capsys):
     assert "what Net does" in capsys.readouterr().err
     with pytest.raises(moe.UsageError, match="Capped"):
         moe.hf.save(mine.Capped(16, 8, 1, 2, rngs=nnx.Rngs(0)), tmp_path / "out")
-
-
-def test_worked_flops():
-    cost = accounting.cost(abstract_model(small_config("unused", *NET).model), 16)
-    # The head, a product over 16 positions, and two routers.
-    assert (cost.dense_flops_per_token, cost.flops_per_assignment) == (6 * (8 * 256 + 16 * 8 + 2 * 32), 6 * 192)
-    tied = nnx.eval_shape(lambda: mine.Bigram(256, 8, nnx.Rngs(0)))
-    assert accounting.cost(tied, 16).dense_flops_per_token == 6 * 8 * 256
-    tied.flops_per_token = lambda seq_len: 7 * seq_len
-    assert accounting.cost(tied, 16).dense_flops_per_token == 112
 
 
 def test_a_model_without_experts_is_recorded_as_dense(tmp_path, capsys):

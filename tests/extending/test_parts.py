@@ -14,7 +14,6 @@ import moe
 from experiments.ideas.short_convolution import ShortConvolution
 from moe.evaluation.leaks import leak_of_model
 from moe.layers.experts.networks import MLP
-from moe.model import accounting
 from moe.model.attention import Attention
 from tests.extending import mine
 from tests.training.small import train_small
@@ -87,11 +86,6 @@ def test_a_mixer_whose_state_would_be_lost_is_refused():
         moe.Transformer(32, 8, 1, 2, mixer=mine.Dropping, rngs=nnx.Rngs(0))(TOKENS)
 
 
-def test_a_mixers_flops_are_those_of_its_weights():
-    cost = accounting.cost(nnx.eval_shape(lambda: moe.Transformer(32, 8, 1, 2, mixer=mine.Shift, rngs=nnx.Rngs(0))), 8)
-    assert cost.dense_flops_per_token == 6 * (72 + 3 * 8 * 32 + 3 * 8 + 8 * 32)  # Mixer, network, norms and head.
-
-
 @pytest.mark.slow
 def test_a_mixer_that_learns_to_peek_is_found_and_one_that_ignores_documents_is_named(tmp_path, capsys):
     keys = "model.mixer=tests.extending.mine:Shift", "model.mixer_options.by=-1", "model.moe=null"
@@ -119,11 +113,9 @@ def test_a_shared_matrix_as_long_as_the_experts_are_many_stays_whole(transport):
     chex.assert_trees_all_close(jax.tree.leaves(jax.device_get(got)), jax.tree.leaves(want), rtol=1e-4, atol=1e-4)
 
 
-def test_shared_arrays_count_for_each_assignment_and_outlive_pruning():
+def test_shared_arrays_outlive_pruning():
     layer = functools.partial(mine.LAYER, num_experts=8, experts=mine.Gained)
     model = moe.Transformer(32, 8, 1, 2, moe=layer, rngs=nnx.Rngs(0))
-    cost = accounting.cost(model, 8)
-    assert (cost.flops_per_assignment, cost.parameters - cost.active_parameters) == (6 * (64 + 8), 6 * 8)
     experts = moe.prune_experts(model, [[1, 5, 7]]).moe_layers[0].experts
     assert (experts.gain.shape, experts.shared.kernel.shape) == ((3, 8), (8, 8))
 

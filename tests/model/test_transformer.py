@@ -8,7 +8,7 @@ from flax import nnx
 
 import moe
 from moe.model.scanning import _repeats
-from tests.helpers import make_mesh
+from tests.helpers import exhaustive_if, make_mesh
 
 TOKENS = np.random.default_rng(0).integers(0, 50, (4, 12))
 
@@ -166,6 +166,29 @@ def test_upcycling_keeps_the_logits_until_tokens_drop():
         assert not np.allclose(jax.device_get(sparse(TOKENS)[0]), want, atol=0.01)
         sparse.eval()
         np.testing.assert_allclose(sparse(TOKENS)[0], want, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "router",
+    [
+        "sinkhorn",
+        functools.partial(moe.TopKRouter, score="sigmoid", scale=2.5),
+        exhaustive_if(True, "hash"),
+    ],
+)
+def test_upcycling_keeps_the_logits_under_any_gates_with_a_fixed_sum(router):
+    dense = moe.Transformer(32, 8, 1, 2, dense_bias=True, rngs=nnx.Rngs(0))
+    dense.blocks[0].feed_forward.down.bias[...] += 1
+    tokens = np.arange(8)[None]
+    sparse = moe.upcycle(dense, 4, 1, router=router, rngs=nnx.Rngs(1))
+    np.testing.assert_allclose(sparse(tokens)[0], dense(tokens)[0], atol=1e-5)
+
+
+@pytest.mark.parametrize("router", ["expert_choice", functools.partial(moe.TopKRouter, normalize=False)])
+def test_upcycling_refuses_gates_whose_sum_varies(router):
+    dense = moe.Transformer(32, 8, 1, 2, rngs=nnx.Rngs(0))
+    with pytest.raises(moe.UsageError, match="every token's gates have the same sum"):
+        moe.upcycle(dense, 4, 1, router=router, capacity_factor=1, rngs=nnx.Rngs(1))
 
 
 def test_upcycling_into_narrower_experts_keeps_the_logits_if_whole_copies_are_picked(capsys):

@@ -4,19 +4,22 @@ import io
 import json
 import shutil
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
+import yaml
 
 import moe
 from moe import cli
 from moe.config.loading import load_config
 from moe.data import sampler
 from moe.runs.folder import RunFolder
+from moe.sources.corpus import corpus_of
 from moe.sources.named import NamedModel
 from moe.training.resolving import resolve
 from moe.training.schedule import warm_up_warning
-from tests.data.test_sides import is_chosen
+from tests.data.test_sides import is_chosen, write
 from tests.training.small import FIXTURES, SMALL, small_config, train_small
 
 pytestmark = pytest.mark.xdist_group("going on")
@@ -50,23 +53,46 @@ def test_each_source_goes_on_from_where_the_runs_before_left_it(tmp_path, monkey
     assert len({*first, *second, *resumed}) == 48
 
 
-def test_a_warm_start_holds_out_what_its_source_did(tmp_path, monkeypatch, capsys):
+def test_a_warm_start_on_the_same_data_holds_out_what_its_source_did(tmp_path, monkeypatch):
     old = shutil.copytree(FIXTURES / "run_v1", tmp_path / "old")
+    config = yaml.safe_load((old / "config.yaml").read_text())
+    config["data"]["val_fraction"] = 0.2
+    (old / "config.yaml").write_text(yaml.dump(config))
     monkeypatch.chdir(FIXTURES)
 
-    def data(*words):
-        return resolve(load_config(None, [*words, f"run_dir={tmp_path / 'new'}"])).data
+    def split(*words):
+        data = resolve(load_config(None, [f"init_from={old}", *words, f"run_dir={tmp_path / 'new'}"])).data
+        return data.version, data.val_fraction
 
-    assert data(f"init_from={old}", f"data.path={FIXTURES / 'corpus.txt'}").version == 2
-    assert data(f"init_from={old}", "data.path=letters").version == 3
+    assert split(f"data.path={FIXTURES / 'corpus.txt'}") == (2, 0.2)
+    assert split("data.path=*.txt") == (4, 0.2)
+    assert split("data.path=*.txt", "data.val_fraction=0.1") == (4, 0.1)
+    assert split("data.path=letters") == (4, 0.05)
 
-    (tmp_path / "a.txt").write_text(next(text for n in range(999) if is_chosen(text := f"{n}" + " word" * 999, 0.05)))
-    source = train_small(tmp_path / "source", f"data.path={tmp_path / 'a.txt'}")
-    assert len(cut := RunFolder(source).manifest()["cut"]) == 1
-    assert data(f"init_from={source.path}").cut == data(f"branch_from={source.path}").cut == cut
-    assert "may have trained" not in capsys.readouterr().err
-    train_small(tmp_path / "larger", f"init_from={source.path}", "data.val_fraction=0.1")
-    assert "may have trained on what is held out here. It held out a smaller share" in capsys.readouterr().err
+
+def test_a_run_evaluates_on_nothing_that_those_before_it_trained_on_even_when_they_are_gone(tmp_path, capsys):
+    texts = [f"<{number}> some words" for number in range(1000)]
+    mine, others = write(tmp_path / "mine.jsonl", texts), write(tmp_path / "others.jsonl", range(1000, 2000))
+    first = train_small(tmp_path / "first", f"data.path={mine}")
+    second = train_small(tmp_path / "second", f"data.path={others}", f"branch_from={first.path}", "train.steps=7")
+    keys = f"data.path={mine}", f"init_from={second.path}", "data.val_fraction=0.5"
+    assert train_small(tmp_path / "third", *keys).summary["data"] == first.summary["data"]
+
+    # Runs of earlier releases kept no history, so their files are read again.
+    config = resolve(small_config(tmp_path / "fourth", *keys))
+    for file in (*first.path.glob("trained_*"), *second.path.glob("trained_*")):
+        file.unlink()
+    assert corpus_of(config).held_out.sha256 == first.summary["data"]["held_out_sha256"]
+    Path(others).unlink()
+    corpus_of(config)
+    assert "second has no list of what it trained on" in capsys.readouterr().err
+
+    shutil.rmtree(first.path)
+    shutil.rmtree(second.path)
+    assert train_small(tmp_path / "third", *keys).summary["step"] == 6
+    spent = write(tmp_path / "spent.jsonl", [text for text in texts if not is_chosen(text, 0.05)])
+    with pytest.raises(moe.UsageError, match="has trained on all that could be held out"):
+        train_small(tmp_path / "fourth", f"data.path={spent}", f"init_from={tmp_path / 'third'}")
 
 
 def test_checkpoints_that_a_run_was_told_to_keep_stay_until_it_is_told_otherwise(tmp_path, capsys):

@@ -1,5 +1,7 @@
 """Runs with guest experts, and the figures about devices that they report."""
 
+import functools
+
 import numpy as np
 import pytest
 
@@ -34,8 +36,10 @@ def test_a_run_takes_on_a_guest_when_it_resumes_and_keeps_its_losses(tmp_path):
     assert lending["busiest_device"] == lending["device_imbalance"] < 1.1 < 1.3 < none["device_imbalance"]
 
 
-def test_results_take_a_rows_own_figures_or_else_its_counts():
-    counts = {"layers": {"requested": [[6, 2]], "kept": [[4, 2]]}}
+def test_results_take_a_runs_totals_or_else_means_over_its_rows():
+    counts = {"layers": {"requested": [[6, 2]], "kept": [[4, 2]]}, "drop_rate": 0.25}
     history = [counts, counts | DeviceLoad(busiest=6, requested=8, kept=6).figures()]
-    run = Run("any", 0, small_config("unused", "mesh.expert=2"), history=history)
-    assert run.device_load == pytest.approx({"busiest_device": (1 + 0.75) / 2, "device_imbalance": (8 / 6 + 1) / 2})
+    run = functools.partial(Run, "any", 0, small_config("unused", "mesh.expert=2"), {"flops_per_assignment": 64})
+    want = {"busiest_device": (1 + 0.75) / 2, "device_imbalance": (8 / 6 + 1) / 2}
+    assert run({}, history).spent == pytest.approx(want | {"train_drop_rate": 0.25, "expert_flops_per_token": 3})
+    assert run({"flops": 9, "busiest_device": 2, "step": 1}, history).spent == {"flops": 9, "busiest_device": 2}

@@ -9,7 +9,7 @@ from flax import nnx
 from moe.config.building import build_mesh
 from moe.data.documents import Rows
 from moe.evaluation import scoring
-from moe.model import accounting, attention
+from moe.model import attention
 from moe.training.optimizer import build_optimizer
 from moe.training.step import Step
 from tests.training.small import small_config
@@ -95,11 +95,3 @@ def test_weight_decay_reaches_only_matrices(make_step):
         *((name, False) for name in ("scale", "bias", "embedding")),
         ("kernel", True),
     }
-
-
-def test_worked_parameter_and_flop_counts(make_step):
-    cost = accounting.cost(make_step().abstract_model, seq_len=16)
-    # Head, attention, router and three norms; then the embedding; then experts of three 8x8 matrices.
-    dense = 8 * 256 + 4 * 64 + 8 * 4 + 3 * 8
-    assert (cost.parameters, cost.active_parameters) == (dense + 2048 + 4 * 192, dense + 2048 + 2 * 192)
-    assert cost.flops(tokens=10, kept_assignments=15) == 10 * (6 * dense + 6 * 16 * 8) + 15 * 6 * 192

@@ -75,3 +75,10 @@ def test_keys_that_are_not_given_come_from_the_source_but_its_code_does_not(tmp_
     (source / "config.yaml").write_text((source / "config.yaml").read_text().replace("drop: position", "drop: a:b"))
     with pytest.raises(moe.UsageError, match=r"set model\.moe\.drop=a:b yourself"):
         resolve(load_config(None, [f"init_from={source}"]))
+
+
+@pytest.mark.parametrize(("words", "capacity"), [([], None), (["model.moe.capacity_factor=2"], 2)])
+def test_an_upcycled_run_has_no_capacity_unasked_and_normalises_its_router(words, capacity):
+    keys = f"init_from={FIXTURES / 'llama'}", "model.moe.router=sinkhorn", "model.moe.router_options.iterations=2"
+    layer = resolve(load_config(None, [*keys, *words])).model.moe
+    assert (layer.capacity_factor, layer.router_options) == (capacity, {"normalize": True, "iterations": 2})

@@ -1,0 +1,84 @@
+"""What runs have trained on, as digests, so that a run which starts from them never evaluates on it."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import numpy as np
+from jaxtyping import Bool, Int, Shaped
+
+from moe.data.cache import About, cached, content_hash
+from moe.data.sides import Table
+from moe.errors import UsageError
+
+# A digest of a document or of its opening, and how many of its first bytes or ids were trained on. Sorted by key.
+_ENTRY = np.dtype([("key", "<u8"), ("trained", "<i8")])
+History = Shaped[np.ndarray, " entries"]  # Of `_ENTRY`.
+
+_FILE = "history.npy"
+_ALL = np.iinfo(np.int64).max
+
+
+def read(path: Path) -> History:
+    try:
+        history = np.load(path, mmap_mode="r")
+        if history.dtype != _ENTRY:
+            raise ValueError("it holds another kind of array")
+    except (OSError, ValueError, EOFError) as error:
+        raise UsageError(f"{path} is damaged: {error}. It lists what a run trained on. Restore it.") from error
+    return history
+
+
+def _telling_openings(table: Table, are_chats: bool) -> Bool[np.ndarray, " documents"]:
+    """An opening that different texts share, as they do a licence, identifies none of them."""
+    if are_chats:
+        return np.ones(len(table), bool)
+    _, firsts = np.unique(table["digest"], return_index=True)
+    openings, counts = np.unique(table["opening"][firsts], return_counts=True)
+    return np.isin(table["opening"], openings[(counts == 1) & (openings > 0)])
+
+
+def _entries(keys: np.ndarray, trained: Int[np.ndarray, " n"] | int) -> History:
+    entries = np.empty(len(keys), _ENTRY)
+    entries["key"], entries["trained"] = keys, trained
+    return entries
+
+
+def of_table(table: Table, *, are_chats: bool) -> History:
+    """Returns the entries of a source's training side, unsorted."""
+    is_trained = table["trained"] > 0
+    if are_chats:
+        return _entries(table["opening"][is_trained], _ALL)
+    by_opening = table[is_trained & _telling_openings(table, are_chats)]
+    whole = _entries(table["digest"][is_trained], table["trained"][is_trained])
+    return np.concatenate([whole, _entries(by_opening["opening"], by_opening["trained"])])
+
+
+def kept(facts: object, parts: Iterable[History]) -> Path:
+    """Returns a file in the cache with the most that any part has for each key. They are read only to make it."""
+
+    def build(folder: Path) -> About:
+        entries = np.concatenate([np.zeros(0, _ENTRY), *parts])
+        entries = entries[np.lexsort((-entries["trained"], entries["key"]))]
+        np.save(folder / _FILE, entries[np.unique(entries["key"], return_index=True)[1]])
+        return {}
+
+    return cached(["history", facts], build)[0] / _FILE
+
+
+def merged(files: Sequence[Path]) -> Path | None:
+    if len(files) < 2:
+        return next(iter(files), None)
+    return kept(list(map(content_hash, files)), map(read, files))
+
+
+def trained_lengths(history: History, table: Table, *, are_chats: bool) -> Int[np.ndarray, " documents"]:
+    """Returns how much of each document's beginning was trained on."""
+    if not len(history):
+        return np.zeros(len(table), np.int64)
+
+    def look_up(keys: np.ndarray) -> Int[np.ndarray, " documents"]:
+        found = history.take(np.searchsorted(history["key"], keys), mode="clip")
+        return np.where(found["key"] == keys, found["trained"], 0)
+
+    by_opening = look_up(table["opening"]) * _telling_openings(table, are_chats)
+    return np.minimum(np.maximum(look_up(table["digest"]), by_opening), table["size"])

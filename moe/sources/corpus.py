@@ -1,0 +1,56 @@
+"""A run's corpus, with what it takes from the runs before it: what they trained on, and a chat template's date."""
+
+import dataclasses
+import datetime
+from collections.abc import Iterator
+from pathlib import Path
+
+from moe.config.building import build_corpus
+from moe.config.schema import Config
+from moe.data import history
+from moe.data.corpus import Corpus
+from moe.data.splitting import Files
+from moe.errors import UsageError, warn
+from moe.runs.folder import RunFolder
+from moe.runtime import processes
+
+
+def _run_before(config: Config) -> RunFolder | None:
+    """Returns the run that `config` starts from, if that is one."""
+    if (name := config.branch_from or config.init_from) is None:
+        return None
+    path = Path(name).expanduser()
+    folder = path.parents[1] if path.parent.name == "checkpoints" else path
+    return RunFolder(folder) if (folder / "run.json").exists() else None
+
+
+def _histories(run: RunFolder | None, seen: frozenset[Path] = frozenset()) -> Iterator[Path]:
+    """Yields those of a run and of all before it. A run that kept none has its files read again."""
+    if run is None or run.path.resolve() in seen:
+        return
+    if run.history is not None:
+        yield from filter(None, (run.history, run.trained_before))
+        return
+    config = run.config()
+    files = Files(**{field.name: getattr(config.data, field.name) for field in dataclasses.fields(Files)})
+    try:
+        yield files.history(end if isinstance(end := config.data.end_token, int) else None)
+    except UsageError as error:
+        warn(f"{run.path} has no list of what it trained on, so some of that may be held out here. {error}")
+    yield from _histories(_run_before(config), seen | {run.path.resolve()})
+
+
+def trained_before(config: Config) -> Path | None:
+    """Returns the history of all runs that a new one with this config descends from."""
+    return history.merged(list(_histories(_run_before(config))))
+
+
+def corpus_of(config: Config, folder: RunFolder | None = None) -> Corpus:
+    """Returns the corpus of the run in `folder`, by default the config's. One that has begun has all that it needs."""
+    folder = folder or RunFolder(str(config.run_dir))
+    has_begun = folder.checkpoints.exist()
+    dated_by = folder if has_begun else _run_before(config) if config.branch_from else None
+    day = config.data.date or (dated_by and dated_by.lineage().get("day")) or datetime.date.today()
+    day = processes.gather(str(day))[0]
+    before = folder.trained_before if has_begun else trained_before(config)
+    return build_corpus(config, datetime.date.fromisoformat(day), before)

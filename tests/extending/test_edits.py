@@ -1,0 +1,133 @@
+"""A run does not resume under other code, and an edit that changes nothing does not stop it."""
+
+import sys
+
+import pytest
+
+from moe.config import own_code
+from moe.errors import UsageError
+from tests.training.small import train_small
+
+MINE = '''
+import functools
+
+import jax
+
+import {name}_helper
+from flax import nnx
+
+SCALE = 1
+SETTINGS = {{"power": (1, 2)}}
+LOG = []
+
+
+class Base(nnx.Module):
+    width = 8
+
+    @property
+    def size(self):
+        return self.width + 1
+
+
+class Net(Base):
+    def __call__(self, x):
+        return x
+
+
+@jax.jit
+def decorated(x):
+    return x * 2
+
+
+def closure(factor):
+    return lambda x: factor * x
+
+
+times = closure(3)
+
+
+def loss(model, batch, weight=0.5):
+    """Says what it is."""
+    import {name}_late
+
+    LOG.append(1)
+    losses, stats = model.token_losses(batch.tokens, batch.targets)  # A comment.
+    value = decorated(times(losses.mean())) * {name}_helper.gain() * {name}_late.GAIN
+    return SCALE * value ** SETTINGS["power"][0], stats, {{}}
+
+
+def unused():
+    return 1
+
+
+STEPS = 100
+'''
+
+
+@pytest.fixture
+def edit(tmp_path, monkeypatch):
+    """Writes the user's files with one replacement, as a new process would find them."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    files = {"edited": MINE.format(name="edited"), "edited_helper": "def gain():\n    return 1.0\n"}
+    files["edited_late"] = "GAIN = 1.00\n"
+
+    def forget():
+        for name in files:
+            sys.modules.pop(name, None)
+
+    def write(old="", new=""):
+        assert any(old in text for text in files.values())
+        for name, text in files.items():
+            (tmp_path / f"{name}.py").write_text(text.replace(old, new))
+        forget()
+
+    yield write
+    forget()
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "changed"),
+    [
+        ("A comment.", "Another.\n\n", None),
+        ("Says what it is.", "Says more.", None),
+        ("def unused():\n    return 1", "def unused():\n    return 2", None),
+        ("STEPS = 100", "STEPS = 200", None),
+        ("LOG = []", "LOG = [1]", None),
+        ("SCALE * value", "SCALE + value", "edited.loss"),
+        ("weight=0.5", "weight=0.25", "edited.loss"),
+        ("SCALE = 1", "SCALE = 100", "edited.SCALE"),
+        ("(1, 2)", "(2, 2)", "edited.SETTINGS"),
+        ("x * 2", "x * 3", "edited.decorated"),
+        ("closure(3)", "closure(4)", "edited.closure.<locals>.<lambda>.factor"),
+        ("return 1.0", "return 2.0", "edited_helper.gain"),
+        ("GAIN = 1.00", "GAIN = 2", "edited_late.GAIN"),
+        ("width = 8", "width = 9", "Base.width"),
+        ("self.width + 1", "self.width - 1", "Base.size"),
+        (
+            "class Net(Base):\n",
+            "class Net(Base):\n    def update_balance(self, stats):\n        pass\n\n",
+            "edited.Net",
+        ),
+    ],
+)
+def test_only_what_a_part_reaches_counts_as_an_edit(edit, old, new, changed):
+    def digests(*replacement):
+        edit(*replacement)
+        __import__("edited_late")
+        return own_code.digests([("train.objective", "edited:loss"), ("model.architecture", "edited:Net")])
+
+    before, after = digests(), digests(old, new)
+    assert next((name for name in before if after.get(name) != before[name]), None) == changed
+
+
+def test_a_run_is_refused_under_an_edited_objective_and_loses_nothing(edit, tmp_path):
+    keys = "train.objective=edited:loss", "model.moe=null"
+    edit()
+    rows = train_small(tmp_path / "run", *keys, "train.steps=2").metrics
+    edit("GAIN = 1.00", "GAIN = 100")
+    with pytest.raises(UsageError, match=r"edited_late\.GAIN has changed.*Undo the change.*branch_from="):
+        train_small(tmp_path / "run", *keys, "train.steps=4")
+    edit("A comment.", "Another.")
+    assert train_small(tmp_path / "run", *keys, "train.steps=2").metrics == rows
