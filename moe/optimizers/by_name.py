@@ -7,6 +7,7 @@ from typing import cast
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from flax import nnx
 from jax.tree_util import KeyPath
@@ -87,7 +88,7 @@ def _within_schedule_free(
 def descend(
     direction: optax.GradientTransformation,
     schedule: optax.Schedule,
-    weight_decay: ArrayLike | None,
+    weight_decay: float,
     decays: Patterns,
     multipliers: Patterns,
     *,
@@ -96,9 +97,9 @@ def descend(
     """Returns the optimizer that steps along `direction`, with decoupled weight decay.
 
     Args:
-      weight_decay: None if there is none.
       has_rate: `direction` gives an update already, as Optax's whole optimizers do.
     """
+    usual_decay = jax.device_put(np.float32(weight_decay))  # An argument of the step, so that another needs no compile.
 
     def value(patterns: Patterns, name: str, default: ArrayLike) -> ArrayLike:
         return next((patterns[pattern] for pattern in _longest_matches(patterns, name)), default)
@@ -106,7 +107,7 @@ def descend(
     def adjusted(rate: ArrayLike, params: optax.Params, changes: optax.Updates) -> optax.Updates:
         def one(path: KeyPath, parameter: nnx.Variable, change: nnx.Variable) -> nnx.Variable:
             name = dotted(path)
-            decay = value(decays, name, weight_decay if weight_decay is not None and is_matrix(name, parameter) else 0)
+            decay = value(decays, name, usual_decay if is_matrix(name, parameter) else 0)
             multiplier = value(multipliers, name, 1)
 
             def of_arrays(change: jax.Array, weights: jax.Array) -> jax.Array:
@@ -123,7 +124,7 @@ def descend(
         changes, after = optax.with_extra_args_support(direction).update(grads, before, params, **extras)
         estimate = estimated_rate(before)
         adjust = functools.partial(adjusted, schedule(count) * (1 if estimate is None else estimate), params)
-        if _states(before, _is_schedule_free) and (weight_decay is not None or decays or multipliers):
+        if _states(before, _is_schedule_free) and (weight_decay or decays or multipliers):
             changes, after = _within_schedule_free(adjust, changes, before, after)
         else:
             changes = adjust(changes)

@@ -43,7 +43,7 @@ def _takes(path: KeyPath, variable: nnx.Variable) -> bool:
 def _numbers(variable: nnx.Variable) -> MuonDimensionNumbers:
     """Any other axis, such as that of the experts, is a stack of matrices."""
     last_two = (variable.ndim - 2,), (variable.ndim - 1,)
-    return MuonDimensionNumbers(*variable.get_metadata().get("matrix_axes", last_two))
+    return MuonDimensionNumbers(*getattr(variable, "matrix_axes", last_two))
 
 
 def dimension_numbers(params: nnx.State) -> nnx.State:

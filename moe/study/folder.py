@@ -1,6 +1,7 @@
 """A sweep's files: `sweep.json`, and an ordinary run folder for each of its runs."""
 
 import dataclasses
+import datetime
 import math
 import re
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any, Literal, NamedTuple, TypedDict
 import pydantic
 
 from moe.config.capacity import final_capacity
+from moe.config.overrides import Changes
 from moe.config.schema import DataConfig, ResolvedConfig
 from moe.errors import UsageError, check_format
 from moe.files import read_json, write_json
@@ -176,6 +178,7 @@ class Manifest(pydantic.BaseModel):
     margin: float = MARGIN
     cost: Cost = "flops"
     data_version: int = 1  # The default of `data.version` in this folder.
+    date: str | None = None  # That of `data.date`.
 
 
 class SweepFolder:
@@ -196,6 +199,14 @@ class SweepFolder:
     def data_version(self) -> int:
         """A sweep goes on reading its data as it began to, or its old and new runs would not compare."""
         return self.manifest().data_version if self._manifest.exists() else DataConfig().version
+
+    def date(self) -> str | None:
+        return self.manifest().date if self._manifest.exists() else str(datetime.date.today())
+
+    def kept_keys(self) -> Changes:
+        """Returns the config keys that all runs share, whenever and with whichever release they start."""
+        keys: Changes = [("data.date", self.date())]
+        return keys if (version := self.data_version()) == DataConfig().version else [*keys, ("data.version", version)]
 
     def setting_folder(self, kind: Literal["runs", "tuning"], name: str, fingerprint: str) -> Path:
         """The fingerprint alone identifies it, so a renamed setting keeps its runs and a changed one does not."""
@@ -228,6 +239,7 @@ class SweepFolder:
             tunings=plan.tunings,
             tasks=reported[0].tasks.digest if reported[0].tasks else None,
             data_version=self.data_version(),
+            date=self.date(),
             **sweep.keys.model_dump(include={"seeds", "branch_at", "margin", "cost"}),
         )
         try:

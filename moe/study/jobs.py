@@ -15,6 +15,7 @@ from moe.config.kernels import chosen_kernels
 from moe.config.models import abstract_model, warnings_about
 from moe.config.parts import importing_late
 from moe.config.schema import Config, ResolvedConfig
+from moe.data import history
 from moe.data.corpus import Corpus
 from moe.data.tokenizer import are_alike
 from moe.errors import UsageError, warn
@@ -25,6 +26,7 @@ from moe.model import weights
 from moe.model.cost import size
 from moe.model.interface import Model
 from moe.routing.capacity import Capacity
+from moe.sources.corpus import trained_before
 from moe.sources.warm_start import WarmStart, check_tokenizer
 from moe.study import identity, tuning
 from moe.study.folder import (
@@ -73,10 +75,10 @@ def _checked_model(config: Config, cards: Sequence[str], built: dict[str, Model]
     return model
 
 
-def _checked_corpus(config: Config, opened: dict[str, Corpus]) -> Corpus:
-    """`opened` gains it, since most settings share their data."""
-    if (data := f"{config.train.seq_len} {config.data.model_dump_json()}") not in opened:
-        opened[data] = building.build_corpus(config)
+def _checked_corpus(config: Config, opened: dict[str, Corpus], before: Path | None) -> Corpus:
+    """`opened` gains it, since most settings share their data. `before` is the history of earlier runs."""
+    if (data := f"{config.train.seq_len} {before} {config.data.model_dump_json()}") not in opened:
+        opened[data] = building.build_corpus(config, config.data.date, before)
     corpus = opened[data]
     preflight.check_data(corpus, config)
     if corpus.held_out.text_bytes is None:
@@ -136,10 +138,12 @@ class _SharedTrunk:
                 raise UsageError(f"branch_at={step} is past its train.steps={config.train.steps}.")
             if config.branch_from and step <= (first := branch.find_trunk(config).step):
                 raise UsageError(f"branch_at={step} is not past step {first}, where its branch_from begins.")
-            model, self._corpus = _checked_model(config, cards, {}), _checked_corpus(config, {})
+            model = _checked_model(config, cards, {})
+            self._corpus = _checked_corpus(config, {}, trained_before(config))
             start = _starting_weights(config, model, self._corpus, sweep.keys.seeds)
         except UsageError as error:
             raise UsageError(f"The trunk: {error}") from error
+        self.history = history.merged(list(filter(None, (self._corpus.history, self._corpus.trained_before))))
         self._inputs = identity.inputs_of(config, self._corpus, start)
         self.fingerprint = identity.fingerprint(config, self._inputs, step)
         self.flops = most_flops(config, model, _steps_before(config), step)
@@ -178,7 +182,7 @@ class _Planner:
             if cell.grid and config.branch_from:
                 raise UsageError("branch_from goes on with one seed, and tune needs another. Use grid.")
             model = _checked_model(config, self._cards, self._models)
-            corpus = _checked_corpus(config, self._corpora)
+            corpus = _checked_corpus(config, self._corpora, trunk.history if trunk else trained_before(config))
             if trunk is not None:
                 trunk.check_branch(cell.setting, config, corpus)
             start = None if trunk else _starting_weights(config, model, corpus, self._sweep.keys.seeds)

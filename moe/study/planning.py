@@ -20,7 +20,7 @@ from moe.study.sweep_file import load_sweep
 def plan_here(source: str | Tree, changes: Changes) -> Plan:
     """For commands. This process then keeps off the GPUs for good."""
     setup.keep_off_the_gpus()
-    sweep = load_sweep(source, changes, lambda run_dir: SweepFolder(run_dir).data_version())
+    sweep = load_sweep(source, changes, lambda run_dir: SweepFolder(run_dir).kept_keys())
     return plan_jobs(sweep, hardware.usable_cards())
 
 

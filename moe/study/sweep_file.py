@@ -14,7 +14,7 @@ from moe.config.capacity import capacities, final_capacity, is_overruled
 from moe.config.keys import Tree
 from moe.config.loading import to_config
 from moe.config.overrides import Changes, dotted, gives_length, with_keys
-from moe.config.schema import Config, DataConfig, ResolvedConfig
+from moe.config.schema import Config, ResolvedConfig
 from moe.errors import UsageError, suggest
 from moe.study.sweep_keys import Document, SweepKeys
 from moe.study.tuning import Grid, Point, middle
@@ -219,20 +219,20 @@ def _is_of_the_sweep(key: str) -> bool:
 def load_sweep(
     source: str | Path | Mapping[str, Any],
     changes: Changes | None = None,
-    data_version: Callable[[str], int] = lambda run_dir: DataConfig().version,
+    kept_keys: Callable[[str], Changes] = lambda run_dir: [],
 ) -> Sweep:
     """A change is to a key of the sweep, such as `seeds`, or else to a config key of every run.
 
     Args:
-      data_version: Gives the default of `data.version` in the sweep's folder.
+      kept_keys: Gives the config keys that the sweep's folder keeps for all its runs, unless they are overridden.
     """
     document = Document(source)
     keys = document.read([(key, value) for key, value in changes or [] if _is_of_the_sweep(key)])
     typed = list(dotted({key: value for key, value in changes or [] if not _is_of_the_sweep(key)}))
     run_dir = keys.run_dir or f"runs/{document.name}"
     base = _base(keys, document)
-    if (version := data_version(run_dir)) != DataConfig().version:
-        base = with_keys(base, [("data.version", version)])
+    is_dated = (base.get("data") or {}).get("date") is not None
+    base = with_keys(base, [pair for pair in kept_keys(run_dir) if not (is_dated and pair[0] == "data.date")])
     base = _with_config_keys(base, list(dotted(keys.overrides)))
     trunk = None
     if keys.branch_at:

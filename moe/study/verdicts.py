@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 
 from moe.config.capacity import capacities, final_capacity
+from moe.config.parts import imported_by_run
 from moe.routing.capacity import DROPLESS, loosest
 from moe.study.ranking import FEWEST_SEEDS, Verdict, peeks
 from moe.study.results import AT_TRAINING, MEASURES, Study, loss_at
@@ -85,8 +86,14 @@ def caveats(studies: Sequence[Study]) -> list[str]:
         lines.append("A callback stopped some runs early. Their figures are those of the step at which they stopped.")
     if own := dict.fromkeys(run.setting for run in finished if run.config.train.objective):
         lines.append(
-            f"For {names(own)}, the training loss is that of another objective, and FLOPs leave out what that adds. "
+            f"For {names(own)}, the training loss is that of another objective. "
             "Held-out losses are all cross-entropies."
+        )
+    uncounted = (run for run in finished if "flops" not in run.summary and imported_by_run(run.config))
+    if older := dict.fromkeys(run.setting for run in uncounted):
+        lines.append(
+            f"The FLOPs of {names(older)} were counted from weights, which misses shared ones and what an objective "
+            "adds. Delete those runs, and the sweep counts what their steps compute."
         )
     leaks = {name: leak for study in studies for name in study.settings if (leak := study.leak(name))}
     if leaks:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PyTree
 
 from moe.config.capacity import stages
-from moe.config.parts import importing_late, is_import
+from moe.config.parts import imported_by_run, importing_late, is_import
 from moe.config.schema import Config
 from moe.errors import UsageError
 from moe.layers.finding import moe_layers
@@ -21,6 +21,8 @@ from moe.routing.capacity import Capacity
 from moe.routing.stats import Stats
 from moe.training.objective import Batch, Objective, build_objective, checked_outcome, cross_entropy
 
+_KNOWN: dict[tuple[str, int, int], Cost] = {}  # A sweep asks about each model many times. A user's code may change.
+
 
 def _loss(objective: Objective, model: Model, batch: Batch) -> tuple[Float[Array, ""], tuple[Stats, PyTree]]:
     outcome = checked_outcome(objective(model, batch))
@@ -29,6 +31,16 @@ def _loss(objective: Objective, model: Model, batch: Batch) -> tuple[Float[Array
 
 def step_cost(config: Config, model: Model, objective: Objective | None = None, *, has_chats: bool = False) -> Cost:
     """Returns the cost of a run's objective on `model`, which needs no weights. By default it builds the objective."""
+    if imported_by_run(config):
+        return _counted(config, model, objective, has_chats)
+    train = config.train
+    key = config.model.model_dump_json(), train.batch_size // train.microbatches, train.seq_len
+    if key not in _KNOWN:
+        _KNOWN[key] = _counted(config, model, objective, has_chats)
+    return _KNOWN[key]
+
+
+def _counted(config: Config, model: Model, objective: Objective | None, has_chats: bool) -> Cost:
     train = config.train
     batch, seq = shape = train.batch_size // train.microbatches, train.seq_len
     ids, floats, mask = (jax.ShapeDtypeStruct(shape, dtype) for dtype in (jnp.int32, jnp.float32, bool))

@@ -169,10 +169,9 @@ def build_optimizer(config: Config) -> optax.GradientTransformation:
     clip = optax.identity()
     if settings.clip_norm is not None and method.descent is None:
         clip = _clip(settings.clip_norm)
-    decay = None if method.has_rate and not settings.weight_decay else as_argument(np.float32(settings.weight_decay))
-    by_pattern = settings.weight_decays, settings.lr_multipliers
+    by_pattern = settings.weight_decay, settings.weight_decays, settings.lr_multipliers
     direction, schedule = method.direction(settings), build_schedule(config)
-    return optax.chain(clip, by_name.descend(direction, schedule, decay, *by_pattern, has_rate=method.has_rate))
+    return optax.chain(clip, by_name.descend(direction, schedule, *by_pattern, has_rate=method.has_rate))
 
 
 def takes_schedule(given: GivenOptimizer) -> bool:

@@ -1,3 +1,5 @@
+import datetime
+import json
 from pathlib import Path
 
 import pytest
@@ -5,7 +7,9 @@ import pytest
 from moe import cli
 from moe.config.overrides import as_changes
 from moe.errors import UsageError
+from moe.study.folder import SweepFolder
 from moe.study.sweep_file import load_sweep
+from tests.training.small import FIXTURES
 
 ROOT = Path(__file__).parents[2]
 GRID = "grid: {model.moe.capacity_factor: [0.5, null]}\n"
@@ -136,3 +140,18 @@ def test_the_dense_model_of_each_study_has_equal_active_width(name):
     cells = load_sweep(ROOT / f"experiments/capacity/{name}.yaml", offline).cells
     experts, dense = ([cell.config.model for cell in cells if cell.setting == own] for own in ("dropless", "dense"))
     assert [model.d_hidden for model in dense] == [model.moe.top_k * model.moe.d_hidden for model in experts] != []
+
+
+def test_all_runs_get_the_date_on_which_their_sweep_began(tmp_path):
+    def dates(**keys):
+        keys |= {"run_dir": str(tmp_path), "settings": {"a": {}, "b": {"model.num_layers": 1}}}
+        sweep = load_sweep(keys, None, lambda run_dir: SweepFolder(run_dir).kept_keys())
+        return {str(cell.config.data.date) for cell in sweep.cells}
+
+    assert dates() <= {str(datetime.date.today() - datetime.timedelta(days)) for days in (0, 1)}
+    manifest = json.loads((FIXTURES / "sweep_v1/sweep.json").read_text())
+    (tmp_path / "sweep.json").write_text(json.dumps(manifest))
+    assert dates() == {"None"}  # Its runs have each kept their own.
+    (tmp_path / "sweep.json").write_text(json.dumps(manifest | {"date": "2001-02-03"}))
+    assert dates() == {"2001-02-03"}
+    assert dates(overrides={"data.date": "2004-05-06"}) == {"2004-05-06"}
