@@ -183,8 +183,9 @@ def assert_report_shows(page, name):
     assert_fits_and_has_its_pictures(page)
 
 
+@pytest.mark.filterwarnings("error:Glyph")  # Matplotlib warns of each box that it draws.
 def test_a_sweeps_report(visit, one_plot, tmp_path):
-    folder, name = shutil.copytree(FIXTURES / "sweep_v1", tmp_path / "sweep"), f"тесно {HOSTILE}"
+    folder, name = shutil.copytree(FIXTURES / "sweep_v1", tmp_path / "sweep"), f"тесно 紧 {HOSTILE}"
     manifest = json.loads((folder / "sweep.json").read_text())
     manifest["settings"][name] = manifest["settings"].pop("tight")
     (folder / "sweep.json").write_text(json.dumps(manifest))
@@ -192,7 +193,8 @@ def test_a_sweeps_report(visit, one_plot, tmp_path):
     assert_report_shows(visit(folder / "report.html", **PHONE), name)
 
 
+@pytest.mark.filterwarnings("error:Glyph")
 def test_a_ladders_report(visit, one_plot, sweep, tmp_path):  # noqa: F811
-    name = f"лучше {HOSTILE}"
+    name = f"лучше 好 {HOSTILE}"
     sweep(plots=True, settings={"plain": {}, name: LADDER["settings"]["better"]})
     assert_report_shows(visit(tmp_path / "out/report.html", **PHONE), name)

@@ -63,6 +63,8 @@ def _table(scores: "Sequence[Score]") -> str:
 def _draw(scores: "Sequence[Score]", path: Path) -> None:
     from matplotlib.figure import Figure
 
+    from moe.plots import make_legible
+
     metrics = _by_metric(scores)
     columns = min(3, len(metrics))
     rows = math.ceil(len(metrics) / columns)
@@ -76,6 +78,7 @@ def _draw(scores: "Sequence[Score]", path: Path) -> None:
         ax.set_ylabel(metric, parse_math=False)
         ax.set_xlabel("capacity factor")
         ax.spines[["top", "right"]].set_visible(False)
+    make_legible(figure)
     try:
         figure.savefig(path, dpi=110, format="png")
     except OSError as error:

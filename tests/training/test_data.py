@@ -45,7 +45,7 @@ def test_a_run_of_each_format_version_resumes_on_the_batches_that_it_had(name):
     assert (run.config["data"]["version"], run.model().vocab_size) == (int(name[-1]), config["model"]["vocab_size"])
 
 
-@pytest.mark.parametrize("folder", ["sweep_bpe_v1", "sweep_bpe_v2"])
+@pytest.mark.parametrize("folder", ["sweep_bpe_v1", "sweep_bpe_v2", "sweep_bpe_v3"])
 @pytest.mark.usefixtures("beside_the_fixtures")
 def test_a_sweep_of_each_format_version_finds_its_runs_also_once_rewritten(folder, capsys, monkeypatch):
     monkeypatch.setattr("moe.study.figures.draw", lambda *_: [])

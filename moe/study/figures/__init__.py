@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import matplotlib
 from matplotlib.figure import Figure
 
+from moe.plots import make_legible
 from moe.study.document import Picture
 
 Subject = TypeVar("Subject")
@@ -28,6 +29,7 @@ def draw(subject: Subject, *plots: Callable[[Subject], Figure | None]) -> list[P
     with matplotlib.rc_context(_STYLE):
         for plot in plots:
             if (figure := plot(subject)) is not None:
+                make_legible(figure)
                 png = io.BytesIO()
                 figure.savefig(png, dpi=110, format="png")
                 pictures.append(Picture(plot.__name__, " ".join((plot.__doc__ or "").split()), png.getvalue()))
