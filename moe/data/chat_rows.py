@@ -21,6 +21,11 @@ from moe.errors import note, warn
 from moe.files import progress_pace
 
 _ANY_DAY = datetime.date(2000, 1, 1)
+_MOST_RETRIES = 8  # Each holds out one more of the shortest conversations, which may have no answer.
+
+
+class NoneHeldOutFits(Exception):
+    """The conversations that chance holds out of a source are all too long, or have nothing to score."""
 
 
 class Chats(NamedTuple):
@@ -90,6 +95,9 @@ def prepare(
     # What identifies the data must not change overnight, or a sweep would do all its runs again.
     entry, timeless = packed(found.template), packed(dataclasses.replace(found.template, day=_ANY_DAY))
     trained, held_out = (collections.Counter(entry.about["tallies"][part]) for part in ("train", "held_out"))
+    can_retry = request.fraction and trained["kept"] > 1 and request.holds_shortest < _MOST_RETRIES
+    if can_retry and held_out and not held_out["kept"]:
+        raise NoneHeldOutFits
     for where, tally in {request.key: trained, f"{request.key}, held out": held_out}.items():
         if tally:
             chats.report(where, tally, f"train.seq_len={seq_len}")

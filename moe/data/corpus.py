@@ -2,9 +2,10 @@
 
 import dataclasses
 import datetime
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from fractions import Fraction
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -48,6 +49,18 @@ class Corpus:
         return {"sha256": self.sha256, "held_out_sha256": self.held_out.sha256}
 
 
+class _Encoding(NamedTuple):
+    """The keys that turn text and chats into tokens."""
+
+    tokenizer: str | None
+    bpe_size: int
+    markers: Markers
+    chat_template: str | None
+    scores_all: bool
+    seq_len: int
+    day: datetime.date | None
+
+
 def load_corpus(
     path: Places | None,
     val_fraction: float,
@@ -74,24 +87,11 @@ def load_corpus(
 
     Nothing that the history `trained_before` lists is held out.
     """
-    rules = RULES[version]
-    markers = marking.of_tokenizer(tokenizer, start_token, end_token, rules)
+    markers = marking.of_tokenizer(tokenizer, start_token, end_token, RULES[version])
     files = Files(path, val_fraction, val_path, mix, val_sets, column, token_dtype, max_tokens, cut, version)
     trained, requests = files.trained, files.requests(markers.end)
-    entries = splitting.read(requests, trained_before)
-    examples = {bool(entry.about["largest"]): key for key, entry in entries.items()}
-    if tokenizer is None and len(examples) > 1:
-        raise UsageError(f"{examples[True]} has token ids and {examples[False]} text. Name their data.tokenizer.")
-    tokenizer_file = _tokenizer_file(tokenizer, bpe_size, [entries[key] for key in trained])
-    prepared, found = {}, None
-    for key, entry in entries.items():
-        if not entry.has_chats:
-            prepared[key] = _prepare(requests[key], entry, tokenizer, tokenizer_file, markers)
-            continue
-        found = found or chat_rows.with_template(chat_template, tokenizer, tokenizer_file, markers, day, rules)
-        prepared[key], found = chat_rows.prepare(
-            requests[key], entry, tokenizer_file, found, chat_loss == "all", seq_len
-        )
+    encoding = _Encoding(tokenizer, bpe_size, markers, chat_template, chat_loss == "all", seq_len, day)
+    entries, tokenizer_file, prepared, found = _prepare_all(requests, trained_before, encoding)
     parts = [prepared[key] for key in trained]
     main = [prepared.get(splitting.validation_of(key), prepared[key]) for key in trained]
     main = [prepared[VAL_PATH]] if VAL_PATH in prepared else main
@@ -112,6 +112,30 @@ def load_corpus(
         trained_before=trained_before,
         chats=found,
     )
+
+
+def _prepare_all(
+    requests: Mapping[str, Request], trained_before: Path | None, encoding: _Encoding
+) -> tuple[dict[str, Entry], Path | None, dict[str, Prepared], Chats | None]:
+    """Returns each source as it was read, the tokenizer's file, each source as tokens, and what the chats share."""
+    tokenizer, bpe_size, markers, chat_template, scores_all, seq_len, day = encoding
+    entries = splitting.read(requests, trained_before)
+    examples = {bool(entry.about["largest"]): key for key, entry in entries.items()}
+    if tokenizer is None and len(examples) > 1:
+        raise UsageError(f"{examples[True]} has token ids and {examples[False]} text. Name their data.tokenizer.")
+    file = _tokenizer_file(tokenizer, bpe_size, [entries[key] for key, own in requests.items() if own.files])
+    prepared, found = {}, None
+    for key, request in requests.items():
+        if not entries[key].has_chats:
+            prepared[key] = _prepare(request, entries[key], tokenizer, file, markers)
+            continue
+        found = found or chat_rows.with_template(chat_template, tokenizer, file, markers, day, request.reading.rules)
+        try:
+            prepared[key], found = chat_rows.prepare(request, entries[key], file, found, scores_all, seq_len)
+        except chat_rows.NoneHeldOutFits:
+            again = {**requests, key: dataclasses.replace(request, holds_shortest=request.holds_shortest + 1)}
+            return _prepare_all(again, trained_before, encoding)
+    return entries, file, prepared, found
 
 
 def _tokenizer_file(name: str | None, bpe_size: int, trained_on: Sequence[Entry]) -> Path | None:

@@ -40,7 +40,7 @@ class Request:
       cut: The digests of documents whose end is held out, whatever their content says.
       left_out: Those of documents that are held out elsewhere.
       trained_before: The history of earlier runs. Nothing in it is held out.
-      holds_shortest: The shortest conversation is held out too, since none of the others fits a row.
+      holds_shortest: So many of the shortest conversations are held out too, since none of the others fits a row.
     """
 
     key: str
@@ -53,7 +53,7 @@ class Request:
     cut: Sequence[int] = ()
     left_out: Sequence[int] = ()
     trained_before: Path | None = None
-    holds_shortest: bool = False
+    holds_shortest: int = 0
 
     def identities(self) -> list[list[str]]:
         return [[_identity(file, self.reading) for file in part] for part in (self.files, self.held_out_files)]
@@ -143,8 +143,8 @@ def _decide(request: Request, table: sides.Table, first_held_out: int, are_chats
         is_new = lengths == 0
     if by_digest and not table["side"].any():
         sides.hold_out_one(table, is_new)
-    if request.holds_shortest:
-        sides.hold_out_one(table, is_new, by="size")
+    for _ in range(request.holds_shortest):
+        sides.hold_out_one(table, is_new & (table["trained"] > 0), by="size")
     sides.leave_out(table, request.left_out)
 
 

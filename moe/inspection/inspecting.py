@@ -1,7 +1,6 @@
 """`moe.inspect`: a model's routing of some files, or of its run's held-out text."""
 
 import contextlib
-import datetime
 import functools
 import itertools
 import os
@@ -14,7 +13,6 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from moe import sharding
-from moe.config.building import build_corpus
 from moe.config.overrides import Overrides, as_tree
 from moe.data import sources
 from moe.data.documents import Rows
@@ -33,6 +31,7 @@ from moe.model.interface import Model
 from moe.routing.capacity import Capacity, capacity_name
 from moe.routing.types import Routing
 from moe.runs.record import Damaged
+from moe.sources.corpus import corpus_of
 from moe.sources.source import RunSource, find_source
 
 if TYPE_CHECKING:
@@ -144,8 +143,8 @@ def _held_out(subject: Subject, run: RunSource | None, seq_len: int, batch_size:
     with jax.set_mesh(subject.mesh):
         batch_size += -batch_size % interface.batch_unit(subject.outline)
         train = run.config.train.model_copy(update={"seq_len": seq_len, "batch_size": batch_size, "microbatches": 1})
-        config, day = run.config.model_copy(update={"train": train}), run.run.lineage().get("day")
-        corpus = build_corpus(run.config, datetime.date.fromisoformat(day) if day else None)
+        config = run.config.model_copy(update={"train": train})
+        corpus = corpus_of(run.config, run.run)
         if corpus.held_out.sha256 != run.run.manifest()["data"]["held_out_sha256"]:
             raise UsageError(f"The held-out text of {run.folder} is no longer what it was. Name the data to inspect.")
         if corpus.chats and seq_len != run.config.train.seq_len:

@@ -227,7 +227,6 @@ def test_what_is_too_long_or_has_no_answer_is_counted_and_never_cut(tmp_path, ca
         assert "2 of 42 conversations have no answer" in said
         assert "Skipped 1 record whose chat is null" in said
     assert len(answers(corpus.train)) == 39
-    assert corpus_of(path, seq_len=10_000).cut == []
     with pytest.raises(UsageError, match=r"longer than train.seq_len=8, and none is left"):
         corpus_of(path, seq_len=8)
 

@@ -153,3 +153,12 @@ def test_a_question_that_an_earlier_run_trained_on_is_not_held_out_with_another_
 def test_conversations_that_all_begin_alike_are_refused_with_the_cause(tmp_path):
     with pytest.raises(UsageError, match="begin with the same question"):
         chats(tmp_path / "a.jsonl", [{"prompt": "Go on.", "completion": str(number)} for number in range(9)])
+
+
+def test_a_small_set_whose_held_out_chat_is_too_long_holds_out_its_shortest_too(tmp_path):
+    records = [{"prompt": f"<{number}>", "completion": "a" * (20 - number)} for number in range(9)]
+    (chosen,) = marks(chats(tmp_path / "a.jsonl", records, fraction=0.001).held_out.tokens)
+    records[int(chosen[1:-1])]["completion"] *= 99
+    corpus = chats(tmp_path / "a.jsonl", [*records, dialogue(9, 1)], fraction=0.001)
+    assert marks(corpus.held_out.tokens) == {b"<8>" if chosen != b"<8>" else b"<7>"}
+    assert len(marks(corpus.train)) == 7
