@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from moe.data import tracing
 from moe.data.chat_markers import NAME, ChatMarkers, Place
-from moe.data.conversations import Message
+from moe.data.conversations import MAX_MESSAGES, Message
 from moe.errors import UsageError
 
 # Takes messages, and whether to ask for the next answer. In the text, the template's markers have their secret names.
@@ -87,7 +87,7 @@ def _shared(one: str, other: str) -> int:
     return next(unit.start() for unit in _UNIT.finditer(one) if unit.end() > length)
 
 
-def _opening(messages: Sequence[Message]) -> int:
+def _system_messages(messages: Sequence[Message]) -> int:
     """Returns how many system messages come first."""
     return next((n for n, own in enumerate(messages) if own["role"] not in ("system", "developer")), len(messages))
 
@@ -98,7 +98,7 @@ def windows(messages: Sequence[Message]) -> Iterator[tuple[int, list[Message]]]:
     That has the system messages, the last question, and any call whose results followed. Rendering all that came
     before each turn would take quadratic time.
     """
-    opening = _opening(messages)
+    opening = _system_messages(messages)
     question: list[Message] = []
     previous = opening - 1
     for number, message in enumerate(messages):
@@ -115,7 +115,7 @@ def windows(messages: Sequence[Message]) -> Iterator[tuple[int, list[Message]]]:
 
 def _anchored(messages: Sequence[Message], wanted: Sequence[bool]) -> list[Message]:
     """Tags the messages around the wanted turns. It spares what a template may rewrite, such as a system message."""
-    opening, is_wanted = _opening(messages), [*wanted, False]
+    opening, is_wanted = _system_messages(messages), [*wanted, False]
 
     def is_anchor(number: int, message: Message) -> bool:
         if is_wanted[number] or "content" not in message:
@@ -161,8 +161,19 @@ class TurnFinder:
             closed = between
             if past < len(messages):
                 closed = tracing.TAG.split(self._render([*before[first], *anchored[first:past]], False))[-1]
+            if not between.startswith(asking):
+                asking = self._opening(before[first], anchored[first], asking)
             start, end, closer = self._within(between, asking, closed)
             yield Turn(begin + start, begin + end, closer)
+
+    def _opening(self, before: Sequence[Message], answer: Message, asking: str) -> str:
+        """Returns `asking` as it is written before an answer. A template may close a prompt's last message otherwise."""
+        tag = tracing.tag(MAX_MESSAGES)
+        content = [{"type": "text", "text": tag}] if isinstance(answer.get("content"), list) else tag
+        text, is_shown, _ = self._render([*before, {"role": "assistant", "content": content}], False).partition(tag)
+        opening = tracing.TAG.split(text)[-1]
+        ends_alike = _UNIT.findall(opening.rstrip())[-1:] == _UNIT.findall(asking.rstrip())[-1:]
+        return opening if is_shown and ends_alike else asking
 
     def _within(self, between: str, asking: str, closed: str) -> Turn:
         """Finds a turn in the text `between` two anchors.

@@ -87,6 +87,10 @@ def test_a_chat_continues_the_text_of_the_template(run, tmp_path):
     prompt = tokenizer.encode("system: brief;user: hi;>").ids
     want = moe.generate(model, [prompt], max_new_tokens=6, temperature=0)
     assert [json.loads(run("generate", folder, *words))["tokens"]] == want
+    record = {"instruction": "hi", "output": "unseen", "chat_template_kwargs": {"mode": "system: brief;"}}
+    (file := tmp_path / "prompts.jsonl").write_text(json.dumps(record))
+    (folder / "chat_template.jinja").write_text("{{ mode }}" + template)
+    assert [json.loads(run("generate", folder, "--prompts", file, *words[3:]))["tokens"]] == want
     assert "--system needs --chat" in run("generate", folder, *words[1:], code=2)
 
 

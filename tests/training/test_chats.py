@@ -10,9 +10,11 @@ import pytest
 import moe
 from moe import cli
 from moe.config.building import build_corpus, build_mesh
+from moe.config.loading import load_config
 from moe.data import roles, sampler
 from moe.runs.folder import RunFolder
 from moe.training.resolving import resolve
+from moe.training.setup import Setup
 from moe.training.step import Step
 from tests.data.test_chats import PLAIN, published, turns, write
 from tests.helpers import slow_if
@@ -152,6 +154,14 @@ def test_a_model_without_a_template_learns_to_answer_and_stop_here_and_in_transf
     config |= {"train": {"steps": 80, "batch_size": 4, "seq_len": 80}, "optimizer.learning_rate": 0.02}
     run = moe.train(config | keys, {"run_dir": str(tmp_path / "run"), "mesh.data": 1, "optimizer.warmup_steps": 5})
     assert "Sample:\n<|start|>system" in capsys.readouterr().out
+    if "model.lora.rank" in keys:
+        assert run.config["model"]["lora"]["tokens"] == [tokenizer.convert_tokens_to_ids("<|turn|>")]
+        again = resolve(
+            load_config(config | keys, {"run_dir": str(run.path), "mesh.data": 1, "optimizer.warmup_steps": 5})
+        )
+        with jax.set_mesh(mesh := build_mesh(again.mesh, jax.devices())):
+            setup = Setup(again, mesh, None)
+        assert setup.folder.is_resumed_by(setup.config, setup.corpus)
 
     chat = system + turns("777")
     assert moe.generate(run, [chat], temperature=0, overrides={"mesh.data": 1}) == ["the cat"]
