@@ -1,13 +1,15 @@
 """Digests of the user's own code behind a run, by which a later call sees that it was edited."""
 
 import ast
+import dataclasses
+import functools
 import hashlib
 import inspect
 import sys
 import textwrap
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType, MethodType, ModuleType
 
 import moe
 from moe.config import parts
@@ -22,7 +24,8 @@ def is_own(file: Path) -> bool:
 
 
 def _is_in_own_module(value: object) -> bool:
-    name = value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", None)
+    defined = value if isinstance(value, FunctionType | type) else type(value)
+    name = value.__name__ if isinstance(value, ModuleType) else defined.__module__
     file = getattr(sys.modules.get(str(name)), "__file__", None)
     return name == "__main__" or (file is not None and is_own(Path(file)))
 
@@ -74,18 +77,37 @@ def _is_written(member: object) -> bool:
     return isinstance(member, FunctionType) and _is_in_own_module(member) and member.__code__.co_filename != "<string>"
 
 
+def _parts_of(value: object) -> dict[str, object] | None:
+    """Returns what a container or a wrapper around a function holds, by the suffix of each one's name."""
+    if isinstance(value, dict | tuple):
+        pairs = value.items() if isinstance(value, dict) else enumerate(value)
+        return {f"[{key!r}]": own for key, own in pairs}
+    if isinstance(value, functools.partial):
+        return {"": value.func, ".args": value.args, ".keywords": value.keywords}
+    if isinstance(value, property):
+        return {"": value.fget}
+    if isinstance(value, MethodType):
+        return {"": value.__func__, ".self": value.__self__}
+    # Such as a static method, or a function under `jax.jit`.
+    wrapped = value.__func__ if isinstance(value, staticmethod | classmethod) else None
+    wrapped = wrapped or inspect.getattr_static(value, "__wrapped__", None)
+    return {"": wrapped} if isinstance(wrapped, FunctionType) else None
+
+
 def _definitions(name: str, value: object, seen: set[int], *, is_named: bool = False) -> Iterator[tuple[str, object]]:
     """Yields each function and setting that `value` rests on, after its name. A part counts wherever it lies."""
     if _is_setting(value):
         yield name, value
         return
-    for wrapper in ("func", "fget", "__func__", "__wrapped__"):  # Of partials, properties, methods and decorators.
-        if not isinstance(value, ModuleType) and callable(inner := getattr(value, wrapper, None)):
-            yield from _definitions(name, inner, seen, is_named=is_named)
-            return
-    if id(value) in seen or isinstance(value, ModuleType) or not (is_named or _is_in_own_module(value)):
+    if id(value) in seen or isinstance(value, ModuleType):
         return
     seen.add(id(value))
+    if (inner := _parts_of(value)) is not None:
+        for suffix, own in inner.items():
+            yield from _definitions(name + suffix, own, seen, is_named=is_named and not suffix)
+        return
+    if not (is_named or _is_in_own_module(value)):
+        return
     used: Iterable[tuple[str, object]]
     if isinstance(value, FunctionType):
         yield name, _meaning(value)
@@ -96,10 +118,11 @@ def _definitions(name: str, value: object, seen: set[int], *, is_named: bool = F
         yield name, ([base.__name__ for base in value.__bases__], methods)
         used = [(f"{name}.{key}", own) for key, own in members.items()]
         used += [(base.__name__, base) for base in value.__bases__]
-    else:
-        used = [(name, type(value))]
-    for inner_name, inner in used:
-        yield from _definitions(inner_name, inner, seen)
+    else:  # Only a dataclass is taken for settings. Another object's attributes may be its state.
+        fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
+        used = [(name, type(value)), *((f"{name}.{own.name}", getattr(value, own.name)) for own in fields)]
+    for inner_name, own in used:
+        yield from _definitions(inner_name, own, seen)
 
 
 def digests(imported: Iterable[tuple[str, str]]) -> dict[str, str]:

@@ -16,6 +16,10 @@ class RouterTraits:
       experts_choose: Each expert fills its capacity with tokens. There is then no drop rule, no dropless form and no
         generation.
       leaks_in_training: Later tokens change where earlier ones go.
+
+    Example:
+      class EveryExpert(moe.ThresholdRouter):
+          traits = moe.RouterTraits(slot_per_expert=True)
     """
 
     trusted: bool = False

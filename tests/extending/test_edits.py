@@ -9,6 +9,7 @@ from moe.errors import UsageError
 from tests.training.small import train_small
 
 MINE = '''
+import dataclasses
 import functools
 
 import jax
@@ -43,14 +44,21 @@ def closure(factor):
     return lambda x: factor * x
 
 
+@dataclasses.dataclass
+class Options:
+    shift: float
+
+
 times = closure(3)
+OPTIONS = Options(0.125)
+STEPS_OF_THE_LOSS = {{"last": functools.partial(decorated, x=7)}}
 
 
 def loss(model, batch, weight=0.5):
     """Says what it is."""
     import {name}_late
 
-    LOG.append(1)
+    LOG.append((OPTIONS.shift, STEPS_OF_THE_LOSS))
     losses, stats = model.token_losses(batch.tokens, batch.targets)  # A comment.
     value = decorated(times(losses.mean())) * {name}_helper.gain() * {name}_late.GAIN
     return SCALE * value ** SETTINGS["power"][0], stats, {{}}
@@ -99,8 +107,10 @@ def edit(tmp_path, monkeypatch):
         ("weight=0.5", "weight=0.25", "edited.loss"),
         ("SCALE = 1", "SCALE = 100", "edited.SCALE"),
         ("(1, 2)", "(2, 2)", "edited.SETTINGS"),
-        ("x * 2", "x * 3", "edited.decorated"),
+        ("x * 2", "x * 3", "edited.STEPS_OF_THE_LOSS['last']"),
         ("closure(3)", "closure(4)", "edited.closure.<locals>.<lambda>.factor"),
+        ("0.125", "0.5", "edited.OPTIONS.shift"),
+        ("x=7", "x=8", "edited.STEPS_OF_THE_LOSS['last'].keywords"),
         ("return 1.0", "return 2.0", "edited_helper.gain"),
         ("GAIN = 1.00", "GAIN = 2", "edited_late.GAIN"),
         ("width = 8", "width = 9", "Base.width"),
