@@ -14,6 +14,7 @@ ORIGINAL = "original_content"  # In a message whose content was null or an objec
 Message = Mapping[str, Any]  # A role, its content as text, and whatever else a template reads.
 
 _ROLES = {
+    **{role: role for role in ("system", "user", "assistant", "tool")},
     "human": "user",
     "gpt": "assistant",
     "bot": "assistant",
@@ -129,7 +130,7 @@ def _checked(message: object, where: str) -> Message:
     if not isinstance(fields.get("role"), str) or not (says_something or is_null):
         raise UsageError(f"{where}: each message needs a role and a content, and one is {message!r:.60}.")
     role = fields.pop("role")
-    role = role.lower() if role.lower() in ("system", "user", "assistant", "tool") else _ROLES.get(role.lower(), role)
+    role = _ROLES.get(role.strip().lower(), role)
     if role == "function_call":  # ShareGPT has a call as a speaker, and the call as its text.
         role, fields["function_call"] = "assistant", fields.pop("content", None)
     calls = objects(fields.pop("tool_calls", None), f"{where}: 'tool_calls'")

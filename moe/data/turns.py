@@ -167,7 +167,7 @@ class TurnFinder:
             yield Turn(begin + start, begin + end, closer)
 
     def _opening(self, before: Sequence[Message], answer: Message, asking: str) -> str:
-        """Returns `asking` as it is written before an answer. A template may close a prompt's last message otherwise."""
+        """Returns `asking` as it is written before an answer. A prompt's last message may be closed otherwise."""
         tag = tracing.tag(MAX_MESSAGES)
         content = [{"type": "text", "text": tag}] if isinstance(answer.get("content"), list) else tag
         text, is_shown, _ = self._render([*before, {"role": "assistant", "content": content}], False).partition(tag)

@@ -41,7 +41,7 @@ def sharegpt(**speakers):
         {"system": "Be brief.", "prompt": "Add.\n\n1 2", "completion": "3"},
         {"system": "Be brief.", "instruction": "Add.", "input": "1 2", "output": "3"},
         {"system": "", "conversations": sharegpt(system="Be brief.", human="Add.\n\n1 2", gpt="3")},
-        {"conversation": [SYSTEM, {"role": "User", "content": "Add.\n\n1 2"}, *sharegpt(gpt="3")]},
+        {"conversation": [SYSTEM, {"role": " User", "content": "Add.\n\n1 2"}, *sharegpt(gpt="3")]},
     ],
     ids=["system field", "system twice", "prompt", "Alpaca", "ShareGPT", "both kinds of message"],
 )

@@ -214,7 +214,7 @@ def test_every_format_and_shape_of_record_gives_the_same_answers(ending, records
     trained, held_out = answers(corpus.train), answers(corpus.held_out.tokens)
     assert sorted(trained + held_out) == sorted(f"{answer}\n" for _, answer in PAIRS)
     assert corpus.held_out.scored == corpus.held_out.text_bytes == sum(map(len, held_out)) > 0
-    assert corpus.sha256 == corpus_of(write(tmp_path / "plain.jsonl", records)).sha256
+    assert corpus.sha256 == corpus_of(write(tmp_path / "plain.jsonl", OF_MESSAGES)).sha256
 
 
 def test_what_is_too_long_or_has_no_answer_is_counted_and_never_cut(tmp_path, capsys):
