@@ -143,7 +143,7 @@ def step(case: Case) -> tuple[Contender, int]:
         nonlocal state
         state, _ = jax.block_until_ready(trainer(state, batch, capacity))
 
-    flops = step_cost(config, trainer.abstract_model).flops(case.tokens, [case.rows] * config.model.num_layers)
+    flops = step_cost(config, trainer.abstract_model, capacity).most_flops
     return _contender(call, compiled), flops
 
 

@@ -1,12 +1,15 @@
-"""Digests of the user's own code behind a run, by which a later call sees that it was edited."""
+"""Digests of the user's own code behind a run, by which a later call sees that it was edited.
 
-import ast
+They are taken from the loaded code, since a file may have changed since its import and a notebook has none.
+"""
+
+import contextlib
 import dataclasses
+import dis
 import functools
 import hashlib
 import inspect
 import sys
-import textwrap
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
@@ -15,18 +18,25 @@ import moe
 from moe.config import parts
 
 _INSTALLED = {"site-packages", "dist-packages"}
+_TAKES_AN_ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM")
+
+Named = Iterable[tuple[str, object]]
 
 
 def is_own(file: Path) -> bool:
     """Says whether a file is the user's: neither installed, nor ours, nor Python's."""
-    ours, standard = (Path(str(module.__file__)).parent for module in (moe, ast))
+    ours, standard = (Path(str(module.__file__)).parent for module in (moe, inspect))
     return not (_INSTALLED & set(file.parts) or file.is_relative_to(ours) or file.is_relative_to(standard))
 
 
 def _is_in_own_module(value: object) -> bool:
-    defined = value if isinstance(value, FunctionType | type) else type(value)
-    name = value.__name__ if isinstance(value, ModuleType) else defined.__module__
-    file = getattr(sys.modules.get(str(name)), "__file__", None)
+    if isinstance(value, ModuleType):
+        name = value.__name__
+    elif isinstance(value, FunctionType):  # Its `__module__` may be that of a function which it wraps.
+        name = "" if value.__code__.co_filename == "<string>" else value.__globals__.get("__name__", "")
+    else:
+        name = (value if isinstance(value, type) else type(value)).__module__
+    file = getattr(sys.modules.get(name), "__file__", None)
     return name == "__main__" or (file is not None and is_own(Path(file)))
 
 
@@ -37,100 +47,101 @@ def _is_setting(value: object) -> bool:
     return value is None or isinstance(value, int | float | str)
 
 
-def _nested(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _nested(constant)
+def _instructions(code: CodeType) -> Iterator[tuple[str, object]]:
+    """Yields its operations and those of the functions within it. They hold no comment, docstring or line number."""
+    for each in dis.get_instructions(code):
+        if isinstance(each.argval, CodeType):
+            yield from _instructions(each.argval)
+        elif each.opname == "KW_NAMES":
+            yield each.opname, code.co_consts[each.arg or 0]
+        else:
+            yield each.opname, sorted(map(repr, each.argval)) if isinstance(each.argval, frozenset) else each.argval
 
 
-def _meaning(function: FunctionType) -> list[object]:
-    """Returns its syntax, without comments, docstrings and layout, in a form that all versions of Python share."""
-    try:
-        tree = ast.parse(textwrap.dedent(inspect.getsource(function)))
-    except (OSError, SyntaxError):  # Typed at a prompt, or a lambda in the middle of a statement.
-        codes = _nested(function.__code__)
-        return [(own.co_code, own.co_names, list(filter(_is_setting, own.co_consts))) for own in codes]
-    for node in ast.walk(tree):
-        if isinstance(node, ast.FunctionDef | ast.ClassDef) and ast.get_docstring(node) is not None:
-            del node.body[0]
-    return [
-        (type(node).__name__, [own for _, own in ast.iter_fields(node) if isinstance(own, int | float | str)])
-        for node in ast.walk(tree)
-    ]
+def _used_by(function: FunctionType) -> Named:
+    """Yields the globals that it reads, what it takes from own modules, what it closes over, and its defaults."""
+    instructions, space = list(_instructions(function.__code__)), function.__globals__
 
+    def names(*operations: str) -> list[str]:
+        return sorted({str(name) for operation, name in instructions if operation in operations})
 
-def _used_by(function: FunctionType) -> Iterator[tuple[str, object]]:
-    """Yields the globals that it names, what it closes over, its defaults, and what it takes from own modules."""
-    names = sorted({name for code in _nested(function.__code__) for name in code.co_names})
-    modules = [own for name in names if isinstance(own := function.__globals__.get(name), ModuleType)]
-    modules += [sys.modules[name] for name in names if name in sys.modules]  # Imported within the function.
-    for space in (function.__globals__, *map(vars, filter(_is_in_own_module, modules))):
-        yield from ((f"{space['__name__']}.{name}", space[name]) for name in names if name in space)
+    found = {f"{space.get('__name__')}.{name}": space[name] for name in names("LOAD_GLOBAL") if name in space}
+    modules = [*found.values(), *map(sys.modules.get, names("IMPORT_NAME"))]
+    for module in modules:
+        if isinstance(module, ModuleType) and _is_in_own_module(module):
+            taken = {name: vars(module)[name] for name in names(*_TAKES_AN_ATTRIBUTE) if name in vars(module)}
+            found |= {f"{module.__name__}.{name}": value for name, value in taken.items()}
+            modules += [own for own in taken.values() if isinstance(own, ModuleType) and own not in modules]
+    yield from found.items()
     own = f"{function.__module__}.{function.__qualname__}"
-    yield from ((f"{own}.{name}", value) for name, value in inspect.getclosurevars(function).nonlocals.items())
-    yield from ((f"{own}.{name}", each.default) for name, each in inspect.signature(function).parameters.items())
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # It was never set.
+            yield f"{own}.{name}", cell.cell_contents
+    yield f"the defaults of {own}", (function.__defaults__, function.__kwdefaults__)
 
 
-def _is_written(member: object) -> bool:
-    """Libraries add methods to a class too, and those change with their versions."""
-    return isinstance(member, FunctionType) and _is_in_own_module(member) and member.__code__.co_filename != "<string>"
-
-
-def _parts_of(value: object) -> dict[str, object] | None:
-    """Returns what a container or a wrapper around a function holds, by the suffix of each one's name."""
+def _held_by(value: object) -> dict[str, object] | None:
+    """Returns what a container or a wrapper around functions holds, by the suffix of each one's name."""
     if isinstance(value, dict | tuple):
-        pairs = value.items() if isinstance(value, dict) else enumerate(value)
-        return {f"[{key!r}]": own for key, own in pairs}
+        return {f"[{key!r}]": own for key, own in (value.items() if isinstance(value, dict) else enumerate(value))}
     if isinstance(value, functools.partial):
         return {"": value.func, ".args": value.args, ".keywords": value.keywords}
     if isinstance(value, property):
         return {"": value.fget}
-    if isinstance(value, MethodType):
-        return {"": value.__func__, ".self": value.__self__}
-    # Such as a static method, or a function under `jax.jit`.
-    wrapped = value.__func__ if isinstance(value, staticmethod | classmethod) else None
-    wrapped = wrapped or inspect.getattr_static(value, "__wrapped__", None)
-    return {"": wrapped} if isinstance(wrapped, FunctionType) else None
+    if isinstance(value, MethodType | staticmethod | classmethod):
+        return {"": value.__func__}
+    if isinstance(value, type) or _is_in_own_module(value) or not callable(value):
+        return None
+    # A library's wrapper, such as `jax.jit` or `jax.custom_vjp`.
+    attributes = getattr(value, "__dict__", {}).items()
+    held = {key: own for key, own in attributes if isinstance(own, FunctionType) and _is_in_own_module(own)}
+    return {"" if key == "__wrapped__" else f".{key}": own for key, own in held.items()} or None
 
 
-def _definitions(name: str, value: object, seen: set[int], *, is_named: bool = False) -> Iterator[tuple[str, object]]:
-    """Yields each function and setting that `value` rests on, after its name. A part counts wherever it lies."""
+def _members(kind: type) -> dict[str, object]:
+    """Returns what the user wrote in a class. Libraries add to it too, and that changes with their versions."""
+    members = {key: own for key, own in vars(kind).items() if key[0] != "_" or key == "_field_defaults"}
+    methods = {key: own for key, own in vars(kind).items() if isinstance(own, FunctionType) and _is_in_own_module(own)}
+    return members | methods
+
+
+def _definitions(name: str, value: object, seen: dict[int, object]) -> Named:
+    """Yields each function, class and setting that `value` rests on, with its name."""
     if _is_setting(value):
         yield name, value
         return
     if id(value) in seen or isinstance(value, ModuleType):
         return
-    seen.add(id(value))
-    if (inner := _parts_of(value)) is not None:
-        for suffix, own in inner.items():
-            yield from _definitions(name + suffix, own, seen, is_named=is_named and not suffix)
+    used: Named
+    if (held := _held_by(value)) is not None:
+        used = [(name + suffix, own) for suffix, own in held.items()]
+    elif not _is_in_own_module(value):
+        if callable(value):  # A library's function counts by its name.
+            yield name, getattr(value, "__name__", None)
         return
-    if not (is_named or _is_in_own_module(value)):
-        return
-    used: Iterable[tuple[str, object]]
-    if isinstance(value, FunctionType):
-        yield name, _meaning(value)
+    elif isinstance(value, FunctionType):
+        yield name, list(_instructions(value.__code__))
         used = _used_by(value)
-    elif inspect.isclass(value):
-        members = {key: own for key, own in vars(value).items() if key[0] != "_" or _is_written(own)}
-        methods = sorted(key for key, own in members.items() if _is_written(own))
+    elif isinstance(value, type):
+        members = _members(value)
+        methods = sorted(key for key, own in members.items() if _is_in_own_module(own))
         yield name, ([base.__name__ for base in value.__bases__], methods)
         used = [(f"{name}.{key}", own) for key, own in members.items()]
         used += [(base.__name__, base) for base in value.__bases__]
     else:  # Only a dataclass is taken for settings. Another object's attributes may be its state.
         fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
-        used = [(name, type(value)), *((f"{name}.{own.name}", getattr(value, own.name)) for own in fields)]
+        used = [(name, type(value)), *((f"{name}.{own.name}", getattr(value, own.name, None)) for own in fields)]
+    seen[id(value)] = value  # It stays alive, so that nothing else gets its id.
     for inner_name, own in used:
         yield from _definitions(inner_name, own, seen)
 
 
 def digests(imported: Iterable[tuple[str, str]]) -> dict[str, str]:
-    """Returns one for each function and setting that the parts reach. `imported` has the parts' keys and names."""
-    seen: set[int] = set()
+    """Returns one for each definition that the parts reach. `imported` has the parts' keys and names."""
+    seen: dict[int, object] = {}
     found = (
         definition
         for key, name in imported
-        for definition in _definitions(name.replace(":", "."), parts.import_part(key, name), seen, is_named=True)
+        for definition in _definitions(name.replace(":", "."), parts.import_part(key, name), seen)
     )
     return {name: hashlib.sha256(repr(meaning).encode()).hexdigest()[:16] for name, meaning in found}

@@ -108,7 +108,7 @@ def load_corpus(
         tokenizer_file=tokenizer_file,
         markers=markers,
         sha256=hash_of([part.sha256 for part in (*parts, *main)], shares) if mix else parts[0].sha256,
-        history=preparing.history_of([entries[key] for key in trained]),
+        history=preparing.history_of(list(entries.values())),
         trained_before=trained_before,
         chats=found,
     )

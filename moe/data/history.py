@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
-from jaxtyping import Bool, Int, Shaped
+from jaxtyping import Int, Shaped, UInt64
 
 from moe.data.cache import About, cached, content_hash
 from moe.data.sides import Table
@@ -15,6 +15,7 @@ _ENTRY = np.dtype([("key", "<u8"), ("trained", "<i8")])
 History = Shaped[np.ndarray, " entries"]  # Of `_ENTRY`.
 
 _FILE = "history.npy"
+_DIGESTS = "digest", "opening"
 _ALL = np.iinfo(np.int64).max
 
 
@@ -28,13 +29,11 @@ def read(path: Path) -> History:
     return history
 
 
-def _telling_openings(table: Table, are_chats: bool) -> Bool[np.ndarray, " documents"]:
-    """An opening that different texts share, as they do a licence, identifies none of them."""
-    if are_chats:
-        return np.ones(len(table), bool)
-    _, firsts = np.unique(table["digest"], return_index=True)
-    openings, counts = np.unique(table["opening"][firsts], return_counts=True)
-    return np.isin(table["opening"], openings[(counts == 1) & (openings > 0)])
+def telling_openings(tables: Sequence[Table]) -> UInt64[np.ndarray, " openings"]:
+    """Returns those that identify a text. One that different texts share, as they do a licence, does not."""
+    digests, openings = (np.concatenate([own[name][own["opening"] > 0] for own in tables]) for name in _DIGESTS)
+    distinct, counts = np.unique(openings[np.unique(digests, return_index=True)[1]], return_counts=True)
+    return distinct[counts == 1]
 
 
 def _entries(keys: np.ndarray, trained: Int[np.ndarray, " n"] | int) -> History:
@@ -43,12 +42,12 @@ def _entries(keys: np.ndarray, trained: Int[np.ndarray, " n"] | int) -> History:
     return entries
 
 
-def of_table(table: Table, *, are_chats: bool) -> History:
+def of_table(table: Table, telling: UInt64[np.ndarray, " openings"], *, are_chats: bool) -> History:
     """Returns the entries of a source's training side, unsorted."""
     is_trained = table["trained"] > 0
     if are_chats:
         return _entries(table["opening"][is_trained], _ALL)
-    by_opening = table[is_trained & _telling_openings(table, are_chats)]
+    by_opening = table[is_trained & np.isin(table["opening"], telling)]
     whole = _entries(table["digest"][is_trained], table["trained"][is_trained])
     return np.concatenate([whole, _entries(by_opening["opening"], by_opening["trained"])])
 
@@ -80,5 +79,5 @@ def trained_lengths(history: History, table: Table, *, are_chats: bool) -> Int[n
         found = history.take(np.searchsorted(history["key"], keys), mode="clip")
         return np.where(found["key"] == keys, found["trained"], 0)
 
-    by_opening = look_up(table["opening"]) * _telling_openings(table, are_chats)
+    by_opening = look_up(table["opening"]) * (are_chats or np.isin(table["opening"], telling_openings([table])))
     return np.minimum(np.maximum(look_up(table["digest"]), by_opening), table["size"])

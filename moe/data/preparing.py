@@ -123,9 +123,15 @@ def held_out_and_trained_before(entry: Entry, trained_before: Path) -> int:
 
 
 def history_of(entries: Sequence[Entry]) -> Path:
-    """Returns the file that lists the training side of these sources."""
-    parts = (history.of_table(sides.read_table(own.folder), are_chats=own.has_chats) for own in entries)
-    return history.kept([own.folder.name for own in entries], parts)
+    """Returns the file that lists the training side of a run's sources and held-out sets."""
+
+    def parts() -> Iterator[history.History]:
+        tables = [sides.read_table(own.folder) for own in entries]
+        telling = history.telling_openings(tables)
+        for entry, table in zip(entries, tables, strict=True):
+            yield history.of_table(table, telling, are_chats=entry.has_chats)
+
+    return history.kept([own.folder.name for own in entries], parts())
 
 
 def _decide(request: Request, table: sides.Table, first_held_out: int, are_chats: bool) -> None:

@@ -12,7 +12,7 @@ from moe.data import store
 from moe.data.conversations import Conversation
 
 LONG = 1 << 20  # Bytes of text, or token ids. A longer document is cut, or it could be most of what is held out.
-OPENING = 1 << 10  # So many bytes or ids identify a longer document, even after it has grown or been cut short.
+OPENING = 1 << 12  # So many bytes or ids identify a longer document, even after it has grown or been cut short.
 _AT_ONCE = 1 << 20  # Documents.
 
 

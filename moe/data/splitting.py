@@ -11,7 +11,6 @@ from moe.data.places import DataFile
 from moe.data.preparing import Entry, Request
 from moe.data.versions import RULES
 from moe.errors import UsageError, counted, note
-from moe.files import is_url
 
 Places = str | Sequence[str]
 Named = Mapping[str, Mapping[str, Any]]  # Each has a path, and may have a column. One of a mix also has a weight.
@@ -57,14 +56,6 @@ class Files:
             cut=sorted(int(digest, 16) for digest in self.cut),
         )
         return _requests(self.trained, self.held_out, like, end_token if rules.keeps_sides else None)
-
-    def history(self, end_token: int | None) -> Path:
-        """Returns what a run on these files trains on. Nothing is downloaded for that."""
-        for keys in (*self.trained.values(), *self.held_out.values()):
-            if urls := list(filter(is_url, [keys["path"]] if isinstance(keys["path"], str) else keys["path"])):
-                raise UsageError(f"Its data is at {urls[0]}.")
-        entries = read(self.requests(end_token), None)
-        return preparing.history_of([entries[key] for key in self.trained])
 
 
 def validation_of(key: str) -> str:
@@ -129,7 +120,7 @@ def _check_some_is_held_out(requests: Mapping[str, Request], entries: Mapping[st
         if is_spent and not any(entries[key].size("held_out") for key in keys):
             raise UsageError(
                 f"{is_spent[0]}: a run that this one starts from has trained on all that could be held out. "
-                "Name other text in data.val_path, such as what that run held out."
+                "Name other text in data.val_path, or give the data that that run had."
             )
 
 

@@ -106,9 +106,9 @@ def plan(config: Config, chip: str, devices: int) -> Plan:
         fill = accounting.even_fill(step.abstract_model, capacity, microbatch, train.seq_len)
     hlo = step.compiled[capacity].as_text() or ""
     calls = (line for line in hlo.splitlines() if " custom-call(" in line)
-    cost = costs.step_cost(config, step.abstract_model, step.objective)
+    cost = costs.step_cost(config, step.abstract_model, capacity, step.objective)
     collectives = find_collectives(hlo, mesh.shape, fill.exchange)
-    flops = costs.most_flops_of_a_step(config, step.abstract_model, cost, capacity) / mesh.size
+    flops = train.microbatches * cost.most_flops / mesh.size
     moved_bytes, sent_bytes = bytes_moved(hlo, *fill), sum(collective.bytes_sent for collective in collectives)
     return Plan(
         heading=messages.about_the_machine(config, mesh, kernels),

@@ -21,7 +21,7 @@ from moe.layers.call import Call
 from moe.layers.experts import EXPERTS, layout
 from moe.layers.experts.networks import MLP, Experts, checked_draw, run_dense, traits_of
 from moe.layers.mixture import count_experts, run_experts, run_experts_across_devices
-from moe.ops.counting import counting
+from moe.ops.counting import LAYER, Label, counting
 from moe.ops.dispatch import Choices
 from moe.ops.remat import checkpoint_names
 from moe.ops.table import TRANSPORTS, transport_in_use
@@ -219,7 +219,8 @@ class MoE(nnx.Module):
         """
         x = jnp.asarray(x)
         call = self._checked(x, mask, token_ids, key, routing)
-        y, stats = sharding.jit(MoE._forward, (jax.typeof(call.x).sharding.spec, jax.P()))(self, call)
+        forward = sharding.jit(MoE._forward, (jax.typeof(call.x).sharding.spec, jax.P()))
+        y, stats = Label(LAYER).on(forward)(self, call)
         return y.reshape(x.shape), stats
 
     def route(

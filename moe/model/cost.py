@@ -2,7 +2,7 @@
 
 import collections
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from fractions import Fraction
 from typing import NamedTuple
 
@@ -14,7 +14,6 @@ from moe import sharding
 from moe.layers.finding import layers_of_calls, moe_layers
 from moe.layers.moe import MoE
 from moe.model import flops
-from moe.routing.capacity import Capacity, factors_by_layer
 from moe.routing.stats import Stats
 
 Loss = Callable[[nnx.Module, PyTree], tuple[Float[Array, "..."], tuple[Stats, PyTree]]]
@@ -35,7 +34,7 @@ class Cost(NamedTuple):
       active_parameters: For one token that keeps all its assignments, and picks its share of null experts.
       dense_flops_per_token: All but those of the assignments that the stats count.
       flops_per_assignment: For each call of a layer that the stats have a row for.
-      layers: The layer of each such call.
+      most_flops: Of one batch, if nothing but the layers' capacities holds their assignments back.
     """
 
     parameters: int
@@ -43,7 +42,7 @@ class Cost(NamedTuple):
     trained_parameters: int
     dense_flops_per_token: int
     flops_per_assignment: tuple[int, ...]
-    layers: tuple[int, ...]
+    most_flops: int
 
     def expert_flops(self, kept: Sequence[int]) -> int:
         """Returns the FLOPs of so many kept assignments in each call."""
@@ -51,12 +50,6 @@ class Cost(NamedTuple):
 
     def flops(self, tokens: int, kept: Sequence[int]) -> int:
         return tokens * self.dense_flops_per_token + self.expert_flops(kept)
-
-    def most_kept(self, model: nnx.Module, capacity: Capacity, batch: int, seq: int) -> list[int]:
-        """Returns the assignments that each call keeps if nothing but `capacity` holds it back."""
-        layers = moe_layers(model)
-        factors = factors_by_layer("capacity_factor", capacity, len(layers))
-        return [layers[number].most_assignments(batch, seq, factors[number]) for number in self.layers]
 
 
 def _idle_parameters(model: nnx.Module, calls: Sequence[MoE]) -> int:
@@ -68,11 +61,11 @@ def _idle_parameters(model: nnx.Module, calls: Sequence[MoE]) -> int:
     return sum(math.ceil(own.size * max(0, 1 - used[id(own)])) for own in _parameters(model) if id(own) in used)
 
 
-def _per_assignment(layer: MoE, calls: Sequence[flops.ExpertCall]) -> int:
-    """A call that takes no gradient may share the weights, and the stats are those of one that does."""
+def _per_assignment(layer: MoE, calls: Collection[flops.ExpertCall]) -> int:
+    """Returns the FLOPs of one assignment to the layer's experts, which other layers may share in part."""
     own = set(map(id, _parameters(layer.experts)))
     alike = [call for call in calls if call.variables == own] or [call for call in calls if call.variables & own]
-    return round(max((call.flops_of_rows / call.rows for call in alike), default=0))
+    return round(sum(call.flops_of_rows for call in alike) / max(sum(call.rows for call in alike), 1))
 
 
 def cost_of(
@@ -83,13 +76,12 @@ def cost_of(
     layers = moe_layers(model)
     numbers = layers_of_calls(counted.results[0], len(layers))
     per_assignment = [_per_assignment(layer, counted.calls) for layer in layers]
-    most = [layer.most_assignments(batch, seq, layer.factor_in_force) for layer in layers]
-    dense = counted.flops - sum(most[number] * per_assignment[number] for number in numbers)
+    dense = counted.flops - sum(call.flops_of_rows for call in counted.calls)
     return Cost(
         parameters=size(model),
         active_parameters=size(model) - _idle_parameters(model, [layers[number] for number in numbers]),
         trained_parameters=size(model, trained),
         dense_flops_per_token=round(dense / (batch * seq)),
         flops_per_assignment=tuple(per_assignment[number] for number in numbers),
-        layers=tuple(numbers),
+        most_flops=round(counted.flops),
     )

@@ -4,25 +4,36 @@ Each multiply-add costs 2, and 2 more for each operand whose gradient the loss n
 each token that it multiplies, a frozen one 4, and a teacher's 2. What reaches no result costs nothing.
 """
 
+import contextlib
 import dataclasses
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
+from jax.sharding import AbstractMesh
 from jaxtyping import Array, Float, PyTree
 
 from moe import sharding
-from moe.ops.counting import ASSIGNMENTS, PRODUCT, Label, counting
+from moe.ops.counting import ASSIGNMENTS, LAYER, PRODUCT, Label, counting
 
 _ARITHMETIC = {"add", "sub", "mul", "div"}
 _OPAQUE = {"pallas_call", "ffi_call", "pure_callback"}
 _TRAINED = 1  # The bit of `_Value.backward` that trained weights start with.
+
+
+@dataclasses.dataclass(eq=False)
+class ExpertCall:
+    """One pass of `rows` assignments through the experts whose parameters have the ids `variables`."""
+
+    variables: frozenset[int]
+    rows: int
+    flops_of_rows: float = 0  # Without the work on weights alone, which no row adds to.
 
 
 class _Value(NamedTuple):
@@ -33,6 +44,7 @@ class _Value(NamedTuple):
       weights: How many of their numbers it holds, for one expert.
       forward: The charges that computing it takes.
       backward: Those that its gradient takes. It is zero if the array needs none.
+      calls: The passes through experts whose assignments it counts.
     """
 
     is_data: bool = False
@@ -40,14 +52,15 @@ class _Value(NamedTuple):
     weights: int = 0
     forward: int = 0
     backward: int = 0
+    calls: frozenset[ExpertCall] = frozenset()
 
 
 def _joined(values: Iterable[_Value]) -> _Value:
-    is_data, variables, weights, forward, backward = zip(_Value(), *values, strict=True)
-    charges = (functools.reduce(operator.or_, bits) for bits in (forward, backward))
+    is_data, variables, weights, forward, backward, calls = zip(_Value(), *values, strict=True)
+    bits = functools.reduce(operator.or_, forward), functools.reduce(operator.or_, backward)
     if any(is_data):
-        return _Value(True, frozenset(), 0, *charges)
-    return _Value(False, frozenset().union(*variables), sum(weights), *charges)
+        return _Value(True, frozenset(), 0, *bits, frozenset().union(*calls))
+    return _Value(False, frozenset().union(*variables), sum(weights), *bits)
 
 
 def _open(program: Jaxpr) -> Jaxpr:
@@ -65,7 +78,8 @@ def _size(variable: Var | Literal) -> int:
 
 def _held_in(variable: Var, value: _Value) -> _Value:
     is_float = jnp.issubdtype(getattr(variable.aval, "dtype", bool), jnp.inexact)
-    return value._replace(weights=min(value.weights, _size(variable)), backward=value.backward * is_float)
+    value = value._replace(weights=min(value.weights, _size(variable)))
+    return value._replace(calls=frozenset()) if is_float else value._replace(backward=0)
 
 
 def _multiply_adds(equation: JaxprEqn) -> int:
@@ -78,15 +92,6 @@ def _multiply_adds(equation: JaxprEqn) -> int:
         return results * math.prod(rhs) // rhs[equation.params["dimension_numbers"].rhs_spec[0]]
     numbers = numbers or equation.params["ragged_dot_dimension_numbers"].dot_dimension_numbers
     return results * math.prod(rhs[axis] for axis in numbers[0][1])
-
-
-@dataclasses.dataclass(eq=False)
-class ExpertCall:
-    """One pass of `rows` assignments through the experts whose parameters have the ids `variables`."""
-
-    variables: frozenset[int]
-    rows: int
-    flops_of_rows: float = 0  # Without the work on weights alone, which no row adds to.
 
 
 class _Scope(NamedTuple):
@@ -121,6 +126,11 @@ class _Walk:
         if label and label.kind == ASSIGNMENTS:
             call = ExpertCall(frozenset().union(*(own.variables for own in inputs)), int(label.amount) * scope.repeats)
             scope = _Scope(int(label.amount), scope.repeats, call)
+        if label and label.kind == LAYER:
+            before = len(self.charges)
+            results = self.of_jaxpr(_open(params["jaxpr"]), inputs, scope)
+            calls = frozenset(call for _, call in self.charges[before:] if call is not None)
+            return [own._replace(calls=calls) for own in results]
         if name == "scan":
             return [self._of_loop(params["jaxpr"], inputs, scope, params["length"])] * count
         if name == "while":  # Its length is not known, and it has no gradient.
@@ -170,9 +180,17 @@ class _Walk:
         return whole._replace(forward=whole.forward | bit, backward=whole.backward and whole.backward | bit << 1)
 
 
+@contextlib.contextmanager
+def _on_one_device() -> Iterator[None]:
+    """Keeps the mesh's axes, since a user's code may name them. JAX changes a mesh's size only by way of none."""
+    mesh = AbstractMesh((1,) * len(sharding.MESH_AXES), tuple(sharding.MESH_AXES))
+    with jax.sharding.use_abstract_mesh(AbstractMesh((), ())), jax.sharding.use_abstract_mesh(mesh):
+        yield
+
+
 class Count(NamedTuple):
     flops: float
-    calls: list[ExpertCall]
+    calls: frozenset[ExpertCall]  # Those whose assignments the results count.
     results: PyTree  # The shapes of what the function gives beside its loss.
 
 
@@ -196,7 +214,7 @@ def count(
 
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), (state, data))
     trace = jax.make_jaxpr(lambda state, data: f(nnx.merge(graph, state, copy=True), data), return_shape=True)
-    with counting(True), jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+    with counting(True), _on_one_device():
         program, (_, results) = trace(*shapes)
 
     walk = _Walk()
@@ -206,8 +224,7 @@ def count(
     for flops, call in charges:
         if call is not None:
             call.flops_of_rows += flops
-    calls = dict.fromkeys(call for _, call in charges if call is not None)
-    return Count(sum(flops for flops, _ in charges), list(calls), results)
+    return Count(sum(flops for flops, _ in charges), _joined(outputs).calls, results)
 
 
 def stated(part: object, seq_len: int) -> int | None:

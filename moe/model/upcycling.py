@@ -83,8 +83,8 @@ def _sum_of_gates(layer: MoE) -> float:
     if not 0 < highest <= lowest * (1 + _ROUNDING):
         raise UsageError(
             f"Copies add up to the dense network only if every token's gates have the same sum, and those of this "
-            f"{type(layer.router).__name__} do not. Use normalize=True, or upcycle with the "
-            "default router first and then change it."
+            f"{type(layer.router).__name__} do not. Normalise them, or upcycle with the default "
+            "router first and then change it."
         )
     return highest
 

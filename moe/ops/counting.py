@@ -12,7 +12,7 @@ T = TypeVar("T")
 # Within `counting(True)`, programs are traced to be counted, and never run. It is part of jit's key.
 counting = jax.make_user_context(False)
 
-PRODUCT, ASSIGNMENTS = "counted_product", "counted_assignments"
+PRODUCT, ASSIGNMENTS, LAYER = _KINDS = "counted_product", "counted_assignments", "counted_layer"
 
 
 def counted_as(plain: Callable[..., T]) -> Callable[[Callable[P, T]], Callable[P, T]]:
@@ -33,11 +33,11 @@ class Label(NamedTuple):
 
     Attributes:
       kind: With `PRODUCT`, the call has `amount` multiply-adds for each element of its result, whatever it holds. With
-        `ASSIGNMENTS`, it takes `amount` rows through experts.
+        `ASSIGNMENTS`, it takes `amount` rows through experts. With `LAYER`, its integer results count those rows.
     """
 
     kind: str
-    amount: float
+    amount: float = 0
 
     def on(self, f: Callable[P, T]) -> Callable[P, T]:
         if not counting.value:
@@ -52,4 +52,4 @@ class Label(NamedTuple):
     @classmethod
     def read(cls, name: str) -> "Label | None":
         kind, _, amount = name.partition(" ")
-        return cls(kind, float(amount)) if kind in (PRODUCT, ASSIGNMENTS) else None
+        return cls(kind, float(amount)) if kind in _KINDS else None

@@ -13,16 +13,17 @@ from moe.optimizers import by_name
 
 
 def _axes_of_kernel(module: nnx.Module) -> tuple[tuple[int, ...], tuple[int, ...]] | None:
+    """Returns its input and output axes. They count from the end, since `nnx.vmap` may have stacked the module."""
     if isinstance(module, nnx.LinearGeneral):
-        first, end = len(module.batch_axis), module.kernel.ndim
-        return tuple(range(first, end - len(module.out_features))), tuple(range(end - len(module.out_features), end))
+        inputs, outputs = len(module.in_features), len(module.out_features)
+        return tuple(range(-inputs - outputs, -outputs)), tuple(range(-outputs, 0))
     if isinstance(module, nnx.Conv | nnx.ConvTranspose):
-        return tuple(range(module.kernel.ndim - 1)), (module.kernel.ndim - 1,)
+        return tuple(range(-len(module.kernel_shape), -1)), (-1,)
     if isinstance(module, nnx.Einsum):
         given, kernel, result = module.einsum_str.replace("->", ",").split(",")
-        inputs = tuple(axis for axis, letter in enumerate(kernel) if letter not in result)
-        outputs = tuple(axis for axis, letter in enumerate(kernel) if letter not in given)
-        return (inputs, outputs) if inputs and outputs else None
+        summed = tuple(axis for axis, letter in enumerate(kernel, -len(kernel)) if letter not in result)
+        made = tuple(axis for axis, letter in enumerate(kernel, -len(kernel)) if letter not in given)
+        return (summed, made) if summed and made else None
     return None
 
 

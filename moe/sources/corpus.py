@@ -1,16 +1,17 @@
 """A run's corpus, with what it takes from the runs before it: what they trained on, and a chat template's date."""
 
-import dataclasses
 import datetime
 from collections.abc import Iterator
 from pathlib import Path
 
+import jax
+
 from moe.config.building import build_corpus
-from moe.config.schema import Config
+from moe.config.schema import Config, DataConfig
 from moe.data import history
 from moe.data.corpus import Corpus
-from moe.data.splitting import Files
 from moe.errors import UsageError, warn
+from moe.files import is_url
 from moe.runs.folder import RunFolder
 from moe.runtime import processes
 
@@ -20,21 +21,30 @@ def _run_before(config: Config) -> RunFolder | None:
     if (name := config.branch_from or config.init_from) is None:
         return None
     path = Path(name).expanduser()
-    folder = path.parents[1] if path.parent.name == "checkpoints" else path
+    folder = path.parents[1] if path.name.isdecimal() and path.parent.name == "checkpoints" else path
     return RunFolder(folder) if (folder / "run.json").exists() else None
 
 
+def _places(data: DataConfig) -> list[str]:
+    named = [keys["path"] for keys in (*(data.mix or {}).values(), *(data.val_sets or {}).values())]
+    return jax.tree.leaves([data.path, data.val_path, named])
+
+
 def _histories(run: RunFolder | None, seen: frozenset[Path] = frozenset()) -> Iterator[Path]:
-    """Yields those of a run and of all before it. A run that kept none has its files read again."""
+    """Yields those of a run and of all before it. A run that kept none has its data prepared again."""
     if run is None or run.path.resolve() in seen:
         return
     if run.history is not None:
         yield from filter(None, (run.history, run.trained_before))
         return
     config = run.config()
-    files = Files(**{field.name: getattr(config.data, field.name) for field in dataclasses.fields(Files)})
     try:
-        yield files.history(end if isinstance(end := config.data.end_token, int) else None)
+        if any(map(is_url, _places(config.data))):
+            raise UsageError("Its data is remote.")
+        corpus = build_corpus(config)
+        yield corpus.history
+        if corpus.hashes != run.manifest().get("data"):
+            raise UsageError("Its data has changed.")
     except UsageError as error:
         warn(f"{run.path} has no list of what it trained on, so some of that may be held out here. {error}")
     yield from _histories(_run_before(config), seen | {run.path.resolve()})

@@ -142,8 +142,8 @@ def work(
         row = held_out_row(score, corpus.held_out) | {"val_token_drop_rate": score.token_drop_rate}
         result["evaluations"][capacity_name(capacity)] = row | counts
     if "flops" not in summary:  # It began under a release that added nothing up, so its rows are all there is.
-        cost = step_cost(config, abstract_model(config.model))
-        result["flops_per_assignment"] = sum(cost.flops_per_assignment) // max(len(cost.layers), 1)
+        cost = step_cost(config, abstract_model(config.model), final_capacity(config))
+        result["flops_per_assignment"] = sum(cost.flops_per_assignment) // max(len(cost.flops_per_assignment), 1)
         result["dense_flops_per_token"] = cost.dense_flops_per_token
     result["leak"] = summary["leak"] or leak_when_evaluated(config, model, capacities)
     result["status"] = "finished"

@@ -6,9 +6,11 @@ from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
+from flax import nnx
 from jaxtyping import Array, Float, PyTree
 
 from moe.config.capacity import stages
+from moe.config.models import set_by_layer
 from moe.config.parts import imported_by_run, importing_late, is_import
 from moe.config.schema import Config
 from moe.errors import UsageError
@@ -21,7 +23,9 @@ from moe.routing.capacity import Capacity
 from moe.routing.stats import Stats
 from moe.training.objective import Batch, Objective, build_objective, checked_outcome, cross_entropy
 
-_KNOWN: dict[tuple[str, int, int], Cost] = {}  # A sweep asks about each model many times. A user's code may change.
+_KNOWN: dict[
+    tuple[str, Capacity, int, int], Cost
+] = {}  # A sweep asks about each model many times. A user's code may change.
 
 
 def _loss(objective: Objective, model: Model, batch: Batch) -> tuple[Float[Array, ""], tuple[Stats, PyTree]]:
@@ -29,14 +33,19 @@ def _loss(objective: Objective, model: Model, batch: Batch) -> tuple[Float[Array
     return outcome.loss + outcome.stats.aux_loss, (outcome.stats, outcome.values)
 
 
-def step_cost(config: Config, model: Model, objective: Objective | None = None, *, has_chats: bool = False) -> Cost:
-    """Returns the cost of a run's objective on `model`, which needs no weights. By default it builds the objective."""
-    if imported_by_run(config):
-        return _counted(config, model, objective, has_chats)
+def step_cost(
+    config: Config, model: Model, capacity: Capacity, objective: Objective | None = None, *, has_chats: bool = False
+) -> Cost:
+    """Returns the cost of a microbatch on `model`, which needs no weights. By default it builds the run's objective."""
     train = config.train
-    key = config.model.model_dump_json(), train.batch_size // train.microbatches, train.seq_len
-    if key not in _KNOWN:
-        _KNOWN[key] = _counted(config, model, objective, has_chats)
+    key = config.model.model_dump_json(), capacity, train.batch_size // train.microbatches, train.seq_len
+    if imported_by_run(config) or key not in _KNOWN:
+        model = nnx.clone(model)
+        set_by_layer(model, "capacity_factor", capacity)
+        cost = _counted(config, model, objective, has_chats)
+        if imported_by_run(config):
+            return cost
+        _KNOWN[key] = cost
     return _KNOWN[key]
 
 
@@ -57,21 +66,23 @@ def _counted(config: Config, model: Model, objective: Objective | None, has_chat
         if is_ours or (stated := flops.stated(model, seq)) is None:
             return cost
         added_by_objective = cost.dense_flops_per_token - under(cross_entropy).dense_flops_per_token
-    return cost._replace(dense_flops_per_token=stated + added_by_objective)
-
-
-def most_flops_of_a_step(config: Config, model: Model, cost: Cost, capacity: Capacity) -> int:
-    """Every assignment that the capacity has room for is paid for, since the drops are not known beforehand."""
-    train = config.train
-    batch = train.batch_size // train.microbatches
-    return train.microbatches * cost.flops(batch * train.seq_len, cost.most_kept(model, capacity, batch, train.seq_len))
+    dense = stated + added_by_objective
+    most = cost.most_flops + batch * seq * (dense - cost.dense_flops_per_token)
+    return cost._replace(dense_flops_per_token=dense, most_flops=most)
 
 
 def _spans(config: Config, model: Model) -> Iterator[tuple[int, float, int]]:
     """Yields the steps that are done before and after each capacity, and the FLOPs of one. The last never ends."""
-    cost, all_stages = step_cost(config, model), stages(config)
+    all_stages = stages(config)
+    with importing_late(config):
+        objective = build_objective(config.train)
     for stage, end in zip(all_stages, [*(stage.done for stage in all_stages[1:]), math.inf], strict=True):
-        yield stage.done, end, most_flops_of_a_step(config, model, cost, stage.capacity)
+        # Every assignment that the capacity has room for is paid for, since the drops are not known beforehand.
+        yield (
+            stage.done,
+            end,
+            config.train.microbatches * step_cost(config, model, stage.capacity, objective).most_flops,
+        )
 
 
 def most_flops(config: Config, model: Model, done: int, last: int) -> int:

@@ -1,9 +1,9 @@
 """The keys that a config leaves to `init_from` or `branch_from`."""
 
+import fnmatch
 import itertools
 import json
 import os
-import re
 import shlex
 from pathlib import Path
 
@@ -23,8 +23,6 @@ from moe.runs.folder import RunFolder
 from moe.sources.source import tokenizer_file
 from moe.sources.warm_start import find_init_from, supplied_keys
 from moe.training.branch import find_trunk
-
-_SPLIT_KEYS = {"val_fraction", "val_path"}
 
 
 def from_source(config: Config) -> Config:
@@ -56,16 +54,20 @@ def _split_of(run: RunFolder, data: DataConfig) -> Tree:
     def places(data: DataConfig) -> set[Path]:
         named = [keys["path"] for keys in (data.mix or {}).values()] or [data.path or str(default_folder())]
         paths = (path for each in named for path in ([each] if isinstance(each, str) else each))
-        return {Path(os.path.expanduser(re.split(r"[^/]*[*?]", path)[0])).resolve() for path in paths}  # noqa: PTH111
+        return {Path(os.path.expanduser(path)).resolve() for path in paths}  # noqa: PTH111
+
+    def covers(place: Path, other: Path) -> bool:
+        return other.is_relative_to(place) or fnmatch.fnmatchcase(str(other), str(place))
 
     theirs = run.config().data
     pairs = itertools.product(places(theirs), places(data))
-    if not any(one.is_relative_to(other) or other.is_relative_to(one) for one, other in pairs):
-        return {}
-    keys: Tree = {} if data.model_fields_set & _SPLIT_KEYS else theirs.model_dump(include=_SPLIT_KEYS)
-    if not theirs.rules.keeps_sides and places(theirs) == places(data):
-        keys["version"] = 2  # The last to split by position.
-    return keys
+    is_same = places(theirs) == places(data)
+    keys: Tree = {"version": 2} if is_same and not theirs.rules.keeps_sides else {}  # The last to split by position.
+    if data.model_fields_set & {"val_fraction", "val_path"}:
+        return keys
+    if is_same or any(covers(*pair) or covers(*pair[::-1]) for pair in pairs):
+        keys["val_fraction"] = theirs.val_fraction
+    return keys | ({"val_path": theirs.val_path} if is_same else {})
 
 
 def _markers(config: Config, source: Path, tokenizer: Path | None) -> Changes:

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import platform
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -11,9 +12,11 @@ import jax
 from moe.config import own_code, parts
 from moe.config.schema import Config
 from moe.data.cache import content_hash
-from moe.errors import UsageError, first_of
+from moe.errors import UsageError, first_of, warn
 from moe.runs.folder import RunFolder
 from moe.sources.source import RunSource
+
+_PYTHON = "Python"  # Each version compiles to other instructions.
 
 
 def named_in_options(config: Config) -> Iterator[tuple[str, str]]:
@@ -29,13 +32,17 @@ def named_in_options(config: Config) -> Iterator[tuple[str, str]]:
 
 
 def digests(config: Config) -> dict[str, str]:
-    return own_code.digests(parts.imported_by_run(config)) | dict(named_in_options(config))
+    """Returns nothing for a run of built-in parts."""
+    found = own_code.digests(parts.imported_by_run(config)) | dict(named_in_options(config))
+    return found and found | {_PYTHON: platform.python_version()}
 
 
 def check_unchanged(folder: RunFolder, now: dict[str, str]) -> None:
     """Refuses to go on under other code. Whatever adds or drops a name also changes the function that uses it."""
     before = folder.lineage().get("code", {})
-    if edited := [name for name in before if now.get(name, before[name]) != before[name]]:
+    if before.get(_PYTHON, now.get(_PYTHON)) != now.get(_PYTHON):
+        warn(f"{folder.path} began under Python {before[_PYTHON]}, so an edit to your code since then would go unseen.")
+    elif edited := [name for name in before if now.get(name, before[name]) != before[name]]:
         raise UsageError(
             f"{first_of(edited)} has changed since {folder.path} began, so its rows would not be of one run. "
             f"Undo the change to resume. Or set a new run_dir: with branch_from={folder.path} to go on from its last "

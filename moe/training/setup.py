@@ -2,6 +2,7 @@
 
 from jax.sharding import Mesh
 
+from moe.config.capacity import capacity_in
 from moe.config.kernels import Kernels, chosen_kernels
 from moe.config.schema import ResolvedConfig
 from moe.errors import UsageError
@@ -60,7 +61,8 @@ class Setup:
                 self.config = config = lora_tokens.of_corpus(config, self.corpus)
             self.make_step_anew()
             model = self.step.abstract_model
-        self.cost = step_cost(config, model, self.step.objective, has_chats=self.corpus.trains_on_chats)
+        capacity = capacity_in(config, self.branched_at + 1)
+        self.cost = step_cost(config, model, capacity, self.step.objective, has_chats=self.corpus.trains_on_chats)
         self.code = own_inputs.digests(config)  # After tracing, which runs any imports within functions.
         self.warm_start = None
         if self.trunk is not None:

@@ -71,7 +71,7 @@ class Totals:
         sums = self._sums
         if sums.steps != steps:
             return {}
-        if not self._cost.layers:
+        if not self._cost.flops_per_assignment:
             return {"flops": sums.flops}
         return {
             "flops": sums.flops,

@@ -36,6 +36,7 @@ def books(folder, count=12):
 def test_no_generation_evaluates_on_what_one_before_it_trained_on(tmp_path, monkeypatch, seed):
     """Each takes other files, limits and fractions, and meanwhile the files grow and are cut short."""
     monkeypatch.setattr(sides, "LONG", 9000)
+    monkeypatch.setattr(sides, "OPENING", 1000)
     monkeypatch.setattr(store, "PIECE", 1500)
     monkeypatch.setattr("moe.files._CHUNK", 1500)
     random, files = np.random.default_rng(seed), sorted(books(tmp_path / "books").iterdir())
@@ -68,6 +69,12 @@ def test_the_same_data_is_split_as_before_and_not_read_again(tmp_path, capsys):
     assert "earlier run" not in capsys.readouterr().err
     others = write(tmp_path / "b.jsonl", [f"{licence} {number}" for number in range(100, 200)])
     assert load_corpus(others, 0.1, trained_before=first.history).hashes == load_corpus(others, 0.1).hashes
+
+
+def test_an_opening_that_a_held_out_file_shares_identifies_nothing(tmp_path):
+    train, val = (write(tmp_path / f"{name}.jsonl", ["x" * 2 * sides.OPENING + name]) for name in "ab")
+    first = load_corpus(train, 0.1, val_path=val)
+    assert load_corpus(train, 0.1, val_path=val, trained_before=first.history).hashes == first.hashes
 
 
 def test_what_was_trained_on_is_trained_on_again_and_a_new_document_takes_its_place(tmp_path, capsys):

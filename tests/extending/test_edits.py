@@ -20,6 +20,15 @@ from flax import nnx
 SCALE = 1
 SETTINGS = {{"power": (1, 2)}}
 LOG = []
+ACTIVATION = jax.nn.relu
+tokens = 256
+
+reversed_ = jax.custom_vjp(lambda x: x)
+reversed_.defvjp(lambda x: (x, None), lambda _, grad: (grad * 5,))
+
+
+def shifted(f):
+    return functools.wraps(f)(lambda x: f(x) + 1)
 
 
 class Base(nnx.Module):
@@ -32,7 +41,7 @@ class Base(nnx.Module):
 
 class Net(Base):
     def __call__(self, x):
-        return x
+        return ACTIVATION(reversed_(x[1:]))
 
 
 @jax.jit
@@ -49,7 +58,7 @@ class Options:
     shift: float
 
 
-times = closure(3)
+times = shifted(closure(3))
 OPTIONS = Options(0.125)
 STEPS_OF_THE_LOSS = {{"last": functools.partial(decorated, x=7)}}
 
@@ -60,7 +69,7 @@ def loss(model, batch, weight=0.5):
 
     LOG.append((OPTIONS.shift, STEPS_OF_THE_LOSS))
     losses, stats = model.token_losses(batch.tokens, batch.targets)  # A comment.
-    value = decorated(times(losses.mean())) * {name}_helper.gain() * {name}_late.GAIN
+    value = decorated(times(losses.mean(axis=None))) * {name}_helper.gain() * {name}_late.GAIN
     return SCALE * value ** SETTINGS["power"][0], stats, {{}}
 
 
@@ -104,7 +113,13 @@ def edit(tmp_path, monkeypatch):
         ("STEPS = 100", "STEPS = 200", None),
         ("LOG = []", "LOG = [1]", None),
         ("SCALE * value", "SCALE + value", "edited.loss"),
-        ("weight=0.5", "weight=0.25", "edited.loss"),
+        ("weight=0.5", "weight=0.25", "the defaults of edited.loss"),
+        ("x[1:]", "x[:1]", "edited.Net.__call__"),
+        ("axis=None", "where=None", "edited.loss"),
+        ("jax.nn.relu", "jax.nn.gelu", "edited.ACTIVATION"),
+        ("grad * 5", "grad * 6", "edited.reversed_.bwd"),
+        ("f(x) + 1", "f(x) + 2", "edited.times"),
+        ("tokens = 256", "tokens = 512", None),
         ("SCALE = 1", "SCALE = 100", "edited.SCALE"),
         ("(1, 2)", "(2, 2)", "edited.SETTINGS"),
         ("x * 2", "x * 3", "edited.STEPS_OF_THE_LOSS['last']"),
@@ -141,3 +156,10 @@ def test_a_run_is_refused_under_an_edited_objective_and_loses_nothing(edit, tmp_
         train_small(tmp_path / "run", *keys, "train.steps=4")
     edit("A comment.", "Another.")
     assert train_small(tmp_path / "run", *keys, "train.steps=2").metrics == rows
+
+
+def test_the_code_that_is_loaded_counts_and_not_its_file(edit, tmp_path):
+    edit()
+    before = own_code.digests([("train.objective", "edited:loss")])
+    (tmp_path / "edited.py").write_text("# Not loaded again.")
+    assert own_code.digests([("train.objective", "edited:loss")]) == before

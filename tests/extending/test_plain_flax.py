@@ -77,6 +77,7 @@ class Parts(nnx.Module):
         self.attention = nnx.MultiHeadAttention(2, 8, 12, decode=False, rngs=rngs)
         self.conv = nnx.Conv(8, 6, (3,), rngs=rngs)
         self.einsum = nnx.Einsum("btd,ndh->btnh", (2, 8, 3), rngs=rngs)
+        self.stack = nnx.vmap(lambda key: nnx.LinearGeneral(8, 6, rngs=nnx.Rngs(key)))(jax.random.split(rngs(), 2))
         self.layer = moe(d_model=8, rngs=rngs)
 
     def __call__(self, tokens, mask=None, *, segment_ids=None):
@@ -148,6 +149,7 @@ AS_MATRICES = {
     "attention.out.kernel": lambda x: x.reshape(1, 12, 8),
     "conv.kernel": lambda x: x.reshape(1, 24, 6),
     "einsum.kernel": lambda x: x.swapaxes(0, 1).reshape(1, 8, 6),
+    "stack.kernel": lambda x: x,
     "layer.experts.up.kernel": lambda x: x,
 }
 

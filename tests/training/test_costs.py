@@ -1,5 +1,6 @@
 """FLOPs against worked numbers and against XLA's own count, and a run's totals against a plain sum."""
 
+import dataclasses
 import functools
 
 import jax
@@ -9,6 +10,7 @@ import pytest
 from flax import nnx
 
 import moe
+from moe.config.capacity import capacity_in
 from moe.config.loading import load_config
 from moe.config.models import abstract_model
 from moe.errors import UsageError
@@ -16,6 +18,7 @@ from moe.model import flops
 from moe.training.costs import step_cost
 from moe.training.resolving import resolve
 from tests.extending import mine
+from tests.helpers import make_mesh
 from tests.training.small import FIXTURES, SMALL, small_config, train_small
 
 # One block of the small config, in multiply-adds for a token: d_model 8, two heads, four experts, 16 positions.
@@ -36,6 +39,22 @@ class Looped(moe.Transformer):
     def __init__(self, **settings):
         super().__init__(**settings)
         self.blocks.append(self.blocks[0])
+
+
+class Reshaped(nnx.Module):
+    """One layer sees every fourth token, and a wider one all of them as a flat list."""
+
+    def __init__(self, vocab_size, *, moe, rngs):
+        self.embed = nnx.Embed(vocab_size, 8, rngs=rngs)
+        self.some, self.flat = moe(d_model=8, rngs=rngs), moe(d_model=8, d_hidden=16, capacity_factor=0.3, rngs=rngs)
+
+    def __call__(self, tokens, mask=None, *, segment_ids=None):
+        x = self.embed(tokens)
+        y, first = self.some(x[:, ::4])
+        z, second = self.flat(x.reshape(-1, 8))
+        by_position = {name: own for name, own in vars(first).items() if name.endswith("position")}
+        stats = moe.stack_stats([first, dataclasses.replace(second, **by_position)])
+        return self.embed.attend(y.repeat(4, 1) + z.reshape(x.shape)), stats
 
 
 class Stating(mine.Bigram):
@@ -71,7 +90,7 @@ def twice(model, batch):
 def unused_logits(model, batch):
     x, stats = model.hidden_states(batch.tokens)
     model.logits(x)
-    return x.mean(), stats, {}
+    return jax.lax.with_sharding_constraint(x, jax.P("data")).mean(), stats, {}
 
 
 def logged_logits(model, batch):
@@ -81,7 +100,7 @@ def logged_logits(model, batch):
 
 def cost(*words):
     config = resolve(small_config("unused", "model.moe.router_options={}", *words))
-    return step_cost(config, abstract_model(config.model))
+    return step_cost(config, abstract_model(config.model), capacity_in(config, 1))
 
 
 @pytest.mark.parametrize(
@@ -100,6 +119,7 @@ def cost(*words):
         # A product over 16 positions, their embedding, and two routers.
         (["model.architecture=tests.extending.mine:Net"], 6 * (HEAD + 8 + 2 * ROUTER) + 4 * 16 * 8, [EXPERT] * 2),
         (["model.architecture=tests.extending.mine:Bigram"], 6 * HEAD, []),
+        ([f"model.architecture={HERE}Reshaped"], 6 * (HEAD + ROUTER // 4 + ROUTER), [EXPERT, 2 * EXPERT]),
         ([f"model.architecture={HERE}Stating"], 7 * 16, []),
         ([f"model.mixer={HERE}StatingMixer"], 6 * (ONE - PROJECTIONS - SCORES) + 600, [EXPERT]),
         # The second pass is counted at its capacity, since no stats say what it kept.
@@ -233,7 +253,8 @@ def test_totals_add_up_every_step_also_across_a_resume(tmp_path):
 
 def test_a_teacher_costs_its_forward_pass():
     teacher = f"train.objective_options.teacher={FIXTURES / 'run_v1'}"
-    found = cost(f"train.objective={IDEAS}distillation:Distil", teacher)
+    with jax.set_mesh(make_mesh(data=1, fsdp=2, expert=2, tensor=1)):
+        found = cost(f"train.objective={IDEAS}distillation:Distil", teacher)
     assert found.flops_per_assignment == (6 * EXPERT,)
     # Its gains are constants to the count. It has a shared expert, and is dropless in evaluation.
     assert found.dense_flops_per_token == 6 * ONE + 2 * (ONE - 3 * NORM + 3 * EXPERT)

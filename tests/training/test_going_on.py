@@ -67,13 +67,13 @@ def test_a_warm_start_on_the_same_data_holds_out_what_its_source_did(tmp_path, m
     assert split(f"data.path={FIXTURES / 'corpus.txt'}") == (2, 0.2)
     assert split("data.path=*.txt") == (4, 0.2)
     assert split("data.path=*.txt", "data.val_fraction=0.1") == (4, 0.1)
-    assert split("data.path=letters") == (4, 0.05)
+    assert split("data.path=letters") == split("data.path=*.jsonl") == (4, 0.05)
 
 
 def test_a_run_evaluates_on_nothing_that_those_before_it_trained_on_even_when_they_are_gone(tmp_path, capsys):
     texts = [f"<{number}> some words" for number in range(1000)]
     mine, others = write(tmp_path / "mine.jsonl", texts), write(tmp_path / "others.jsonl", range(1000, 2000))
-    first = train_small(tmp_path / "first", f"data.path={mine}")
+    first = train_small(tmp_path / "checkpoints/first", f"data.path={mine}")
     second = train_small(tmp_path / "second", f"data.path={others}", f"branch_from={first.path}", "train.steps=7")
     keys = f"data.path={mine}", f"init_from={second.path}", "data.val_fraction=0.5"
     assert train_small(tmp_path / "third", *keys).summary["data"] == first.summary["data"]
@@ -83,9 +83,11 @@ def test_a_run_evaluates_on_nothing_that_those_before_it_trained_on_even_when_th
     for file in (*first.path.glob("trained_*"), *second.path.glob("trained_*")):
         file.unlink()
     assert corpus_of(config).held_out.sha256 == first.summary["data"]["held_out_sha256"]
-    Path(others).unlink()
-    corpus_of(config)
-    assert "second has no list of what it trained on" in capsys.readouterr().err
+    assert "has no list" not in capsys.readouterr().err
+    for change in (lambda path: write(path, range(999)), Path.unlink):
+        change(Path(others))
+        corpus_of(config)
+        assert "second has no list of what it trained on" in capsys.readouterr().err
 
     shutil.rmtree(first.path)
     shutil.rmtree(second.path)

@@ -105,5 +105,5 @@ def test_the_floor_by_hand():
 @needs_gpu_compiler
 def test_the_floor_counts_one_devices_share_of_the_products():
     result = planned()
-    flops = result.cost.flops(128 * 256, LAYERS * 128 * 256 * 2)
+    flops = result.cost.flops(128 * 256, [128 * 256 * 2] * LAYERS)
     assert result.floor.products == pytest.approx(flops / 8 / 989e12)
