@@ -42,5 +42,7 @@ def build_mesh(config: MeshConfig, devices: Sequence[jax.Device]) -> Mesh:
 
 
 def build_corpus(config: Config, day: datetime.date | None = None, trained_before: Path | None = None) -> Corpus:
-    keys = {name: value for name, value in config.data if name != "date"}
+    """`day` is the date that a chat template prints, unless the config has one."""
+    keys = dict(config.data)
+    day = datetime.date.fromisoformat(date) if (date := keys.pop("date")) else day
     return load_corpus(**keys, seq_len=config.train.seq_len, day=day, trained_before=trained_before)

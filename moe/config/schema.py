@@ -74,6 +74,7 @@ def _path_alone(given: object) -> object:
 Mix = Annotated[dict[Text, Annotated[MixedSource, BeforeValidator(_path_alone)]], Field(max_length=MAX_SOURCES)]
 Sets = Annotated[dict[Text, Annotated[NamedSet, BeforeValidator(_path_alone)]], Field(max_length=MAX_SOURCES)]
 Marker = Annotated[Natural | Text | None, Field(union_mode="left_to_right")]
+Date = Annotated[str, BeforeValidator(lambda day: datetime.date.fromisoformat(str(day)).isoformat())]
 TokenType = Literal["uint8", "uint16", "int16", "uint32", "int32", "uint64", "int64"]
 
 
@@ -108,7 +109,7 @@ class DataConfig(Section):
     chat_loss: Literal["assistant", "all"] = key(
         "assistant", "The tokens of a chat to score: assistant or all.", BRANCH
     )
-    date: Annotated[datetime.date, Field(strict=False)] | None = key(
+    date: Date | None = key(
         None, "The date that a chat template prints. null: the day on which the run or sweep began.", BRANCH
     )
     cut: list[Annotated[str, Field(pattern="^[0-9a-f]{16}$")]] = key(

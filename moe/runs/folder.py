@@ -163,7 +163,7 @@ class RunFolder:
         if config.init_from is None or config.model.lora.rank:  # LoRA checks its base by content, so that may move.
             free.add("init_from")
         differences = changes(self.config(), config, free)
-        if (day := manifest.get("day")) and str(config.data.date or day) != day:
+        if (day := manifest.get("day")) and config.data.date not in (None, day):
             differences.append(f"its chat template printed the date {day}, and data.date is {config.data.date}")
         if not same_data:
             differences.append("the text at data.path differs, or what is held out of it")

@@ -60,7 +60,6 @@ def corpus_of(config: Config, folder: RunFolder | None = None) -> Corpus:
     folder = folder or RunFolder(str(config.run_dir))
     has_begun = folder.checkpoints.exist()
     dated_by = folder if has_begun else _run_before(config) if config.branch_from else None
-    day = config.data.date or (dated_by and dated_by.lineage().get("day")) or datetime.date.today()
-    day = processes.gather(str(day))[0]
+    day = processes.gather((dated_by and dated_by.lineage().get("day")) or str(datetime.date.today()))[0]
     before = folder.trained_before if has_begun else trained_before(config)
     return build_corpus(config, datetime.date.fromisoformat(day), before)

@@ -78,7 +78,7 @@ def _checked_model(config: Config, cards: Sequence[str], built: dict[str, Model]
 def _checked_corpus(config: Config, opened: dict[str, Corpus], before: Path | None) -> Corpus:
     """`opened` gains it, since most settings share their data. `before` is the history of earlier runs."""
     if (data := f"{config.train.seq_len} {before} {config.data.model_dump_json()}") not in opened:
-        opened[data] = building.build_corpus(config, config.data.date, before)
+        opened[data] = building.build_corpus(config, trained_before=before)
     corpus = opened[data]
     preflight.check_data(corpus, config)
     if corpus.held_out.text_bytes is None:
