@@ -104,22 +104,22 @@ def _for_orbax(path: Path) -> Path:
     return link / path.name
 
 
-def _parameters(model: PyTree) -> set[str]:
+def _untrained(model: PyTree) -> set[str]:
     nodes = nnx.to_flat_state(model) if isinstance(model, nnx.State) else ()
-    return {".".join(map(str, path)) for path, node in nodes if isinstance(node, nnx.Param)}
+    return {".".join(map(str, path)) for path, node in nodes if not isinstance(node, nnx.Param)}
 
 
 def save(path: Path, trees: Trees, progress: Progress) -> Callable[[], object]:
     """Starts the writing, and returns a function that waits for it."""
     stored = {name: _to_stored(tree) for name, tree in trees.items()}
     arrays: dict[str, dict[str, StoredArray]] = {name: {} for name in stored}
-    parameters = _parameters(trees["model"])
+    untrained = _untrained(trees["model"])
     for tree, named in stored.items():
         for name, x in named.items():
             assert isinstance(x, jax.Array)
             value, finite = checksum(x)
             # Optax starts a best loss at infinity, and a user's model may keep a mask of them.
-            if not finite and (x.ndim if tree == "optimizer" else name in parameters):
+            if not finite and (x.ndim if tree == "optimizer" else name not in untrained):
                 raise Diverged(f"Training diverged by step {path.name}: {tree} {name} is not finite. It was not saved.")
             arrays[tree][name] = StoredArray(type=_type(x), checksum=value)
     record = make_record(int(path.name), progress, arrays)
@@ -150,7 +150,7 @@ def restore(path: Path, abstract: Trees) -> Restored:
 
 
 def _needed_for_averages(path: Path, record: Record, weights: Mapping[str, _Leaf]) -> dict[str, _Leaf]:
-    stored, needed = record["arrays"]["optimizer"], {}
+    stored, needed = record["arrays"].get("optimizer", {}), {}
     for name, (z, b1) in averages.averaged_by(weights, stored).items():
         layout = weights[name].sharding
         whole = jax.NamedSharding(layout.mesh, jax.P())  # type: ignore[union-attr]

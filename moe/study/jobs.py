@@ -63,16 +63,17 @@ def _checked_model(config: Config, cards: Sequence[str], built: dict[str, Model]
     preflight.check_keys(config)
     find_objective(config.train)
     named_callbacks(config)
-    with jax.sharding.use_abstract_mesh(AbstractMesh(tuple(shape.values()), tuple(shape))):
-        if (keys := f"{shape} {config.model.model_dump_json()}") not in built:
-            built[keys] = abstract_model(config.model)
-        model = built[keys]
-        chosen_kernels(config, model, platform)
-        with importing_late(config):
-            preflight.check_model(config, model)
-    check_optimizer(config, weights.split(model, config.model.lora.rank)[0])
-    leak_of_run(config, model)  # Calls the user's own parts.
-    return model
+    keys = f"{shape} {config.model_dump_json(exclude={'optimizer'})}"
+    if keys not in built:
+        with jax.sharding.use_abstract_mesh(AbstractMesh(tuple(shape.values()), tuple(shape))):
+            model = abstract_model(config.model)
+            chosen_kernels(config, model, platform)
+            with importing_late(config):
+                preflight.check_model(config, model)
+        leak_of_run(config, model)  # Calls the user's own parts.
+        built[keys] = model
+    check_optimizer(config, weights.split(built[keys], config.model.lora.rank)[0])
+    return built[keys]
 
 
 def _checked_corpus(config: Config, opened: dict[str, Corpus], before: Path | None) -> Corpus:

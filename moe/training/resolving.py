@@ -1,7 +1,9 @@
 """The one place where a config gets the keys that follow from others, from the tokenizer or from another run."""
 
+import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Hashable, Mapping
+from typing import TypeVar, cast
 
 from moe.config.capacity import after_trunk
 from moe.config.keys import Policy
@@ -9,10 +11,13 @@ from moe.config.models import abstract_model
 from moe.config.schema import Config, MoEConfig, ResolvedConfig, keys_with
 from moe.data import markers, tokenizer
 from moe.errors import UsageError, warn
+from moe.hf import hub
 from moe.layers.finding import moe_layers
 from moe.runs.folder import RunFolder
 from moe.training import branch, costs, inheritance, preflight
 from moe.training.optimizer import with_muon_axes, with_one_decay
+
+T = TypeVar("T")
 
 MAX_STEPS = 2**31 - 1
 _MARKER_KEYS = ("start_token", "end_token")
@@ -73,16 +78,28 @@ def _owner_of_the_optimizer(config: Config) -> Config | None:
     return branch.find_trunk(config).config if config.branch_from else None
 
 
+@functools.cache
+def _asked_once(ask: Callable[..., object], *arguments: Hashable) -> object:
+    return ask(*arguments)
+
+
+def _asked(ask: Callable[..., T], tokenizer_name: str | None, *arguments: Hashable) -> T:
+    """A sweep resolves hundreds of configs, and would ask the hub for each. A local file may have changed."""
+    if tokenizer_name and hub.is_hub_id(tokenizer_name):
+        return cast(T, _asked_once(ask, tokenizer_name, *arguments))
+    return ask(tokenizer_name, *arguments)
+
+
 def _with_markers(config: Config) -> Config:
     data = config.data
-    found = markers.of_tokenizer(data.tokenizer, data.start_token, data.end_token, data.rules)
+    found = _asked(markers.of_tokenizer, data.tokenizer, data.start_token, data.end_token, data.rules)
     return _with_data_keys(config, found.as_keys())
 
 
 def _with_vocabulary(config: Config) -> Config:
     model, train = config.model, config.train
     if model.vocab_size is None:
-        size = tokenizer.size_of(config.data.tokenizer, config.data.bpe_size)
+        size = _asked(tokenizer.size_of, config.data.tokenizer, config.data.bpe_size)
         model = model.model_copy(update={"vocab_size": math.ceil(size / 128) * 128})  # Suits kernels and meshes.
     if train.document_end == "tokenizer":
         if config.data.end_token is None:

@@ -41,6 +41,7 @@ def mib(**settings):
     return gradient_on_eight_h100s(**settings).memory_analysis().temp_size_in_bytes / 2**20
 
 
+@pytest.mark.exhaustive
 def test_memory_follows_capacity():
     assert mib(capacity_factor=0.5) < 0.75 * mib(capacity_factor=1.0) < 0.75 * 0.5 * mib(capacity_factor=None)
     assert mib(capacity_factor=1.0) <= 768
@@ -134,6 +135,7 @@ def test_a_fine_grained_layer_moves_and_keeps_little(implementation):
     assert 264 < compiled.growth_bytes(FINE_GRAINED, implementation) / 2**20 < 0.35 * 1024
 
 
+@pytest.mark.exhaustive
 def test_padded_transport_compiles_without_the_ragged_collective():
     hlo = gradient_on_eight_h100s(transport="padded").as_text()
     found = find_collectives(hlo, {"expert": 8})

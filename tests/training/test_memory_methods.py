@@ -17,7 +17,7 @@ from moe.model import weights
 from moe.runs.folder import RunFolder
 from moe.runs.record import read_record
 from moe.training.step import Step
-from tests.helpers import needs_gpu_compiler, slow_if
+from tests.helpers import exhaustive_if, needs_gpu_compiler
 from tests.training.small import FIXTURES, small_config, train
 from tests.training.test_step import WINDOWS
 
@@ -43,7 +43,7 @@ def held_out_loss_at_the_start(config):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("method", [slow_if(name in ("came", "muon"), name) for name in METHODS])
+@pytest.mark.parametrize("method", [exhaustive_if(name in ("came", "adafactor"), name) for name in METHODS])
 def test_a_run_on_an_expert_mesh_learns_and_resumes_exactly(method, tmp_path):
     keys, stored = METHODS[method]
     config = small_config(tmp_path, "mesh.expert=2", "checkpoint.keep=null", *keys)

@@ -11,6 +11,7 @@ import moe
 from moe import cli
 from moe.errors import UsageError
 from moe.runtime import compilation_cache, processes
+from tests.helpers import exhaustive_if
 from tests.training.small import FIXTURES, column, finish, small_config, start, train, wait_for_step
 
 MESH = "mesh.data=null", "mesh.fsdp=2", "mesh.expert=2", "model.moe.guest_experts=1"
@@ -65,7 +66,7 @@ def test_two_processes_stop_together_mend_a_checkpoint_and_match_one(pair, tmp_p
     assert column(run_dir, "drop_rate") == column(tmp_path / "one", "drop_rate")
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_two_processes_evaluate_as_one(pair, tmp_path, capsys):
     words = ["eval", str(FIXTURES / "run_v1"), str(FIXTURES / "corpus.txt"), "--capacity-factors=1", "mesh.expert=2"]
     as_eval = f"import sys; sys.argv[1:] = {words} + sys.argv[-3:]"
@@ -82,7 +83,7 @@ Loop._batch = lambda self, step, batch=Loop._batch: batch(self, step) if step < 
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("fault", ["the leader is killed", "the other raises"])
+@pytest.mark.parametrize("fault", ["the leader is killed", exhaustive_if(True, "the other raises")])
 def test_when_one_fails_the_other_exits_within_a_minute(pair, tmp_path, fault):
     first, second = pair(tmp_path / "run", *LONG, code=RAISES if "raises" in fault else "pass")
     wait_for_step(first, tmp_path / "run", 2)

@@ -42,6 +42,7 @@ def test_sequence_parallelism_halves_the_saved_activations_and_sends_little_more
 
 
 @needs_gpu_compiler
+@pytest.mark.exhaustive
 def test_the_state_is_divided():
     result = planned()
     experts = LAYERS * 8 * 3 * 512 * 128
