@@ -4,7 +4,7 @@ import contextlib
 import posixpath
 import re
 from collections.abc import AsyncIterator, Sequence
-from typing import BinaryIO
+from typing import Any, BinaryIO
 from urllib.parse import urlsplit
 
 import aiohttp
@@ -16,6 +16,7 @@ _LOST = (aiohttp.ServerConnectionError, aiohttp.ClientOSError, aiohttp.ClientPay
 _LONGEST_WAIT = 300  # Seconds.
 FIRST_WAIT = 0.5
 _DEEPEST = 32  # Folders in a URL. Linux follows 40 symbolic links, so a loop of them gets this far.
+_KINDS = ("directory", "file")
 _NO_PLACES = ("mailto:", "javascript:", "tel:")  # fsspec takes such links for the names of files.
 
 
@@ -87,11 +88,18 @@ class Web(HTTPFileSystem):
             return names
         return [{"name": name, "size": None, "type": "directory" if name.endswith("/") else "file"} for name in names]
 
-    async def _walk(self, path: str, *arguments: object, **options: object) -> AsyncIterator[object]:
-        """fsspec would pass over a folder that it cannot list."""
-        async with contextlib.aclosing(super()._walk(path, *arguments, **options, on_error="raise")) as levels:
-            async for level in levels:
-                yield level
+    async def _walk(
+        self, path: str, maxdepth: int | None = None, *, detail: bool = True, **options: object
+    ) -> AsyncIterator[object]:
+        """fsspec would pass over a folder that it cannot list, and keep only one of en/a.txt and fr/a.txt."""
+        entries: Sequence[Any] = await self._ls(path, **options)
+        folders, files = ({own["name"]: own for own in entries if own["type"] == kind} for kind in _KINDS)
+        yield (path, folders, files) if detail else (path, list(folders), list(files))
+        for folder in folders if maxdepth != 1 else ():
+            deeper = self._walk(folder.rstrip("/"), maxdepth and maxdepth - 1, detail=detail, **options)
+            async with contextlib.aclosing(deeper) as levels:  # type: ignore[type-var]
+                async for level in levels:
+                    yield level
 
     @_retried
     def download(self, url: str, target: BinaryIO, *, is_gzip: bool) -> None:

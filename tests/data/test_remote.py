@@ -177,6 +177,16 @@ def test_only_the_links_that_lead_into_a_folder_are_followed(server, tmp_path, p
     assert [file.place for file in files] == [f"{server[0]}/web/{name}" for name in ("a.txt", "b.txt", "deep/c.txt")]
 
 
+@pytest.mark.parametrize("place", ["", "**/*.txt"])
+def test_a_page_may_link_files_and_folders_of_one_name_further_down(server, tmp_path, place):
+    names = ["en/a.txt", "en/more/b.txt", "fr/a.txt", "fr/more/b.txt"]
+    for name in names:
+        (tmp_path / name).parent.mkdir(parents=True)
+        (tmp_path / name).write_text(name)
+    (tmp_path / "index.html").write_text(index_page("en/a.txt", "fr/a.txt", "en/more/", "fr/more/"))
+    assert [file.place for file in list_url(f"{server[0]}/{place}")[0]] == [f"{server[0]}/{name}" for name in names]
+
+
 def test_a_folder_that_holds_itself_under_another_name_is_refused(server, tmp_path):
     (tmp_path / "a.txt").write_text("text")
     (tmp_path / "latest").symlink_to(".")
