@@ -17,7 +17,7 @@ from moe.data.prepared import HeldOut, Prepared, hash_of
 from moe.data.preparing import PARTS, Entry, Request, digest_of
 from moe.data.template import ChatTemplate
 from moe.data.versions import Rules
-from moe.errors import note, warn
+from moe.errors import UsageError, note, warn
 from moe.files import progress_pace
 
 _ANY_DAY = datetime.date(2000, 1, 1)
@@ -103,8 +103,13 @@ def prepare(
             chats.report(where, tally, f"train.seq_len={seq_len}")
     if trained and not found.template.source:
         note(f"{request.key}: the model has no chat template, so each completion directly follows its prompt.")
+    elif trained and not entry.about["end_tokens"] and request.reading.rules.reads_chats_whole:
+        raise UsageError(
+            f"{request.key}: the chat template and the tokenizer have no end token, so no model could learn to stop. "
+            "Set data.end_token, or give a template that ends a turn with a token."
+        )
     elif trained and not entry.about["end_tokens"]:
-        warn(f"{request.key}: the chat template and the tokenizer have no end token, so no model learns to stop.")
+        warn(f"{request.key}: this data.version adds no end token to the chat template, so no model learns to stop.")
     scored_text = hash_of(read.about["held_out_sha256"], scores_all, timeless.about["tallies"]["held_out"].get("kept"))
     own = HeldOut(entry.tokens("held_out"), held_out["bytes"], held_out["scored"], scored_text, has_chats=True)
     vocab_size = tokenizing.vocab_size(tokenizing.read_tokenizer(file)) if file else tokenizing.BYTE_IDS

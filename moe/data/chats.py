@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 Tally = collections.Counter[str]  # Of conversations that are kept, too_long or unscored, and of tokens and their bytes.
 
+END_OF_BYTES = 0xFF  # No UTF-8 text holds it, so it can end the answer of a model that has no markers.
 _NO_MARKERS = Markers()
 _JOINED = "{% for message in messages %}{{ message.content }}{% endfor %}"
 
@@ -83,7 +84,7 @@ class ChatFormat:
         """If it `goes_on`, a prompt that ends with the assistant leaves that message open."""
         template = self.template
         if self._is_a_document(chat):
-            ending = "{{ '\\n' if not add_generation_prompt }}" * (self._document.end is None)
+            ending = "{{ '\\n' if not add_generation_prompt }}" if self._document.end is None else ""
             template = dataclasses.replace(template, source=_JOINED + ending)
         context = {"tools": self._markers.hide(chat.tools), "options": self._markers.hide(chat.options)}
 
@@ -131,6 +132,8 @@ class ChatFormat:
         """Where generation stops: at what ends an answer, and at what has ended a turn that `marked` scored."""
         closers = self._habits_for(Conversation([])).closers if self.template.source else Closers()
         stops = closers.stops if self._rules.reads_chats_whole else closers.stops[:1]
+        if self._tokenizer is None and self._rules.reads_chats_whole:
+            return [END_OF_BYTES]
         return list(dict.fromkeys([*stops, *self._trained_ends]))
 
     def prompt(self, chat: Conversation) -> list[int]:
@@ -203,7 +206,9 @@ class ChatFormat:
         stop = None
         if trained[-1] and found[-1].closer is None:
             # After a call, the user's marker would be the wrong one.
-            stops = [*closers.stops, self._document.end][:: -1 if "tool_calls" in messages[-1] else 1]
+            stops = [*closers.stops, END_OF_BYTES if self._tokenizer is None else self._document.end][
+                :: -1 if "tool_calls" in messages[-1] else 1
+            ]
             stop = next((id_ for id_ in stops if id_ is not None), None)
         ends = [turn.closer for turn in found if turn.closer is not None]
         if scores_all:

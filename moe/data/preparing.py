@@ -178,8 +178,9 @@ def _read(request: Request, identities: list[list[str]], folder: Path) -> About:
     if not documents or (request.files and not train.size):
         files = first_of(request.files or request.held_out_files)
         fault = "holds no text that is not held out too" if documents else "holds no text"
-        alike = " Conversations that begin with the same question lie on one side." * (by_question and copier.has_chats)
-        raise UsageError(f"{request.key}: {files} {fault}.{alike}")
+        if documents and by_question and copier.has_chats:
+            fault += ". Conversations that begin with the same question lie on one side"
+        raise UsageError(f"{request.key}: {files} {fault}.")
     if not any(file.is_remote for file in everything) and request.identities() != identities:
         raise UsageError(f"{request.key}: the files changed while they were read. Try again.")
     return {

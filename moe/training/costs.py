@@ -23,9 +23,8 @@ from moe.routing.capacity import Capacity
 from moe.routing.stats import Stats
 from moe.training.objective import Batch, Objective, build_objective, checked_outcome, cross_entropy
 
-_KNOWN: dict[
-    tuple[str, Capacity, int, int], Cost
-] = {}  # A sweep asks about each model many times. A user's code may change.
+# A sweep asks about each model many times. Only built-in parts are remembered, since a user's code may change.
+_KNOWN: dict[tuple[str, Capacity, int, int], Cost] = {}
 
 
 def _loss(objective: Objective, model: Model, batch: Batch) -> tuple[Float[Array, ""], tuple[Stats, PyTree]]:
@@ -37,19 +36,19 @@ def step_cost(
     config: Config, model: Model, capacity: Capacity, objective: Objective | None = None, *, has_chats: bool = False
 ) -> Cost:
     """Returns the cost of a microbatch on `model`, which needs no weights. By default it builds the run's objective."""
+    count = functools.partial(_counted, config, model, capacity, objective, has_chats)
+    if imported_by_run(config):
+        return count()
     train = config.train
     key = config.model.model_dump_json(), capacity, train.batch_size // train.microbatches, train.seq_len
-    if imported_by_run(config) or key not in _KNOWN:
-        model = nnx.clone(model)
-        set_by_layer(model, "capacity_factor", capacity)
-        cost = _counted(config, model, objective, has_chats)
-        if imported_by_run(config):
-            return cost
-        _KNOWN[key] = cost
+    if key not in _KNOWN:
+        _KNOWN[key] = count()
     return _KNOWN[key]
 
 
-def _counted(config: Config, model: Model, objective: Objective | None, has_chats: bool) -> Cost:
+def _counted(config: Config, model: Model, capacity: Capacity, objective: Objective | None, has_chats: bool) -> Cost:
+    model = nnx.clone(model)
+    set_by_layer(model, "capacity_factor", capacity)
     train = config.train
     batch, seq = shape = train.batch_size // train.microbatches, train.seq_len
     ids, floats, mask = (jax.ShapeDtypeStruct(shape, dtype) for dtype in (jnp.int32, jnp.float32, bool))

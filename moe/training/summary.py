@@ -9,6 +9,7 @@ import numpy as np
 
 from moe import __version__
 from moe.data import roles
+from moe.data.chats import END_OF_BYTES
 from moe.data.tokenizer import read_tokenizer
 from moe.files import printable
 from moe.layers.finding import set_capacity
@@ -96,5 +97,5 @@ def sample(setup: Setup, model: Model) -> str | None:
     else:
         ids = _continued_text(setup, continued)
     if (file := setup.folder.tokenizer_file) is None:
-        return printable(bytes(ids).decode(errors="replace"))
+        return printable(bytes(ids).removesuffix(bytes([END_OF_BYTES])).decode(errors="replace"))
     return printable(read_tokenizer(file).decode(ids, skip_special_tokens=False))

@@ -122,7 +122,7 @@ def test_without_a_template_a_completion_follows_its_prompt_as_in_a_document(tmp
     tokens, tokenizer = np.asarray(corpus.train), read_tokenizer(corpus.tokenizer_file)
     assert roles.ids_of(tokens[roles.is_real(tokens)]).tolist() == [*tokenizer.encode("of the people").ids, 3]
     assert (scored_runs(tokens, tokenizer), corpus.chats.end_tokens) == (["people<|stop|>"], [3])
-    assert scored_runs(np.asarray(load_corpus(path, 0, **keys).train), None) == [" people\n"]
+    assert scored_runs(np.asarray(load_corpus(path, 0, **keys).train), None) == [" people\n$"]
 
 
 def test_version_3_keeps_its_tokens_beside_version_4_in_one_cache(tmp_path):

@@ -47,10 +47,12 @@ def tokenizer():
 
 
 def scored_runs(tokens, tokenizer):
-    """The text of each run of scored tokens."""
+    """The text of each run of scored tokens. In bytes, $ stands for the stop."""
     edges = np.flatnonzero(np.diff(roles.is_scored(tokens), prepend=False, append=False))
     runs = [roles.ids_of(tokens[start:end]).tolist() for start, end in edges.reshape(-1, 2)]
-    return [tokenizer.decode(run, skip_special_tokens=False) if tokenizer else bytes(run).decode() for run in runs]
+    if tokenizer:
+        return [tokenizer.decode(run, skip_special_tokens=False) for run in runs]
+    return [bytes(run).replace(b"\xff", b"$").decode() for run in runs]
 
 
 def marked(source, tokenizer, messages, **options):
@@ -114,8 +116,8 @@ def test_a_template_that_drops_reasoning_and_writes_calls(tokenizer):
 
 def test_bytes_and_a_template_without_markers():
     pytest.importorskip("jinja2")
-    assert scored_runs(marked(PLAIN, None, turns("é", "à b", "c", "d")), None) == ["à b\n", "d\n"]
-    assert scored_runs(marked(PLAIN, None, turns("é", "à b", "c", "d"), given=3), None) == ["d\n"]
+    assert scored_runs(marked(PLAIN, None, turns("é", "à b", "c", "d")), None) == ["à b\n", "d\n$"]
+    assert scored_runs(marked(PLAIN, None, turns("é", "à b", "c", "d"), given=3), None) == ["d\n$"]
 
 
 def test_a_template_may_move_the_system_prompt_and_not_lose_a_question():
@@ -123,7 +125,7 @@ def test_a_template_may_move_the_system_prompt_and_not_lose_a_question():
     moving = "{% for m in messages[1:] %}{{ messages[0].content if m.role == 'user' and loop.revindex < 3 }}"
     moving += "{{ m.content }}{{ '?' if m.role == 'user' else '.' }}{% endfor %}"
     messages = [{"role": "system", "content": "s"}, *turns("a", "b", "c", "d")]
-    assert scored_runs(marked(moving, None, messages), None) == ["b.", "d."]
+    assert scored_runs(marked(moving, None, messages), None) == ["b.", "d.$"]
     with pytest.raises(UsageError, match="leaves out a message of the user's"):
         marked("{% for m in messages[1:] %}{{ m.content }}{% endfor %}", None, messages[1:])
     with pytest.raises(UsageError, match="turns cannot be found"):
@@ -212,7 +214,7 @@ def test_every_format_and_shape_of_record_gives_the_same_answers(ending, records
     write(tmp_path / f"chats.{ending}", records)
     corpus = corpus_of(str(tmp_path))
     trained, held_out = answers(corpus.train), answers(corpus.held_out.tokens)
-    assert sorted(trained + held_out) == sorted(f"{answer}\n" for _, answer in PAIRS)
+    assert sorted(trained + held_out) == sorted(f"{answer}\n$" for _, answer in PAIRS)
     assert corpus.held_out.scored == corpus.held_out.text_bytes == sum(map(len, held_out)) > 0
     assert corpus.sha256 == corpus_of(write(tmp_path / "plain.jsonl", OF_MESSAGES)).sha256
 
@@ -233,7 +235,7 @@ def test_what_is_too_long_or_has_no_answer_is_counted_and_never_cut(tmp_path, ca
 
 def test_all_scores_every_token_but_the_first(tmp_path):
     corpus = corpus_of(write(tmp_path / "a.jsonl", OF_MESSAGES), chat_loss="all")
-    whole = sorted(f"ser: {question}\nassistant: {answer}\n" for question, answer in PAIRS)
+    whole = sorted(f"ser: {question}\nassistant: {answer}\n$" for question, answer in PAIRS)
     assert sorted(answers(corpus.train) + answers(corpus.held_out.tokens)) == whole
 
 
@@ -254,18 +256,23 @@ def test_a_template_comes_from_a_file_a_model_or_the_key(tokenizer, tmp_path):
     assert (found.source, found.tokens) == (PLAIN, {"eos_token": "<|im_end|>"})
 
 
-def test_max_tokens_takes_the_first_conversations_and_a_template_without_an_end_is_warned_of(tmp_path, capsys):
+def test_max_tokens_takes_the_first_conversations(tmp_path):
     path, val_path = write(tmp_path / "a.jsonl", OF_MESSAGES[:-1]), write(tmp_path / "b.jsonl", OF_MESSAGES[-1:])
-    corpus = corpus_of(path, val_path=val_path, max_tokens=3 * 43)  # The bytes of one, in the template.
-    assert answers(corpus.train) == [f"{answer}\n" for _, answer in PAIRS[:3]]
+    corpus = corpus_of(path, val_path=val_path, max_tokens=3 * 44)  # The bytes of one, in the template.
+    assert answers(corpus.train) == [f"{answer}\n$" for _, answer in PAIRS[:3]]
     assert corpus.chats.tallies["data.path"]["kept"] == 3
-    assert "no model learns to stop" in capsys.readouterr().err
+    assert corpus.chats.end_tokens == [0xFF]
+
+
+def test_a_template_and_a_tokenizer_without_any_end_are_refused(tmp_path):
+    with pytest.raises(UsageError, match=r"no model could learn to stop.*data\.end_token"):
+        corpus_of(write(tmp_path / "a.jsonl", OF_MESSAGES), tokenizer="bpe", bpe_size=260, end_token=None)
 
 
 def test_an_answer_that_spells_the_column_is_no_header(tmp_path):
     records = [{"prompt": "An image or text?", "completion": "text"}, *OF_PROMPTS]
     corpus = corpus_of(write(tmp_path / "a.csv", records))
-    assert "text\n" in answers(corpus.train) + answers(corpus.held_out.tokens)
+    assert "text\n$" in answers(corpus.train) + answers(corpus.held_out.tokens)
 
 
 def test_a_table_of_examples_is_left_out_of_a_folder_of_text(tmp_path, capsys):

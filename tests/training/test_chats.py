@@ -36,7 +36,7 @@ def loss_one_by_one(model, texts):
     """The sum over the answers' bytes, and their number."""
     nats = count = 0
     for text in texts:
-        ids = list(text.encode())
+        ids = [*text.encode(), 0xFF]
         log_probs = np.asarray(jax.nn.log_softmax(model([np.resize(ids, 64)])[0][0]))
         places = range(text.index("assistant: ") + len("assistant: "), len(ids))
         nats, count = nats - sum(log_probs[place - 1, ids[place]] for place in places), count + len(places)
@@ -58,13 +58,11 @@ def gradients(chats, *overrides, blank=0):
 def test_the_loss_is_that_of_each_answer_alone_and_padding_is_not_routed(chats):
     (_, outcome), model, windows = gradients(chats)
     inputs = windows[:, :-1]
-    texts = [
-        "user" + own for own in bytes(roles.ids_of(inputs[roles.is_real(inputs)]).tolist()).decode().split("user")[1:]
-    ]
+    texts = [own.decode() for own in bytes(roles.ids_of(inputs[roles.is_real(inputs)]).tolist()).split(b"\xff")[:-1]]
     nats, count = loss_one_by_one(model, texts)
     assert len(texts) > 8
     assert outcome.loss == pytest.approx(nats / count, rel=1e-5)
-    assert outcome.stats.requested.sum() == 2 * sum(map(len, texts)) < 2 * inputs.size
+    assert outcome.stats.requested.sum() == 2 * sum(len(text) + 1 for text in texts) < 2 * inputs.size
 
 
 @pytest.mark.parametrize(
