@@ -4,7 +4,7 @@ import contextlib
 import functools
 import math
 import warnings
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, TypeVar
 
 import jax
@@ -170,6 +170,11 @@ def jit(f: Callable[..., T], out_specs: Any) -> Callable[..., T]:
 @functools.cache
 def _jitted(f: Callable[..., T], out_specs: Any, _explicit_axes: tuple[str, ...]) -> Callable[..., T]:
     return jax.jit(with_auto_axes(f, out_specs))
+
+
+def abstract_mesh(sizes: Mapping[str, int]) -> jax.sharding.AbstractMesh:
+    """Returns a mesh without devices. Its axes are Auto, as a run's are, though newer JAX defaults to Explicit."""
+    return jax.sharding.AbstractMesh(tuple(sizes.values()), tuple(sizes), (jax.sharding.AxisType.Auto,) * len(sizes))
 
 
 def is_variable(node: Any) -> bool:

@@ -16,7 +16,6 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
-from jax.sharding import AbstractMesh
 from jaxtyping import Array, Float, PyTree
 
 from moe import sharding
@@ -183,8 +182,8 @@ class _Walk:
 @contextlib.contextmanager
 def _on_one_device() -> Iterator[None]:
     """Keeps the mesh's axes, since a user's code may name them. JAX changes a mesh's size only by way of none."""
-    mesh = AbstractMesh((1,) * len(sharding.MESH_AXES), tuple(sharding.MESH_AXES))
-    with jax.sharding.use_abstract_mesh(AbstractMesh((), ())), jax.sharding.use_abstract_mesh(mesh):
+    mesh = sharding.abstract_mesh(dict.fromkeys(sharding.MESH_AXES, 1))
+    with jax.sharding.use_abstract_mesh(sharding.abstract_mesh({})), jax.sharding.use_abstract_mesh(mesh):
         yield
 
 

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import jax
-from jax.sharding import AbstractMesh
 
+from moe import sharding
 from moe.config import building
 from moe.config.capacity import final_capacity
 from moe.config.kernels import chosen_kernels
@@ -65,7 +65,7 @@ def _checked_model(config: Config, cards: Sequence[str], built: dict[str, Model]
     named_callbacks(config)
     keys = f"{shape} {config.model_dump_json(exclude={'optimizer'})}"
     if keys not in built:
-        with jax.sharding.use_abstract_mesh(AbstractMesh(tuple(shape.values()), tuple(shape))):
+        with jax.sharding.use_abstract_mesh(sharding.abstract_mesh(shape)):
             model = abstract_model(config.model)
             chosen_kernels(config, model, platform)
             with importing_late(config):
