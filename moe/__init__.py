@@ -6,18 +6,21 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from moe import hf, ops
     from moe.causality import CausalityReport, check_causality
-    from moe.errors import RunError, UsageError
+    from moe.errors import RunError, UsageError, UsageWarning
     from moe.evaluation.documents import evaluate
     from moe.evaluation.generating import generate
     from moe.evaluation.ranking import rank_experts
     from moe.evaluation.tasks import lm_eval_model
     from moe.inspection.counts import Inspection
     from moe.inspection.inspecting import inspect
-    from moe.layers.experts.networks import Experts
+    from moe.layers.experts.networks import MLP, Experts
     from moe.layers.experts.tensor_train import TensorTrainExperts
     from moe.layers.experts.traits import ExpertTraits
     from moe.layers.moe import MoE
+    from moe.model.attention import Attention
+    from moe.model.block import Block
     from moe.model.lora import add_lora, merge_lora
+    from moe.model.norm import RMSNorm
     from moe.model.pruning import prune_experts
     from moe.model.transformer import Transformer
     from moe.model.upcycling import upcycle
@@ -29,7 +32,7 @@ if TYPE_CHECKING:
     from moe.routing.routers.threshold import ThresholdRouter
     from moe.routing.routers.top_k import TopKRouter
     from moe.routing.stats import Stats, stack_stats
-    from moe.routing.traits import RouterTraits
+    from moe.routing.traits import RouterTraits, RuleTraits
     from moe.routing.types import Routing, RoutingContext
     from moe.sharding import axis_names
     from moe.sources.opening import load
@@ -42,7 +45,9 @@ if TYPE_CHECKING:
 
 # Each is imported at its first use. So the layer alone loads no trainer, and `moe --help` not even JAX.
 _HOMES = {
+    "Attention": "moe.model.attention",
     "Batch": "moe.training.objective",
+    "Block": "moe.model.block",
     "Callback": "moe.training.callbacks",
     "CausalityReport": "moe.causality",
     "Event": "moe.training.callbacks",
@@ -51,11 +56,14 @@ _HOMES = {
     "Experts": "moe.layers.experts.networks",
     "HashRouter": "moe.routing.routers.hashed",
     "Inspection": "moe.inspection.counts",
+    "MLP": "moe.layers.experts.networks",
     "MLflowCallback": "moe.training.trackers",
     "MoE": "moe.layers.moe",
+    "RMSNorm": "moe.model.norm",
     "RouterTraits": "moe.routing.traits",
     "Routing": "moe.routing.types",
     "RoutingContext": "moe.routing.types",
+    "RuleTraits": "moe.routing.traits",
     "Run": "moe.sources.run",
     "RunError": "moe.errors",
     "SinkhornRouter": "moe.routing.routers.sinkhorn",
@@ -65,6 +73,7 @@ _HOMES = {
     "TopKRouter": "moe.routing.routers.top_k",
     "Transformer": "moe.model.transformer",
     "UsageError": "moe.errors",
+    "UsageWarning": "moe.errors",
     "WandbCallback": "moe.training.trackers",
     "add_lora": "moe.model.lora",
     "axis_names": "moe.sharding",
@@ -89,7 +98,10 @@ _HOMES = {
 __version__ = "0.1.0"
 
 __all__ = [
+    "MLP",
+    "Attention",
     "Batch",
+    "Block",
     "Callback",
     "CausalityReport",
     "Event",
@@ -100,9 +112,11 @@ __all__ = [
     "Inspection",
     "MLflowCallback",
     "MoE",
+    "RMSNorm",
     "RouterTraits",
     "Routing",
     "RoutingContext",
+    "RuleTraits",
     "Run",
     "RunError",
     "SinkhornRouter",
@@ -112,6 +126,7 @@ __all__ = [
     "TopKRouter",
     "Transformer",
     "UsageError",
+    "UsageWarning",
     "WandbCallback",
     "add_lora",
     "axis_names",

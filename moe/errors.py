@@ -1,13 +1,18 @@
 """The errors that users see, and the checks that raise them."""
 
+import contextlib
 import difflib
 import importlib
 import inspect
+import itertools
 import math
 import numbers
 import signal
 import sys
-from collections.abc import Callable, Iterable, Sequence
+import traceback
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 
@@ -36,13 +41,41 @@ class Diverged(RunError):
     """The loss is no longer finite. Running again would end the same way."""
 
 
+class UsageWarning(UserWarning):
+    """Something will not do what it seems to, and the work goes on.
+
+    Example:
+      warnings.filterwarnings("ignore", "The run reads", moe.UsageWarning)
+    """
+
+
 def note(message: str) -> None:
     """Beside a command's output, which may be JSON."""
     print(message, file=sys.stderr, flush=True)
 
 
 def warn(message: str) -> None:
-    note(f"Warning: {message}")
+    """Issues a `UsageWarning` from the nearest line outside this package."""
+    home, stack = Path(__file__).parent, traceback.walk_stack(inspect.currentframe())
+    ours = itertools.takewhile(lambda entry: Path(entry[0].f_code.co_filename).is_relative_to(home), stack)
+    warnings.warn(message, UsageWarning, stacklevel=len(list(ours)) + 1)
+
+
+@contextlib.contextmanager
+def plain_warnings() -> Iterator[None]:
+    """Prints every `UsageWarning` that no filter hides as one line, without a file's name and code."""
+    show_others = warnings.showwarning
+
+    def show(message: Warning | str, category: type[Warning], *where: Any, **options: Any) -> None:
+        if issubclass(category, UsageWarning):
+            note(f"Warning: {message}")
+        else:
+            show_others(message, category, *where, **options)
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("always", UsageWarning, append=True)
+        warnings.showwarning = show
+        yield
 
 
 def is_out_of_memory(error: BaseException) -> bool:

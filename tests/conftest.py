@@ -10,6 +10,7 @@ import jax
 import pytest
 from hypothesis import settings
 
+from moe.errors import plain_warnings
 from moe.runtime import setup
 from moe.runtime.hardware import has_nvidia_gpu
 
@@ -63,6 +64,13 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def commands_leave_the_allocator_alone(monkeypatch):
     monkeypatch.setattr(setup, "keep_freed_memory", lambda: None)
+
+
+@pytest.fixture(autouse=True)
+def warnings_reach_stderr():
+    """Shows them as outside pytest, so that one check of `capsys` serves a command and a call."""
+    with plain_warnings():
+        yield
 
 
 @pytest.fixture

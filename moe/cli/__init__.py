@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from moe import __version__
 from moe.cli import doctor, evaluate, export, generate, inspect, plan, prepare, report, shared, sweep, train, tune
-from moe.errors import RunError, Stopped, UsageError, collective_advice, first_line, is_out_of_memory
+from moe.errors import RunError, Stopped, UsageError, collective_advice, first_line, is_out_of_memory, plain_warnings
 from moe.runtime import setup
 
 # Each has a docstring, a USAGE, `add_arguments` and `run`.
@@ -82,7 +82,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parse(argv)
     setup.for_a_command()
     try:
-        code = _COMMANDS[arguments.command].run(arguments)
+        with plain_warnings():
+            code = _COMMANDS[arguments.command].run(arguments)
         sys.stdout.flush()
         return code
     except Stopped as error:  # By all processes together, so they can part in order.

@@ -22,7 +22,7 @@ from moe.optimizers.muon import note_matrix_axes
 from moe.routing.capacity import Capacity, factors_by_layer, loosest
 
 _ALWAYS_GIVEN = ("vocab_size", "moe", "rngs")
-_NO_ARGUMENTS = {"architecture", "architecture_options", "mixer_options", "lora"}
+_NO_ARGUMENTS = {"architecture", "architecture_options", "mixer_options", "lora", "block", "block_options"}
 # A base config has these whatever the model. Any other key that an architecture would ignore is refused.
 _USUAL = {"d_model", "num_layers", "num_heads", "num_kv_heads", "head_dim", "d_hidden", "dtype"}
 

@@ -78,7 +78,8 @@ def imported_parts(config: ModelConfig) -> list[tuple[str, str]]:
     """The user's own code in a model, each after its dotted key."""
     mixers = config.mixer if isinstance(config.mixer, list) else [config.mixer]
     names = [(f"model.moe.{key}", getattr(config.moe, key, None)) for key in OF_THE_LAYER]
-    names += [("model.architecture", config.architecture), *(("model.mixer", name) for name in dict.fromkeys(mixers))]
+    names += [("model.architecture", config.architecture), ("model.block", config.block)]
+    names += [("model.mixer", name) for name in dict.fromkeys(mixers)]
     return [(key, name) for key, name in names if name and is_import(name)]
 
 

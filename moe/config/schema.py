@@ -171,6 +171,8 @@ class LoRAConfig(Section):
 class ModelConfig(Section):
     architecture: Text | None = key(None, "Your own language model, as module:name. null: moe.Transformer.")
     architecture_options: Tree = key({}, "Its keyword arguments, beside the model keys that it names.", WHOLE)
+    block: Text | None = key(None, "Your own block, as module:name. null: moe.Block.")
+    block_options: Tree = key({}, "Its keyword arguments.", WHOLE)
     mixer: Text | Annotated[list[Text | None], Field(min_length=1)] | None = key(
         None, "module:name, in place of attention. A list repeats over the blocks, and null is attention."
     )

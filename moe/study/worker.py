@@ -22,7 +22,7 @@ from moe.config.keys import Tree
 from moe.config.models import abstract_model
 from moe.config.parts import imported_by_run, importing_late
 from moe.config.schema import Config, ResolvedConfig
-from moe.errors import Diverged, RunError, Stopped, UsageError
+from moe.errors import Diverged, RunError, Stopped, UsageError, plain_warnings
 from moe.evaluation import tasks
 from moe.evaluation.held_out import held_out_row, score_held_out
 from moe.evaluation.leaks import leak_when_evaluated
@@ -209,4 +209,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    with plain_warnings():
+        main()
