@@ -1,6 +1,7 @@
 """From a config to the objects that it describes: the mesh and the data."""
 
 import datetime
+import inspect
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -43,6 +44,6 @@ def build_mesh(config: MeshConfig, devices: Sequence[jax.Device]) -> Mesh:
 
 def build_corpus(config: Config, day: datetime.date | None = None, trained_before: Path | None = None) -> Corpus:
     """`day` is the date that a chat template prints, unless the config has one."""
-    keys = dict(config.data)
-    day = datetime.date.fromisoformat(date) if (date := keys.pop("date")) else day
+    keys = {name: value for name, value in config.data if name in inspect.signature(load_corpus).parameters}
+    day = datetime.date.fromisoformat(config.data.date) if config.data.date else day
     return load_corpus(**keys, seq_len=config.train.seq_len, day=day, trained_before=trained_before)

@@ -4,9 +4,9 @@ import contextlib
 import json
 import os
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypedDict, cast
+from typing import Any, NotRequired, TypedDict, cast
 
 import filelock
 
@@ -50,6 +50,7 @@ class Trunk(TypedDict):
     location: str
     step: int
     config: Tree
+    draws: NotRequired[int]  # The examples drawn before the branch.
 
 
 class Place(TypedDict):
@@ -144,8 +145,8 @@ class RunFolder:
         was_given = self._manifest.exists() and "optimizer" in self.lineage()
         return [f"optimizer.{key}" for key in described] if was_given else []
 
-    def is_resumed_by(self, config: Config, corpus: Corpus) -> bool:
-        """False for a new run. Refuses to continue one run as another."""
+    def is_resumed_by(self, config: Config, hashes: Mapping[str, str]) -> bool:
+        """Returns False for a new run, and refuses to continue one run as another. `hashes` are those of the data."""
         manifest = self.manifest() if self._manifest.exists() else {}
         if not self.checkpoints.exist():
             if self._summary.exists():
@@ -154,7 +155,7 @@ class RunFolder:
                 )
             return False
         free = {*keys_with(Policy.RESUME), *self.keys_of_given_optimizer()}
-        if same_data := manifest.get("data") == corpus.hashes:
+        if same_data := manifest.get("data") == hashes:
             free |= {f"data.{name}" for name, _ in config.data} - _MEANING_OF_A_DOCUMENT
         if not config.data.rules.marks_documents:  # They follow from the tokenizer, and may not be recorded.
             free |= {"data.start_token", "data.end_token"}
@@ -166,7 +167,7 @@ class RunFolder:
         if (day := manifest.get("day")) and config.data.date not in (None, day):
             differences.append(f"its chat template printed the date {day}, and data.date is {config.data.date}")
         if not same_data:
-            differences.append("the text at data.path differs, or what is held out of it")
+            differences.append("its data differs, or what is held out of it")
         if differences:
             raise UsageError(
                 f"{self.path} holds another run: {'; '.join(differences)}. "
@@ -174,39 +175,51 @@ class RunFolder:
             )
         return True
 
-    def begin(self, config: Config, corpus: Corpus, step: int, rows: Sequence[Row], lineage: Lineage) -> None:
-        """Keeps the `rows` up to `step`. Later steps run again."""
+    def begin(
+        self,
+        config: ResolvedConfig,
+        hashes: Mapping[str, str],
+        tokenizer_file: Path | None,
+        step: int,
+        rows: Sequence[Row],
+        lineage: Lineage,
+    ) -> None:
+        """Writes the files of a run that starts or resumes after `step`. The `rows` of later steps are dropped."""
         if not processes.is_leader():
             return
         self.checkpoints.prune()  # First, since an unfinished save may be what fills the disk.
-        documents = corpus.markers.as_keys() | {"version": config.data.version}
-        manifest = {"format_version": FORMAT_VERSION, "data": corpus.hashes, "documents": documents}
+        documents = config.data.model_dump(include={"start_token", "end_token", "version"})
+        manifest = {"format_version": FORMAT_VERSION, "data": dict(hashes), "documents": documents}
         if not self._manifest.exists():  # It makes this a run folder, so it comes before any other file.
             write_json(self._manifest, manifest | dict(lineage))
         # A run of an earlier version must not count as upgraded before its config says how it reads its data.
         write_text(self._root / "config.yaml", to_yaml(config))
         write_json(self._manifest, manifest | dict(lineage))
-        if corpus.tokenizer_file is not None:
-            write_text(self._root / "tokenizer.json", read_tokenizer(corpus.tokenizer_file).to_str())
+        if tokenizer_file is not None:
+            write_text(self._root / "tokenizer.json", read_tokenizer(tokenizer_file).to_str())
         elif not step:
             (self._root / "tokenizer.json").unlink(missing_ok=True)
         if step < config.train.steps:
             self._summary.unlink(missing_ok=True)
         write_text(self._metrics, "".join(_line(row) for row in rows if row["step"] <= step))
 
-    def keep_history(self, corpus: Corpus) -> None:
-        """For a new run: what it trains on, and what the runs before it did."""
-        if not processes.is_leader():
-            return
-        for name, file in {_HISTORY: corpus.history, _TRAINED_BEFORE: corpus.trained_before}.items():
+    def keep_inputs(self, source: Path | None, corpus: Corpus | None) -> None:
+        """Copies what a new run needs of the model in `source`, which it starts from, and of its corpus."""
+        if processes.is_leader():
+            self._keep_history(corpus)
+            self._keep_companions(source, corpus)
+
+    def _keep_history(self, corpus: Corpus | None) -> None:
+        for name, file in {
+            _HISTORY: corpus and corpus.history,
+            _TRAINED_BEFORE: corpus and corpus.trained_before,
+        }.items():
             (self._root / name).unlink(missing_ok=True)
             if file is not None:
                 _link_or_copy(str(file), str(self._root / name))
 
-    def keep_companions(self, source: Path | None, corpus: Corpus) -> None:
-        """For a new run: the special token ids of the model that it starts from, and the chat template."""
-        if not processes.is_leader():
-            return
+    def _keep_companions(self, source: Path | None, corpus: Corpus | None) -> None:
+        """Keeps the special token ids of the model in `source`, and the chat template."""
         names = set(hub.COMPANIONS) - {"tokenizer.json"}  # The run may have another tokenizer, or none.
         for name in (hub.KEPT, *names):
             (self._root / name).unlink(missing_ok=True)
@@ -216,7 +229,7 @@ class RunFolder:
             write_json(self._root / hub.KEPT, keys)
         elif source is not None and (source / "run.json").exists():
             hub.copy_companions(source, self._root, names)
-        if corpus.chats is not None and corpus.trains_on_chats:
+        if corpus is not None and corpus.chats is not None and corpus.trains_on_chats:
             tokenizer = read_tokenizer(corpus.tokenizer_file) if corpus.tokenizer_file else None
             stops = [corpus.markers.end, *declared_ids(self._root, "eos", tokenizer), *corpus.chats.end_tokens]
             corpus.chats.template.save(self._root, [id_ for id_ in dict.fromkeys(stops) if id_ is not None])
