@@ -1,14 +1,15 @@
-"""Which kernels a config's model runs on, read from the model and the ops' own tables."""
+"""Which kernels a model runs on, read from the model and the ops' own tables."""
 
-import warnings
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from moe import sharding
 from moe.config.schema import Config, ModelConfig
-from moe.errors import UsageError
+from moe.errors import UsageError, warn
 from moe.layers.experts.networks import Experts, implementation_of, is_fused, traits_of
 from moe.layers.finding import moe_layers
 from moe.layers.moe import MoE
@@ -21,7 +22,7 @@ from moe.ops.table import ATTENTION, FUSED, NORMS, RAGGED_DOT, SEPARATE, transpo
 
 
 class Kernels(NamedTuple):
-    """Names of back ends, for the ops that a model has."""
+    """The back end of each op that a model has. Where its layers differ, the names are joined by "+"."""
 
     attention: str | None
     experts: str | None = None  # That of the fused operation, or "separate" for a ragged dot at a time.
@@ -60,21 +61,34 @@ def products_of(layer: MoE, dtype: str, platform: str, tensor_devices: int) -> l
     return [(RAGGED_DOT, Problem(platform, dtype, widths=way)) for way in dict.fromkeys([widths, widths[::-1]])]
 
 
+def _joined(names: Iterable[str]) -> str | None:
+    return "+".join(dict.fromkeys(names)) or None
+
+
+def kernels_of(model: Model, platform: str, *, seq_len: int, is_packed: bool) -> Kernels:
+    """Returns the kernels of a training step on the current mesh, which may be abstract. `model` needs no weights.
+
+    Raises:
+      UsageError: If the model names a kernel that cannot run on `platform`.
+    """
+    platform, dtype = cards.platform_name(platform), interface.dtype(model)
+    attention = [of_attention(mixer, dtype, platform, seq_len, is_packed) for mixer in attention_in(model)]
+    experts, products, transports = [], [], []
+    for layer in moe_layers(model):
+        implementation = implementation_of(layer.experts)
+        if implementation is not None:
+            _choose("model.moe", RAGGED_DOT, implementation, Problem(platform, dtype))
+        for table, problem in products_of(layer, dtype, platform, sharding.shard_count("d_hidden")):
+            products.append(table.choose(implementation, problem).name)
+            experts.append(products[-1] if table is FUSED else SEPARATE.name)
+        if sharding.shard_count("num_experts") > 1:
+            transports.append(transport_in_use(layer.transport))
+    return Kernels(*map(_joined, (attention, experts, products, transports)))
+
+
 def chosen_kernels(config: Config, model: Model, platform: str, has_chats: bool = False) -> Kernels:
-    """Those of the training step. `model` needs no weights. Refuses a named kernel that cannot run on `platform`."""
-    platform, train = cards.platform_name(platform), config.train
-    dtype, is_packed = interface.dtype(model), has_chats or train.document_end is not None
-    name = next((of_attention(mixer, dtype, platform, train.seq_len, is_packed) for mixer in attention_in(model)), None)
-    if not moe_layers(model):
-        return Kernels(name)
-    layer = moe_layers(model)[0]
-    implementation = implementation_of(layer.experts)
-    if implementation is not None:
-        _choose("model.moe", RAGGED_DOT, implementation, Problem(platform, dtype))
-    table, problem = products_of(layer, dtype, platform, config.mesh.tensor)[0]
-    chosen = table.choose(implementation, problem).name
-    experts = chosen if table is FUSED else SEPARATE.name
-    return Kernels(name, experts, chosen, transport_in_use(layer.transport) if config.mesh.expert > 1 else None)
+    is_packed = has_chats or config.train.document_end is not None
+    return kernels_of(model, platform, seq_len=config.train.seq_len, is_packed=is_packed)
 
 
 def _cannot_run_here(table: Table, name: object) -> bool:
@@ -102,7 +116,5 @@ def runnable_here(model: ModelConfig) -> ModelConfig:
             dropped.append(options.pop("implementation"))
         model = model.model_copy(update={"moe": moe.model_copy(update={"experts_options": options})})
     if dropped:
-        warnings.warn(
-            f"This run names the kernels {dropped}, which cannot run here. It uses the defaults.", stacklevel=3
-        )
+        warn(f"This run names the kernels {dropped}, which cannot run here. It uses the defaults.")
     return model

@@ -4,7 +4,7 @@ import jax
 import pytest
 
 from moe.config.building import build_mesh
-from moe.config.kernels import Kernels, chosen_kernels, runnable_here
+from moe.config.kernels import Kernels, kernels_of, runnable_here
 from moe.config.models import abstract_model
 from moe.errors import UsageError
 from moe.ops import native
@@ -19,9 +19,9 @@ IN_LOOPS = ["model.num_layers=2", "model.scan_blocks=true", "model.remat=true", 
 FUSED_CALLS = {"attention_backward", "experts_backward"}
 
 
-def chosen(platform, *overrides):
+def chosen(platform, *overrides, is_packed=False):
     config = small_config("unused", *overrides)
-    return chosen_kernels(config, abstract_model(config.model), platform)
+    return kernels_of(abstract_model(config.model), platform, seq_len=config.train.seq_len, is_packed=is_packed)
 
 
 @pytest.mark.parametrize(
@@ -51,10 +51,7 @@ def test_the_banner_names_the_kernels_in_the_step(overrides, line, native_calls)
     with jax.set_mesh(mesh := build_mesh(config.mesh, jax.devices())):
         step = Step(config, mesh)
         text = step.traced[1.0].lower().as_text()
-    assert (
-        messages.about_the_machine(config, mesh, chosen_kernels(config, step.abstract_model, "cpu"))[2]
-        == f"Kernels: {line}"
-    )
+    assert messages.about_the_machine(config, mesh, chosen("cpu", *overrides))[2] == f"Kernels: {line}"
     calls = ("attention_backward", "experts_backward", "matmul")
     assert {name for name in calls if f'kernel = "{name}"' in text} == native_calls
 
@@ -86,7 +83,7 @@ def test_a_run_on_mosaic_has_the_losses_of_one_on_tiled(keys, tmp_path):
 
 
 def test_on_a_gpu():
-    assert chosen("gpu", "train.document_end=10") == Kernels("triton", "triton", "triton")
+    assert chosen("gpu", is_packed=True) == Kernels("triton", "triton", "triton")
     assert chosen("gpu", "model.moe.implementation=triton_separate")[1:3] == ("separate", "triton_separate")
     assert chosen("gpu", TENSOR_TRAIN, "model.moe.experts_options.implementation=tiled").ragged_dot == "tiled"
     with pytest.raises(UsageError, match=r"In model\.moe: implementation='native' needs a CPU, and JAX is on cuda"):
