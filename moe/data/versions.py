@@ -1,6 +1,12 @@
 """What each `data.version` does. A stored run keeps its own, faults included, and so resumes on the same batches."""
 
-from typing import NamedTuple
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
+
+    from moe.data.markers import Choice, Markers
 
 
 class Rules(NamedTuple):
@@ -25,6 +31,18 @@ class Rules(NamedTuple):
     reads_chats: bool = True
     reads_chats_whole: bool = True
     splits_by_question: bool = True
+
+    def special_tokens(self, name: str | None, start: "Choice", end: "Choice") -> "Markers":
+        """Returns the start and end tokens for `data.tokenizer=name`."""
+        from moe.data import markers
+
+        return markers.of_tokenizer(name, start, end, self)
+
+    def declared_tokens(self, folder: Path, tokenizer: "Tokenizer | None") -> "Markers":
+        """Returns the start and end tokens that the files of a run or a model declare."""
+        from moe.data import markers
+
+        return markers.of_folder(folder, tokenizer, self)
 
 
 NEWEST = 4

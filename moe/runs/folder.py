@@ -50,7 +50,7 @@ class Trunk(TypedDict):
     location: str
     step: int
     config: Tree
-    draws: NotRequired[int]  # The examples drawn before the branch.
+    stages: NotRequired[list[Tree]]  # The last step of each run before it, with the keys that set the size of a step.
 
 
 class Place(TypedDict):
