@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
+import numpy as np
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, Shaped
 
 from moe.errors import UsageError
 from moe.layers import parts
@@ -33,6 +34,7 @@ class Call:
     x: Float[Array, "batch seq d_model"]
     mask: Bool[Array, "batch seq"] | None
     token_ids: Int[Array, "batch seq"] | None
+    router_input: Shaped[Array, "batch seq ..."] | None
     key: PRNGKeyArray | None
     recorded: Recorded | None
     is_flat: bool = dataclasses.field(metadata={"static": True})
@@ -43,6 +45,7 @@ class Call:
         x: Float[Array, "*tokens d_model"],
         mask: Bool[ArrayLike, "*tokens"] | None,
         token_ids: Int[ArrayLike, "*tokens"] | None,
+        router_input: Shaped[ArrayLike, "*tokens_and_features"] | None,
         key: PRNGKeyArray | None,
         routing: Routing | None,
         *,
@@ -60,7 +63,17 @@ class Call:
         token_ids = parts.per_token("token_ids", token_ids, x.shape[:-1])
         mask, token_ids = jax.tree.map(lambda value: value.reshape(len(x), -1), (mask, token_ids))
         recorded = None if routing is None else _recorded(routing, (*x.shape[:-1], slots))
-        return cls(x.reshape(len(x), -1, d_model), mask, token_ids, key, recorded, is_flat=x.ndim == 2)
+        extra = None if router_input is None else _by_sequence(router_input, x.shape[:-1])
+        return cls(x.reshape(len(x), -1, d_model), mask, token_ids, extra, key, recorded, is_flat=x.ndim == 2)
+
+
+def _by_sequence(router_input: ArrayLike, tokens: tuple[int, ...]) -> Shaped[Array, "batch seq ..."]:
+    if not isinstance(router_input, jax.Array | np.ndarray) or router_input.shape[: len(tokens)] != tokens:
+        given = list(router_input.shape) if hasattr(router_input, "shape") else f"a {type(router_input).__name__}"
+        raise UsageError(
+            f"router_input must be an array whose first axes are the tokens', {list(tokens)}, got {given}."
+        )
+    return jnp.asarray(router_input).reshape(tokens[0], -1, *router_input.shape[len(tokens) :])
 
 
 def check_routing(routing: object) -> None:

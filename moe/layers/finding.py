@@ -1,6 +1,8 @@
 """The MoE layers within any model, and what is done to all of them at once."""
 
 import collections
+import dataclasses
+import functools
 import math
 
 import jax
@@ -49,14 +51,31 @@ def stats_by_layer(stats: Stats, layers: int) -> list[Stats]:
     rows, by_layer = rows_of(stats), collections.defaultdict(list)
     for number, row in zip(layers_of_calls(stats, layers), rows, strict=True):
         by_layer[number].append(row)
-    calls = (by_layer[number] for number in range(layers))
-    return [own[0] if len(own) == 1 else pool(jax.tree.map(lambda *x: jnp.stack(x), *own)) for own in calls]
+    return [_pooled(by_layer[number]) for number in range(layers)]
+
+
+def _pooled(calls: list[Stats]) -> Stats:
+    plain = [dataclasses.replace(stats, _numbers=None) for stats in calls]
+    return calls[0] if len(calls) == 1 else pool(jax.tree.map(lambda *x: jnp.stack(x), *plain))
 
 
 def update_balance(model: nnx.Module, stats: Stats) -> None:
-    layers = moe_layers(model)
+    """Updates each router once, with the stats of all calls of all layers that hold it."""
+    layers, by_router = moe_layers(model), {}  # type: ignore[var-annotated]
     for layer, own in zip(layers, stats_by_layer(stats, len(layers)), strict=True):
-        layer.update_balance(own)
+        owner = layer.router if hasattr(layer.router, "update_balance") else layer
+        by_router.setdefault(id(owner), (layer, []))[1].append(own)
+    for layer, calls in by_router.values():
+        layer.update_balance(_pooled(calls))
+
+
+def after_step(model: nnx.Module, stats: Stats) -> None:
+    """Makes every change of state that follows an optimizer step. A part that several layers share changes once."""
+    getattr(model, "update_balance", functools.partial(update_balance, model))(stats)
+    held = {id(part): part for layer in moe_layers(model) for part in (layer.router, layer.experts)}
+    for part in held.values():
+        if hasattr(part, "after_step"):
+            part.after_step()
 
 
 def guest_experts(model: nnx.Module) -> int:

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
-from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, Shaped
 
 from moe import sharding
 from moe.errors import UsageError, check_choice, check_counts, check_flags, check_non_negative
@@ -30,9 +30,14 @@ from moe.routing.capacity import capacity_of_each, check_capacity_factor, expert
 from moe.routing.ledger import Ledger, empty_ledger
 from moe.routing.routers import ROUTERS
 from moe.routing.routers.linear import LinearRouter
-from moe.routing.stats import Stats, all_requests, measure
+from moe.routing.stats import Stats, measure
 from moe.routing.traits import RouterTraits, RuleTraits, router_traits
-from moe.routing.types import Balances, DropRule, FollowsMargins, Router, Routing, RoutingContext
+from moe.routing.types import DropRule, Router, Routing, RoutingContext
+
+
+def _filled(x: Shaped[Array, "b s ..."], mask: Bool[Array, "b s"] | None, fill: int) -> Shaped[Array, "b s ..."]:
+    """Keeps whatever padding holds, a NaN included, from every gradient. Routers get ones, and may divide by a norm."""
+    return x if mask is None else jnp.where(jnp.expand_dims(mask, range(2, x.ndim)), x, jnp.array(fill, x.dtype))
 
 
 class MoE(nnx.Module):
@@ -72,6 +77,7 @@ class MoE(nnx.Module):
       param_dtype: The type that the parameters are held in, in all parts that the layer builds.
       kernel_init: A Flax initializer for each expert's matrices and a learned router's. By default LeCun's normal.
       deterministic: Start in evaluation mode. Linen, which builds the layer anew at each call, sets the mode with this.
+      layer: Its index among a model's MoE layers, for a router, rule or experts whose constructor names `layer`.
 
     Attributes:
       number: Its place among the layers of a user's model, which its `Stats` then carry.
@@ -118,10 +124,11 @@ class MoE(nnx.Module):
         param_dtype: DTypeLike = "float32",
         kernel_init: nnx.Initializer | None = None,
         deterministic: bool = False,
+        layer: int = 0,
         rngs: nnx.Rngs,
     ) -> None:
         check_counts(d_model=d_model, d_hidden=d_hidden, num_experts=num_experts, top_k=top_k)
-        check_counts(0, shared_experts=shared_experts, null_experts=null_experts)
+        check_counts(0, shared_experts=shared_experts, null_experts=null_experts, layer=layer)
         check_capacity_factor("capacity_factor", capacity_factor)
         check_capacity_factor("eval_capacity_factor", eval_capacity_factor)
         check_non_negative(balance_weight=balance_weight, z_weight=z_weight)
@@ -163,8 +170,10 @@ class MoE(nnx.Module):
 
         # A stream each, so that changing one part leaves the others' initial weights as they were.
         router_rngs, expert_rngs, shared_rngs, noise_rngs = map(nnx.Rngs, jax.random.split(rngs.params(), 4))
-        self.drop = parts.build("drop", drop, drop_rules.DROP_RULES)
-        self.router = parts.build("router", router, ROUTERS, d_model, self.choices, top_k, rngs=router_rngs)
+        self.drop = parts.build("drop", drop, drop_rules.DROP_RULES, layer=layer)
+        self.router = parts.build(
+            "router", router, ROUTERS, d_model, self.choices, top_k, layer=layer, rngs=router_rngs
+        )
         self._check_router()
         if kernel_init is not None and parts.is_recipe(router) and isinstance(self.router, LinearRouter):
             self.router.kernel.set_value(draw(router_rngs.params(), self.router.kernel.shape))
@@ -183,7 +192,7 @@ class MoE(nnx.Module):
             raise UsageError(
                 "activation, use_bias, kernel_init and implementation set up the default experts, not experts=."
             )
-        make_experts = functools.partial(parts.build, "experts", experts, EXPERTS, d_model, d_hidden)
+        make_experts = functools.partial(parts.build, "experts", experts, EXPERTS, d_model, d_hidden, layer=layer)
         self.experts = make_experts(num_experts, rngs=expert_rngs)
         remake = (lambda count: make_experts(count, rngs=nnx.Rngs(0))) if parts.is_recipe(experts) else None
         layout.lay_out(self.experts, d_model, num_experts, remake)
@@ -204,6 +213,7 @@ class MoE(nnx.Module):
         mask: Bool[ArrayLike, "*tokens"] | None = None,
         *,
         token_ids: Int[ArrayLike, "*tokens"] | None = None,
+        router_input: Shaped[ArrayLike, "*tokens_and_features"] | None = None,
         key: PRNGKeyArray | None = None,
         routing: Routing | None = None,
     ) -> tuple[Float[Array, "*tokens d_model"], Stats]:
@@ -214,11 +224,12 @@ class MoE(nnx.Module):
             with still more axes, each image is a sequence, row by row.
           mask: False at padding, which takes no slot, enters no loss or count, and gives zero.
           token_ids: For routers that need them, such as "hash".
+          router_input: Any array with an entry for each token, which the router reads as `context.router_input`.
           key: Randomness for this call, in place of the layer's own stream.
           routing: One that `route` gave, whose choices and drops are replayed. The gates are the router's present ones.
         """
         x = jnp.asarray(x)
-        call = self._checked(x, mask, token_ids, key, routing)
+        call = self._checked(x, mask, token_ids, router_input, key, routing)
         forward = sharding.jit(MoE._forward, (jax.typeof(call.x).sharding.spec, jax.P()))
         y, stats = Label(LAYER).on(forward)(self, call)
         return y.reshape(x.shape), stats
@@ -229,13 +240,14 @@ class MoE(nnx.Module):
         mask: Bool[ArrayLike, "*tokens"] | None = None,
         *,
         token_ids: Int[ArrayLike, "*tokens"] | None = None,
+        router_input: Shaped[ArrayLike, "*tokens_and_features"] | None = None,
         key: PRNGKeyArray | None = None,
     ) -> Routing:
         """The routing that a call would use, after dropping."""
         x = jnp.asarray(x)
-        call = self._checked(x, mask, token_ids, key)
+        call = self._checked(x, mask, token_ids, router_input, key)
         routing = sharding.jit(MoE._routing, jax.P(*jax.typeof(call.x).sharding.spec[:2]))(self, call)
-        return jax.tree.map(lambda field: field.reshape(*x.shape[:-1], field.shape[-1]), routing)
+        return jax.tree.map(lambda field: field.reshape(*x.shape[:-1], *field.shape[2:]), routing)
 
     def empty_cache(self, group_lengths: Sequence[int]) -> Ledger | None:
         """For generation, where each sequence is a group of so many tokens. Only a capacity needs one."""
@@ -245,12 +257,18 @@ class MoE(nnx.Module):
         return empty_ledger(group_lengths, slots, self.num_experts // self.capacity_pool)
 
     def extend(
-        self, x: Float[Array, "b s d"], ledger: Ledger | None, positions: Int[Array, "b s"], ids: Int[Array, "b s"]
+        self,
+        x: Float[Array, "b s d"],
+        ledger: Ledger | None,
+        positions: Int[Array, "b s"],
+        ids: Int[Array, "b s"],
+        *,
+        router_input: Shaped[Array, "b s ..."] | None = None,
     ) -> tuple[Float[Array, "b s d"], Ledger | None]:
         """The mixture as it would be in the ledger's whole groups. Padding has negative positions. Needs Auto axes."""
         if ledger is None:
-            return self(x, positions >= 0, token_ids=ids)[0], None
-        call = self._checked(x, positions >= 0, ids, None)
+            return self(x, positions >= 0, token_ids=ids, router_input=router_input)[0], None
+        call = self._checked(x, positions >= 0, ids, router_input, None)
         # The ledger has the capacity. These tokens may lie in several groups, so only their number bounds the buffers.
         context = dataclasses.replace(self._context(call), capacity=self.capacity(x.shape[1], None), _slots=None)
         x = self._without_padding(x, call.mask)
@@ -264,10 +282,13 @@ class MoE(nnx.Module):
         x: Float[Array, "*tokens d_model"],
         mask: Bool[ArrayLike, "*tokens"] | None,
         token_ids: Int[ArrayLike, "*tokens"] | None,
+        router_input: Shaped[ArrayLike, "*tokens_and_features"] | None,
         key: PRNGKeyArray | None,
         routing: Routing | None = None,
     ) -> Call:
-        call = Call.checked(x, mask, token_ids, key, routing, d_model=self.d_model, slots=self.slots_per_token)
+        call = Call.checked(
+            x, mask, token_ids, router_input, key, routing, d_model=self.d_model, slots=self.slots_per_token
+        )
         if not call.is_flat and len(x) % self.group_size(len(x)):
             raise UsageError(
                 f"A batch of {len(x)} does not divide into groups of sequences_per_group={self.sequences_per_group}."
@@ -292,9 +313,7 @@ class MoE(nnx.Module):
         return final.replace(requested=requested.kept)
 
     def _without_padding(self, x: Float[Array, "b s d"], mask: Bool[Array, "b s"] | None, fill: int = 1) -> Array:
-        # Whatever padding holds, a NaN included, must reach no gradient. Ones, since a router may divide by the norm.
-        x = x if mask is None else jnp.where(mask[..., None], x, fill)
-        return sharding.constrain(x, *sharding.activations(self.sequence_parallel))
+        return sharding.constrain(_filled(x, mask, fill), *sharding.activations(self.sequence_parallel))
 
     def _context(self, call: Call) -> RoutingContext:
         batch, seq, _ = call.x.shape
@@ -309,6 +328,7 @@ class MoE(nnx.Module):
             capacity_pool=self.capacity_pool,
             _null_experts=self.null_experts,
             _token_ids=call.token_ids,
+            _router_input=None if call.router_input is None else _filled(call.router_input, call.mask, 1),
         )
         if self.count_padding or call.mask is None or factor is None:
             return context
@@ -409,11 +429,9 @@ class MoE(nnx.Module):
         self.capacity_factor = capacity_factor
 
     def update_balance(self, stats: Stats) -> None:
-        """Moves the router's selection bias, if it has one. Call it once per optimizer step, with that step's stats."""
-        if isinstance(self.router, Balances):
-            self.router.update_balance(all_requests(stats))
-        if isinstance(self.router, FollowsMargins) and stats.margins is not None:
-            self.router.follow_margins(stats.margins)
+        """Hands a step's stats to the router's `update_balance`, if it has one. Call it once per optimizer step."""
+        if hasattr(self.router, "update_balance"):
+            self.router.update_balance(stats)
 
     def set_view(self, deterministic: bool | None = None) -> None:
         """What `nnx.view(layer, deterministic=True)` calls."""

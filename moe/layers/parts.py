@@ -21,13 +21,24 @@ def is_recipe(part: object) -> bool:
     return isinstance(part, str) or inspect.isclass(part.func if isinstance(part, functools.partial) else part)
 
 
-def build(name: str, part: Any, known: Mapping[str, Any], *sizes: int, **options: Any) -> Any:
+def _takes_layer(recipe: type | functools.partial) -> bool:
+    """Whether a constructor names `layer`, or hands `**options` on to one that does. A partial's own value wins."""
+    if isinstance(recipe, functools.partial):
+        return "layer" not in recipe.keywords and _takes_layer(recipe.func)  # type: ignore[arg-type]
+    for ancestor in recipe.__mro__[:-1]:
+        parameters = inspect.signature(ancestor.__init__).parameters  # type: ignore[misc]
+        if "layer" in parameters or all(own.kind != own.VAR_KEYWORD for own in parameters.values()):
+            return "layer" in parameters
+    return False
+
+
+def build(name: str, part: Any, known: Mapping[str, Any], *sizes: int, layer: int = 0, **options: Any) -> Any:
     """Looks a string up, builds a class or a partial of one, and takes any other callable as it is."""
     if isinstance(part, str):
         check_choice(name, part, known)
         part = known[part]
     if is_recipe(part):
-        return part(*sizes, **options)
+        return part(*sizes, **options, **({"layer": layer} if _takes_layer(part) else {}))
     if not callable(part):
         raise UsageError(f"{name} must be a name, a class or a callable object, got {part!r}.")
     return part
@@ -54,8 +65,9 @@ def checked_routing(source: str, routing: Any, shape: tuple[int, ...], context: 
     if not isinstance(routing, Routing):
         raise UsageError(f"The {source} must return a moe.Routing, got {type(routing).__name__}.")
     per_expert = (*shape[:2], context.num_experts + context._null_experts)
+    shapes = dict.fromkeys(("logits", "probs", "preference", "margins"), per_expert) | {"aux_loss": shape[:2]}
     for field, value in vars(routing).items():
-        want = per_expert if field in ("logits", "probs", "preference", "margins") else shape
+        want = shapes.get(field, shape)
         if value is not None and jnp.shape(value) != want:
             raise UsageError(f"The {source} gave Routing.{field} the shape {list(jnp.shape(value))}, not {list(want)}.")
     if not jnp.issubdtype(routing.experts.dtype, jnp.integer):

@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from moe.errors import UsageError
 from moe.routing.capacity import count_each
-from moe.routing.margins import histogram
+from moe.routing.margins import exceeded_by, histogram
 from moe.routing.types import Routing, RoutingContext
 
 Tree = TypeVar("Tree")
@@ -28,7 +28,7 @@ class Stats:
     From a model, the three losses are means over its MoE layers, and every other field has a leading layer axis.
 
     Attributes:
-      aux_loss: The weighted sum of the next two, plus any penalty of the router and the experts. Add it to the loss.
+      aux_loss: The weighted sum of the next two, plus any loss of the router's or the experts' own. Add it to the loss.
       entropy: The router's mean entropy per token, in nats.
       requested: Assignments that the router made to each expert.
       kept: Assignments that each expert carried out. Rerouting can lift this above `requested`.
@@ -84,6 +84,12 @@ class Stats:
         """How many experts no token asked for."""
         return (self.requested == 0).sum(-1)
 
+    def margin_exceeded_by(self, share: float) -> Float[Array, "*layers all_experts"]:
+        """Returns, for each expert, the margin that this share of the tokens lay above. It is zero without margins."""
+        if self.margins is None:
+            return jnp.zeros(all_requests(self).shape, jnp.float32)
+        return exceeded_by(self.margins, share)
+
 
 def all_requests(stats: Stats) -> Int[Array, "*layers all_experts"]:
     """With the null experts, as the router sees them."""
@@ -128,8 +134,9 @@ def measure(
     token_dropped = mask & ~final.kept.any(-1) & ~is_null.all(-1)
     best = jnp.where(is_null, -jnp.inf, requested.weights).argmax(-1, keepdims=True)
     favourite = jnp.take_along_axis(requested.experts, best, axis=-1)
+    aux_loss = balance_weight * balance_loss + z_weight * z_loss
     return Stats(
-        aux_loss=balance_weight * balance_loss + z_weight * z_loss,
+        aux_loss=aux_loss if requested.aux_loss is None else aux_loss + token_mean(requested.aux_loss),
         balance_loss=balance_loss,
         z_loss=z_loss,
         entropy=entropy,

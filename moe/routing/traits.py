@@ -1,8 +1,15 @@
 """What routers and drop rules declare about themselves. Whatever declares nothing gets the cautious defaults."""
 
 import dataclasses
+import functools
+import inspect
+from collections.abc import Iterable
+
+from flax import nnx
 
 from moe.routing.types import DropRule
+
+_HOOKS = {"update_balance", "after_step", "penalty"}  # They are no part of a call.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -27,6 +34,7 @@ class RouterTraits:
     experts_choose: bool = False
     leaks_in_training: bool = False
     leaks_in_evaluation: bool = False
+    export: bool = False
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -48,6 +56,27 @@ class RuleTraits:
 
     def leaks(self, slots_per_token: int) -> bool:
         return self.leaks_from_top_k is not None and slots_per_token >= self.leaks_from_top_k
+
+
+@functools.cache
+def _methods(kind: type) -> frozenset[str]:
+    """Returns the names of the methods and properties that a call of a `kind` may go through."""
+    own = set(dir(kind)) - set(dir(nnx.Module)) - _HOOKS
+    members = {name: inspect.getattr_static(kind, name) for name in own if name == "__call__" or name[:2] != "__"}
+    return frozenset(name for name, member in members.items() if hasattr(member, "__get__"))
+
+
+def behaves_as(part: object, kind: type, methods: Iterable[str] | None = None) -> bool:
+    """Whether `part` is a `kind` that replaces none of its `methods`: by default all but the constructor and hooks."""
+    names = _methods(kind) if methods is None else set(methods)
+    if not isinstance(part, kind) or names & getattr(part, "__dict__", {}).keys():
+        return False
+    own = type(part)
+    return own is kind or all(_member(own, name) is _member(kind, name) for name in names)
+
+
+def _member(kind: type, name: str) -> object:
+    return next((vars(ancestor)[name] for ancestor in kind.__mro__ if name in vars(ancestor)), None)
 
 
 def router_traits(router: object) -> RouterTraits:

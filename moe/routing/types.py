@@ -1,13 +1,17 @@
 """What routers and drop rules are given, and what they return."""
 
 import dataclasses
-from typing import Protocol, Self, runtime_checkable
+from typing import Protocol, Self
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, Shaped
 
 from moe.errors import UsageError
+
+
+class NoRouterInputError(UsageError):
+    """The layer cannot be called apart from the block that feeds its router."""
 
 
 @jax.tree_util.register_dataclass
@@ -23,6 +27,7 @@ class Routing:
       probs: Sums to one over the experts. Feeds the balance loss and the entropy, which are zero without it.
       preference: The scores that experts were picked by; -inf forbids one. The `reroute` rule needs it.
       margins: How far each expert's score lies above what it needed to be picked. Feeds quantile balancing.
+      aux_loss: The router's own loss for each token. Its mean over the real tokens is added to `Stats.aux_loss`.
       null: Where the choice is a null expert, which is neither kept nor dropped. The layer sets it.
       rerouted_from: The experts that were asked for, if the `reroute` rule has run.
       requested: Where the router asked for a slot, so that what is not `kept` was dropped. `route` sets it.
@@ -42,6 +47,7 @@ class Routing:
     null: Bool[Array, "batch seq top_k"] | None = None
     rerouted_from: Int[Array, "batch seq top_k"] | None = None
     requested: Bool[Array, "batch seq top_k"] | None = None
+    aux_loss: Float[Array, "batch seq"] | None = None
 
     def replace(self, **changes: Array | None) -> Self:
         if "experts" in changes:  # They were not rerouted from where the old ones were.
@@ -78,6 +84,7 @@ class RoutingContext:
     _count_padding: bool = True
     _slots: Int[Array, "groups #pools"] | None = None
     _token_ids: Int[Array, "batch seq"] | None = None
+    _router_input: Shaped[Array, "batch seq ..."] | None = None
     _key: PRNGKeyArray | None = None
 
     @property
@@ -95,6 +102,13 @@ class RoutingContext:
         if self._token_ids is None:
             raise UsageError("This layer routes by token id. Call it as layer(x, token_ids=ids).")
         return self._token_ids
+
+    @property
+    def router_input(self) -> Shaped[Array, "batch seq ..."]:
+        """The array that the layer's caller passed as `router_input=`, with ones at padding."""
+        if self._router_input is None:
+            raise NoRouterInputError("This layer reads context.router_input. Call it as layer(x, router_input=array).")
+        return self._router_input
 
     @property
     def key(self) -> PRNGKeyArray:
@@ -120,17 +134,3 @@ class Router(Protocol):
 
 class DropRule(Protocol):
     def __call__(self, routing: Routing, context: RoutingContext, /) -> Routing: ...
-
-
-@runtime_checkable
-class Balances(Protocol):
-    """A router that learns from its load, outside the gradient."""
-
-    def update_balance(self, requested: Int[Array, "*layers experts"], /) -> None: ...
-
-
-@runtime_checkable
-class FollowsMargins(Protocol):
-    """A router that learns from `Stats.margins`, outside the gradient."""
-
-    def follow_margins(self, histogram: Int[Array, "*layers experts bins"], /) -> None: ...

@@ -1,3 +1,4 @@
+import dataclasses
 import functools
 import subprocess
 import sys
@@ -138,7 +139,9 @@ def test_experts_leave_dead_rows_zero_despite_biases():
 def test_stacked_routers_each_balance_by_their_own_counts():
     keys = jax.random.split(jax.random.key(0))
     routers = nnx.vmap(lambda key: moe.TopKRouter(4, 4, 1, bias_update_rate=0.01, rngs=nnx.Rngs(key)))(keys)
-    routers.update_balance(jnp.array([[17, 18, 17, 12], [1, 2, 3, 2]]))
+    routers.update_balance(
+        dataclasses.replace(moe.stack_stats([]), requested=jnp.array([[17, 18, 17, 12], [1, 2, 3, 2]]))
+    )
     np.testing.assert_allclose(routers.selection_bias[...], 0.01 * np.array([[-1, -1, -1, 1], [1, 0, -1, 0]]))
 
 

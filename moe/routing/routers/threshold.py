@@ -6,11 +6,12 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
 from moe.errors import UsageError
 from moe.routing import margins
 from moe.routing.routers.linear import LinearRouter, SelectionBias
+from moe.routing.stats import Stats
 from moe.routing.traits import RouterTraits
 from moe.routing.types import Routing, RoutingContext
 
@@ -50,6 +51,6 @@ class ThresholdRouter(LinearRouter):
         experts = lax.broadcasted_iota(jnp.int32, logits.shape, 2)
         return Routing(experts, self.scale * jax.nn.sigmoid(logits), above > 0, logits, margins=above)
 
-    def follow_margins(self, histogram: Int[Array, "*layers experts bins"]) -> None:
-        excess = margins.exceeded_by(histogram, self.top_k / self.num_experts)
+    def update_balance(self, stats: Stats) -> None:
+        excess = stats.margin_exceeded_by(self.top_k / self.num_experts)
         self.selection_bias[...] -= (1 - self.quantile_decay) * excess

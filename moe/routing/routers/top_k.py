@@ -5,11 +5,12 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
 from moe.errors import UsageError, check_choice, check_counts, check_flags, check_non_negative
 from moe.routing import margins
 from moe.routing.routers.linear import LinearRouter, SelectionBias, best_k
+from moe.routing.stats import Stats, all_requests
 from moe.routing.traits import RouterTraits
 from moe.routing.types import Routing, RoutingContext
 
@@ -28,7 +29,7 @@ class TopKRouter(LinearRouter):
       top_groups: A token picks within this many groups, those whose `scores_per_group` best scores sum highest.
       selection_bias: Holds a selection bias even if nothing moves it, as an imported model's is kept.
       bias_update_rate: The step of loss-free balancing; see `update_balance`.
-      quantile_balancing: Loss-free balancing without a step size; see `follow_margins`.
+      quantile_balancing: Loss-free balancing without a step size.
       quantile_decay: With that, the share of its old value that the bias keeps at each step.
 
     Example:
@@ -36,7 +37,7 @@ class TopKRouter(LinearRouter):
       layer = moe.MoE(32, 16, 4, 2, router=router, rngs=nnx.Rngs(0))
     """
 
-    traits: ClassVar[RouterTraits] = RouterTraits(trusted=True)
+    traits: ClassVar[RouterTraits] = RouterTraits(trusted=True, export=True)
 
     def __init__(
         self,
@@ -101,18 +102,18 @@ class TopKRouter(LinearRouter):
         best_unchosen = jnp.take_along_axis(preference, best_k(preference, self.top_k + 1)[..., -1:], -1)
         return routing.replace(margins=preference - best_unchosen)
 
-    def update_balance(self, requested: Int[Array, "*layers experts"]) -> None:
-        """`bias += bias_update_rate * sign(mean load - load)`, compared in integers. The bias steers selection only."""
-        if self.selection_bias is not None:
+    def update_balance(self, stats: Stats) -> None:
+        """Moves the selection bias, if there is one, towards an even load. It steers the choice, not the gates."""
+        if self.selection_bias is None:
+            return
+        if self.quantile_balancing:  # To where each expert would have won an even share, all else being equal.
+            excess = stats.margin_exceeded_by(self.top_k / self.num_experts)
+            self.selection_bias[...] -= (1 - self.quantile_decay) * (excess - excess.mean(-1, keepdims=True))
+        else:  # By the sign of the mean load minus the expert's, compared in integers.
+            requested = all_requests(stats)
             floor, remainder = jnp.divmod(requested.sum(-1, keepdims=True), self.num_experts)
             direction = jnp.where(requested == floor, jnp.sign(remainder), jnp.sign(floor - requested))
             self.selection_bias[...] += self.bias_update_rate * direction.astype(jnp.float32)
-
-    def follow_margins(self, histogram: Int[Array, "*layers experts bins"]) -> None:
-        """Sets each expert's bias to where it would have won an even share of the tokens, all else being equal."""
-        if self.quantile_balancing and self.selection_bias is not None:
-            excess = margins.exceeded_by(histogram, self.top_k / self.num_experts)
-            self.selection_bias[...] -= (1 - self.quantile_decay) * (excess - excess.mean(-1, keepdims=True))
 
 
 def _check_groups(num_experts: int, top_k: int, expert_groups: Any, top_groups: Any) -> None:
