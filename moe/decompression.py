@@ -72,7 +72,7 @@ COMPRESSIONS: dict[str, tuple[Callable[[BinaryIO], io.BufferedIOBase], Callable[
 }
 
 
-def decompressed(file: BinaryIO, name: str, *, strict: bool) -> io.BufferedReader:
+def decompressed(file: BinaryIO, name: str, *, strict: bool = True) -> io.BufferedReader:
     """Unless `strict`, a damaged stream after the first ends the file."""
     if (ending := PurePath(name).suffix.lower()) not in COMPRESSIONS:
         return cast(io.BufferedReader, file)

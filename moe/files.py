@@ -10,9 +10,9 @@ import os
 import re
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 from moe.decompression import decompressed
 from moe.errors import RunError, UsageError
@@ -39,19 +39,27 @@ def open_file(path: Path) -> io.BufferedReader:
         raise UsageError(f"Cannot read {path}: {error.strerror}.") from error
 
 
-def stream_text(
-    file: BinaryIO, path: str | Path, name: str, *, line_limit: int | None = None, strict: bool = True
-) -> Iterator[str]:
-    """UTF-8, or UTF-16 or UTF-32 with a byte order mark, compressed as its `name` says. Line ends become `\\n`.
+def marked_encoding(start: bytes) -> str:
+    """Returns the encoding whose byte order mark a file starts with, or else UTF-8."""
+    return next((name for name, marks in _MARKS.items() if start.startswith(marks)), "utf-8")
 
-    With a `line_limit` each piece is a line, of up to so many characters. `strict` is that of `decompressed`.
+
+def stream_text(
+    source: io.BufferedReader,
+    path: str | Path,
+    *,
+    line_limit: int | None = None,
+    encoding_of: Callable[[bytes], str] = marked_encoding,
+) -> Iterator[str]:
+    """Yields a file's text in pieces, with `\\n` for every line end. `encoding_of` is given its first bytes.
+
+    With a `line_limit` each piece is a line, of up to so many characters.
     """
     line = 1
     with contextlib.ExitStack() as cleanup:
         try:
-            source = decompressed(file, name, strict=strict)
-            encoding = next((each for each, marks in _MARKS.items() if source.peek(4).startswith(marks)), "utf-8")
-            text = io.TextIOWrapper(source, encoding.replace("8", "8-sig"), errors=__name__)
+            encoding = encoding_of(source.peek(4))
+            text = io.TextIOWrapper(source, "utf-8-sig" if encoding == "utf-8" else encoding, errors=__name__)
             cleanup.callback(lambda: text.closed or text.detach())  # Or it would close the caller's file.
             read = functools.partial(text.readline, line_limit + 1) if line_limit else lambda: text.read(_CHUNK)
             while piece := read():
@@ -80,7 +88,7 @@ def read_text(path: Path, max_bytes: int) -> str:
     chunks, size = [], 0
     with open_file(path) as file:
         if not (too_big := os.fstat(file.fileno()).st_size > max_bytes):
-            for chunk in stream_text(file, path, path.name):
+            for chunk in stream_text(decompressed(file, path.name), path):
                 chunks.append(chunk)
                 if too_big := (size := size + len(chunk)) > max_bytes:  # A pipe or an archive tells no size.
                     break

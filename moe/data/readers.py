@@ -11,6 +11,7 @@ from moe.data.conversations import Conversation
 from moe.data.kinds import Reading
 from moe.data.places import Broken, DataFile
 from moe.data.tables import NoText, no_column
+from moe.decompression import decompressed
 from moe.errors import UsageError, import_extra
 from moe.files import stream_text
 
@@ -59,7 +60,9 @@ def text_of(file: BinaryIO, source: DataFile, reading: Reading, *, by_line: bool
     if file.seekable():
         file.seek(0)
     limit = MAX_RECORD if by_line else None
-    return stream_text(file, source.place, source.name, line_limit=limit, strict=reading.rules.reads_exactly)
+    return stream_text(
+        decompressed(file, source.name, strict=reading.rules.reads_exactly), source.place, line_limit=limit
+    )
 
 
 def _checked(text: object, where: str, column: str) -> str:

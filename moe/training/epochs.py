@@ -45,7 +45,7 @@ def warnings_ahead(config: Config) -> Iterator[str]:
     places = {f"data.mix.{name}": keys["path"] for name, keys in mix.items()}
     places = places or {"data.path": data.path or str(sources.default_folder())}
     weights = [keys.get("weight", 1) for keys in mix.values()] or [1]
-    reading = Reading(data.column, data.token_dtype, data.rules)
+    reading = Reading(data.column, data.token_dtype)
     try:
         most_tokens = {key: _most_tokens(key, place, reading) for key, place in places.items()}
         held_out = [data.val_path or [], *(keys["path"] for keys in (data.val_sets or {}).values())]

@@ -76,7 +76,7 @@ def _markers(config: Config, source: Path, tokenizer: Path | None) -> Changes:
     has_ids = data.tokenizer not in (BYTES, BPE) and (data.tokenizer or tokenizer)
     if not data.rules.marks_documents or not has_ids or AUTO not in (data.start_token, data.end_token):
         return []
-    declared = markers.of_folder(source, read_tokenizer(tokenizer) if tokenizer else None, data.rules)
+    declared = data.rules.declared_tokens(source, read_tokenizer(tokenizer) if tokenizer else None)
     if declared == markers.Markers() and tokenizer is None:
         return []
     return [(f"data.{key}", id_) for key, id_ in declared.as_keys().items() if getattr(data, key) == AUTO]

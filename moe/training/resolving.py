@@ -92,7 +92,7 @@ def _asked(ask: Callable[..., T], tokenizer_name: str | None, *arguments: Hashab
 
 def _with_markers(config: Config) -> Config:
     data = config.data
-    found = _asked(markers.of_tokenizer, data.tokenizer, data.start_token, data.end_token, data.rules)
+    found = _asked(data.rules.special_tokens, data.tokenizer, data.start_token, data.end_token)
     return _with_data_keys(config, found.as_keys())
 
 
