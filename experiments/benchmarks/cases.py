@@ -8,6 +8,9 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float, Int
 
+from moe.ops.dot import reference
+from moe.ops.sample import normal
+
 
 class Contender(NamedTuple):
     call: Callable[[], object]  # Returns only once the work is done.
@@ -40,29 +43,23 @@ class Case:
 
     @property
     def product_flops(self) -> int:
-        """One ragged product and its two gradients."""
+        """The FLOPs of one ragged product and its two gradients."""
         return 6 * self.rows * self.width * self.hidden
 
-    def op_inputs(self) -> tuple[list[Float[np.ndarray, "..."]], Int[np.ndarray, " experts"]]:
-        """Rows, weights and an incoming gradient, then group sizes. Skewed sizes follow Zipf's law."""
+    def op_inputs(self) -> tuple[np.ndarray, ...]:
+        """Returns group sizes, then in float32 an incoming gradient, rows and weights. Skew follows Zipf's law."""
         shares = 1 / np.arange(1, self.experts + 1) if self.skewed else np.ones(self.experts)
-        sizes = np.random.default_rng(0).multinomial(self.rows, shares / shares.sum()).astype(np.int32)
-        shapes = (self.rows, self.width), (self.experts, self.width, self.hidden), (self.rows, self.hidden)
-        return _normal(*shapes), sizes
+        sizes = np.random.default_rng(0).multinomial(self.rows, shares / shares.sum())
+        return reference.sample("float32", sizes, self.width, self.hidden).operands
 
     def layer_inputs(self) -> list[Float[np.ndarray, "..."]]:
-        """Tokens, an incoming gradient, and a router. A direction that all tokens share skews the load."""
+        """Returns tokens, an incoming gradient, and a router. A direction that all tokens share skews the load."""
         shape = (self.batch, self.seq, self.width)
-        x, grad, router, shared = _normal(shape, shape, (self.width, self.experts), (self.width,))
+        x, grad, router, shared = normal("float32", shape, shape, (self.width, self.experts), (self.width,))
         return [x + 0.7 * shared if self.skewed else x, grad, router * self.width**-0.5]
 
     def windows(self) -> Int[np.ndarray, "batch window"]:
         return np.random.default_rng(0).integers(0, 256, (self.batch, self.seq + 1), np.int32)
-
-
-def _normal(*shapes: tuple[int, ...]) -> list[np.ndarray]:
-    rng = np.random.default_rng(0)
-    return [rng.standard_normal(shape, np.float32) for shape in shapes]
 
 
 class Packing(NamedTuple):
@@ -78,13 +75,13 @@ class Packing(NamedTuple):
 
     @property
     def flops(self) -> int:
-        """Two products over the visible half of each document's scores, and their gradients."""
+        """The FLOPs of two products over the visible half of each document's scores, and their gradients."""
         return 6 * sum(length**2 for length in self.lengths) * self.heads * self.head_dim
 
     def inputs(self, padded: bool) -> list[Float[np.ndarray, "batch seq heads dim"]]:
-        """Queries, keys, values and an incoming gradient: a row per document, or all of them in one."""
+        """Returns queries, keys, values and an incoming gradient: a row per document, or all of them in one."""
         rows = (len(self.lengths), max(self.lengths)) if padded else (1, sum(self.lengths))
-        return _normal(*[(*rows, self.heads, self.head_dim)] * 4)
+        return normal("float32", *[(*rows, self.heads, self.head_dim)] * 4)
 
     def segment_ids(self) -> Int[np.ndarray, "1 tokens"]:
         return np.repeat(np.arange(len(self.lengths), dtype=np.int32), self.lengths)[None]

@@ -19,6 +19,7 @@ from moe.diagnostics.deviceless import gpu_devices
 from moe.diagnostics.memory_traffic import bytes_moved
 from moe.diagnostics.plan import Plan, plan
 from moe.model.vocabulary import Head
+from moe.ops.sample import with_gradients
 from moe.training.resolving import resolve
 
 CONFIGS = Path(__file__).parents[2] / "configs"
@@ -39,17 +40,12 @@ def _on_one_h100(f: Callable[..., PyTree], make_inputs: Callable[[], tuple]) -> 
 
 
 def forward_and_backward(f: Callable[..., PyTree], make_inputs: Callable[[], tuple]) -> jax.stages.Compiled:
-    """The incoming gradient is an argument, like the inputs."""
-
-    def run(inputs: tuple, grad: PyTree) -> PyTree:
-        out, pull_back = jax.vjp(f, *inputs)
-        return out, pull_back(grad)
-
-    return _on_one_h100(run, lambda: (make_inputs(), f(*make_inputs())))
+    """Compiles `f` with its gradients. The incoming gradient is an argument, like the inputs."""
+    return _on_one_h100(functools.partial(with_gradients, f), lambda: (f(*make_inputs()), *make_inputs()))
 
 
 def _layers(case: Case, depth: int, implementation: str | None) -> tuple[list[moe.MoE], Array]:
-    """Dropless, and their input. The experts' weights have the compute type, as in the timed suite."""
+    """Returns dropless layers and their input. The experts' weights have the compute type, as in the timed suite."""
     sizes = case.width, case.hidden, case.experts, case.top_k
     layers = [moe.MoE(*sizes, None, implementation=implementation, rngs=nnx.Rngs(0)) for _ in range(depth)]
     for layer in layers:
@@ -71,7 +67,7 @@ def moved_bytes(case: Case, implementation: str | None = None) -> int:
 
 
 def growth_bytes(case: Case, implementation: str | None = None) -> float:
-    """Of the temporaries, with each further layer.
+    """Returns how much the temporaries grow with each further layer.
 
     The results are the gradients' sums. Given whole gradients to return, XLA hides what a layer keeps in their space.
     """

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PyTree
 
 import moe
 from experiments.benchmarks.cases import Case, Contender, Generation, Packing
@@ -21,6 +21,7 @@ from moe.layers.experts.networks import MLP
 from moe.ops import cards, native
 from moe.ops.attention import causal_attention
 from moe.ops.back_ends import Problem
+from moe.ops.sample import with_gradients
 from moe.ops.table import MOSAIC, TRITON
 from moe.training.costs import step_cost
 from moe.training.resolving import resolve
@@ -30,7 +31,7 @@ OURS = "ragged-moe"
 
 
 def _contender(call: Callable[[], object], compiled: Any) -> Contender:
-    """XLA's account of memory, and what the native kernels take beside it."""
+    """Adds the peak memory: XLA's account, and what the native kernels take beside it."""
     memory = compiled.memory_analysis()
     accounted = memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
     if jax.default_backend() != "cpu":
@@ -40,17 +41,16 @@ def _contender(call: Callable[[], object], compiled: Any) -> Contender:
     return Contender(call, accounted + native.peak_scratch_bytes())
 
 
-def _forward_and_backward(f: Callable[..., Array], inputs: tuple[Any, ...], grad: Array, *fixed: Array) -> Contender:
-    def run(inputs: tuple[Any, ...], grad: Array, *fixed: Array) -> Any:
-        out, pull_back = jax.vjp(lambda *inputs: f(*inputs, *fixed), *inputs)
-        return out, pull_back(grad)
+def _forward_and_backward(f: Callable[..., Array], inputs: tuple, grad: Array, *fixed: Array) -> Contender:
+    def run(inputs: tuple, grad: Array, *fixed: Array) -> list[PyTree]:
+        return with_gradients(lambda *inputs: f(*inputs, *fixed), grad, *inputs)
 
     compiled = jax.jit(run).lower(inputs, grad, *fixed).compile()
     return _contender(lambda: jax.block_until_ready(compiled(inputs, grad, *fixed)), compiled)
 
 
 def _rival_back_ends(make_check: Callable[..., doctor.Check], dtype: str, k: int, n: int) -> Iterator[str]:
-    """Triton and Mosaic, on a card that has both. Each only if it passes its check, since a fault may never return."""
+    """Yields Triton and Mosaic on a card that has both, if they pass their checks. A fault may never return."""
     problem = Problem(cards.expected_platform(), dtype)
     if not any(row.why_not(problem) for row in (TRITON, MOSAIC)):
         for row in (TRITON, MOSAIC):
@@ -62,8 +62,8 @@ def _rival_back_ends(make_check: Callable[..., doctor.Check], dtype: str, k: int
 
 
 def op(case: Case) -> dict[str, Contender]:
-    arrays, sizes = case.op_inputs()
-    lhs, rhs, grad = (jnp.asarray(x, case.dtype) for x in arrays)
+    sizes, *arrays = case.op_inputs()
+    grad, lhs, rhs = (jnp.asarray(x, case.dtype) for x in arrays)
     ops: dict[str, Any] = {OURS: moe.ops.ragged_dot, "jax.lax.ragged_dot": jax.lax.ragged_dot}
     for name in _rival_back_ends(doctor.ragged_dot_check, case.dtype, *rhs.shape[1:]):
         ops[f"{OURS}, {name}"] = functools.partial(moe.ops.ragged_dot, implementation=name)
@@ -76,7 +76,7 @@ def op(case: Case) -> dict[str, Contender]:
 def _layer(
     case: Case, capacity_factor: float | None, implementation: str | None = None
 ) -> tuple[moe.MoE, Array, Array]:
-    """Weights have the compute type, as PyTorch's do."""
+    """Returns a layer, its input and a gradient. Weights have the compute type, as PyTorch's do."""
     x, grad, router = case.layer_inputs()
     sizes = case.width, case.hidden, case.experts, case.top_k
     layer = moe.MoE(*sizes, capacity_factor, implementation=implementation, rngs=nnx.Rngs(0))
@@ -131,7 +131,7 @@ def step_config(case: Case) -> Config:
 
 
 def step(case: Case) -> tuple[Contender, int]:
-    """The trainer's own step, and its FLOPs."""
+    """Returns the trainer's own step, and its FLOPs."""
     config = step_config(case)
     mesh = build_mesh(config.mesh, jax.devices())
     with jax.set_mesh(mesh):

@@ -45,8 +45,8 @@ def _tensor(array: Any, case: Case | Packing) -> Any:
 
 
 def op(case: Case) -> dict[str, Contender]:
-    arrays, sizes = case.op_inputs()
-    lhs, rhs, grad = (_tensor(x, case) for x in arrays)
+    sizes, *arrays = case.op_inputs()
+    grad, lhs, rhs = (_tensor(x, case) for x in arrays)
     ends = torch.tensor(sizes.cumsum(), dtype=torch.int32, device=DEVICE)
 
     def work() -> object:
@@ -89,7 +89,7 @@ def layer(case: Case, compiles: bool) -> dict[str, Contender]:
 
 
 def _same_model(config: Config, loop: str = "eager") -> Any:
-    """Mixtral is our architecture when every block has experts."""
+    """Returns our model in `transformers`. Mixtral is our architecture when every block has experts."""
     model, experts = config.model, config.model.moe
     assert experts is not None
     settings = transformers.MixtralConfig(
@@ -166,7 +166,7 @@ def attention(case: Packing) -> dict[str, Contender]:
 
 
 def generation(folder: Path, case: Generation) -> dict[str, Contender]:
-    """`folder` holds our model, as exported."""
+    """Returns the forms of `transformers` on our model, which was exported to `folder`."""
     prompts = torch.tensor(case.prompts(), device=DEVICE)
     options = {"max_new_tokens": case.new, "min_new_tokens": case.new, "do_sample": False, "pad_token_id": 0}
 

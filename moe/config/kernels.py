@@ -17,7 +17,7 @@ from moe.model import interface
 from moe.model.attention import BaseAttention
 from moe.model.interface import Model
 from moe.ops import cards
-from moe.ops.back_ends import Problem, Table
+from moe.ops.back_ends import Op, Problem
 from moe.ops.table import ATTENTION, FUSED, NORMS, RAGGED_DOT, SEPARATE, transport_in_use
 
 
@@ -33,9 +33,9 @@ class Kernels(NamedTuple):
         return {op: name for op, name in self._asdict().items() if name is not None}
 
 
-def _choose(section: str, table: Table, name: str | None, problem: Problem) -> str:
+def _choose(section: str, op: Op, name: str | None, problem: Problem) -> str:
     try:
-        return table.choose(name, problem).name
+        return op.choose(name, problem).name
     except UsageError as error:
         raise UsageError(f"In {section}: {error}") from error
 
@@ -50,7 +50,7 @@ def of_attention(mixer: BaseAttention, dtype: str, platform: str, seq_len: int, 
     return _choose("model", ATTENTION, mixer.implementation, problem)
 
 
-def products_of(layer: MoE, dtype: str, platform: str, tensor_devices: int) -> list[tuple[Table, Problem]]:
+def products_of(layer: MoE, dtype: str, platform: str, tensor_devices: int) -> list[tuple[Op, Problem]]:
     """What a device's experts compute in a model of `dtype`: the fused operation, or a ragged dot each way."""
     experts = layer.experts
     dtype = jnp.dtype(getattr(experts, "dtype", None) or layer.dtype or dtype).name
@@ -78,9 +78,9 @@ def kernels_of(model: Model, platform: str, *, seq_len: int, is_packed: bool) ->
         implementation = implementation_of(layer.experts)
         if implementation is not None:
             _choose("model.moe", RAGGED_DOT, implementation, Problem(platform, dtype))
-        for table, problem in products_of(layer, dtype, platform, sharding.shard_count("d_hidden")):
-            products.append(table.choose(implementation, problem).name)
-            experts.append(products[-1] if table is FUSED else SEPARATE.name)
+        for op, problem in products_of(layer, dtype, platform, sharding.shard_count("d_hidden")):
+            products.append(op.choose(implementation, problem).name)
+            experts.append(products[-1] if op is FUSED else SEPARATE.name)
         if sharding.shard_count("num_experts") > 1:
             transports.append(transport_in_use(layer.transport))
     return Kernels(*map(_joined, (attention, experts, products, transports)))
@@ -91,11 +91,11 @@ def chosen_kernels(config: Config, model: Model, platform: str, has_chats: bool 
     return kernels_of(model, platform, seq_len=config.train.seq_len, is_packed=is_packed)
 
 
-def _cannot_run_here(table: Table, name: object) -> bool:
-    if name not in table.names:
+def _cannot_run_here(op: Op, name: object) -> bool:
+    if name not in op.names:
         return False
-    row = table[str(name)]
-    return bool(row.why_not_on(cards.platform_name(jax.default_backend())) or row.why_missing())
+    back_end = op[str(name)]
+    return bool(back_end.why_not_on(cards.platform_name(jax.default_backend())) or back_end.why_missing())
 
 
 def runnable_here(model: ModelConfig) -> ModelConfig:

@@ -1,7 +1,8 @@
-"""The check of the exchange between devices."""
+"""The exchange's sample and reference: tokens travel to experts that multiply by their own number, and come back."""
 
 import functools
 import operator
+from collections.abc import Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -11,10 +12,10 @@ from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float
 
-from moe.doctor.check import Check, Pairs, draw, pairs
 from moe.layers import exchange
 from moe.layers.buffers import buffer_rows
 from moe.ops.dispatch import Choices
+from moe.ops.sample import astype, normal, with_gradients
 from moe.sharding import EXPERT_AXIS, name_of
 
 _LOCAL_EXPERTS, _SLOTS, _WIDTH = 2, 2, 128
@@ -55,63 +56,55 @@ def _trip(
 
 
 def _case(dtype: str, peers: int, tokens: int, seed: int) -> tuple[list[np.ndarray], Choices, list[np.ndarray]]:
-    """The input and the output's gradient, the choices, and the true output and gradients."""
+    """Returns the input and the output's gradient, the choices, and the true output and gradients."""
     rng, shape = np.random.default_rng(seed), (peers * tokens, _SLOTS)
     experts = rng.integers(0, peers * _LOCAL_EXPERTS, shape, np.int32)
     # The last device gets more than fits into one round.
     experts[rng.random(shape) < 0.6] = peers * _LOCAL_EXPERTS - 1
     kept = rng.random(shape) < 0.9
     # Shuffled, so that no run passes on what an earlier one left in a buffer.
-    x, grad, gates = map(rng.permutation, draw(dtype, (len(kept), _WIDTH), (len(kept), _WIDTH), shape))
+    drawn = [rng.permutation(x) for x in normal(dtype, (len(kept), _WIDTH), (len(kept), _WIDTH), shape)]
+    x, grad, gates = astype(drawn, np.float64)
     numbers = (experts + 1) * kept
     factor = (numbers * gates).sum(1, keepdims=True)
     factor_grad = (x * grad).sum(1, keepdims=True)
     numbers_grad = np.bincount(experts.ravel(), (kept * gates * factor_grad).ravel(), peers * _LOCAL_EXPERTS)
     want = [x * factor, grad * factor, numbers * factor_grad, numbers_grad]
-    x, grad, gates = (values.astype(jnp.dtype(dtype)) for values in (x, grad, gates))
-    return [x, grad], Choices(*map(jnp.asarray, (experts, gates, kept))), want
+    return drawn[:2], Choices(*map(jnp.asarray, (experts, drawn[2], kept))), want
 
 
-def exchange_check(transport: str, dtype: str, mesh: Mesh, guests: int = 0) -> Check:
-    """Tokens travel to stand-in experts that multiply by their own number, and come back.
+def round_trips(
+    transport: str, dtype: str, mesh: Mesh, guests: int
+) -> Iterator[tuple[str, Sequence[str], list[Array], list[np.ndarray]]]:
+    """Yields for each trip when it ran, the inputs that it differentiated, its results and the true ones.
 
     A run goes from its training step to evaluation and back, and so does this. Each compiled program registers its
     own buffers with NCCL, so the first can work where the second, or the first again, fails.
     """
     peers, split = mesh.shape[name_of(EXPERT_AXIS, mesh)], P(name_of(EXPERT_AXIS, mesh))
+    trip = functools.partial(_trip, transport, guests)
+    mapped = jax.shard_map(trip, mesh=mesh, in_specs=split, out_specs=split, check_vma=False)
 
-    def compute() -> Pairs:
-        trip = functools.partial(_trip, transport, guests)
-        mapped = jax.shard_map(trip, mesh=mesh, in_specs=split, out_specs=split, check_vma=False)
+    def own_numbers() -> Array:
+        return jnp.arange(1, peers * _LOCAL_EXPERTS + 1, dtype=jnp.float32)
 
-        def own_numbers() -> Array:
-            return jnp.arange(1, peers * _LOCAL_EXPERTS + 1, dtype=jnp.float32)
+    @jax.jit
+    def step(x: Array, grad: Array, choices: Choices) -> list[Array]:
+        def layer(x: Array, gates: Array, numbers: Array) -> Array:
+            return mapped(numbers, x, choices._replace(gates=gates))
 
-        @jax.jit
-        def step(x: Array, grad: Array, choices: Choices) -> list[Array]:
-            def layer(x: Array, gates: Array, numbers: Array) -> Array:
-                return mapped(numbers, x, choices._replace(gates=gates))
+        return with_gradients(layer, grad, x, choices.gates, own_numbers())
 
-            y, pull_back = jax.vjp(layer, x, choices.gates, own_numbers())
-            return [y, *pull_back(grad)]
+    @jax.jit
+    def evaluate(x: Array, _: Array, choices: Choices) -> list[Array]:
+        return [mapped(own_numbers(), x, choices)]
 
-        @jax.jit
-        def evaluate(x: Array, _: Array, choices: Choices) -> list[Array]:
-            return [mapped(own_numbers(), x, choices)]
-
-        runs = {
-            "": (step, _TRAINING_TOKENS),
-            " of a second program": (evaluate, _EVALUATION_TOKENS),
-            " after the second program": (step, _TRAINING_TOKENS),
-        }
-        found: Pairs = {}
-        for seed, (when, (program, tokens)) in enumerate(runs.items()):
-            arrays, choices, want = _case(dtype, peers, tokens, seed)
-            got = jax.block_until_ready(program(*arrays, choices))
-            named = pairs(("input", "gates'", "experts'")[: len(got) - 1], got, want[: len(got)])
-            found |= {name + when: pair for name, pair in named.items()}
-        return found
-
-    other = "model.moe.transport=padded" if transport != "padded" else "model.moe.transport=ragged or mesh.expert=1"
-    name = f"all-to-all {transport} on {peers} devices"
-    return Check(f"{name}, with guests" if guests else name, dtype, compute, other)
+    runs = {
+        "": (step, _TRAINING_TOKENS),
+        " of a second program": (evaluate, _EVALUATION_TOKENS),
+        " after the second program": (step, _TRAINING_TOKENS),
+    }
+    for seed, (when, (program, tokens)) in enumerate(runs.items()):
+        arrays, choices, want = _case(dtype, peers, tokens, seed)
+        got = jax.block_until_ready(program(*arrays, choices))
+        yield when, ("x", "gates", "experts")[: len(got) - 1], got, want[: len(got)]

@@ -9,7 +9,7 @@ from pathlib import Path
 import jax
 
 from moe import ops
-from moe.doctor.check import Check, Result, run_check
+from moe.doctor import Check, Result, run_check
 from moe.errors import warn
 from moe.files import cache_folder
 from moe.ops import cards

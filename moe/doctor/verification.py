@@ -7,14 +7,9 @@ from typing import NamedTuple
 import jax
 from flax import nnx
 
-from moe import sharding
+from moe import doctor, sharding
 from moe.config import kernels
-from moe.doctor import passes
-from moe.doctor.attention import Features, attention_check
-from moe.doctor.check import Check, Result, run_check
-from moe.doctor.exchange import exchange_check
-from moe.doctor.norm import norm_check
-from moe.doctor.products import experts_check, ragged_dot_check
+from moe.doctor import Check, Result, passes
 from moe.errors import RunError, note, warn
 from moe.layers.experts.networks import Experts, implementation_of
 from moe.layers.finding import moe_layers
@@ -25,11 +20,12 @@ from moe.model.block import Block
 from moe.model.interface import Model
 from moe.model.norm import RMSNorm
 from moe.ops import cards, norm
-from moe.ops.back_ends import Table
+from moe.ops.attention.reference import Features
+from moe.ops.back_ends import Op
 from moe.ops.table import ATTENTION, FUSED, NORMS, PLAIN_NORM, RAGGED_DOT, TRANSPORTS, transport_in_use
 from moe.runtime import processes
 
-_TABLES = {table.op: table for table in (ATTENTION, FUSED, NORMS, RAGGED_DOT, TRANSPORTS)}
+_OPS = {op.name: op for op in (ATTENTION, FUSED, NORMS, RAGGED_DOT, TRANSPORTS)}
 # The links between cards differ from job to job, so the exchange's passes last only as long as the process.
 _exchanges_passed: set[tuple[str, str, jax.sharding.Mesh]] = set()
 
@@ -37,7 +33,7 @@ _exchanges_passed: set[tuple[str, str, jax.sharding.Mesh]] = set()
 class Use(NamedTuple):
     """A back end that a model runs on, and its check."""
 
-    table: Table
+    op: Op
     back_end: str
     is_named: bool
     check: Check
@@ -57,7 +53,7 @@ def _of_attention(model: Model, seq_len: int, packed: Collection[bool]) -> Itera
     for mixer, has_segments in itertools.product(kernels.attention_in(model), packed):
         name = kernels.of_attention(mixer, interface.dtype(model), cards.expected_platform(), seq_len, has_segments)
         features = Features(seq_len % 2 == 1, mixer.window is not None, has_segments, sinks=mixer.sinks is not None)
-        check = attention_check(name, interface.dtype(model), mixer.head_dim, features)
+        check = doctor.attention_check(name, interface.dtype(model), mixer.head_dim, features)
         yield Use(ATTENTION, name, mixer.implementation is not None, check)
 
 
@@ -72,25 +68,23 @@ def _of_norms(model: Model) -> Iterator[Use]:
         else:
             continue
         if back_end is not PLAIN_NORM:
-            check = norm_check(back_end.name, dtype, width, turns=isinstance(module, Attention))
+            check = doctor.norm_check(back_end.name, dtype, width, turns=isinstance(module, Attention))
             yield Use(NORMS, back_end.name, module.norms is not None, check)
 
 
 def _of_layer(layer: MoE, dtype: str) -> Iterator[Use]:
     is_named = implementation_of(layer.experts) is not None
-    for table, problem in kernels.products_of(
-        layer, dtype, cards.expected_platform(), sharding.shard_count("d_hidden")
-    ):
-        name = table.choose(implementation_of(layer.experts), problem).name
-        if table is FUSED and isinstance(experts := layer.experts, Experts):
+    for op, problem in kernels.products_of(layer, dtype, cards.expected_platform(), sharding.shard_count("d_hidden")):
+        name = op.choose(implementation_of(layer.experts), problem).name
+        if op is FUSED and isinstance(experts := layer.experts, Experts):
             use_bias = experts.down.bias is not None
-            check = experts_check(name, problem.dtype, *problem.widths, experts.activation, use_bias)
+            check = doctor.experts_check(name, problem.dtype, *problem.widths, experts.activation, use_bias)
         else:
-            check = ragged_dot_check(name, problem.dtype, *problem.widths)
-        yield Use(table, name, is_named, check)
+            check = doctor.ragged_dot_check(name, problem.dtype, *problem.widths)
+        yield Use(op, name, is_named, check)
     if sharding.shard_count("num_experts") > 1:
         name = transport_in_use(layer.transport)
-        check = exchange_check(name, dtype, jax.sharding.get_mesh(), layer.guest_experts)
+        check = doctor.exchange_check(name, dtype, jax.sharding.get_mesh(), layer.guest_experts)
         yield Use(TRANSPORTS, name, layer.transport is not None, check)
 
 
@@ -112,14 +106,14 @@ def is_on_gpu() -> bool:
 
 def _result(use: Use, afresh: bool) -> Result | None:
     """None for a check that has passed before."""
-    check, is_exchange = use.check, use.table is TRANSPORTS
+    check, is_exchange = use.check, use.op is TRANSPORTS
     on_mesh = check.name, check.dtype, jax.sharding.get_mesh()
     if not afresh and (on_mesh in _exchanges_passed if is_exchange else passes.has_passed(check)):
         return None
     if processes.is_leader():
         note(f"Checking {check.name}, {check.dtype}")
     with jax.set_mesh(None):
-        result = run_check(check) if is_exchange else passes.run_and_remember(check)
+        result = doctor.run_check(check) if is_exchange else passes.run_and_remember(check)
     if is_exchange and result.passed:
         _exchanges_passed.add(on_mesh)
     return result
@@ -128,7 +122,7 @@ def _result(use: Use, afresh: bool) -> Result | None:
 def _failures(in_use: list[Use], afresh: bool) -> list[_Failure]:
     """Those of all processes on the mesh, which must go on with the same kernels."""
     failures = [
-        _Failure(use.table.op, use.back_end, use.is_named, result.fault, str(result))
+        _Failure(use.op.name, use.back_end, use.is_named, result.fault, str(result))
         for use in in_use
         if (result := _result(use, afresh)) and not result.passed
     ]
@@ -157,5 +151,5 @@ def verify_kernels(model: Model, seq_len: int = 0, packed: Collection[bool] = ()
             if processes.is_leader():
                 what = f"The default {failure.op} back end, {failure.back_end}, {failure.fault} here"
                 warn(f"{what}, so it gives way to the next.\n{failure.report}")
-            _TABLES[failure.op].give_up(failure.back_end)
+            _OPS[failure.op].give_up(failure.back_end)
     return has_changed

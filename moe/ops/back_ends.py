@@ -91,58 +91,64 @@ _failed: set[tuple[str, str]] = set()
 
 
 @dataclasses.dataclass(frozen=True)
-class Table:
+class Op:
     """One op's part of the table. `argument` is what users call the choice."""
 
-    op: str
+    name: str
     argument: str
-    rows: tuple[BackEnd, ...]
+    back_ends: tuple[BackEnd, ...]
 
     @property
     def names(self) -> list[str]:
-        return [row.name for row in self.rows]
+        return [back_end.name for back_end in self.back_ends]
 
     def __getitem__(self, name: str) -> BackEnd:
         check_choice(self.argument, name, self.names)
-        return self.rows[self.names.index(name)]
+        return self.back_ends[self.names.index(name)]
 
     def check_name(self, name: str | None) -> None:
         if name is not None:
             check_choice(self.argument, name, self.names)
 
-    def without(self, name: str) -> "Table":
-        return dataclasses.replace(self, rows=tuple(row for row in self.rows if row.name != name))
+    def without(self, name: str) -> "Op":
+        return dataclasses.replace(
+            self, back_ends=tuple(back_end for back_end in self.back_ends if back_end.name != name)
+        )
 
     def suited(self, problem: Problem) -> Iterator[BackEnd]:
-        return (row for row in self.rows if not row.why_not_on(problem.platform) and row.takes(problem))
+        return (
+            back_end
+            for back_end in self.back_ends
+            if not back_end.why_not_on(problem.platform) and back_end.takes(problem)
+        )
 
     def tuning_key(self, problem: Problem) -> str:
-        return tuning_key(self.op, problem.dtype, *problem.widths, problem.activation)
+        return tuning_key(self.name, problem.dtype, *problem.widths, problem.activation)
 
     def choose(self, name: str | None, problem: Problem) -> BackEnd:
         """The default for `problem`, or else the named back end, which runs or raises."""
         if name is None:
             return self._default(problem)
-        row = self[name]
-        if reason := row.why_not(problem):
-            raise UsageError(f"{self.argument}={name!r} {reason}. Leave it unset, or use {row.instead!r}.")
-        return row
+        back_end = self[name]
+        if reason := back_end.why_not(problem):
+            raise UsageError(f"{self.argument}={name!r} {reason}. Leave it unset, or use {back_end.instead!r}.")
+        return back_end
 
     def _default(self, problem: Problem) -> BackEnd:
         """The one that `moe tune` found fastest on this card, or else the first."""
         fastest = read_tuning().fastest.get(self.tuning_key(problem)) if problem.platform == "cuda" else None
-        for row in sorted(self.suited(problem), key=lambda row: row.name != fastest):
-            if row.is_default(problem) and (self.op, row.name) not in _failed:
-                if not (cause := row.why_missing()):
-                    return row
-                _say_once(row.name, cause)
-        raise RunError(f"Every back end of {self.op} has failed its check here. `moe doctor` shows how.")
+        for back_end in sorted(self.suited(problem), key=lambda back_end: back_end.name != fastest):
+            if back_end.is_default(problem) and (self.name, back_end.name) not in _failed:
+                if not (cause := back_end.why_missing()):
+                    return back_end
+                _say_once(back_end.name, cause)
+        raise RunError(f"Every back end of {self.name} has failed its check here. `moe doctor` shows how.")
 
     def give_up(self, name: str) -> None:
         """From now on, the next default takes the place of this one."""
-        _failed.add((self.op, name))
+        _failed.add((self.name, name))
         jax.clear_caches()  # Programs hold the choice that they were made with.
 
-    def function(self, row: BackEnd, name: str) -> Callable:
-        function = getattr(row.code()[self.op], name)
-        return functools.partial(function, interpret=True) if row.is_interpreted else function
+    def function(self, back_end: BackEnd, name: str) -> Callable:
+        function = getattr(back_end.code()[self.name], name)
+        return functools.partial(function, interpret=True) if back_end.is_interpreted else function

@@ -8,7 +8,7 @@ from types import ModuleType
 import jax
 
 from moe.ops import cards, native
-from moe.ops.back_ends import BackEnd, Problem, Table
+from moe.ops.back_ends import BackEnd, Op, Problem
 
 _HALF_PRECISION = ("bfloat16", "float16")
 _LONGEST_IN_STRIPS = 1024  # Strips are unrolled, so beyond this they grow taller than the cache.
@@ -28,7 +28,7 @@ def _triton() -> dict[str, ModuleType]:
     from moe.ops.attention import triton as attention
     from moe.ops.dot import triton as dot
     from moe.ops.fused import triton as fused
-    from moe.ops.triton import norm
+    from moe.ops.norm import triton as norm
 
     return {"ragged_dot": dot, "experts": fused, "attention": attention, "norm": norm}
 
@@ -136,7 +136,7 @@ CUDNN = BackEnd(
 # Not fused: a step at a time, on any back end of ragged dot.
 SEPARATE = BackEnd(name="separate", is_default=_always, instead="tiled")
 
-RAGGED_DOT = Table(
+RAGGED_DOT = Op(
     "ragged_dot",
     "implementation",
     (
@@ -150,12 +150,12 @@ RAGGED_DOT = Table(
         _MOSAIC_INTERPRETED,
     ),
 )
-FUSED = Table(
+FUSED = Op(
     "experts",
     "implementation",
     (_NATIVE, _TRITON_FUSED, MOSAIC, SEPARATE, _TRITON_FUSED.interpreted(), _MOSAIC_INTERPRETED),
 )
-ATTENTION = Table(
+ATTENTION = Op(
     "attention",
     "attention",
     (
@@ -172,9 +172,9 @@ ATTENTION = Table(
         _TRITON_FLASH.interpreted(),
     ),
 )
-NORMS = Table("norm", "norms", (_TRITON_NORM, PLAIN_NORM, _TRITON_NORM.interpreted()))
+NORMS = Op("norm", "norms", (_TRITON_NORM, PLAIN_NORM, _TRITON_NORM.interpreted()))
 # The ways in which rows travel between devices. All give the same results.
-TRANSPORTS = Table(
+TRANSPORTS = Op(
     "exchange",
     "transport",
     (

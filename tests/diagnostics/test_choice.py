@@ -7,15 +7,16 @@ import re
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 from moe import cli
-from moe.diagnostics import contest, tune
-from moe.diagnostics.load import Load
+from moe.diagnostics import tuning
 from moe.errors import RunError, UsageError
 from moe.ops import back_ends, cards, fused
 from moe.ops.back_ends import Problem
 from moe.ops.dot import mosaic
+from moe.ops.dot.reference import sample
 from moe.ops.table import ATTENTION, FUSED, RAGGED_DOT
 from moe.ops.tuning import Tuning, read_tuning, save_tuning
 from tests.helpers import ON_GPU, TRITON, compiling_for, has_mosaic, needs_gpu_compiler
@@ -140,19 +141,20 @@ def test_tune_saves_what_it_timed(keys, products, op, capsys):
 @pytest.mark.slow
 @pytest.mark.skipif(ON_GPU, reason="plants its faults in the interpreted kernels")
 def test_mosaic_wins_only_if_it_is_right_and_faster(plant, monkeypatch):
-    load = Load(tokens=8, slots=2, groups=2, d_model=16, d_hidden=16, dtype="bfloat16", interpret=True)
-    hold = functools.partial(contest.hold, RAGGED_DOT, Problem("cuda", "bfloat16", widths=(16, 16)), load, None)
-    assert hold().tflops.keys() == {"triton", "mosaic"}
+    problem = Problem("cuda", "bfloat16", widths=(16, 16))
+    make_sample = functools.partial(sample, "bfloat16", np.array([9, 7]), 16, 16)
+    compare = functools.partial(tuning.compare, RAGGED_DOT, problem, make_sample, flops=1, interpret=True)
+    assert compare().tflops.keys() == {"triton", "mosaic"}
 
     seconds = {"triton": 2.0, "mosaic": 1.0}
-    monkeypatch.setattr(contest, "isolated", lambda call: call())
-    monkeypatch.setattr(tune, "seconds_per_call", lambda calls: {name: seconds[name] for name in calls})
-    assert hold().winner == "mosaic"
+    monkeypatch.setattr(tuning, "isolated", lambda call: call())
+    monkeypatch.setattr(tuning, "seconds_per_call", lambda calls: {name: seconds[name] for name in calls})
+    assert compare().fastest == "mosaic"
     plant(mosaic, "outer", lambda out: out.at[1].set(0))
-    assert (hold().winner, hold().out) == ("triton", {"mosaic": "gives wrong results"})
+    assert (compare().fastest, compare().faults) == ("triton", {"mosaic": "gives wrong results"})
 
     def hang(_):
         raise RunError("It had not ended.")
 
-    monkeypatch.setattr(contest, "isolated", hang)
-    assert (hold().winner, hold().out) == ("triton", {"mosaic": "cannot run. It had not ended."})
+    monkeypatch.setattr(tuning, "isolated", hang)
+    assert (compare().fastest, compare().faults) == ("triton", {"mosaic": "cannot run. It had not ended."})

@@ -1,16 +1,19 @@
+import re
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 from moe import cli, doctor
 from moe.config.models import abstract_model
-from moe.diagnostics import tune, workloads
-from moe.diagnostics.load import Load
+from moe.diagnostics.tuning import sweep_tiles
 from moe.doctor import verification
 from moe.errors import RunError
 from moe.ops import all_to_all, attention
 from moe.ops.attention import strips
 from moe.ops.dot import tiled, triton
+from moe.ops.dot.reference import sample
 from moe.ops.fused import native
 from moe.ops.tiling import Tiles
 from moe.training.resolving import resolve
@@ -34,7 +37,7 @@ def test_a_wrong_gradient_stops_the_doctor_and_the_trainer(plant, capsys, tmp_pa
     plant(native, "backward", lambda grads: grads._replace(gates=grads.gates.at[2].set(9)))
     assert cli.main(["doctor", "mesh.data=1"]) == 1
     out = capsys.readouterr().out
-    assert "FAILED  experts native 96x128 swiglu, float32: the gates' gradient is off" in out
+    assert "FAILED  experts native 96x128 swiglu, float32: the gradient of gates is off" in out
     assert "set model.moe.implementation=tiled" in out
     with pytest.raises(RunError, match=r"gives wrong results here.\nFAILED"):
         train(small_config(tmp_path, "train.check_kernels=true", "model.moe.implementation=native"))
@@ -46,10 +49,22 @@ def test_the_fused_triton_kernels_pass_in_the_interpreter():
     assert doctor.run_check(doctor.experts_check("triton_interpret", "bfloat16", use_bias=True)).passed
 
 
+@on_cpu
+def test_a_fault_in_any_one_gradient_of_the_experts_is_found_and_named(plant):
+    def damage(grads):
+        return grads._replace(network=jax.tree.map(lambda grad: 1.01 * grad, grads.network), x=1.01 * grads.x)
+
+    plant(native, "backward", damage)
+    detail = doctor.run_check(doctor.experts_check("native", "float32", 8, 8, use_bias=True)).detail
+    weights = [f"network.{name}.{part}" for name in ("inner[0]", "inner[1]", "down") for part in ("kernel", "bias")]
+    assert re.findall(r"(\S+) is off by 1.0e-02", detail) == [*weights, "x"]
+    assert "output" not in detail
+
+
 def test_a_wrong_weight_gradient_of_ragged_dot(plant):
     plant(tiled, "outer", lambda out: out.at[2].set(0))
     result = str(doctor.run_check(doctor.ragged_dot_check("tiled", "float32")))
-    assert "FAILED  ragged_dot tiled 200x328, float32: the weight gradient is off" in result
+    assert "FAILED  ragged_dot tiled 200x328, float32: the gradient of rhs is off" in result
     assert "set model.moe.implementation=xla" in result
 
 
@@ -67,7 +82,7 @@ def test_a_collective_that_loses_a_row(plant):
 @pytest.mark.parametrize(
     ("damage", "detail"),
     [
-        (lambda grads: [grads[0], grads[1] * jnp.nan, grads[2]], "the key gradient is off by nan"),
+        (lambda grads: [grads[0], grads[1] * jnp.nan, grads[2]], "the gradient of key is off by nan"),
         (lambda _: 1 / 0, "Zero"),
     ],
 )
@@ -80,8 +95,8 @@ def test_attention_that_gives_nan_or_crashes(plant, damage, detail):
 def test_the_tile_sweep_never_picks_a_wrong_kernel(monkeypatch):
     right, healthy = Tiles(32, 32, 16, 4, 2), triton.outer
     monkeypatch.setattr(triton, "outer", lambda *a, **k: healthy(*a, **k) * (k["tiles"] == right))
-    load = Load(tokens=32, slots=2, groups=2, d_model=32, d_hidden=48, dtype="float32", interpret=not ON_GPU)
-    results = [tune.sweep(workload, "float32", [right]) for workload in workloads.of_ragged_dot(load)]
+    workloads = triton.workloads(sample("float32", np.array([41, 23]), 32, 48), interpret=not ON_GPU)
+    results = [sweep_tiles(workload, "float32", [right]) for workload in workloads]
     assert [(result.key.partition("/")[2], result.rejected) for result in results] == [
         ("matmul/float32/32x48", 0),
         ("matmul_transposed/float32/48x32", 0),

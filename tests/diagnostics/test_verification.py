@@ -188,7 +188,7 @@ def test_mosaic_passes_in_a_process_of_its_own():
 @pytest.mark.parametrize("widths", [(72, 136), (1536, 256), (4096, 14336)], ids=str)
 def test_on_a_card_mosaics_check_gives_each_multiprocessor_several_tiles(widths, monkeypatch):
     monkeypatch.setattr(cards, "multiprocessors", lambda: 132)
-    sizes = doctor.products._group_sizes(table.MOSAIC, *widths)
+    sizes = doctor.group_sizes(table.MOSAIC, *widths)
     narrow, wide = sorted(widths)
     assert np.ceil(sizes / 128).sum() * np.ceil(narrow / 256) >= 3 * 132
     assert len(sizes) * np.ceil(wide / 128) * np.ceil(narrow / 256) >= 3 * 132

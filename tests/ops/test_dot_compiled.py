@@ -7,8 +7,7 @@ import pytest
 
 from moe.errors import UsageError
 from moe.ops.tiling import Tiles
-from moe.ops.triton.tiles import choose_tiles
-from moe.ops.tuning import Tuning, save_tuning, tuning_key
+from moe.ops.tuning import Tuning, choose_tiles, save_tuning, tuning_key
 from tests.helpers import compiling_for, needs_gpu_compiler
 from tests.ops.test_dot import with_gradients
 

@@ -8,8 +8,8 @@ import pytest
 from moe.ops import fused
 from moe.ops.activations import Activation
 from moe.ops.dispatch import Permutation
-from moe.ops.fused.triton_kernels import Kernels
-from moe.ops.triton.access import Rows
+from moe.ops.fused.triton import Kernels
+from moe.ops.triton import Rows
 from moe.runtime import chips
 from tests.helpers import compiling_for, needs_gpu_compiler
 from tests.ops.test_dot_compiled import NO_SPILLS

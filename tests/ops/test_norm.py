@@ -10,7 +10,7 @@ from flax import nnx
 import moe
 from moe import doctor
 from moe.ops import norm
-from moe.ops.triton import norm as kernels
+from moe.ops.norm import triton as kernels
 from tests.helpers import TRITON, compiling_for, make_mesh, needs_gpu_compiler, slow_if
 from tests.ops.test_dot_compiled import NO_SPILLS
 
@@ -25,7 +25,7 @@ def test_triton_against_numpy_with_several_tiles_in_a_program(dtype, width, turn
 def test_the_check_finds_a_wrong_gradient_of_the_scale(plant):
     plant(kernels, "backward", lambda grads: (grads[0], 1.1 * grads[1]))
     result = doctor.run_check(doctor.norm_check(TRITON, "float32", 8))
-    assert "scale gradient is off" in result.detail
+    assert "the gradient of scale is off" in result.detail
     assert "model.norms=plain" in str(result)
 
 

@@ -1,6 +1,6 @@
 """Causal grouped-query attention.
 
-A back end other than cuDNN is a module with two functions, on the types of `types.py`:
+A back end other than cuDNN is a module with two functions, on the types of `mask.py`:
 
     forward(inputs) -> Results
     backward(inputs, results, result_grads) -> Gradients
@@ -11,14 +11,14 @@ import functools
 from collections.abc import Callable
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from moe.errors import UsageError
 from moe.ops import cards
-from moe.ops.attention import cudnn, plain
-from moe.ops.attention.mask import Visibility, reach
-from moe.ops.attention.types import Inputs, Results
+from moe.ops.attention import plain
+from moe.ops.attention.mask import Inputs, Results, Visibility, reach
 from moe.ops.back_ends import Problem
 from moe.ops.derivatives import with_kernels
 from moe.ops.precision import wide_type
@@ -56,13 +56,24 @@ def causal_attention(
         out, log_total = _attend(match_varying(Inputs(query, key, value, seen)), implementation, problem)
         return out if sinks is None else (out * jax.nn.sigmoid(log_total - sinks[:, None])).astype(out.dtype)
 
-    by_cudnn = functools.partial(cudnn.attend, query, key, value, window)
+    cudnn = functools.partial(by_cudnn, query, key, value, window)
     if implementation == CUDNN.name:
         ATTENTION.choose(implementation, problem)
-        return by_cudnn()
+        return cudnn()
     if implementation is None and problem.platform == "cuda" and ATTENTION.choose(None, problem) is CUDNN:
-        return lax.platform_dependent(cuda=by_cudnn, default=by_our_kernels)
+        return lax.platform_dependent(cuda=cudnn, default=by_our_kernels)
     return by_our_kernels()
+
+
+def by_cudnn(
+    query: Float[Array, "b s h d"], key: Float[Array, "b s kv d"], value: Float[Array, "b s kv d"], window: int | None
+) -> Float[Array, "b s h d"]:
+    """Calls cuDNN, which brings its own gradient in place of a forward and a backward kernel."""
+    seq = query.shape[1]
+    local = (window - 1, 0) if window and window < seq else None
+    # JAX refuses its gradient at an odd length. No token sees one that is added at the end.
+    even = [jnp.pad(x, [(0, 0), (0, seq % 2), (0, 0), (0, 0)]) for x in (query, key, value)]
+    return jax.nn.dot_product_attention(*even, is_causal=True, local_window_size=local, implementation="cudnn")[:, :seq]
 
 
 def _check_operands(query: Array, key: Array, value: Array) -> None:
@@ -77,8 +88,8 @@ def _check_operands(query: Array, key: Array, value: Array) -> None:
 def _attend(inputs: Inputs, implementation: str | None, problem: Problem) -> Results:
     def kernel(name: str, target: Target) -> Callable:
         compiled_for = dataclasses.replace(problem, platform=target.platform, is_exported=target.is_exported)
-        row = ATTENTION.without(CUDNN.name).choose(implementation, compiled_for)
-        return ATTENTION.function(row, name)
+        back_end = ATTENTION.without(CUDNN.name).choose(implementation, compiled_for)
+        return ATTENTION.function(back_end, name)
 
     def forward(target: Target, inputs: Inputs, saves: bool) -> tuple[Results, Results]:
         results = kernel("forward", target)(inputs)

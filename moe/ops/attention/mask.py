@@ -1,11 +1,12 @@
-"""Which keys a query sees: itself, and the real ones from the first within its reach up to it."""
+"""What attention's back ends take and return, and which keys a query sees."""
 
 import dataclasses
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Bool, Float, Int
 
 MASKED = -1e30  # Finite, so that a block with nothing to attend to makes no NaN.
 
@@ -38,3 +39,18 @@ def is_visible(
     """A token always sees itself, so that padding has something to attend to."""
     visible = distance >= 0 if real is None else (distance == 0) | ((distance > 0) & real)
     return visible if reach is None else visible & (distance <= reach)
+
+
+class Inputs(NamedTuple):
+    query: Float[Array, "batch seq heads dim"]
+    key: Float[Array, "batch seq kv_heads dim"]
+    value: Float[Array, "batch seq kv_heads dim"]
+    seen: Visibility
+
+
+class Results(NamedTuple):
+    out: Float[Array, "batch seq heads dim"]
+    log_total: Float[Array, "batch seq heads 1"]  # Of each softmax's denominator, in at least float32.
+
+
+Gradients = tuple[Array, Array, Array]  # Of the query, key and value.

@@ -13,8 +13,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plgpu
 from jaxtyping import Array
 
-from moe.ops.attention.mask import MASKED, is_visible
-from moe.ops.attention.types import Gradients, Inputs, Results
+from moe.ops.attention.mask import MASKED, Gradients, Inputs, Results, is_visible
 from moe.ops.varying import shaped_like
 
 

@@ -90,11 +90,11 @@ def _ragged_dot(lhs: Array, rhs: Array, group_sizes: Array, implementation: str 
 Factors = dict[str, Array]
 
 
-def _run(row: BackEnd, wanted: str, factors: Factors, group_sizes: Array) -> Array:
+def _run(back_end: BackEnd, wanted: str, factors: Factors, group_sizes: Array) -> Array:
     if wanted == "rhs":
-        return RAGGED_DOT.function(row, "outer")(factors["lhs"], factors["out"], group_sizes)
+        return RAGGED_DOT.function(back_end, "outer")(factors["lhs"], factors["out"], group_sizes)
     rows = factors["lhs" if wanted == "out" else "out"]
-    return RAGGED_DOT.function(row, "matmul")(rows, factors["rhs"], group_sizes, transpose_rhs=wanted == "lhs")
+    return RAGGED_DOT.function(back_end, "matmul")(rows, factors["rhs"], group_sizes, transpose_rhs=wanted == "lhs")
 
 
 def _shapes(wanted: str, factors: Factors, group_sizes: Array) -> Array:
@@ -111,8 +111,8 @@ def _product(wanted: str, implementation: str | None, factors: Factors, group_si
     dtype = like.dtype.name
 
     def run(target: Target, factors: Factors, group_sizes: Array) -> Array:
-        row = RAGGED_DOT.choose(implementation, Problem(target.platform, dtype, target.is_exported, (k, n)))
-        return _run(row, wanted, factors, group_sizes)
+        back_end = RAGGED_DOT.choose(implementation, Problem(target.platform, dtype, target.is_exported, (k, n)))
+        return _run(back_end, wanted, factors, group_sizes)
 
     reference = functools.partial(_product, wanted, implementation)
     return primitive.kernel("ragged_dot", run, reference, factors, group_sizes, like=like)

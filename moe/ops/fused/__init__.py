@@ -67,21 +67,21 @@ def _mix(inputs: Inputs, implementation: str | None) -> Float[Array, "tokens d"]
     is_padded = _traced_for_mosaic(implementation, expected)
     shapes = functools.partial(separate.shapes, is_padded=is_padded)
 
-    def back_end(target: Target) -> BackEnd:
+    def chosen(target: Target) -> BackEnd:
         problem = dataclasses.replace(expected, platform=target.platform, is_exported=target.is_exported)
-        row = choose(implementation, problem)
-        return row if (row.code is MOSAIC.code) == is_padded else SEPARATE
+        back_end = choose(implementation, problem)
+        return back_end if (back_end.code is MOSAIC.code) == is_padded else SEPARATE
 
     def forward(target: Target, inputs: Inputs, saves: bool) -> tuple[Array, Saved]:
         # A program that was traced for a fused kernel may be compiled for a platform without it.
-        if (row := back_end(target)) is SEPARATE:
+        if (back_end := chosen(target)) is SEPARATE:
             return separate.mix(inputs), shapes(inputs)[1]
-        return FUSED.function(row, "forward")(inputs, saves)
+        return FUSED.function(back_end, "forward")(inputs, saves)
 
     def backward(target: Target, inputs: Inputs, saved: Saved, y_grad: Array, wanted: Inputs) -> Inputs:
-        if (row := back_end(target)) is SEPARATE:
+        if (back_end := chosen(target)) is SEPARATE:
             return jax.vjp(separate.mix, inputs)[1](y_grad)[0]
-        return FUSED.function(row, "backward")(inputs, saved, y_grad, wanted)
+        return FUSED.function(back_end, "backward")(inputs, saved, y_grad, wanted)
 
     def run(inputs: Inputs) -> Array:
         plain = functools.partial(separate.mix, implementation=implementation)

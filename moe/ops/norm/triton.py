@@ -11,8 +11,7 @@ from jaxtyping import Array, Float
 
 from moe.ops.norm import Inputs, Results, Turn
 from moe.ops.tiling import Index, Tiles, loop
-from moe.ops.triton.access import Ref, Rows, load, load_vector, store
-from moe.ops.triton.products import Launch
+from moe.ops.triton import Launch, Ref, Rows, load, load_vector, store
 from moe.ops.varying import shaped_like
 
 _TILE = 2048  # Elements of each array that a program holds at once, unless one row has more.

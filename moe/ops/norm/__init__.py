@@ -65,24 +65,24 @@ def plain(inputs: Inputs, epsilon: float) -> Results:
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def rms_norm(inputs: Inputs, epsilon: float, implementation: str) -> Results:
     """On one device's rows, by a back end that has kernels. With a turn, `d` must be a power of two."""
-    row, reference = NORMS[implementation], functools.partial(plain, epsilon=epsilon)
+    back_end, reference = NORMS[implementation], functools.partial(plain, epsilon=epsilon)
 
     def has_kernels(target: Target) -> bool:
-        return not target.is_exported and row.platform in (None, target.platform)
+        return not target.is_exported and back_end.platform in (None, target.platform)
 
     def shapes(inputs: Inputs) -> tuple[Results, Array | None]:
         x = inputs.x
         return Results(x if inputs.turn is None else None, x), None if inputs.update is None else x
 
     def forward(target: Target, inputs: Inputs, saves: bool) -> tuple[Results, Array | None]:
-        results = NORMS.function(row, "forward")(inputs, epsilon) if has_kernels(target) else reference(inputs)
+        results = NORMS.function(back_end, "forward")(inputs, epsilon) if has_kernels(target) else reference(inputs)
         return results, None if inputs.update is None else results.stream
 
     def backward(target: Target, inputs: Inputs, stream: Array | None, grads: Results, wanted: Inputs) -> Inputs:
         if not has_kernels(target):
             return jax.vjp(reference, inputs)[1](grads)[0]
         stream = inputs.x if stream is None else stream
-        x_grad, scale_grad = NORMS.function(row, "backward")(inputs, stream, grads, epsilon)
+        x_grad, scale_grad = NORMS.function(back_end, "backward")(inputs, stream, grads, epsilon)
         return Inputs(x_grad, scale_grad, None if inputs.update is None else x_grad, inputs.turn)
 
     return with_kernels("norm", reference, forward, backward, shapes, match_varying(inputs))

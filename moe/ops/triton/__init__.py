@@ -1,1 +1,0 @@
-"""What the Pallas Triton kernels of ragged dot and of the fused operation share."""
