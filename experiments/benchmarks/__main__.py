@@ -15,7 +15,7 @@ import numpy as np
 from experiments.benchmarks import commands, compiled
 from experiments.benchmarks.cases import SIZES
 from experiments.benchmarks.report import HEADER, Result, against_pytorch, hardware_name, table_row, write_report
-from experiments.benchmarks.suites import HAS_TORCH, SUITES, Match
+from experiments.benchmarks.suites import HAS_TORCH, SUITES, Comparison
 from moe.diagnostics.timing import interleaved
 from moe.runtime.hardware import has_nvidia_gpu
 from moe.runtime.setup import keep_freed_memory
@@ -23,25 +23,24 @@ from moe.runtime.setup import keep_freed_memory
 _FAR_BEHIND = 6  # Times the first contender's time for the same work.
 
 
-def play(suite: str, match: Match, rounds: int, turn: float) -> Iterator[Result]:
-    """Contenders far behind meet the first in a shorter match, where their memory traffic disturbs no close race."""
-    calls, first = {name: contender.call for name, contender in match.contenders.items()}, next(iter(match.contenders))
-    rounds, turn = (min(rounds, 3), 0) if match.is_long else (rounds, turn)
-    measure = functools.partial(interleaved, pause=turn / 10, turn=turn)
+def measure(suite: str, comparison: Comparison, rounds: int, turn: float) -> Iterator[Result]:
+    """Times the contenders. Those far behind meet the first apart, where their memory traffic disturbs no other."""
+    contenders = comparison.contenders
+    calls, first = {name: contender.call for name, contender in contenders.items()}, next(iter(contenders))
+    rounds, turn = (min(rounds, 3), 0) if comparison.is_long else (rounds, turn)
+    timed = functools.partial(interleaved, pause=turn / 10, turn=turn)
     behind = []
     if len(calls) > 2:
-        trial = {
-            name: interleaved({name: call}, 1)[name][0] / match.contenders[name].work for name, call in calls.items()
-        }
+        trial = {name: interleaved({name: call}, 1)[name][0] / contenders[name].work for name, call in calls.items()}
         behind = [name for name in calls if trial[name] > _FAR_BEHIND * trial[first]]
-    far = measure({name: calls[name] for name in (first, *behind)}, min(rounds, 3)) if behind else {}
-    close = measure({name: call for name, call in calls.items() if name not in behind}, rounds)
-    for name, contender in match.contenders.items():
+    far = timed({name: calls[name] for name in (first, *behind)}, min(rounds, 3)) if behind else {}
+    close = timed({name: call for name, call in calls.items() if name not in behind}, rounds)
+    for name, contender in contenders.items():
         seconds = far if name in behind else close
         low, median, high = np.percentile(seconds[name], [25, 50, 75])
         ratio, q1, q3 = np.percentile(np.divide(seconds[name], seconds[first]), [50, 25, 75])
-        gflops, mib = match.flops * contender.work / median / 1e9, contender.peak_bytes / 2**20
-        yield Result(suite, match.case, name, 1e3 * median, 1e3 * (high - low), ratio, q1, q3, gflops, mib)
+        gflops, mib = comparison.flops * contender.work / median / 1e9, contender.peak_bytes / 2**20
+        yield Result(suite, comparison.case, name, 1e3 * median, 1e3 * (high - low), ratio, q1, q3, gflops, mib)
 
 
 def main(argv: Sequence[str]) -> None:
@@ -89,12 +88,12 @@ def _time(suites: list[str], arguments: argparse.Namespace, command: str) -> Non
     print(setting, HEADER, sep="\n\n", flush=True)
     results = []
     for suite in suites:
-        for match in (
-            SUITES[suite](sizes, arguments.compile) if suite in SUITES else commands.matches(arguments.against)
+        for comparison in (
+            SUITES[suite](sizes, arguments.compile) if suite in SUITES else commands.comparisons(arguments.against)
         ):
-            results += (played := list(play(suite, match, arguments.rounds, arguments.turn)))
-            print(*map(table_row, played), sep="\n", flush=True)
-            del match  # Its arrays would stay on the card while the next match is set up.
+            results += (measured := list(measure(suite, comparison, arguments.rounds, arguments.turn)))
+            print(*map(table_row, measured), sep="\n", flush=True)
+            del comparison  # Its arrays would stay on the card while the next comparison is set up.
             write_report(results, setting, arguments.out)
     print(f"\n{against_pytorch(results)}\n\nWritten to {arguments.out}")
 

@@ -29,7 +29,7 @@ EVEN, DROPLESS = "Even routing, the limit", "Dropless"
 
 
 class Shape(NamedTuple):
-    """`experts` and `batch` are those of each device."""
+    """The layer's sizes. `experts` and `batch` are those of each device."""
 
     width: int
     hidden: int
@@ -68,7 +68,7 @@ _AT_SMOKE_SIZE = EVEN, DROPLESS, "One guest"
 
 
 def tokens(shape: Shape, devices: int, is_even: bool) -> Float[np.ndarray, "batch seq width"]:
-    """Their first features are the router's logits. On each device, the experts' popularity follows Zipf's law."""
+    """Returns tokens whose first features are the router's logits. A device's experts are popular by Zipf's law."""
     rng, experts = np.random.default_rng(0), devices * shape.experts
     x = rng.standard_normal((devices * shape.batch, shape.seq, shape.width), np.float32)
     by_device = [SKEW, *[(devices - SKEW) / (devices - 1)] * (devices - 1)]

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from experiments.benchmarks.cases import Contender
 from experiments.benchmarks.jax_contenders import OURS
-from experiments.benchmarks.suites import Match
+from experiments.benchmarks.suites import Comparison
 from experiments.benchmarks.turns import STEPS
 
 HERE = Path(__file__).parent
@@ -48,7 +48,7 @@ class _Version:
         self.run("sweep", str(self._scratch / "sweep.yaml"), self._new_run())
 
     def training(self, config: Path) -> Callable[[], None]:
-        """A run that takes a few steps at each call."""
+        """Starts a run, and returns a function that lets it take a few steps."""
         words = "train", str(config), "train.steps=1e6", "callbacks=turns:Turns", self._new_run()
         run = subprocess.Popen(
             self._command(*words),
@@ -70,8 +70,8 @@ class _Version:
         return call
 
 
-def matches(commit: str) -> Iterator[Match]:
-    """The first call of each, which is not timed, fills the caches."""
+def comparisons(commit: str) -> Iterator[Comparison]:
+    """Yields a comparison for each command. Its first call, which is not timed, fills the caches."""
     with contextlib.ExitStack() as cleanup:
         ours, theirs, tree = (Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="moe-"))) for _ in range(3))
         archive = subprocess.run(["git", "archive", commit, "moe"], cwd=ROOT, check=True, stdout=subprocess.PIPE)
@@ -86,4 +86,4 @@ def matches(commit: str) -> Iterator[Match]:
         }
         for case, prepare in cases.items():
             contenders = {name: Contender(prepare(version)) for name, version in versions.items()}
-            yield Match(case, math.nan, contenders, is_long=case in (_ONE_STEP, _FOUR_SEEDS))
+            yield Comparison(case, math.nan, contenders, is_long=case in (_ONE_STEP, _FOUR_SEEDS))

@@ -15,7 +15,7 @@ from moe.data.corpus import load_corpus
 
 
 def write_corpus(path: Path, megabytes: int) -> None:
-    """The default corpus over and over, a speech to a line."""
+    """Writes the default corpus over and over, a speech to a line."""
     files = sorted(sources.default_folder().glob("*.txt"))
     lines = [json.dumps({"text": file.read_text(encoding="utf-8")}) + "\n" for file in files]
     with path.open("w") as corpus:

@@ -148,7 +148,7 @@ def step(case: Case) -> tuple[Contender, int]:
 
 
 def attention(case: Packing) -> dict[str, Contender]:
-    """Padding comes last, so causality hides it and the padded contenders need no mask."""
+    """Returns packed and padded attention. Padding comes last, so causality hides it without a mask."""
 
     def contender(f: Callable[..., Array], padded: bool, *fixed: Array) -> Contender:
         *inputs, grad = (jnp.asarray(x, case.dtype) for x in case.inputs(padded))

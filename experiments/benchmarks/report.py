@@ -57,7 +57,7 @@ def table_row(r: Result) -> str:
 
 
 def against_pytorch(results: list[Result]) -> str:
-    """A table of the first contender of each case over PyTorch's fastest form, and beside its leanest."""
+    """Returns a table of each case's first contender over PyTorch's fastest form, and beside its leanest."""
     lines = ["| Suite | Case | Fastest PyTorch | Our time over it (quartiles) | Our MiB | PyTorch's least MiB |"]
     lines.append("|---|---|---|--:|--:|--:|")
     for (suite, case), (ours, *others) in itertools.groupby(results, lambda r: (r.suite, r.case)):
@@ -70,7 +70,7 @@ def against_pytorch(results: list[Result]) -> str:
 
 
 def _dots(ax: Axes, results: list[Result]) -> None:
-    """A row per case and a colour per contender, around a line at the first contender's time."""
+    """Draws a row per case and a colour per contender, around a line at the first contender's time."""
     cases = list(dict.fromkeys(r.case for r in results))
     first, *others = dict.fromkeys(r.contender for r in results)
     ax.axvline(1, color="black", linewidth=1, label=first)

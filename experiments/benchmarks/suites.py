@@ -1,4 +1,4 @@
-"""What is compared with what. The contenders of one match take turns, and times are relative to its first."""
+"""What is compared with what. The contenders of one comparison take turns, and times are relative to its first."""
 
 import dataclasses
 import importlib.util
@@ -16,7 +16,7 @@ from experiments.benchmarks.jax_contenders import OURS, our_layer
 HAS_TORCH = all(importlib.util.find_spec(name) for name in ("torch", "transformers"))
 
 
-class Match(NamedTuple):
+class Comparison(NamedTuple):
     case: str
     flops: float  # NaN where they say nothing.
     contenders: dict[str, Contender]
@@ -33,45 +33,51 @@ def _both_loads(cases: list[Case]) -> list[Case]:
     return [dataclasses.replace(case, skewed=skewed) for case in cases for skewed in (False, True)]
 
 
-def op(sizes: Sizes, compiles: bool) -> Iterator[Match]:
+def op(sizes: Sizes, compiles: bool) -> Iterator[Comparison]:
     for case in _both_loads(sizes.main):
         name = f"[{case.rows}, {case.width}] x [{case.experts}, {case.width}, {case.hidden}]" + ", skewed" * case.skewed
-        yield Match(name, case.product_flops, jax_contenders.op(case) | _torch("op", case))
+        yield Comparison(name, case.product_flops, jax_contenders.op(case) | _torch("op", case))
 
 
-def layer(sizes: Sizes, compiles: bool) -> Iterator[Match]:
+def layer(sizes: Sizes, compiles: bool) -> Iterator[Comparison]:
     for case in _both_loads(sizes.main) + sizes.neighbours:
-        yield Match(str(case), 3 * case.product_flops, jax_contenders.layer(case) | _torch("layer", case, compiles))
+        yield Comparison(
+            str(case), 3 * case.product_flops, jax_contenders.layer(case) | _torch("layer", case, compiles)
+        )
 
 
-def step(sizes: Sizes, compiles: bool) -> Iterator[Match]:
+def step(sizes: Sizes, compiles: bool) -> Iterator[Comparison]:
     for case in sizes.steps:
         ours, flops = jax_contenders.step(case)
-        yield Match(str(case), flops, {OURS: ours} | _torch("step", case, jax_contenders.step_config(case), compiles))
+        yield Comparison(
+            str(case), flops, {OURS: ours} | _torch("step", case, jax_contenders.step_config(case), compiles)
+        )
         del ours
 
 
-def growth(sizes: Sizes, compiles: bool) -> Iterator[Match]:
+def growth(sizes: Sizes, compiles: bool) -> Iterator[Comparison]:
     case = sizes.main[-1]
     flops = 3 * case.product_flops
     counts = {f"{n} experts": our_layer(dataclasses.replace(case, experts=n)) for n in sizes.expert_counts}
-    yield Match("more experts, equal active FLOPs", flops, counts)
+    yield Comparison("more experts, equal active FLOPs", flops, counts)
     del counts
 
     scaled = {n: dataclasses.replace(case, batch=n * case.batch) for n in (1, 3, 10)}
-    yield Match("more tokens", flops, {f"{c.tokens} tokens": our_layer(c)._replace(work=n) for n, c in scaled.items()})
+    yield Comparison(
+        "more tokens", flops, {f"{c.tokens} tokens": our_layer(c)._replace(work=n) for n, c in scaled.items()}
+    )
 
     capped = {factor: our_layer(case, factor) for factor in (2.0, 1.25, 1.0, 0.75, 0.5)}
     named = {f"factor {factor}, {contender.work:.0%} kept": contender for factor, contender in capped.items()}
-    yield Match("lower capacity", flops, {"dropless": our_layer(case)} | named)
+    yield Comparison("lower capacity", flops, {"dropless": our_layer(case)} | named)
 
 
-def attention(sizes: Sizes, compiles: bool) -> Iterator[Match]:
+def attention(sizes: Sizes, compiles: bool) -> Iterator[Comparison]:
     case = sizes.packing
-    yield Match(str(case), case.flops, jax_contenders.attention(case) | _torch("attention", case))
+    yield Comparison(str(case), case.flops, jax_contenders.attention(case) | _torch("attention", case))
 
 
-def generation(sizes: Sizes, compiles: bool) -> Iterator[Match]:
+def generation(sizes: Sizes, compiles: bool) -> Iterator[Comparison]:
     model = jax_contenders.language_model(sizes.generations[0])
     with tempfile.TemporaryDirectory(prefix="moe-") as scratch:
         folder = Path(scratch, "model")
@@ -79,7 +85,7 @@ def generation(sizes: Sizes, compiles: bool) -> Iterator[Match]:
             moe.hf.save(model, folder)
         for case in sizes.generations:
             ours = {OURS: jax_contenders.generation(model, case)}
-            yield Match(str(case), math.nan, ours | _torch("generation", folder, case))
+            yield Comparison(str(case), math.nan, ours | _torch("generation", folder, case))
 
 
 SUITES = {suite.__name__: suite for suite in (op, layer, step, attention, generation, growth)}

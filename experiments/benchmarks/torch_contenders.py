@@ -60,7 +60,7 @@ def op(case: Case) -> dict[str, Contender]:
 
 
 def _every_form(make: Callable[[str, Wrap], Contender], compiles: bool) -> dict[str, Contender]:
-    """Only the grouped form is compiled: the loop over experts depends on the data, and so makes no single graph."""
+    """Returns each loop over experts, and the grouped one compiled. The eager one makes no single graph."""
     forms = {f"PyTorch {loop}": make(loop, lambda module: module) for loop in EXPERT_LOOPS}
     if compiles:
         torch.compiler.reset()  # Or it would compile each further case for shapes in general.
@@ -116,7 +116,7 @@ def _same_model(config: Config, loop: str = "eager") -> Any:
 
 
 class _MixedPrecision(torch.nn.Module):
-    """Autocast passes grouped_mm by, so the experts' float32 weights are cast here at each step, as ours are."""
+    """Casts the experts' float32 weights at each step, as ours are, since autocast passes grouped_mm by."""
 
     def __init__(self, model: torch.nn.Module, dtype: str) -> None:
         super().__init__()

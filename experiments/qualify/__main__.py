@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import NamedTuple, TextIO
 
 from experiments.qualify.report import SKIPPED, Outcome, write_report
-from experiments.qualify.stages import STAGES, Command, Setup
+from experiments.qualify.stages import STAGES, Command, Options
 
 ROOT = Path(__file__).parents[2]
 STAGE_SECONDS, TOTAL_SECONDS = 470, 1770
@@ -60,16 +60,16 @@ def _run(command: Command, log: TextIO, environment: dict[str, str], deadline: f
     return f"failed with exit code {code}" if code else "passed"
 
 
-def run_stage(stage: str, setup: Setup, seconds: float, machine: str) -> Outcome:
-    """From the start: a run that was resumed would measure nothing."""
-    shutil.rmtree(setup.out / stage, ignore_errors=True)
-    (setup.out / f"{stage}.json").unlink(missing_ok=True)
-    environment = os.environ | {"MOE_TILES": str(setup.out / "tiles.json"), "PYTHONUNBUFFERED": "1"}
+def run_stage(stage: str, options: Options, seconds: float, machine: str) -> Outcome:
+    """Runs a stage from its start, since a run that was resumed would measure nothing."""
+    shutil.rmtree(options.out / stage, ignore_errors=True)
+    (options.out / f"{stage}.json").unlink(missing_ok=True)
+    environment = os.environ | {"MOE_TILES": str(options.out / "tiles.json"), "PYTHONUNBUFFERED": "1"}
     start = time.monotonic()
-    with (setup.out / f"{stage}.log").open("a") as log:
+    with (options.out / f"{stage}.log").open("a") as log:
         log.truncate(0)
-        statuses = [_run(command, log, environment, start + seconds) for command in STAGES[stage](setup)]
-    for checkpoints in list((setup.out / stage).glob("**/checkpoints")):  # Gigabytes, which prove nothing more.
+        statuses = [_run(command, log, environment, start + seconds) for command in STAGES[stage](options)]
+    for checkpoints in list((options.out / stage).glob("**/checkpoints")):  # Gigabytes, which prove nothing more.
         shutil.rmtree(checkpoints)
     status = next((status for status in statuses if status != "passed"), "passed" if statuses else SKIPPED)
     return Outcome(status, time.monotonic() - start, machine)
@@ -89,33 +89,34 @@ def main(argv: Sequence[str]) -> int:
     start, parser = time.monotonic(), _parser()
     arguments = parser.parse_intermixed_args(argv)
     config = arguments.config and arguments.config.resolve()
-    setup = Setup(arguments.out.resolve(), config, arguments.overrides, arguments.smoke)
-    if stray := [word for word in setup.overrides if "=" not in word]:
+    options = Options(arguments.out.resolve(), config, arguments.overrides, arguments.smoke)
+    if stray := [word for word in options.overrides if "=" not in word]:
         parser.error(f"{stray[0]} is no key=value. Name a stage with --stage, and a file with --config.")
     if config and not config.is_file():
         parser.error(f"--config {arguments.config} is no file.")
     # Stages clear their own folders, which must be nobody else's.
-    mark = setup.out / ".qualify"
-    if setup.out.exists() and not mark.exists() and (setup.out.is_file() or any(setup.out.iterdir())):
+    mark = options.out / ".qualify"
+    if options.out.exists() and not mark.exists() and (options.out.is_file() or any(options.out.iterdir())):
         parser.error(f"--out {arguments.out} holds something else. Choose a new folder.")
     stages = [stage for stage in STAGES if stage in (arguments.stage or STAGES)]
-    found = _probe(setup.keys)
-    if not found.cards and not setup.smoke:
+    found = _probe(options.keys)
+    if not found.cards and not options.smoke:
         parser.error(f"{found.why_no_card} To try the stages on a CPU, add --smoke.")
-    _check_disk(setup.out, (0 if setup.smoke else _OTHER_BYTES) + (found.checkpoint_bytes if "train" in stages else 0))
-    setup = setup._replace(cards=found.cards)
-    machine = found.description + (", at smoke size" if setup.smoke else "")
-    setup.out.mkdir(parents=True, exist_ok=True)
+    checkpoint_bytes = found.checkpoint_bytes if "train" in stages else 0
+    _check_disk(options.out, checkpoint_bytes + (0 if options.smoke else _OTHER_BYTES))
+    options = options._replace(cards=found.cards)
+    machine = found.description + (", at smoke size" if options.smoke else "")
+    options.out.mkdir(parents=True, exist_ok=True)
     mark.touch()
 
     failures = 0
     for done, stage in enumerate(stages, 1):
         left = TOTAL_SECONDS - (time.monotonic() - start) - _RESERVED_SECONDS * (len(stages) - done)
         print(f"{stage}: ", end="", flush=True)
-        outcome = run_stage(stage, setup, min(STAGE_SECONDS, left), machine)
+        outcome = run_stage(stage, options, min(STAGE_SECONDS, left), machine)
         print(f"{outcome.status}, {outcome.seconds:.0f} s", flush=True)
-        outcome.save(setup.out, stage)
-        report = write_report(setup.out)
+        outcome.save(options.out, stage)
+        report = write_report(options.out)
         failures += outcome.status not in ("passed", SKIPPED)
     print(f"The report is {report}")
     return int(failures > 0)

@@ -67,7 +67,7 @@ def gather(argv: Sequence[str]) -> None:
 
 
 def qualify(argv: Sequence[str]) -> None:
-    """The missing packages go into a folder of their own, and the node's Python stays as it is."""
+    """Runs the stages, with the missing packages in a folder of their own. The node's Python stays as it is."""
     if not any(metadata.distributions(name="jax")):
         print(f"{sys.executable} has no JAX. Name the Python that has in PYTHON=, or remove {WHEELS}.", file=sys.stderr)
         sys.exit(2)

@@ -57,7 +57,7 @@ def _findings(out: Path, stage: str, passed: bool) -> str:
 
 
 def write_report(out: Path) -> Path:
-    """Of every stage that has ended in `out`, in this call or an earlier one."""
+    """Writes the report of every stage that has ended in `out`, in this call or an earlier one."""
     files = {stage: out / f"{stage}.json" for stage in STAGES}
     outcomes = {stage: Outcome(**read_json(file)) for stage, file in files.items() if file.exists()}
     table = ["| Stage | Result | Seconds | Machine | Log |", "|---|---|--:|---|---|"]

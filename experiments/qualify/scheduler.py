@@ -28,7 +28,7 @@ ROUNDS = 5
 
 @jax.jit
 def difference(got: PyTree, want: PyTree) -> Float[Array, ""]:
-    """The largest over the arrays, each relative to its norm."""
+    """Returns the largest difference over the arrays, each relative to its norm."""
 
     def relative(got: Array, want: Array) -> Array:
         got, want = (jnp.asarray(x, jnp.float32) for x in (got, want))
@@ -54,7 +54,7 @@ class _Programs:
         return metrics
 
     def gradients(self, is_on: bool) -> PyTree:
-        """As the timed program itself computes them: after a first step, an optimizer's moments are their multiples."""
+        """Returns the timed program's gradient norm and moments, which after one step follow from the gradients."""
         vars(self).pop("_state", None)  # Two states may not fit.
         self._state = self._step.initialize(self._seed)
         grad_norm = self.advance(is_on).grad_norm

@@ -51,7 +51,7 @@ def of_attention(mixer: BaseAttention, dtype: str, platform: str, seq_len: int, 
 
 
 def products_of(layer: MoE, dtype: str, platform: str, tensor_devices: int) -> list[tuple[Op, Problem]]:
-    """What a device's experts compute in a model of `dtype`: the fused operation, or a ragged dot each way."""
+    """Returns what a device's experts compute in a model of `dtype`: the fused operation, or a ragged dot each way."""
     experts = layer.experts
     dtype = jnp.dtype(getattr(experts, "dtype", None) or layer.dtype or dtype).name
     d_hidden = layer.d_hidden // tensor_devices if traits_of(experts).splits else layer.d_hidden
@@ -99,7 +99,7 @@ def _cannot_run_here(op: Op, name: object) -> bool:
 
 
 def runnable_here(model: ModelConfig) -> ModelConfig:
-    """For loading: the kernels that a run named give way to the defaults, if this machine cannot run them."""
+    """Returns `model` with the defaults in place of any named kernels that this machine cannot run, and warns."""
     dropped = []
     if _cannot_run_here(ATTENTION, model.attention):
         dropped.append(model.attention)

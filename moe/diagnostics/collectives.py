@@ -29,7 +29,7 @@ class Collective(NamedTuple):
 
 
 def _device_order(text: str, count: int) -> np.ndarray:
-    """From a list, or from XLA's short form `[2,4]T(1,0)`: count up, reshape and transpose."""
+    """Reads device ids from a list, or from XLA's short form `[2,4]T(1,0)`: count up, reshape and transpose."""
     if not (short := re.match(r"\[([\d,]+)\](?:T\(([\d,]+)\))?", text)):
         return np.array(numbers(text) or range(count))
     order = np.arange(count).reshape(numbers(short[1]))
@@ -37,7 +37,7 @@ def _device_order(text: str, count: int) -> np.ndarray:
 
 
 def _first_group(attributes: str, count: int) -> list[int]:
-    """XLA has three ways to write which devices take part."""
+    """Returns the first group of devices that take part. XLA has three ways to write it."""
     if listed := re.search(r"(?:replica_groups|source_target_pairs)=\{\{([\d,]+)\}", attributes):
         return numbers(listed[1])
     if iota := re.search(r"replica_groups=\[\d+,(\d+)\]<=(\S+)", attributes):
@@ -54,15 +54,15 @@ def _first_group(attributes: str, count: int) -> list[int]:
 
 
 def find_collectives(hlo: str, mesh_shape: Mapping[str, int], exchange_fill: float = 1) -> list[Collective]:
-    """A ragged all-to-all counts as `exchange_fill` times its smaller buffer: the program cannot tell its load."""
+    """Returns a program's collectives. A ragged all-to-all counts as `exchange_fill` times its smaller buffer."""
     found = []
     for instruction, computation, runs in Module(hlo).walk():
         if (kind := instruction.operation.removesuffix("-start")) not in _SENT:
             continue
         inputs = [shape for operand in instruction.operands for shape in computation[operand].shapes]
         group = _first_group(instruction.attributes, math.prod(mesh_shape.values()))
-        places = np.unravel_index(group, list(mesh_shape.values()))
-        axes = tuple(axis for axis, place in zip(mesh_shape, places, strict=True) if np.ptp(place))
+        coordinates = np.unravel_index(group, list(mesh_shape.values()))
+        axes = tuple(axis for axis, along in zip(mesh_shape, coordinates, strict=True) if np.ptp(along))
         size: float = sum(map(size_in_bytes, inputs))
         if kind == "ragged-all-to-all":
             size = instruction.exchanged_bytes(computation, exchange_fill)

@@ -10,7 +10,7 @@ from moe.runtime.chips import CHIPS
 
 
 def gpu_devices(chip_name: str, count: int) -> list[jax.Device]:
-    """Devices to build a mesh from. Clock, bandwidth and cache, which only steer heuristics, are an H100's."""
+    """Returns devices to build a mesh from. Clock, bandwidth and cache, which only steer heuristics, are an H100's."""
     check_choice("chip", chip_name, CHIPS)
     try:
         plugin = importlib.metadata.version("jax-cuda13-plugin")

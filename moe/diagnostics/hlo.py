@@ -33,11 +33,11 @@ class Instruction(NamedTuple):
         return re.findall(r"\w+", name[1]) if name else []
 
     def sends_guests(self, computation: "Computation") -> bool:
-        """XLA keeps no name on a ragged all-to-all, so this asks the buffer that it lands in."""
+        """Returns whether it exchanges guests. XLA keeps no name on an exchange, so this asks its output buffer."""
         return self.operation.startswith("ragged-all-to-all") and guests.SCOPE in computation[self.operands[1]].scopes
 
     def exchanged_bytes(self, computation: "Computation", exchange_fill: float) -> float:
-        """Of a ragged all-to-all: its smaller buffer, which rows fill by `exchange_fill` and guests wholly."""
+        """Returns a ragged all-to-all's load: its smaller buffer, which rows fill by `exchange_fill`, guests wholly."""
         smaller = min(computation[name].bytes for name in self.operands[:2])
         return smaller if self.sends_guests(computation) else exchange_fill * smaller
 
@@ -74,7 +74,7 @@ class Module:
                 self.computations[current][name] = instruction
 
     def walk(self, name: str | None = None, runs: int = 1) -> Iterator[tuple[Instruction, Computation, int]]:
-        """Each instruction outside fusions, where it stands, and how often it runs.
+        """Yields each instruction outside fusions, its computation, and how often it runs.
 
         Rounds after the first are left out, since even routing needs none. Any other loop whose length depends on the
         data counts once, and so does every branch.

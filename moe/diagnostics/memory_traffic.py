@@ -1,7 +1,7 @@
 """The bytes that a compiled program reads from device memory and writes to it.
 
 A kernel reads each operand once and writes each result once, so nothing stays in cache between kernels, and everything
-does within one. Slices and gathers read what they pick, and updates in place touch only the update.
+does within one. Slices and gathers read what they pick, and updates in position touch only the update.
 """
 
 import collections
@@ -32,11 +32,11 @@ def _read(root: Instruction, body: Computation) -> float:
         if instruction.operation == "parameter":
             is_gathered = any(use and body[use].operation == "gather" for use in own)
             total += instruction.bytes * (share if is_gathered and instruction.bytes > _CACHE_BYTES else min(share, 1))
-        for place, name in enumerate(instruction.operands):
+        for position, name in enumerate(instruction.operands):
             passed = own
-            if place == 0 and instruction.operation in _PICKS:
+            if position == 0 and instruction.operation in _PICKS:
                 passed = {instruction.name: share * instruction.bytes / max(body[name].bytes, 1)}
-            elif place == 0 and instruction.operation in _UPDATE_OPERAND:
+            elif position == 0 and instruction.operation in _UPDATE_OPERAND:
                 passed = {}
             for use, part in passed.items():
                 uses[name][use] = max(part, uses[name].get(use, 0))
@@ -59,7 +59,7 @@ def _moved(instruction: Instruction, computation: Computation, module: Module, e
 
 
 def bytes_moved(hlo: str, exchange_fill: float = 1, experts_fill: float = 1) -> int:
-    """A ragged all-to-all counts as `exchange_fill` times its smaller buffer.
+    """Returns the bytes read and written. A ragged all-to-all counts as `exchange_fill` times its smaller buffer.
 
     The experts' kernels, which skip dead rows, count as `experts_fill` times theirs. Any other kernel's are full.
     """

@@ -9,7 +9,7 @@ Name = TypeVar("Name", bound=Hashable)
 
 
 def _fastest(call: Callable[[], object], turn: float) -> float:
-    """Other work on the machine only ever adds time, so the fastest call says the most."""
+    """Returns the seconds of the fastest call in a turn. Other work on the machine only ever adds time."""
     times: list[float] = []
     # A turn's first call pays for the memory and caches that the last contender left behind.
     fewest = 2 if turn else 1
@@ -23,7 +23,7 @@ def _fastest(call: Callable[[], object], turn: float) -> float:
 def interleaved(
     contenders: Mapping[Name, Callable[[], object]], rounds: int, *, pause: float = 0.0, turn: float = 0.0
 ) -> dict[Name, list[float]]:
-    """Seconds per call in each round. Contenders take turns after a warm-up, and each must wait for its own result.
+    """Returns the seconds per call in each round. Contenders take turns after a warm-up, and must await their results.
 
     Args:
       pause: Seconds before each turn, for the last contender's threads to stop spinning.

@@ -19,7 +19,7 @@ from moe.runtime.driver import installed_driver
 
 @functools.cache
 def _software() -> tuple[object, ...]:
-    """All that turns our source into what the card runs, and that source."""
+    """Returns the versions of all that turns our source into what the card runs, and a digest of that source."""
     packages = ((package.name or "", package.version) for package in importlib.metadata.distributions())
     versions = sorted(pair for pair in packages if pair[0].startswith(("jax", "nvidia")))
     files = sorted(Path(ops.__file__).parent.rglob("*.py"))
@@ -27,7 +27,7 @@ def _software() -> tuple[object, ...]:
 
 
 def _file(check: Check) -> Path:
-    """One for each pass, so that processes can share the folder without a lock."""
+    """Returns the file that marks a pass. Each has its own, so that processes can share the folder without a lock."""
     settings = os.environ.get("XLA_FLAGS"), jax.config.values["jax_default_matmul_precision"], read_tuning().tiles
     facts = check.name, check.dtype, cards.device_kind(), _software(), settings
     return cache_folder() / "checks" / hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
@@ -38,7 +38,7 @@ def has_passed(check: Check) -> bool:
 
 
 def run_and_remember(check: Check) -> Result:
-    """A failure takes an earlier pass back."""
+    """Runs a check and notes a pass. A failure takes an earlier pass back."""
     result, file = run_check(check), _file(check)
     try:
         if result.passed:

@@ -40,7 +40,7 @@ class Use(NamedTuple):
 
 
 class _Failure(NamedTuple):
-    """In a form that processes can tell each other."""
+    """A failed check, in a form that processes can tell each other."""
 
     op: str
     back_end: str
@@ -89,7 +89,7 @@ def _of_layer(layer: MoE, dtype: str) -> Iterator[Use]:
 
 
 def uses(model: Model, seq_len: int = 0, packed: Collection[bool] = ()) -> list[Use]:
-    """In the model's type and at its widths, on the current mesh. It needs no weights.
+    """Returns the back ends that `model` runs on under the current mesh, each with its check. It needs no weights.
 
     Args:
       packed: Whether attention gets segments, in each way that it will be called. Generation uses no kernel for it.
@@ -105,7 +105,7 @@ def is_on_gpu() -> bool:
 
 
 def _result(use: Use, afresh: bool) -> Result | None:
-    """None for a check that has passed before."""
+    """Runs a check, or returns None if it has passed before."""
     check, is_exchange = use.check, use.op is TRANSPORTS
     on_mesh = check.name, check.dtype, jax.sharding.get_mesh()
     if not afresh and (on_mesh in _exchanges_passed if is_exchange else passes.has_passed(check)):
@@ -120,7 +120,7 @@ def _result(use: Use, afresh: bool) -> Result | None:
 
 
 def _failures(in_use: list[Use], afresh: bool) -> list[_Failure]:
-    """Those of all processes on the mesh, which must go on with the same kernels."""
+    """Returns the failures of all processes on the mesh, which must go on with the same kernels."""
     failures = [
         _Failure(use.op.name, use.back_end, use.is_named, result.fault, str(result))
         for use in in_use

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,12 +14,12 @@ from moe.errors import check_choice, check_options, check_positive
 
 
 def _at_most(x: Array, limit: float) -> Array:
-    """Triton's minimum and maximum would hide a NaN."""
+    """Returns the minimum, by a select. Triton's own minimum and maximum would hide a NaN."""
     return jnp.where(x > limit, limit, x)
 
 
 def _clamped_swiglu(up: Array, gate: Array, *, limit: float = 7.0, alpha: float = 1.702) -> Array:
-    """As in gpt-oss."""
+    """The activation of gpt-oss."""
     gate = _at_most(gate, limit)
     return gate * jax.nn.sigmoid(alpha * gate) * (jnp.where(up < -limit, -limit, _at_most(up, limit)) + 1)
 
@@ -40,7 +40,7 @@ ACTIVATIONS: dict[str, Callable[..., Array]] = {
 
 
 def _normal_cdf(x: Array) -> Array:
-    """Pallas has no erfc on GPUs. This is Abramowitz and Stegun's 26.2.17, which is within 7.5e-8."""
+    """Returns Abramowitz and Stegun's 26.2.17, which is within 7.5e-8. Pallas has no erfc on GPUs."""
     t = 1 / (1 + 0.2316419 * jnp.abs(x))
     series = t * (0.319381530 + t * (-0.356563782 + t * (1.781477937 + t * (-1.821255978 + t * 1.330274429))))
     tail = _normal_pdf(x) * series
@@ -61,7 +61,7 @@ class Activation(NamedTuple):
     options: tuple[tuple[str, float], ...]
 
     @classmethod
-    def checked(cls, name: str, options: Mapping[str, Any] | None) -> "Activation":
+    def checked(cls, name: str, options: Mapping[str, float] | None) -> "Activation":
         check_choice("activation", name, ACTIVATIONS)
         check_options("activation_options", options := options or {}, ACTIVATIONS[name])
         check_positive(**{f"activation_options.{key}": value for key, value in options.items()})
@@ -83,14 +83,14 @@ class Activation(NamedTuple):
         return self(*projections)
 
     def in_kernel(self, *projections: Float[Array, "rows columns"]) -> Float[Array, "rows columns"]:
-        """The same, in operations that GPU kernels have."""
+        """Computes the activation in operations that GPU kernels have."""
         return self._with_cdf(_normal_cdf, *projections)
 
     def in_kernel_vjp(self, *projections: Array) -> tuple[Array, Callable[[Array], tuple[Array, ...]]]:
         return jax.vjp(functools.partial(self._with_cdf, _cdf_with_exact_slope), *projections)
 
     def in_kernel_with_gradients(self, grad: Array, *projections: Array) -> tuple[Array, list[Array]]:
-        """Where a value is used twice, JAX sums its gradients by `add_any`. Mosaic lacks that, so it becomes `add`."""
+        """Returns the activation and its gradients, with `add` in place of JAX's `add_any`, which Mosaic lacks."""
 
         def differentiate(grad: Array, *projections: Array) -> tuple[Array, ...]:
             hidden, pull_back = self.in_kernel_vjp(*projections)

@@ -1,7 +1,7 @@
 """Ragged all-to-all: the real collective, its emulation for CPU, and a padded stand-in on dense `all_to_all`."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +23,7 @@ class Slices(NamedTuple):
     recv_sizes: Int[Array, " slices"]
 
     def split(self, peers: int, parts: int) -> "Slices":
-        """The same rows in `parts` slices for each peer, which must be no fewer than it has now.
+        """Returns the same rows in `parts` slices for each peer, which must be no fewer than it has now.
 
         A slice is cut the more often the longer it is, so that no piece is far longer than an even share.
         """
@@ -43,6 +43,9 @@ class Slices(NamedTuple):
 
         send_sizes, input_offsets, output_offsets = pieces(self.send_sizes, self.input_offsets, self.output_offsets)
         return Slices(input_offsets, send_sizes, output_offsets, *pieces(self.recv_sizes))
+
+
+_Operands = tuple[Array, Array, Slices]
 
 
 class _Peers(NamedTuple):
@@ -124,7 +127,7 @@ def _exchange(operand: Array, output: Array, slices: Slices, peers: _Peers) -> A
 
 
 @functools.partial(_exchange.defjvp, symbolic_zeros=True)
-def _exchange_jvp(peers: _Peers, primals: Any, tangents: Any) -> tuple[Array, Array]:
+def _exchange_jvp(peers: _Peers, primals: _Operands, tangents: _Operands) -> tuple[Array, Array]:
     # JAX's rule serves `operand`. Its rule for `output` is wrong where an empty slice shares an offset.
     (operand, output, slices), (operand_dot, output_dot, _) = primals, tangents
     result = _exchange(operand, output, slices, peers)
@@ -140,7 +143,7 @@ def _exchange_jvp(peers: _Peers, primals: Any, tangents: Any) -> tuple[Array, Ar
 def _source_rows(
     rows: int, offsets: Int[Array, " slices"], sizes: Int[Array, " slices"], source_offsets: Int[Array, " slices"]
 ) -> tuple[Int[Array, " rows"], Bool[Array, " rows"]]:
-    """For a buffer that disjoint slices are copied into: where each row comes from, and whether it is written."""
+    """Returns the source of each row of a buffer that disjoint slices are copied into, and whether it is written."""
     starts, sizes, source_offsets = lax.sort((jnp.where(sizes > 0, offsets, rows), sizes, source_offsets))
     row = jnp.arange(rows)
     owner = jnp.maximum(jnp.searchsorted(starts, row, side="right", method="scan_unrolled") - 1, 0)

@@ -32,14 +32,14 @@ class Problem:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class BackEnd:
-    """A row of the table.
+    """One way to compute an op, and where it can.
 
     Attributes:
       code: Its module for each op.
       platform: The only one that it runs on.
       capabilities: The compute capabilities of the NVIDIA cards that it runs on, from the first to below the second.
       takes: Whether it can solve a problem, which `needs` puts in words.
-      is_default: Whether it wants a problem that it takes, and that no row above it wanted.
+      is_default: Whether it wants a problem that it takes, and that no back end before it wanted.
       why_missing: Why this machine lacks it, with the remedy, if it does.
       is_persistent: Its kernels loop over tiles and wait on barriers, so a fault in them may never return.
       instead: What to use where it fails.
@@ -58,7 +58,7 @@ class BackEnd:
     instead: str
 
     def interpreted(self) -> "BackEnd":
-        """The same GPU kernels in Pallas's interpreter, which runs anywhere."""
+        """Returns the same GPU kernels in Pallas's interpreter, which runs anywhere."""
         name = f"{self.name}_interpret"
         return dataclasses.replace(self, name=name, is_interpreted=True, platform=None, is_default=lambda _: False)
 
@@ -72,7 +72,7 @@ class BackEnd:
         return None
 
     def why_not(self, problem: Problem) -> str | None:
-        """The rest of a sentence that begins with its name."""
+        """Returns why it cannot solve `problem`, as the rest of a sentence that begins with its name."""
         if not self.takes(problem):
             return f"needs {self.needs}"
         if reason := self.why_not_on(problem.platform):
@@ -92,7 +92,7 @@ _failed: set[tuple[str, str]] = set()
 
 @dataclasses.dataclass(frozen=True)
 class Op:
-    """One op's part of the table. `argument` is what users call the choice."""
+    """An operation and its back ends, in the order in which they are the default. Users choose one by `argument`."""
 
     name: str
     argument: str
@@ -126,7 +126,7 @@ class Op:
         return tuning_key(self.name, problem.dtype, *problem.widths, problem.activation)
 
     def choose(self, name: str | None, problem: Problem) -> BackEnd:
-        """The default for `problem`, or else the named back end, which runs or raises."""
+        """Returns the named back end, or without a name the default for `problem`. Raises if a named one cannot run."""
         if name is None:
             return self._default(problem)
         back_end = self[name]
@@ -135,7 +135,7 @@ class Op:
         return back_end
 
     def _default(self, problem: Problem) -> BackEnd:
-        """The one that `moe tune` found fastest on this card, or else the first."""
+        """Returns the back end that `moe tune` found fastest on this card, or else the first that wants `problem`."""
         fastest = read_tuning().fastest.get(self.tuning_key(problem)) if problem.platform == "cuda" else None
         for back_end in sorted(self.suited(problem), key=lambda back_end: back_end.name != fastest):
             if back_end.is_default(problem) and (self.name, back_end.name) not in _failed:
@@ -145,7 +145,7 @@ class Op:
         raise RunError(f"Every back end of {self.name} has failed its check here. `moe doctor` shows how.")
 
     def give_up(self, name: str) -> None:
-        """From now on, the next default takes the place of this one."""
+        """Stops using this back end as a default, for the rest of the process."""
         _failed.add((self.name, name))
         jax.clear_caches()  # Programs hold the choice that they were made with.
 

@@ -13,7 +13,7 @@ def _stand_in(length: int, after: Float[Array, "n d"]) -> Float[Array, "length d
 
 
 def blank(length: int, *, after: Float[Array, "n d"]) -> Float[Array, "length d"]:
-    """Rows like those of `after`, which may hold anything.
+    """Returns `length` uninitialised rows of the width and type of `after`.
 
     This is `lax.empty` with a row of `after` as an operand. Without one, XLA would make every layer's buffer at the
     start of the step, or make one and copy it.

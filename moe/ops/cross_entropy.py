@@ -46,7 +46,7 @@ class _Saved(NamedTuple):
 
 
 def _log_total_in_one_pass(logits: Float[Array, "tokens vocab"]) -> Float[Array, " tokens"]:
-    """Sums relative to the highest logit so far, where `logsumexp` reads them all once more to find it."""
+    """Returns `logsumexp` in one pass over the logits, by summing relative to the highest so far."""
 
     def merge(left: tuple[Array, Array], right: tuple[Array, Array]) -> tuple[Array, Array]:
         gap = left[0] - right[0]
@@ -73,8 +73,8 @@ def _forward(keeps: bool, target: Target, inputs: _Chunks, saves: bool) -> tuple
             probs = lax.dynamic_update_slice_in_dim(probs, own, number * tokens, 0)
         return probs, jnp.stack([log_total, picked], axis=1)
 
-    room = blank(chunks * tokens, after=head) if keeps and saves else None
-    probs, terms = lax.scan(of_chunk, room, (jnp.arange(chunks), inputs.hidden, inputs.targets))
+    buffer = blank(chunks * tokens, after=head) if keeps and saves else None
+    probs, terms = lax.scan(of_chunk, buffer, (jnp.arange(chunks), inputs.hidden, inputs.targets))
     return terms, _Saved(terms, probs)
 
 
@@ -91,7 +91,7 @@ def _input_grads(head: Array, hidden: Float[Array, "tokens d"], logits_grad: Arr
 
 
 def _backward(_: Target, inputs: _Chunks, saved: _Saved, terms_grad: Terms, wanted: _Chunks) -> _Chunks:
-    """One pass over the logits, which leaves their gradient in the type that tensor cores take."""
+    """Takes one pass over the logits, which leaves their gradient in the type that tensor cores take."""
     head, (chunks, tokens) = inputs.head.astype(inputs.hidden.dtype), inputs.targets.shape
     # In float16, the gradient of a mean over many tokens would underflow.
     narrow = jnp.bfloat16 if head.dtype == jnp.bfloat16 else wide_type(head)
@@ -105,7 +105,7 @@ def _backward(_: Target, inputs: _Chunks, saved: _Saved, terms_grad: Terms, want
         return head_grad + own, hidden_grad
 
     def overwrite(number: Array, kept: Array) -> Array:
-        """XLA reuses the softmax's memory only for such updates of a slice."""
+        """Replaces a chunk's softmax by its gradient. XLA reuses the memory only for such updates of a slice."""
         probs = lax.dynamic_slice_in_dim(kept, number * tokens, tokens)
         own = _logits_grad(probs, inputs.targets[number], saved.terms[number], terms_grad[number])
         return lax.dynamic_update_slice_in_dim(kept, own.astype(narrow), number * tokens, 0)
@@ -126,7 +126,7 @@ def _shapes(keeps: bool, inputs: _Chunks) -> tuple[Terms, _Saved]:
 
 
 def _in_one_chunk(head: Array, hidden: Float[Array, "tokens d"], targets: Int[Array, " tokens"]) -> Array:
-    """`_terms`, natively on CPU, where XLA would take the logits through memory six times."""
+    """Returns `_terms`, natively on CPU, where XLA would take the logits through memory six times."""
     (tokens, width), vocab = hidden.shape, head.shape[1]
     results = [(tokens, 2), (tokens, vocab), (tokens, 1)]
 
@@ -161,7 +161,7 @@ def logit_terms(
     *,
     remat: bool = False,
 ) -> Float[Array, "batch seq 2"]:
-    """Each token's log of the summed exponentials, and its target's logit, or zero if `head` lacks that id.
+    """Returns each token's log of the summed exponentials, and its target's logit, or zero if `head` lacks that id.
 
     The cross-entropy is their difference. Logits are made in chunks. For the gradient, a model in bfloat16
     keeps their softmax in that type, unless `remat` is set or they are too many. Any other makes them again.

@@ -14,7 +14,7 @@ from moe.ops.remat import checkpoint_names
 
 
 def moving_leaves(tangents: PyTree) -> tuple[list[bool], list[Array]]:
-    """Which leaves are differentiated, and their tangents."""
+    """Returns which leaves are differentiated, and their tangents."""
     leaves = jax.tree.leaves(tangents)
     moving = [not isinstance(leaf, SymbolicZero) for leaf in leaves]
     return moving, primitive.select(leaves, moving)
@@ -27,7 +27,7 @@ def with_transpose(
     indices: PyTree,
     x: Array,
 ) -> Array:
-    """`apply(indices, x)`, a linear map that integers describe, with the gradient `transpose(indices, out_grad)`."""
+    """Returns `apply(indices, x)`, which is linear in `x`, with the gradient `transpose(indices, out_grad)`."""
     call = jax.custom_jvp(apply)
 
     @call.defjvp
@@ -41,7 +41,7 @@ def with_transpose(
 def with_gradient(
     name: str, f: Callable[[PyTree], PyTree], backward: Callable[[PyTree, PyTree], PyTree], inputs: PyTree
 ) -> PyTree:
-    """`f(inputs)`, with the gradient `backward(inputs, out_grad)`. That is a tree like `inputs`."""
+    """Returns `f(inputs)`, with the gradient `backward(inputs, out_grad)`. That is a tree like `inputs`."""
     call = jax.custom_jvp(f)
 
     @functools.partial(call.defjvp, symbolic_zeros=True)
@@ -71,7 +71,7 @@ def with_kernels(
     *,
     names_saved: bool = False,
 ) -> PyTree:
-    """`plain(inputs)`, with its value and gradient from two kernels. All other derivatives are those of `plain`.
+    """Computes `plain(inputs)` and its gradient by two kernels. All other derivatives are those of `plain`.
 
     Args:
       forward: `(target, inputs, saves)` to the result and, if `saves`, what the backward pass needs besides.

@@ -47,12 +47,12 @@ class Permutation:
         is_sparse: bool = False,
         is_fullest_first: bool = False,
     ) -> "Permutation":
-        """`order` lists the slots by expert, the dropped ones last. `rows` must be no fewer than the kept ones."""
+        """Builds it from `order`, the slots by expert with the dropped ones last. `rows` must hold all kept ones."""
         return cls(group_sizes, order[:rows], inverse_of(order).reshape(kept.shape), kept, is_sparse, is_fullest_first)
 
     @classmethod
     def identity(cls, group_sizes: Int[Array, " experts"], rows: int) -> "Permutation":
-        """For rows that are already sorted: each is a token with one slot."""
+        """Returns the permutation of rows that are already sorted: each is a token with one slot."""
         index = jnp.arange(rows, dtype=jnp.int32)
         return cls(group_sizes, index, index[:, None], index[:, None] < group_sizes.sum())
 
@@ -81,7 +81,7 @@ def take(x: Array, index: Array) -> Array:
 
 
 def take_where(is_wanted: Array, x: Array, index: Array) -> Array:
-    """Zero elsewhere."""
+    """Returns `x[index]` where `is_wanted`, and zero elsewhere."""
     return jnp.take(x, jnp.where(is_wanted, index, len(x)), axis=0, mode="fill", fill_value=0)
 
 
@@ -116,14 +116,14 @@ def dispatch(x: Float[Array, "tokens d"], plan: Permutation) -> Float[Array, "ro
 
 
 def collect(rows: Float[Array, "rows d"], plan: Permutation) -> Float[Array, "tokens d"]:
-    """Each token's kept rows, summed in float32. Unlike `combine`, it keeps no row for the backward pass."""
+    """Sums each token's kept rows in float32. Unlike `combine`, it keeps no row for the backward pass."""
     if plan.is_sparse:
         return _gather_back(plan, rows)
     return with_transpose("collect", _gather_back, _gather, plan, rows)
 
 
 def combine(rows: Float[Array, "rows d"], gates: Float[Array, "tokens k"], plan: Permutation) -> Array:
-    """Each token's kept rows, summed in float32 by their gates."""
+    """Sums each token's kept rows by their gates, in float32."""
     if plan.is_sparse:
         return sum_over_slots(rows, gates, plan)
     return with_gradient("combine", lambda inputs: sum_over_slots(*inputs), _combine_backward, (rows, gates, plan))

@@ -100,7 +100,7 @@ def select(leaves: Sequence[Array], chosen: Sequence[bool]) -> list[Array]:
 def restricted(
     f: Callable[[PyTree], PyTree], inputs: PyTree, moving: Sequence[bool]
 ) -> tuple[Callable[[list[Array]], PyTree], list[Array]]:
-    """`f` as a function of only the leaves of `inputs` that are `moving`, and those leaves."""
+    """Returns `f` as a function of only the leaves of `inputs` that are `moving`, and those leaves."""
     leaves, structure = jax.tree.flatten(inputs)
 
     def of_moving(parts: list[Array]) -> PyTree:
@@ -119,7 +119,7 @@ def push_forward(
 
 
 def _flat(f: Callable[..., PyTree], *arguments: PyTree) -> Flat:
-    """`f` on the leaves of trees like `arguments`."""
+    """Returns `f` as a function of the leaves of trees like `arguments`."""
     structure = jax.tree.structure(arguments)
     return lambda *leaves: jax.tree.leaves(f(*jax.tree.unflatten(structure, leaves)))
 
@@ -136,7 +136,7 @@ def _types(like: PyTree) -> list[jax.core.AbstractValue]:
 def kernel(
     name: str, run: Callable[..., PyTree], reference: Callable[..., PyTree], *arguments: PyTree, like: PyTree
 ) -> PyTree:
-    """`run(target, *arguments)`, with the derivatives of `reference(*arguments)`. Results have the types of `like`."""
+    """Returns `run(target, *arguments)`, in the types of `like`, with the derivatives of `reference(*arguments)`."""
 
     def for_target(target: Target) -> Flat:
         return _flat(functools.partial(run, target), *structures)
@@ -154,7 +154,7 @@ def linear(
     *,
     like: PyTree,
 ) -> PyTree:
-    """`apply(constants, x)`, which is linear in `x`. Reverse mode uses `transpose(constants, cotangent)`."""
+    """Returns `apply(constants, x)`, which is linear in `x`. Reverse mode uses `transpose(constants, cotangent)`."""
     flat = _flat(apply, constants, x)
     count = len(jax.tree.leaves(constants))
     rules = _Rules(name, _types(like), lambda _: flat, flat, _flat(transpose, constants, like), count)

@@ -13,7 +13,7 @@ _NAME = "moe"  # Users name it in policies of their own.
 
 
 def checkpoint_names(tree: Tree) -> Tree:
-    """Selective remat keeps these arrays."""
+    """Marks the arrays that selective remat keeps."""
     return jax.tree.map(lambda x: checkpoint_name(x, _NAME), tree)
 
 

@@ -12,7 +12,7 @@ Sorted = tuple[Int[Array, " n"], Int[Array, " kinds"]]
 
 
 def top_k(scores: Float[Array, "*batch n"], k: int) -> Int[Array, "*batch k"]:
-    """The indices of `lax.top_k`."""
+    """Returns the indices that `lax.top_k` would."""
     shape = (*scores.shape[:-1], k)
 
     def plain(scores: Array) -> Array:
@@ -28,7 +28,7 @@ def top_k(scores: Float[Array, "*batch n"], k: int) -> Int[Array, "*batch k"]:
 
 
 def sort(keys: Int[Array, " n"], kinds: int) -> Sorted:
-    """The stable order of keys that lie below `kinds`, and where each kind starts in it."""
+    """Returns the stable order of keys that lie below `kinds`, and where each kind starts in it."""
 
     def plain(keys: Array) -> Sorted:
         index = jnp.arange(keys.size, dtype=jnp.int32)

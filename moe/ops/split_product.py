@@ -18,7 +18,7 @@ Operands = tuple[BFloat16[Array, "batch seq d"], Float32[Array, "d n"]]
 
 
 def _pieces(x: Float32[Array, "..."]) -> list[BFloat16[Array, "..."]]:
-    """The largest first."""
+    """Returns three bfloat16 arrays that add up to `x`, the largest first."""
     pieces = []
     for _ in range(3):
         # XLA would remove a conversion there and back.
@@ -29,7 +29,7 @@ def _pieces(x: Float32[Array, "..."]) -> list[BFloat16[Array, "..."]]:
 
 
 def _by_pieces(subscripts: str, x: BFloat16[Array, "..."], other: Float32[Array, "... n"]) -> Float32[Array, "... n"]:
-    """Side by side in one product, so that `x` is read once."""
+    """Multiplies `x` by the pieces of `other`, side by side in one product so that `x` is read once."""
     high, middle, low = jnp.split(wide_dot(subscripts, x, jnp.concatenate(_pieces(other), -1)), 3, -1)
     return high + (middle + low)
 

@@ -24,7 +24,7 @@ class Tiles(NamedTuple):
     stages: int
 
     def fit(self, rows: int, columns: int, depth: int) -> "Tiles":
-        """Shrunk to a small problem. Tensor cores need at least 16."""
+        """Returns the tiles shrunk to a small problem. Tensor cores need at least 16."""
 
         def shrunk(tile: int, size: int) -> int:
             return min(tile, max(16, 1 << (size - 1).bit_length()))
@@ -43,7 +43,7 @@ class RowTiles(NamedTuple):
 
 
 def most_tiles(rows: int, groups: int, height: int) -> int:
-    """Each group that has a row can leave a tile nearly empty."""
+    """Returns the most tiles that `rows` can need: each group that has a row can leave a tile nearly empty."""
     return (rows + min(rows, groups) * (height - 1)) // height
 
 
@@ -58,7 +58,7 @@ def row_tiles(group_sizes: Int[Array, " g"], rows: int, height: int) -> RowTiles
 
 
 def in_bands(index: Int[Array, ""], rows: Index, columns: int) -> tuple[Int[Array, ""], Int[Array, ""]]:
-    """The row and column of the `index`-th tile in a grid of them."""
+    """Returns the row and column of the `index`-th tile in a grid of them."""
     first = lax.div(index, jnp.int32(_BAND * columns)) * _BAND
     within = index - first * columns
     height = jnp.minimum(rows - first, _BAND)
@@ -66,5 +66,5 @@ def in_bands(index: Int[Array, ""], rows: Index, columns: int) -> tuple[Int[Arra
 
 
 def loop(steps: Index, body: Callable[[Int[Array, ""], Carry], Carry], carry: Carry) -> Carry:
-    """Counts in int32. A weakly typed bound gives invalid Triton IR."""
+    """Runs a `fori_loop` that counts in int32. A weakly typed bound gives invalid Triton IR."""
     return lax.fori_loop(jnp.int32(0), jnp.asarray(steps, jnp.int32), body, carry)

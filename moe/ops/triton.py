@@ -32,7 +32,7 @@ def _read(ref: Ref, index: tuple, mask: Bool[Array, "..."] | None) -> Array:
 
 
 def _mask(ref: Ref, row: Index, column: Index, shape: Shape, row_end: Index | None) -> Bool[Array, "h w"] | None:
-    """Axes that tiles divide get no mask, which keeps accesses vectorised."""
+    """Returns which of a tile lies inside. Axes that tiles divide get no mask, which keeps accesses vectorised."""
     height, width = shape
     rows, columns = ref.shape[-2:]
     mask = None
@@ -45,7 +45,7 @@ def _mask(ref: Ref, row: Index, column: Index, shape: Shape, row_end: Index | No
 
 
 def load(ref: Ref, corner: tuple[Index, ...], shape: Shape, row_end: Index | None = None) -> Float[Array, "h w"]:
-    """A tile of the last two axes, with zeros outside."""
+    """Returns a tile of the last two axes, with zeros outside."""
     *group, row, column = corner
     window = *group, pl.ds(row, shape[0]), pl.ds(column, shape[1])
     return _read(ref, window, _mask(ref, row, column, shape, row_end))
@@ -60,7 +60,7 @@ def store(ref: Ref, corner: tuple[Index, ...], value: Float[Array, "h w"], row_e
 
 
 def load_vector(ref: Ref, corner: tuple[Index, ...], size: int, end: Index) -> Array:
-    """A run of the last axis, with zeros from `end` on."""
+    """Returns a run of the last axis, with zeros from `end` on."""
     *group, start = corner
     return _read(ref, (*group, pl.ds(start, size)), _span(start, size) < end)
 
@@ -80,7 +80,7 @@ class Rows(NamedTuple):
         return self.matrix.shape[1]
 
     def tokens(self, start: Index, end: Index, height: int) -> Int[Array, " height"] | None:
-        """What `read` gathers for these rows."""
+        """Returns the indices that `read` gathers for these rows."""
         return None if self.order is None else load_vector(self.order, (start,), height, end)
 
     def read(
@@ -133,13 +133,13 @@ class RowTile:
         return self.column_tile * self.tiles.columns
 
     def _reader(self, rows: Rows) -> Callable[[Index], Array]:
-        """From a column to the tile there. The tokens are read once, for all of them."""
+        """Returns a function from a column to the tile there. The tokens are read once, for all columns."""
         shape = self.tiles.rows, self.tiles.depth
         tokens = rows.tokens(self.start, self.end, self.tiles.rows)
         return lambda column: rows.read(tokens, (self.start, column), shape, self.end)
 
     def multiply(self, rows: Rows, matrices: Sequence[Ref]) -> Totals:
-        """Its rows by its group's matrix in each of `matrices`."""
+        """Returns the tile's rows times its group's matrix, for each of `matrices`."""
         _, width, depth = self.tiles[:3]
         read = self._reader(rows)
 
@@ -151,7 +151,7 @@ class RowTile:
         return loop(pl.cdiv(rows.width, depth), add, _zeros(len(matrices), rows.matrix, self.tiles))
 
     def multiply_back(self, rows: Sequence[Rows], matrices: Sequence[Ref]) -> Float[Array, "tile_rows tile_columns"]:
-        """The sum over pairs of its rows by the transpose of its group's matrix."""
+        """Returns the sum over the pairs of `rows` and `matrices` of the rows times their group's transposed matrix."""
         _, width, depth = self.tiles[:3]
         readers = list(map(self._reader, rows))
 
@@ -174,7 +174,7 @@ class RowTile:
         return load_vector(ref, (self.start,), self.tiles.rows, self.end)[:, None]
 
     def per_column(self, ref: Ref) -> Float[Array, "1 tile_columns"]:
-        """From its group's row of `ref`."""
+        """Returns the tile's columns of its group's row in `ref`."""
         return load_vector(ref, (self.group, self.column), self.tiles.columns, ref.shape[1])[None, :]
 
 
@@ -200,7 +200,7 @@ def over_rows(
 
 
 def outer(launch: Launch, left: Rows, rights: list[Rows], group_sizes: Int[Array, " g"]) -> list[Float[Array, "g k n"]]:
-    """`left.T @ right` over each group's rows, for each of `rights`."""
+    """Returns `left.T @ right` over each group's rows, for each of `rights`."""
     height, width, depth = launch.tiles[:3]
     grid = pl.cdiv(left.width, height), pl.cdiv(rights[0].width, width)
     per_group = grid[0] * grid[1]

@@ -39,7 +39,7 @@ CANDIDATES = tuple(
 
 
 class Tuning(NamedTuple):
-    """By `tuning_key`."""
+    """What `moe tune` found, by `tuning_key`."""
 
     tiles: Mapping[str, Tiles] = {}  # Of a Triton kernel.
     fastest: Mapping[str, str] = {}  # Of an op's back ends, among those that gave the right result.
@@ -50,7 +50,7 @@ def tuning_file() -> Path:
 
 
 def tuning_key(name: str, dtype: jax.typing.DTypeLike, k: int, n: int, activation: str | None = None) -> str:
-    """`name` is a kernel's or an op's. An activation decides how many matrices and registers fused ones need."""
+    """Returns the key of a kernel or an op on this card. An activation decides how many registers fused ones need."""
     key = f"{cards.device_kind()}/{name}/{jnp.dtype(dtype).name}/{k}x{n}"
     return f"{key}/{activation}" if activation else key
 
@@ -73,7 +73,7 @@ def read_tuning() -> Tuning:
 
 
 def save_tuning(found: Tuning) -> None:
-    """Adds to what is saved."""
+    """Adds `found` to the saved tuning."""
     path, saved = tuning_file(), read_tuning()
     tiles = {key: value._asdict() for key, value in {**saved.tiles, **found.tiles}.items()}
     whole = {"format_version": FORMAT_VERSION, "tiles": tiles, "fastest": {**saved.fastest, **found.fastest}}

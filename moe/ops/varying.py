@@ -16,16 +16,16 @@ def vary(x: Array, axes: frozenset[str]) -> Array:
 
 
 def match_varying(tree: Tree) -> Tree:
-    """Each array then varies over every axis that any of them did."""
+    """Makes each array vary over every axis that any of them does."""
     axes = frozenset().union(*(jax.typeof(x).manual_axis_type.varying for x in jax.tree.leaves(tree)))
     return jax.tree.map(lambda x: vary(x, axes), tree)
 
 
 def zeros_like(x: Array, shape: tuple[int, ...], dtype: jax.typing.DTypeLike | None = None) -> Array:
-    """Zeros of another shape that vary as `x` does, as a loop's carry must."""
+    """Returns zeros of another shape that vary as `x` does, as a loop's carry must."""
     return vary(jnp.zeros(shape, dtype or x.dtype), jax.typeof(x).manual_axis_type.varying)
 
 
 def shaped_like(x: Array, shape: tuple[int, ...], dtype: jax.typing.DTypeLike | None = None) -> jax.ShapeDtypeStruct:
-    """The type of a kernel's output that varies as `x` does."""
+    """Returns the type of a kernel's output that varies as `x` does."""
     return jax.ShapeDtypeStruct(shape, dtype or x.dtype, manual_axis_type=jax.typeof(x).manual_axis_type)

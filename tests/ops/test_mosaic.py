@@ -60,10 +60,10 @@ def test_each_group_starts_a_tile_of_its_own(cuts):
     for group, size in enumerate(sizes):
         rows += [*range(sum(sizes[:group]), sum(sizes[: group + 1])), *[-1] * (-size % 128)]
         groups += [group] * -(-size // 128)
-    places, _ = padded_shape((700, 1), 6)
-    assert layout.row_of_place.tolist() == rows + [-1] * (places - len(rows))
+    padded_rows, _ = padded_shape((700, 1), 6)
+    assert layout.source_row.tolist() == rows + [-1] * (padded_rows - len(rows))
     assert layout.group_of_tile[: len(groups)].tolist() == groups
-    assert layout.place_of(jnp.arange(700))[: sum(sizes)].tolist() == np.flatnonzero(np.array(rows) >= 0).tolist()
+    assert layout.padded_row(jnp.arange(700))[: sum(sizes)].tolist() == np.flatnonzero(np.array(rows) >= 0).tolist()
 
 
 def test_a_few_rows_among_many_groups_take_few_tiles():

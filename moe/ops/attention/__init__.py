@@ -77,7 +77,7 @@ def by_cudnn(
 
 
 def _check_operands(query: Array, key: Array, value: Array) -> None:
-    """The kernels index memory by their shapes and type."""
+    """Refuses shapes and types that do not match, since the kernels index memory by them."""
     batch, seq, heads, dim = query.shape
     if key.shape != value.shape or key.shape != (batch, seq, key.shape[2], dim) or heads % key.shape[2]:
         raise UsageError(f"Queries of {query.shape} do not go with keys of {key.shape} and values of {value.shape}.")

@@ -45,13 +45,13 @@ def _split_inputs(inputs: Inputs) -> Inputs:
 
 
 def _join(x: Array, seq: int) -> Array:
-    """Back to [batch, seq, heads, dim]."""
+    """Joins blocks back into [batch, seq, heads, dim]."""
     blocks, batch, *_, block, dim = x.shape
     return jnp.moveaxis(x, 0, -3).reshape(batch, -1, blocks * block, dim).swapaxes(1, 2)[:, :seq]
 
 
 def _by_sequence(f: Callable[..., Tree], inputs: Inputs, *others: Results) -> Tree:
-    """With segments, one sequence at a time, since each has its own blocks to skip."""
+    """Calls `f`, with segments on one sequence at a time, since each has its own blocks to skip."""
     if not inputs.seen.has_segments or inputs.query.shape[1] <= BLOCK:
         return f(inputs, *others)
     singles = jax.tree.map(lambda x: x[:, None], (inputs, *others))
@@ -75,7 +75,7 @@ def backward(inputs: Inputs, results: Results, result_grads: Results) -> Gradien
 
 
 def _pairs(blocks: int, reach: Int[Array, "blocks batch block"] | None) -> tuple[Array, Array, Array | int]:
-    """The blocks of queries and of keys between which anything is visible, and how many such pairs there are."""
+    """Returns the blocks of queries and of keys between which anything is visible, and the number of such pairs."""
     rows, columns = map(jnp.asarray, np.tril_indices(blocks))
     if reach is None:
         return rows, columns, len(rows)

@@ -43,7 +43,7 @@ def attend(
     reach: Int[Array, "batch new"],
     used: Int[Array, ""],
 ) -> Results:
-    """The new tokens lie in the cache from `used` on. Each sees itself, and `reach` tokens back."""
+    """Attends from the new tokens, which lie in the cache from `used` on, to themselves and `reach` tokens back."""
     like = Results(query, zeros_like(query, (*query.shape[:3], 1), wide_type(query)))
     floats = [query.dtype.name] if query.dtype.name in native.DTYPES else []
     operands = query, keys, values, reach, used

@@ -20,7 +20,7 @@ class Visibility:
 
 
 def positions_in_segments(segment_ids: Int[Array, "batch seq"]) -> Int[Array, "batch seq"]:
-    """A segment is a run of equal ids."""
+    """Returns each token's position within its segment, which is a run of equal ids."""
     index = lax.broadcasted_iota(jnp.int32, segment_ids.shape, 1)
     return index - lax.cummax(jnp.where(segment_ids != jnp.roll(segment_ids, 1, 1), index, 0), 1)
 
@@ -36,7 +36,7 @@ def is_visible(
     real: Bool[Array, "... 1 keys"] | None,
     reach: Int[Array, "... queries 1"] | None,
 ) -> Bool[Array, "... queries keys"]:
-    """A token always sees itself, so that padding has something to attend to."""
+    """Returns which keys each query sees. It always sees itself, so that padding has something to attend to."""
     visible = distance >= 0 if real is None else (distance == 0) | ((distance > 0) & real)
     return visible if reach is None else visible & (distance <= reach)
 

@@ -42,7 +42,7 @@ def backward(inputs: Inputs, results: Results, result_grads: Results) -> Gradien
 
 
 def _strips(query: Array, key: Array, seen: Visibility) -> Iterator[tuple[slice, int, Array]]:
-    """Each strip's rows, how many keys it sees, and its scores."""
+    """Yields each strip's rows, how many keys it sees, and its scores."""
     seq, share = key.shape[1], query.shape[1] // key.shape[1]
     height = 64 if seq <= 128 else max(128, -(-seq // 8))
     for start in range(0, seq, height):

@@ -5,15 +5,17 @@ Each program owns a block of one head, and loops over only those blocks on the o
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plgpu
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
 from moe.ops.attention.mask import MASKED, Gradients, Inputs, Results, is_visible
+from moe.ops.tiling import Carry
+from moe.ops.triton import Ref
 from moe.ops.varying import shaped_like
 
 
@@ -26,13 +28,13 @@ class _Setup(NamedTuple):
 class _Operands(NamedTuple):
     """Arrays outside a kernel, and references inside. Lengths are whole blocks, and head sizes powers of two."""
 
-    query: Any
-    key: Any
-    value: Any
-    real: Any
-    reach: Any
-    first_keys: Any  # [batch, blocks]: the first block of keys that each block of queries sees.
-    query_ends: Any  # [batch, blocks]: the end of the blocks of queries that see each block of keys.
+    query: Array
+    key: Array
+    value: Array
+    real: Array
+    reach: Array
+    first_keys: Array  # [batch, blocks]: the first block of keys that each block of queries sees.
+    query_ends: Array  # [batch, blocks]: the end of the blocks of queries that see each block of keys.
 
 
 def _dot(left: Array, right: Array, axes: tuple[int, int]) -> Array:
@@ -41,26 +43,26 @@ def _dot(left: Array, right: Array, axes: tuple[int, int]) -> Array:
 
 
 class _Program:
-    """What all three kernels know: their place in the grid, and how to read blocks there."""
+    """One program of any of the three kernels: its position in the grid, and how to read blocks there."""
 
     def __init__(self, refs: _Operands, setup: _Setup) -> None:
         self.refs, self.setup, self.share = refs, setup, jnp.int32(refs.query.shape[2] // refs.key.shape[2])
         self.index, self.head, self.sequence = (pl.program_id(axis) for axis in range(3))
 
-    def at(self, index: Array, *head: Array) -> tuple[Any, ...]:
+    def at(self, index: Array, *head: Array) -> tuple[Array | slice | pl.Slice, ...]:
         return self.sequence, pl.ds(index * self.setup.block, self.setup.block), *head
 
     def scores(self, i: Array, j: Array, query: Array, key: Array) -> Array:
-        places = jnp.arange(self.setup.block, dtype=jnp.int32)
-        distance = (i - j) * self.setup.block + places[:, None] - places[None, :]
+        positions = jnp.arange(self.setup.block, dtype=jnp.int32)
+        distance = (i - j) * self.setup.block + positions[:, None] - positions[None, :]
         real, reach = self.refs.real[self.at(j)][None, :] != 0, self.refs.reach[self.at(i)][:, None]
         return jnp.where(is_visible(distance, real, reach), _dot(query, key, (1, 1)) * self.setup.scale, MASKED)
 
-    def over_keys(self, visit: Callable[..., Any], carry: Any) -> Any:
+    def over_keys(self, visit: Callable[..., Carry], carry: Carry) -> Carry:
         """Folds `visit(carry, scores, key, value)` over the keys that this program's queries see."""
         query, kv_head = self.refs.query[self.at(self.index, self.head)], lax.div(self.head, self.share)
 
-        def step(j: Array, carry: Any) -> Any:
+        def step(j: Array, carry: Carry) -> Carry:
             key, value = self.refs.key[self.at(j, kv_head)], self.refs.value[self.at(j, kv_head)]
             return visit(carry, self.scores(self.index, j, query, key), key, value)
 
@@ -70,8 +72,8 @@ class _Program:
         return jnp.zeros((self.setup.block, self.refs.query.shape[3]), jnp.float32)
 
 
-def _forward_kernel(refs: _Operands, out: Any, log_total: Any, *, setup: _Setup) -> None:
-    def visit(carry: Any, scores: Array, key: Array, value: Array) -> Any:
+def _forward_kernel(refs: _Operands, out: Ref, log_total: Ref, *, setup: _Setup) -> None:
+    def visit(carry: tuple[Array, Array, Array], scores: Array, key: Array, value: Array) -> tuple[Array, Array, Array]:
         peak, total, mixed = carry
         new_peak = jnp.maximum(peak, scores.max(1))
         fade, weights = jnp.exp(peak - new_peak), jnp.exp(scores - new_peak[:, None])
@@ -83,7 +85,7 @@ def _forward_kernel(refs: _Operands, out: Any, log_total: Any, *, setup: _Setup)
     out[own], log_total[own] = (mixed / total[:, None]).astype(out.dtype), peak + jnp.log(total)
 
 
-def _query_grad_kernel(refs: _Operands, incoming: tuple[Any, ...], query_grad: Any, *, setup: _Setup) -> None:
+def _query_grad_kernel(refs: _Operands, incoming: tuple[Ref, ...], query_grad: Ref, *, setup: _Setup) -> None:
     program = _Program(refs, setup)
     own = program.at(program.index, program.head)
     grad, log_total, expected = (ref[own] for ref in incoming)
@@ -95,8 +97,10 @@ def _query_grad_kernel(refs: _Operands, incoming: tuple[Any, ...], query_grad: A
     query_grad[own] = (program.over_keys(visit, program.zeros()) * setup.scale).astype(query_grad.dtype)
 
 
-def _key_grad_kernel(refs: _Operands, incoming: Any, key_grad: Any, value_grad: Any, *, setup: _Setup) -> None:
-    """Here a program's head is one of the keys', and it visits each head of queries that shares it.
+def _key_grad_kernel(
+    refs: _Operands, incoming: tuple[Ref, ...], key_grad: Ref, value_grad: Ref, *, setup: _Setup
+) -> None:
+    """Computes the gradients of one head of keys and values, over each head of queries that shares it.
 
     Its two totals take half the registers. So it takes a strip of a block's queries at a time, and has its scores by
     key, as the products want them.
@@ -109,10 +113,10 @@ def _key_grad_kernel(refs: _Operands, incoming: Any, key_grad: Any, value_grad: 
 
     def step(count: Array, totals: tuple[Array, Array]) -> tuple[Array, Array]:
         offset = lax.div(count, share) * strip
-        places = program.sequence, pl.ds(j * setup.block + offset, strip)
-        theirs = *places, program.head * share + lax.rem(count, share)
+        positions = program.sequence, pl.ds(j * setup.block + offset, strip)
+        theirs = *positions, program.head * share + lax.rem(count, share)
         query, grad, log_total, expected = (ref[theirs] for ref in (refs.query, *incoming))
-        is_seen = is_visible(offset + apart, real, refs.reach[places][None, :])
+        is_seen = is_visible(offset + apart, real, refs.reach[positions][None, :])
         probs = jnp.exp(jnp.where(is_seen, _dot(key, query, (1, 1)) * setup.scale, MASKED) - log_total[None, :])
         score_grad = probs * (_dot(value, grad, (1, 1)) - expected[None, :])
         return totals[0] + _dot(score_grad, query, (1, 0)), totals[1] + _dot(probs, grad, (1, 0))
@@ -122,8 +126,8 @@ def _key_grad_kernel(refs: _Operands, incoming: Any, key_grad: Any, value_grad: 
     key_grad[own], value_grad[own] = (for_key * setup.scale).astype(key.dtype), for_value.astype(value.dtype)
 
 
-def _launch(kernel: Any, setup: _Setup, like: Array, outs: list[Any], *inputs: Any) -> Any:
-    """A program for each block, head and sequence of `like`."""
+def _launch(kernel: Callable[..., None], setup: _Setup, like: Array, outs: PyTree, *inputs: PyTree) -> list[Array]:
+    """Runs a program for each block, head and sequence of `like`."""
     batch, seq, heads, _ = like.shape
     return pl.pallas_call(
         functools.partial(kernel, setup=setup),

@@ -20,9 +20,9 @@ def matmul(
 ) -> Float[Array, "m n"]:
     layout = Layout.of(group_sizes, len(lhs))
     name = "ragged_dot_matmul_transposed" if transpose_rhs else "ragged_dot_matmul"
-    term = Term(gathered(lhs, layout.row_of_place), [widened(rhs)])
+    term = Term(gathered(lhs, layout.source_row), [widened(rhs)])
     (out,) = Products(layout, interpret).over_rows(name, [term], transposed=transpose_rhs)
-    out = take(out, layout.place_of(jnp.arange(len(lhs))))
+    out = take(out, layout.padded_row(jnp.arange(len(lhs))))
     return zero_dead_rows(out[:, : rhs.shape[1 if transpose_rhs else 2]], group_sizes)
 
 
@@ -30,6 +30,6 @@ def outer(
     lhs: Float[Array, "m k"], rhs: Float[Array, "m n"], group_sizes: Int[Array, " g"], *, interpret: bool = False
 ) -> Float[Array, "g k n"]:
     layout = Layout.of(group_sizes, len(lhs))
-    left, right = (gathered(x, layout.row_of_place) for x in (lhs, rhs))
+    left, right = (gathered(x, layout.source_row) for x in (lhs, rhs))
     (out,) = Products(layout, interpret).outer("ragged_dot_outer", left, [right])
     return narrowed(out, (group_sizes.size, lhs.shape[1], rhs.shape[1]))

@@ -13,7 +13,7 @@ def _groups(sizes: Int[AnyArray, " g"]) -> list[slice]:
 
 
 def matmul(lhs: Float[AnyArray, "m k"], rhs: Float[AnyArray, "g k n"], sizes: Int[AnyArray, " g"]) -> AnyArray:
-    """NumPy's arrays get a loop over the groups, and JAX's the tiled product, which is checked against that loop."""
+    """Multiplies NumPy's arrays in a loop over the groups, and JAX's by `tiled`, which is checked against that loop."""
     if not isinstance(lhs, np.ndarray):
         return tiled.matmul(lhs, jnp.asarray(rhs), jnp.asarray(sizes), transpose_rhs=False)
     live = np.concatenate([lhs[group] @ matrix for group, matrix in zip(_groups(sizes), rhs, strict=True)])

@@ -24,7 +24,7 @@ class Tile(NamedTuple):
         return lax.dynamic_slice_in_dim(x, self.first_row, len(self.live))
 
     def read(self, x: Float[Array, "m n"]) -> Float[Array, "tile n"]:
-        """For sums over rows. Both factors need the mask, since zero times a NaN is a NaN."""
+        """Returns the window with zeros in the rows that are not live, since zero times a NaN is a NaN."""
         return jnp.where(self.live, self.peek(x), 0)
 
     def write(self, x: Float[Array, "m n"], rows: Float[Array, "tile n"]) -> Float[Array, "m n"]:
@@ -37,7 +37,7 @@ class Tile(NamedTuple):
 
 
 def _heights(rows: int, groups: int) -> tuple[int, ...]:
-    """Tall tiles multiply faster and copy the weights less often. Short ones waste less at a group's end.
+    """Returns the tiles' heights. Tall ones copy the weights less often, and short ones waste less at a group's end.
 
     Mean group sizes tend to be powers of two, so a height just above one serves most groups with a single tile.
     """

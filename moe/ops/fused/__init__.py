@@ -26,14 +26,14 @@ from moe.ops.varying import match_varying
 
 
 def choose(implementation: str | None, problem: Problem) -> BackEnd:
-    """`implementation` is one of ragged dot's. Those that have no fused form work as separate steps."""
+    """Returns the back end for `implementation`, which is one of ragged dot's. Some have only separate steps."""
     if implementation is None or implementation in FUSED.names:
         return FUSED.choose(implementation, problem)
     return SEPARATE
 
 
 def fuses(implementation: str | None, platform: str, dtype: jax.typing.DTypeLike) -> bool:
-    """Whether to call `mix`, rather than take the steps one by one."""
+    """Returns whether to call `mix`, rather than take the steps one by one."""
     if implementation is not None:
         return implementation in FUSED.names
     return FUSED.choose(None, Problem(platform, jnp.dtype(dtype).name)) is not SEPARATE
@@ -46,14 +46,14 @@ def mix(
     plan: Permutation,
     implementation: str | None = None,
 ) -> Float[Array, "tokens d"]:
-    """Each token's kept experts, summed by their gates. The weights have the type of `x`."""
+    """Returns the sum of each token's kept experts, by their gates. The weights have the type of `x`."""
     RAGGED_DOT.check_name(implementation)
     network.check_shapes(plan.group_sizes.size, x.shape[1])
     return _mix(Inputs(network, x, gates, plan), implementation)
 
 
 def _traced_for_mosaic(implementation: str | None, problem: Problem) -> bool:
-    """Mosaic saves its rows padded, and their shape must be known before the platform is certain."""
+    """Returns whether to save rows padded, as Mosaic does. Their shape is needed before the platform is certain."""
     if implementation is None:
         return problem.platform == "cuda" and FUSED.choose(None, problem) is MOSAIC
     return RAGGED_DOT[implementation].code is MOSAIC.code

@@ -49,7 +49,7 @@ def _finish_hidden_grad(
 
 
 def _padded(inputs: Inputs) -> tuple[Layout, Inputs]:
-    """With a gate for each place, which is zero at padding."""
+    """Returns the padded layout and the inputs in it, with a gate for each row. The padding's gates are zero."""
     network, x, gates, plan = inputs
     layout = Layout.of(plan.group_sizes, plan.slot_of_row.size)
     row_gates = layout.spread(plan.per_row(gates)[:, 0].astype(jnp.float32), 0)
@@ -72,7 +72,7 @@ def forward(inputs: Inputs, saves: bool, interpret: bool = False) -> tuple[Float
 def backward(
     inputs: Inputs, saved: Saved, y_grad: Float[Array, "tokens d"], wanted: Inputs, interpret: bool = False
 ) -> Inputs:
-    """XLA drops the kernels whose results are not wanted."""
+    """Returns every gradient. XLA drops the kernels whose results are not wanted."""
     layout, (network, x, gates, plan) = _padded(inputs)
     products = Products(layout, interpret)
     rows, out_grad = (gathered(tokens, plan.token_of_row) for tokens in (x, y_grad))

@@ -18,7 +18,7 @@ def _options(activation: Activation) -> list[float]:
 
 
 def _six_parts(network: Network) -> list[Array | None]:
-    """The kernel and bias of up, gate and down."""
+    """Returns the kernel and bias of up, gate and down."""
     gate = network.inner[1] if network.activation.is_gated else (None, None)
     return [*network.inner[0], *gate, *network.down]
 

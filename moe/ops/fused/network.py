@@ -30,7 +30,7 @@ class Network:
         return self.down.kernel.shape[1]
 
     def check_shapes(self, num_experts: int, d_model: int) -> None:
-        """The kernels index memory by them."""
+        """Refuses weights of other shapes, since the kernels index memory by them."""
         inner = [(num_experts, d_model, self.d_hidden)] * (2 if self.activation.is_gated else 1)
         wanted = [*inner, (num_experts, self.d_hidden, d_model)]
         projections = [*self.inner, self.down]

@@ -36,7 +36,7 @@ def mix(inputs: Inputs, implementation: str | None = None) -> Float[Array, "toke
 
 
 def shapes(inputs: Inputs, is_padded: bool = False) -> tuple[Float[Array, "tokens d"], Saved]:
-    """Zeros in place of what a forward pass returns."""
+    """Returns zeros in the shapes of a forward pass's results."""
     network, x, _, plan = inputs
     shape = plan.slot_of_row.size, network.d_hidden
     if is_padded:

@@ -44,7 +44,7 @@ class Kernels:
     tiles: Tiles | None = None
 
     def _launch(self, product: str, like: Array, k: int, n: int, shape: tuple[int, int, int]) -> Launch:
-        """`k` and `n` name the tuning. `shape` holds the rows, columns and depth of the whole product."""
+        """Returns a launch with the tiles tuned for `k` and `n`, fitted to the rows, columns and depth in `shape`."""
         tiles = self.tiles or choose_tiles(product, like.dtype, k, n, self.activation.name)
         return Launch(f"experts_{product}", tiles.fit(*shape), self.interpret)
 
@@ -52,7 +52,7 @@ class Kernels:
         return self._launch(product, rows.matrix, rows.width, columns, (rows.length, columns, rows.width))
 
     def up(self, x: Rows, inner: tuple[Projection, ...], saves: bool = True) -> tuple[Hidden, Saved]:
-        """The hidden units and, if `saves`, the projections that they come from."""
+        """Returns the hidden units and, if `saves`, the projections that they come from."""
 
         def body(tile: RowTile, x: Rows, inner: tuple[Projection, ...], results: tuple[Ref, list[Ref]]) -> None:
             hidden, saved = results
@@ -68,7 +68,7 @@ class Kernels:
         return triton.over_rows(launch, body, self.group_sizes, shape, results, x, inner)
 
     def down(self, hidden: Hidden, down: Projection, gates: Gates) -> Float[Array, "rows d"]:
-        """Each row's result, times its gate."""
+        """Returns each row's result, times its gate."""
 
         def body(tile: RowTile, hidden: Rows, down: Projection, gates: Ref, out: Ref) -> None:
             tile.store(out, _project(tile, hidden, (down,))[0] * tile.per_row(gates))
@@ -81,7 +81,7 @@ class Kernels:
     def hidden_grad(
         self, y_grad: Rows, down: Float[Array, "experts d_hidden d"], saved: Saved, gates: Gates
     ) -> tuple[list[Hidden], Hidden, Gates]:
-        """The projections' gradients, the hidden units times their gate, and the gates' gradient without a bias."""
+        """Returns the projections' gradients, the gated hidden units, and the gates' gradient without a bias."""
 
         def body(tile: RowTile, y_grad: Rows, down: Ref, saved: list[Ref], gates: Ref, results: tuple) -> None:
             projection_grads, gated_hidden, gate_grads = results
@@ -108,7 +108,7 @@ class Kernels:
     def input_grad(
         self, grads: list[Hidden], inner: list[Float[Array, "experts d d_hidden"]]
     ) -> Float[Array, "rows d"]:
-        """Each projection's gradient by its transposed kernel, summed."""
+        """Returns the sum over the projections of their gradient times their transposed kernel."""
 
         def body(tile: RowTile, grads: list[Rows], inner: list[Ref], out: Ref) -> None:
             tile.store(out, tile.multiply_back(grads, inner))
@@ -130,7 +130,7 @@ class Kernels:
         return triton.outer(launch, left, rights, self.group_sizes)
 
     def bias_term(self, y_grad: Rows, bias: Float[Array, "experts d"]) -> Gates:
-        """What the down projection's bias adds to the gates' gradient."""
+        """Returns what the down projection's bias adds to the gates' gradient."""
 
         def body(tile: RowTile, y_grad: Rows, bias: Ref, out: Ref) -> None:
             tile.store(out, tile.multiply_back([y_grad], [bias]))
@@ -155,7 +155,7 @@ def forward(inputs: Inputs, saves: bool, interpret: bool = False) -> tuple[Float
 def backward(
     inputs: Inputs, saved: Saved, y_grad: Float[Array, "tokens d"], wanted: Inputs, interpret: bool = False
 ) -> Inputs:
-    """XLA drops the kernels whose results are not wanted."""
+    """Returns every gradient. XLA drops the kernels whose results are not wanted."""
     network, x, gates, plan = inputs
     kernels = Kernels(plan.group_sizes, network.activation, interpret)
     out_grad = _rows(y_grad, plan)

@@ -61,7 +61,7 @@ def copies(
     read_order: Callable[[Number], Number],
     where: Callable[[Number, int, int], Number],
 ) -> Iterator[Copy[Number]]:
-    """A thread's share of the window of `shape` at `corner`. Eight neighbours read 128 consecutive bytes."""
+    """Yields a thread's share of the window of `shape` at `corner`. Eight neighbours read 128 consecutive bytes."""
     first_row, first_column = corner
     blocks_across, rows_at_once = shape[1] // (_SIDE * CHUNK), THREADS // _SIDE
     row, chunk = thread // _SIDE, thread % _SIDE

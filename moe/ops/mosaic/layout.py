@@ -13,7 +13,7 @@ TILE = 128  # The rows of a tile. Widths are padded to a multiple of it too.
 
 
 def widened(x: Shaped[Array, "n ..."]) -> Shaped[Array, "n ..."]:
-    """With zeros up to whole tiles, along every axis but the first."""
+    """Pads `x` with zeros up to whole tiles, along every axis but the first."""
     return jnp.pad(x, [(0, 0), *((0, -size % TILE) for size in x.shape[1:])])
 
 
@@ -27,11 +27,11 @@ def padded_shape(shape: tuple[int, int], groups: int) -> tuple[int, int]:
 
 
 class Layout(NamedTuple):
-    """A place is a row of the padded layout. Tiles past the last group's are neither read nor written."""
+    """Where the groups' rows lie once padded. Tiles past the last group's are neither read nor written."""
 
     group_sizes: Int[Array, " g"]
     group_of_tile: Int[Array, " tiles"]
-    row_of_place: Int[Array, " places"]  # -1 at padding.
+    source_row: Int[Array, " padded_rows"]  # -1 at padding.
 
     @classmethod
     def of(cls, group_sizes: Int[Array, " g"], rows: int) -> Self:
@@ -43,19 +43,19 @@ class Layout(NamedTuple):
     def padded_sizes(self) -> Int[Array, " g"]:
         return self.group_sizes + -self.group_sizes % TILE
 
-    def spread(self, per_row: Shaped[Array, " rows"], fill: int) -> Shaped[Array, " places"]:
-        return jnp.where(self.row_of_place >= 0, take(per_row, self.row_of_place), fill)
+    def spread(self, per_row: Shaped[Array, " rows"], fill: int) -> Shaped[Array, " padded_rows"]:
+        return jnp.where(self.source_row >= 0, take(per_row, self.source_row), fill)
 
-    def place_of(self, row: Int[Array, "..."]) -> Int[Array, "..."]:
+    def padded_row(self, row: Int[Array, "..."]) -> Int[Array, "..."]:
         padding = self.padded_sizes - self.group_sizes
         group = jnp.searchsorted(jnp.cumsum(self.group_sizes)[:-1], row, side="right", method="scan_unrolled")
         return row + (jnp.cumsum(padding) - padding)[group]
 
     def padded(self, plan: Permutation) -> Permutation:
-        """Pairs slots with places. Padding belongs to token -1, which gathers zeros and is summed into nothing."""
+        """Returns `plan` for padded rows. Padding belongs to token -1, which gathers zeros and adds to nothing."""
         return dataclasses.replace(
             plan,
             group_sizes=self.padded_sizes,
             slot_of_row=self.spread(plan.slot_of_row.astype(jnp.int32), -1),
-            row_of_slot=self.place_of(plan.row_of_slot),
+            row_of_slot=self.padded_row(plan.row_of_slot),
         )

@@ -84,7 +84,7 @@ class Block:
         return _broadcast(ref.at[_span(self.row, BLOCK)], axis=0)
 
     def per_column(self, ref: Ref) -> Float[Array, "BLOCK BLOCK"]:
-        """From its group's row of `ref`."""
+        """Returns the block's columns of its group's row in `ref`."""
         return _broadcast(ref.at[self.group, _span(self.column, BLOCK)], axis=1)
 
     def store(self, ref: Ref, value: Float[Array, "BLOCK BLOCK"]) -> None:
@@ -95,7 +95,7 @@ class Block:
         plgpu.copy_smem_to_gmem(buffer, self._window(ref))
 
     def store_row_sums(self, ref: Ref, value: Float[Array, "BLOCK BLOCK"]) -> None:
-        """`ref` has a row for each block of columns. Atomic sums would differ from run to run."""
+        """Stores the sums in this block of columns' own row of `ref`. Atomic sums would differ from run to run."""
         ref[lax.div(self.column, jnp.int32(BLOCK)), _span(self.row, BLOCK)] = value.sum(1)
 
 
@@ -104,7 +104,7 @@ def _span(start: Index, size: int) -> pl.Slice:
 
 
 def _read(ref: Ref, layout: plgpu.Layout) -> Float[Array, "..."]:
-    """From device memory straight into the registers that need it."""
+    """Reads from device memory straight into the registers that need it."""
     whole = [()] if jax.__version_info__ < (0, 11) else []  # Its `load` still takes an index.
     return plgpu.load(ref, *whole, layout=layout, optimized=False).astype(jnp.float32)
 
@@ -142,7 +142,7 @@ class _Shared(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class _Kernel:
-    """A team is the consumers that work on one tile. A step is the filling or use of one stage."""
+    """The kernel's body. A team is the consumers that work on one tile. A step is the filling or use of one stage."""
 
     product: Product
     schedule: Schedule
@@ -200,7 +200,7 @@ class _Kernel:
         return shared.empty.at[self._stage(step)]
 
     def _fold_tiles(self, visit: Callable[[Tile, Array, PyTree], PyTree], carry: PyTree) -> PyTree:
-        """Over this core's tiles, with the team that each belongs to."""
+        """Folds `visit` over this core's tiles, with the team that each belongs to."""
         core = lax.axis_index("core")
         count = lax.div(self.schedule.count() - core + self.cores - 1, jnp.int32(self.cores))
 
@@ -217,7 +217,7 @@ class _Kernel:
             plgpu.copy_gmem_to_smem(operand.at[*group, *map(_span, corner, buffer.shape)], buffer, full)
 
     def _announce_gather(self, shared: _Shared, step: Array, history: Array, back: int) -> None:
-        """Of the step that lies `back` before `step`. Bit i of `history` is the team of the step i before."""
+        """Signals the gather of step `step - back`. Bit i of `history` is the team of step `step - i`."""
 
         @pl.when(step >= back)
         def _() -> None:
@@ -348,7 +348,7 @@ def _interpret(product: Product, shapes: Shapes, operands: PyTree) -> list[Array
 def run(
     product: Product, schedule: Schedule, terms: list[Term], extras: PyTree, shapes: Shapes, interpret: bool
 ) -> list[Array]:
-    """The results, of `shapes`. Whatever no tile covers may hold anything."""
+    """Launches the kernel for results of `shapes`. Whatever no tile covers may hold anything."""
     operands = schedule, terms, extras
     if not interpret:
         return sequential_vmap(functools.partial(_launch, product, shapes, cards.multiprocessors(), False))(operands)

@@ -69,7 +69,7 @@ def _columns(rights: Sequence[Operand], width: int, take_turns: bool) -> int:
     return 2 * TILE if is_wide else TILE
 
 
-def gathered(matrix: Float[Array, "tokens d"], order: Int[Array, " places"]) -> Gathered:
+def gathered(matrix: Float[Array, "tokens d"], order: Int[Array, " padded_rows"]) -> Gathered:
     matrix = widened(matrix)
     if matrix.size > MOST_ELEMENTS:
         raise UsageError(f"implementation='mosaic' takes at most {MOST_ELEMENTS:,} elements, got {list(matrix.shape)}.")
@@ -94,23 +94,23 @@ class Products:
         row_sums: bool = False,
         transposed: bool = False,
     ) -> list[Array]:
-        """Each place's row by its group's matrices, which may be `transposed`. `finish` is a `Product`'s.
+        """Multiplies each row by its group's matrices, which may be `transposed`. `finish` is a `Product`'s.
 
-        It gets as many `results` with a row for each place, and then with `row_sums` an array for those.
+        It gets as many `results` with all padded rows, and then with `row_sums` an array for those.
         """
         left, rights = terms[0]
-        (places, depth), width = left.shape, rights[0].shape[1 if transposed else 2]
+        (padded_rows, depth), width = left.shape, rights[0].shape[1 if transposed else 2]
         columns = _columns(rights, width, take_turns=row_sums or depth * len(terms) < _LONG_SUM)
         tiles_down = self.layout.padded_sizes.sum(keepdims=True, dtype=jnp.int32) // TILE
         schedule = _OverRows(self.layout.group_of_tile, tiles_down, width // columns, columns, depth // DEPTH)
-        shapes: Shapes = (((places, width), left.dtype),) * results
+        shapes: Shapes = (((padded_rows, width), left.dtype),) * results
         if row_sums:
-            shapes += (((width // pipeline.BLOCK, places), jnp.dtype(jnp.float32)),)
+            shapes += (((width // pipeline.BLOCK, padded_rows), jnp.dtype(jnp.float32)),)
         product = Product(name, columns, False, transposed, finish, options)
         return pipeline.run(product, schedule, terms, extras, shapes, self.interpret)
 
     def outer(self, name: str, left: Operand, rights: Sequence[Operand]) -> list[Float[Array, "g k n"]]:
-        """`left.T @ right` over each group's places, for each of `rights`. Padding must be finite, and zero in one."""
+        """Returns `left.T @ right` over each group's rows, for each right. Padding must be finite, and zero in one."""
         sizes, padded_sizes = self.layout.group_sizes, self.layout.padded_sizes
         height, width = left.shape[1], rights[0].shape[1]
         columns = _columns(rights, width, take_turns=left.shape[0] < _LONG_SUM * sizes.size)

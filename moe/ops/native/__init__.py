@@ -17,7 +17,7 @@ _TARGET = "ragged_moe_native"
 
 @functools.cache
 def _library() -> ctypes.CDLL | str:
-    """Or else why there is none."""
+    """Returns the compiled library, or the reason that it could not be built or loaded."""
     try:
         library = ctypes.CDLL(str(build.build()))
     except build.BuildError as error:
@@ -30,13 +30,13 @@ def _library() -> ctypes.CDLL | str:
 
 
 def why_missing() -> str | None:
-    """Builds and loads the kernels on first use. If that fails, this is the cause and the remedy."""
+    """Builds and loads the kernels on first use. Returns the cause and the remedy if that fails."""
     library = _library()
     return library if isinstance(library, str) else None
 
 
 def peak_scratch_bytes() -> int:
-    """The most memory that the kernels' threads took for themselves at once, since this was last asked."""
+    """Returns the most memory that the kernels' threads took for themselves at once, since the last call."""
     library = _library()
     return 0 if isinstance(library, str) else library.moe_peak_scratch_bytes()
 
@@ -48,7 +48,7 @@ def call(
     options: Sequence[float] = (0,),
     dtype: str = "float32",
 ) -> Sequence[Array]:
-    """Results have `shapes` and `dtype`. The kernel trusts all shapes, and no index or size within an array."""
+    """Calls a kernel for results of `shapes` and `dtype`. It trusts all shapes, and no index or size in an array."""
     _library()
     assert all(x.dtype.name in (*DTYPES, "int32", "bool") for x in inputs), "It would misread any other type."
     inputs = match_varying(inputs)

@@ -54,12 +54,12 @@ def _key() -> str:
 
 
 def _whole_library(folder: Path) -> Path | None:
-    """A library is named by its content, since loading one that was cut short would crash the process."""
+    """Returns the library whose name is its content's digest. One that was cut short would crash the process."""
     return next((path for path in folder.glob("*.so") if path.stem == _digest(path.read_bytes())), None)
 
 
 def build() -> Path:
-    """The shared library for this machine."""
+    """Returns the shared library for this machine, which is compiled unless the cache has it."""
     folder = cache_folder() / "native" / _key()
     try:
         if library := _whole_library(folder):
@@ -76,7 +76,7 @@ def build() -> Path:
 
 
 def start_building() -> threading.Thread:
-    """On another core, while the caller prepares. Its first use of the kernels waits, and reports any failure."""
+    """Builds in a thread while the caller prepares. The first use of the kernels waits, and reports any failure."""
 
     def attempt() -> None:
         with contextlib.suppress(BuildError):

@@ -12,7 +12,7 @@ from moe.ops.varying import match_varying
 
 
 def suits(inputs: PyTree, floats: Collection[str] = ("float32",)) -> bool:
-    """On a CPU, for the arrays of one device. XLA cannot split a native call over devices."""
+    """Returns whether `inputs` lie on one CPU device, in types that kernels read. XLA cannot split a native call."""
     mesh = jax.sharding.get_abstract_mesh()
     is_local = all(size == 1 or axis in mesh.manual_axes for axis, size in mesh.shape.items())
     fit = all(x.size and x.dtype.name in (*floats, "int32") for x in jax.tree.leaves(inputs))
@@ -32,7 +32,7 @@ def without_gradient(
     like: PyTree,
     floats: Collection[str] = ("float32",),
 ) -> PyTree:
-    """`plain(inputs)`, which has the types of `like`. The kernel reads any of `floats`."""
+    """Returns `plain(inputs)`, which has the types of `like`, by `kernel` where it can. That reads any of `floats`."""
     if not suits(inputs, floats):
         return plain(inputs)
 
@@ -50,7 +50,10 @@ def with_gradient(
     shapes: Callable[[PyTree], tuple[PyTree, PyTree]],
     inputs: PyTree,
 ) -> PyTree:
-    """`plain(inputs)`. `forward` gives it with what to save, and `backward(inputs, saved, out_grad)` the gradients."""
+    """Returns `plain(inputs)`, natively where it can.
+
+    `forward(inputs)` gives the result with what to save, and `backward(inputs, saved, out_grad)` the gradients.
+    """
     if not suits(inputs):
         return plain(inputs)
 

@@ -39,7 +39,7 @@ class Inputs(NamedTuple):
 
 
 class Results(NamedTuple):
-    """Going on from `stream`, and not from `x`, lets the backward pass add that gradient as it goes."""
+    """The norm and its input. Going on from `stream`, not `x`, lets the backward kernel add that gradient too."""
 
     stream: Float[Array, "*rows d"] | None  # `x` with its update. None after a turn, which no residual goes around.
     normed: Float[Array, "*rows d"]
@@ -64,7 +64,7 @@ def plain(inputs: Inputs, epsilon: float) -> Results:
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def rms_norm(inputs: Inputs, epsilon: float, implementation: str) -> Results:
-    """On one device's rows, by a back end that has kernels. With a turn, `d` must be a power of two."""
+    """Normalises one device's rows, by a back end that has kernels. With a turn, `d` must be a power of two."""
     back_end, reference = NORMS[implementation], functools.partial(plain, epsilon=epsilon)
 
     def has_kernels(target: Target) -> bool:
