@@ -1,5 +1,6 @@
 """Why later tokens can change a model's earlier outputs, if they can."""
 
+import contextlib
 import math
 from collections.abc import Iterable, Sequence
 
@@ -13,12 +14,13 @@ from moe.config.models import layer_factory
 from moe.config.parts import imported_parts, name_of
 from moe.config.schema import Config
 from moe.evaluation.scoring import at_capacity
-from moe.layers.finding import moe_layers
+from moe.layers.finding import moe_layers, with_same_rule
 from moe.layers.moe import MoE
 from moe.model import interface
 from moe.model.generation import can_generate
 from moe.model.interface import Model
 from moe.routing.capacity import Capacity, loosest
+from moe.routing.types import NoRouterInputError
 
 
 def _tightest(capacities: Iterable[Capacity]) -> float | None:
@@ -32,11 +34,11 @@ def _name(part: object) -> str:
 
 
 def _declared(layer: MoE, factor: float | None, in_training: bool) -> str | None:
-    router, rule = layer.router_traits, layer.rule_traits
-    if router.leaks_in_evaluation or (in_training and router.leaks_in_training):
+    router = layer.router_traits
+    if router.leaks == "always" or (in_training and router.leaks == "in_training"):
         return f"model.moe.router={_name(layer.router)} weighs each token against later ones"
     can_overflow = factor is not None and factor < layer.choices / layer.top_k
-    if can_overflow and rule.leaks(layer.slots_per_token):
+    if can_overflow and layer.rule_leaks:
         return f"model.moe.drop={_name(layer.drop)} lets a later token take an earlier one's slot"
     return None
 
@@ -45,16 +47,23 @@ def _tried(layer: MoE, factor: float | None, in_training: bool) -> str | None:
     layer = nnx.clone(layer)
     layer.set_capacity(factor)
     layer.set_view(deterministic=not in_training)
-    if check_causality(layer):
+    try:
+        is_causal = bool(check_causality(layer))
+    except NoRouterInputError:  # `leak_of_model` tries such a part with its block.
+        is_causal = True
+        with jax.set_mesh(None), contextlib.suppress(NoRouterInputError):
+            is_causal = bool(check_causality(with_same_rule(layer)))
+    if is_causal:
         return None
     return f"moe.check_causality found a leak with router={_name(layer.router)} and drop={_name(layer.drop)}"
 
 
 def leak_of_layer(layer: MoE, capacities: Sequence[Capacity]) -> str | None:
-    """In evaluation. A user's own router or rule is tried out."""
+    """Returns why a layer leaks in evaluation, if it does. A router or rule that does not say is tried out."""
     factor = _tightest(capacities)
     declared = _declared(layer, factor, in_training=False)
-    return declared if declared or layer.has_trusted_routing else _tried(layer, factor, in_training=False)
+    is_known = layer.router_traits.leaks is not None and layer.rule_traits.leaks is not None
+    return declared if declared or is_known else _tried(layer, factor, in_training=False)
 
 
 def _leak(config: Config, model: Model, capacities: Sequence[Capacity], in_training: bool) -> str | None:
@@ -73,12 +82,12 @@ def _leak(config: Config, model: Model, capacities: Sequence[Capacity], in_train
 
 
 def leak_when_evaluated(config: Config, model: Model, capacities: Sequence[Capacity]) -> str | None:
-    """A rule that is causal in training, where nothing overflows, may leak at a tighter capacity, and the reverse."""
+    """Returns why the MoE layers leak in evaluation at these capacities, if they do. Training may differ."""
     return _leak(config, model, capacities, in_training=False)
 
 
 def leak_of_run(config: Config, model: Model) -> str | None:
-    """Of its MoE layers, in training or in the evaluations along the way. `model` needs no weights."""
+    """Returns why the MoE layers leak in a run's training or evaluations, if they do. `model` needs no weights."""
     if config.model.moe is None:
         return None
     in_training = _leak(config, model, capacity_keys.capacities(config), in_training=True)
@@ -86,7 +95,7 @@ def leak_of_run(config: Config, model: Model) -> str | None:
 
 
 def _dropless(model: Model) -> Model | None:
-    """A copy in evaluation mode, if there is one."""
+    """Returns a dropless copy in evaluation mode, or None if the model has no such form."""
     return at_capacity(model, None) if can_generate(model) else None
 
 

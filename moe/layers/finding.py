@@ -16,7 +16,7 @@ from moe.routing.stats import Stats, pool, rows_of
 
 
 def moe_layers(model: nnx.Module) -> list[MoE]:
-    """By their numbers. Without any, those of `blocks` come first."""
+    """Returns the model's MoE layers, sorted by their numbers. Without numbers, those of `blocks` come first."""
 
     def rank(found: tuple[tuple[object, ...], MoE]) -> tuple[float, bool]:
         path, layer = found
@@ -47,7 +47,7 @@ def layers_of_calls(stats: Stats, layers: int) -> list[int]:
 
 
 def stats_by_layer(stats: Stats, layers: int) -> list[Stats]:
-    """Where a layer was called several times, its counts add up."""
+    """Returns each layer's stats. Where a layer was called several times, its counts add up."""
     rows, by_layer = rows_of(stats), collections.defaultdict(list)
     for number, row in zip(layers_of_calls(stats, layers), rows, strict=True):
         by_layer[number].append(row)
@@ -78,6 +78,14 @@ def after_step(model: nnx.Module, stats: Stats) -> None:
             part.after_step()
 
 
+def with_same_rule(layer: MoE) -> MoE:
+    """Returns a tiny layer that drops as `layer` does, behind a built-in router, for trying the rule out by itself."""
+    router = "threshold" if layer.router_traits.slot_per_expert and layer.top_k < layer.num_experts else "top_k"
+    shared = ("capacity_factor", "eval_capacity_factor", "capacity_pool", "null_experts", "drop", "deterministic")
+    settings = {name: getattr(layer, name) for name in shared}
+    return MoE(8, 8, layer.num_experts, layer.top_k, router=router, **settings, rngs=nnx.Rngs(0))
+
+
 def guest_experts(model: nnx.Module) -> int:
-    """The most guests that any of the model's layers has room for."""
+    """Returns the most guests that any of the model's layers has room for."""
     return max((layer.guest_experts for layer in moe_layers(model)), default=0)

@@ -17,8 +17,8 @@ from moe.ops.fused.separate import project
 
 
 @dataclasses.dataclass(frozen=True)
-class Draw:
-    """Draws a kernel, or a stack of one per expert. Equal draws share a compiled program.
+class KernelInitializer:
+    """Draws a kernel, or a stack of one per expert. Equal initializers share a compiled program.
 
     Attributes:
       init: Is given the shape of one matrix, so that its fans are right. `None` is LeCun's normal.
@@ -38,20 +38,22 @@ class Draw:
         return kernel.astype(self.dtype)
 
 
-DEFAULT_DRAW = Draw()
+DEFAULT_INIT = KernelInitializer()
 
 
-def _weights(axes: dict[str, int], use_bias: bool, draw: Draw, rngs: nnx.Rngs) -> tuple[nnx.Param, nnx.Param | None]:
-    """A kernel of these logical axes and sizes, which end in the input's and the output's, and its bias."""
+def _weights(
+    axes: dict[str, int], use_bias: bool, initializer: KernelInitializer, rngs: nnx.Rngs
+) -> tuple[nnx.Param, nnx.Param | None]:
+    """Returns a kernel of these logical axes and sizes, which end in the input's and the output's, and its bias."""
     key = rngs.params()
-    kernel = sharding.param(draw, key, tuple(axes.values()), *axes)
+    kernel = sharding.param(initializer, key, tuple(axes.values()), *axes)
     if not use_bias:
         return kernel, None
     *first, axis_in, axis_out = axes
     shape = (*kernel.shape[:-2], kernel.shape[-1])
     in_shares = sharding.TENSOR_AXIS in sharding.RULES[axis_in]
     bias = sharding.param(nnx.initializers.zeros, key, shape, *first, axis_out, added_to_shares=in_shares)
-    bias.set_value(bias[...].astype(draw.dtype))
+    bias.set_value(bias[...].astype(initializer.dtype))
     return kernel, bias
 
 
@@ -61,7 +63,7 @@ class Adapter(nnx.Module):
     def __init__(self, kernel: nnx.Param, rank: int, scale: float, *, rngs: nnx.Rngs) -> None:
         (*stack, d_in, d_out), (*first, axis_in, axis_out) = kernel.shape, sharding.logical_axes(kernel)
         param = functools.partial(sharding.param, kind=nnx.LoRAParam)
-        self.a = param(DEFAULT_DRAW, rngs.params(), (*stack, d_in, rank), *first, axis_in, "whole")
+        self.a = param(DEFAULT_INIT, rngs.params(), (*stack, d_in, rank), *first, axis_in, "whole")
         self.b = param(nnx.initializers.zeros, rngs.params(), (*stack, rank, d_out), *first, "whole", axis_out)
         self.scale = scale
 
@@ -76,9 +78,14 @@ class Linear(nnx.Module):
     """A linear map that computes in the type of its input. `axes` names its input and output, with their sizes."""
 
     def __init__(
-        self, axes: dict[str, int], *, use_bias: bool = False, draw: Draw = DEFAULT_DRAW, rngs: nnx.Rngs
+        self,
+        axes: dict[str, int],
+        *,
+        use_bias: bool = False,
+        initializer: KernelInitializer = DEFAULT_INIT,
+        rngs: nnx.Rngs,
     ) -> None:
-        self.kernel, self.bias = _weights(axes, use_bias, draw, rngs)
+        self.kernel, self.bias = _weights(axes, use_bias, initializer, rngs)
         self.adapter: Adapter | None = nnx.data(None)
 
     def __call__(self, x: Float[Array, "... d_in"]) -> Float[Array, "... d_out"]:
@@ -98,15 +105,15 @@ class RaggedLinear(nnx.Module):
         *,
         use_bias: bool,
         implementation: str | None,
-        draw: Draw,
+        initializer: KernelInitializer,
         rngs: nnx.Rngs,
     ) -> None:
         self.implementation = implementation
-        self.kernel, self.bias = _weights({"num_experts": num_experts} | axes, use_bias, draw, rngs)
+        self.kernel, self.bias = _weights({"num_experts": num_experts} | axes, use_bias, initializer, rngs)
         self.adapter: Adapter | None = nnx.data(None)
 
     def projection(self, dtype: DTypeLike) -> Projection:
-        """Without the adapter."""
+        """Returns the kernel and the bias in `dtype`, without the adapter."""
         return Projection(self.kernel[...].astype(dtype), None if self.bias is None else self.bias[...].astype(dtype))
 
     def __call__(self, rows: Float[Array, "m d_in"], group_sizes: Int[Array, " experts"]) -> Float[Array, "m d_out"]:

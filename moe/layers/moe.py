@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
@@ -13,13 +12,13 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, Shaped
 
 from moe import sharding
-from moe.errors import UsageError, check_choice, check_counts, check_flags, check_non_negative
+from moe.errors import UsageError, check_choice, check_counts, check_flags, check_non_negative, warn
 from moe.layers import parallel, parts
 from moe.layers.assignment import Assigner, Assignment
 from moe.layers.buffers import Buffers, buffer_rows
 from moe.layers.call import Call
 from moe.layers.experts import EXPERTS, layout
-from moe.layers.experts.networks import MLP, Experts, checked_draw, run_dense, traits_of
+from moe.layers.experts.networks import MLP, Experts, checked_initializer, run_dense, traits_of
 from moe.layers.mixture import count_experts, run_experts, run_experts_across_devices
 from moe.ops.counting import LAYER, Label, counting
 from moe.ops.dispatch import Choices
@@ -30,8 +29,9 @@ from moe.routing.capacity import capacity_of_each, check_capacity_factor, expert
 from moe.routing.ledger import Ledger, empty_ledger
 from moe.routing.routers import ROUTERS
 from moe.routing.routers.linear import LinearRouter
+from moe.routing.routers.top_k import TopKRouter
 from moe.routing.stats import Stats, measure
-from moe.routing.traits import RouterTraits, RuleTraits, router_traits
+from moe.routing.traits import RouterTraits, RuleTraits, name_of, traits_in_force, uses_key
 from moe.routing.types import DropRule, Router, Routing, RoutingContext
 
 
@@ -146,7 +146,7 @@ class MoE(nnx.Module):
             raise UsageError(f"top_k={top_k} exceeds num_experts={num_experts}{null}.")
         sharding.check_divides("num_experts", num_experts, "num_experts")
         sharding.warn_of_idle_axes()
-        draw = checked_draw(kernel_init, param_dtype)
+        initializer = checked_initializer(kernel_init, param_dtype)
 
         self.d_model = d_model
         self.d_hidden = d_hidden
@@ -176,7 +176,7 @@ class MoE(nnx.Module):
         )
         self._check_router()
         if kernel_init is not None and parts.is_recipe(router) and isinstance(self.router, LinearRouter):
-            self.router.kernel.set_value(draw(router_rngs.params(), self.router.kernel.shape))
+            self.router.kernel.set_value(initializer(router_rngs.params(), self.router.kernel.shape))
 
         network: dict[str, Any] = {
             "activation": activation,
@@ -200,12 +200,11 @@ class MoE(nnx.Module):
         width = shared_experts * (shared_d_hidden or d_hidden)
         self.shared = MLP(d_model, width, **network, output_gate=shared_gate, rngs=shared_rngs) if width else None
         for given, part in ((router, self.router), (experts, self.experts)):
-            if draw.dtype != "float32" and parts.is_recipe(given):
-                parts.cast_parameters(part, draw.dtype)
+            if initializer.dtype != "float32" and parts.is_recipe(given):
+                parts.cast_parameters(part, initializer.dtype)
 
         # Only a layer that draws holds a stream, so that any other passes through `jax.jit` and `jax.grad` freely.
-        draws = self.rule_traits.uses_key or getattr(self.router, "uses_key", False)
-        self.noise = noise_rngs.default if draws else None
+        self.noise = noise_rngs.default if uses_key(self.router) or uses_key(self.drop) else None
 
     def __call__(
         self,
@@ -217,7 +216,7 @@ class MoE(nnx.Module):
         key: PRNGKeyArray | None = None,
         routing: Routing | None = None,
     ) -> tuple[Float[Array, "*tokens d_model"], Stats]:
-        """The mixture for each token, and the losses and counts.
+        """Returns the mixture for each token, and the losses and counts.
 
         Args:
           x: `[batch, seq, d_model]`. The tokens of `[tokens, d_model]` are one group. In `[batch, h, w, d_model]`, and
@@ -243,14 +242,14 @@ class MoE(nnx.Module):
         router_input: Shaped[ArrayLike, "*tokens_and_features"] | None = None,
         key: PRNGKeyArray | None = None,
     ) -> Routing:
-        """The routing that a call would use, after dropping."""
+        """Returns the routing that a call would use, after dropping."""
         x = jnp.asarray(x)
         call = self._checked(x, mask, token_ids, router_input, key)
         routing = sharding.jit(MoE._routing, jax.P(*jax.typeof(call.x).sharding.spec[:2]))(self, call)
         return jax.tree.map(lambda field: field.reshape(*x.shape[:-1], *field.shape[2:]), routing)
 
     def empty_cache(self, group_lengths: Sequence[int]) -> Ledger | None:
-        """For generation, where each sequence is a group of so many tokens. Only a capacity needs one."""
+        """Returns the ledger of slots for generating in groups of these lengths, or None if the layer is dropless."""
         if (factor := self.factor_in_force) is None:
             return None
         slots = [self.capacity_pool * self.capacity(length, factor) for length in group_lengths]
@@ -265,7 +264,7 @@ class MoE(nnx.Module):
         *,
         router_input: Shaped[Array, "b s ..."] | None = None,
     ) -> tuple[Float[Array, "b s d"], Ledger | None]:
-        """The mixture as it would be in the ledger's whole groups. Padding has negative positions. Needs Auto axes."""
+        """Returns further tokens' mixture and the new ledger. Padding has negative positions. Needs Auto axes."""
         if ledger is None:
             return self(x, positions >= 0, token_ids=ids, router_input=router_input)[0], None
         call = self._checked(x, positions >= 0, ids, router_input, None)
@@ -342,7 +341,7 @@ class MoE(nnx.Module):
         )
 
     def _on_devices(self, call: Call, context: RoutingContext) -> Callable[[nnx.Module, Array, Choices], Array]:
-        """What takes the tokens through their experts, on the current mesh."""
+        """Returns the function that takes the tokens through their experts, on the current mesh."""
         (batch, seq, _), peers = call.x.shape, sharding.shard_count("num_experts")
         if counting.value:
             rows = self.most_assignments(*((1, batch) if call.is_flat else (batch, seq)), self.factor_in_force)
@@ -383,20 +382,20 @@ class MoE(nnx.Module):
         return dataclasses.replace(stats, aux_loss=aux_loss, _numbers=None if self.number is None else (self.number,))
 
     def hooks(self, name: str) -> list[Callable[..., Any]]:
-        """The router's and the experts' methods of this name."""
+        """Returns the router's and the experts' methods of this name."""
         return [hook for part in (self.router, self.experts) if callable(hook := getattr(part, name, None))]
 
     def group_size(self, batch: int) -> int:
-        """The sequences of a batch that compete for the same slots."""
+        """Returns how many sequences of a batch compete for the same slots."""
         return batch if self.sequences_per_group == "batch" else self.sequences_per_group
 
     def capacity(self, tokens: int, factor: float | None) -> int:
-        """Slots per expert in a group of `tokens`. Null experts take their part of an even share."""
+        """Returns the slots per expert in a group of `tokens`. Null experts take their part of an even share."""
         most = tokens * self.top_k
         return most if factor is None else min(most, expert_capacity(tokens, self.choices, self.top_k, factor))
 
     def most_assignments(self, batch: int, seq: int, factor: float | None) -> int:
-        """The assignments that one call can carry out. Where their number varies by token, it takes the mean."""
+        """Returns how many assignments one call can carry out. If their number varies by token, it takes the mean."""
         group = min(self.group_size(batch), batch)
         tokens = group * seq
         wanted = max(1, tokens * self.top_k * self.num_experts // self.choices)
@@ -407,7 +406,8 @@ class MoE(nnx.Module):
     def buffers(
         self, *, batch: int, seq: int, group: int, capacity: int, peers: int, is_replay: bool = False
     ) -> Buffers:
-        """Those of a device that holds `batch` sequences, of which `group` share `capacity` slots of each expert."""
+        """Returns the buffers of a device with `batch` sequences, of which `group` share an expert's `capacity`."""
+        is_distinct = self.router_traits.distinct_experts and self.rule_traits.distinct_experts and not is_replay
         return buffer_rows(
             batch=batch,
             seq=seq,
@@ -416,7 +416,7 @@ class MoE(nnx.Module):
             num_experts=self.num_experts,
             slots=self.slots_per_token,
             pool=self.capacity_pool,
-            repeats=1 if self.has_trusted_routing and not is_replay else self.slots_per_token,
+            repeats=1 if is_distinct else self.slots_per_token,
             peers=peers,
             guests=self.guest_experts,
             in_rounds=self.transport == "rounds",
@@ -434,15 +434,17 @@ class MoE(nnx.Module):
             self.router.update_balance(stats)
 
     def set_view(self, deterministic: bool | None = None) -> None:
-        """What `nnx.view(layer, deterministic=True)` calls."""
+        """Sets the mode. `nnx.view(layer, deterministic=True)` calls this."""
         if deterministic is not None:
             self.deterministic = deterministic
 
     def draw_key(self) -> PRNGKeyArray | None:
         """Advances the layer's stream. Drawing first and passing `key=` keeps a recomputed call identical."""
-        drops_at_random = self.rule_traits.uses_key and self.eval_capacity_factor is not None
-        is_quiet = self.deterministic and self.has_trusted_routing and not drops_at_random
-        return None if self.noise is None or is_quiet else self.noise()
+        if self.noise is None:
+            return None
+        router_draws = uses_key(self.router) and self.router_traits.draws_in_evaluation
+        rule_runs = self.factor_in_force is not None or not self.rule_traits.overflow_only
+        return self.noise() if not self.deterministic or router_draws or (rule_runs and uses_key(self.drop)) else None
 
     @property
     def factor_in_force(self) -> float | None:
@@ -455,20 +457,21 @@ class MoE(nnx.Module):
 
     @property
     def router_traits(self) -> RouterTraits:
-        return router_traits(self.router)
+        return traits_in_force(self.router, RouterTraits)
 
     @property
     def rule_traits(self) -> RuleTraits:
-        return drop_rules.rule_traits(self.drop)
+        return traits_in_force(self.drop, RuleTraits)
 
     @property
-    def has_trusted_routing(self) -> bool:
-        """Other code may ignore capacity, or send a token to one expert twice."""
-        return self.router_traits.trusted and self.rule_traits.trusted
+    def rule_leaks(self) -> bool:
+        """Whether the drop rule declares that a later token can take an earlier one's slot."""
+        leaks = self.rule_traits.leaks
+        return leaks == "always" or (leaks == "above_top_1" and self.slots_per_token > 1)
 
     @property
     def choices(self) -> int:
-        """What the router picks among."""
+        """The number of experts that the router picks among, null experts included."""
         return self.num_experts + self.null_experts
 
     @property
@@ -496,16 +499,15 @@ class MoE(nnx.Module):
     def _warn_unless_in_force(self, factor: float | None) -> None:
         falls_back = self.eval_capacity_factor is None and self.router_traits.experts_choose
         if self.deterministic and not falls_back and factor != self.eval_capacity_factor:
-            warnings.warn(
+            warn(
                 f"This layer is in evaluation mode, where eval_capacity_factor={self.eval_capacity_factor} applies and "
                 f"capacity_factor does not. To put it in force, call set_capacity({factor}) on the layer or the model.",
-                stacklevel=3,
             )
 
     def _checked_rule(self, drop: str | DropRule) -> DropRule:
         rule = parts.build("drop", drop, drop_rules.DROP_RULES)
         self._check_rule(rule)
-        if drop_rules.rule_traits(rule).uses_key and self.noise is None:
+        if uses_key(rule) and self.noise is None:
             raise UsageError(
                 f"drop={drop!r} draws random numbers, and this layer has no stream. Make the layer with that rule."
             )
@@ -522,6 +524,7 @@ class MoE(nnx.Module):
             raise UsageError(f"capacity_pool={pool} does not divide num_experts={self.num_experts}.")
 
     def _check_rule(self, rule: DropRule) -> None:
+        traits_in_force(rule, RuleTraits)  # Refuses those of another kind of part.
         if self.router_traits.experts_choose and (rule is not drop_rules.position or self.renormalize_kept):
             raise UsageError("router='expert_choice' never overflows, so it takes neither drop= nor renormalize_kept=.")
         if self.router_traits.slot_per_expert and rule is drop_rules.reroute:
@@ -534,6 +537,8 @@ class MoE(nnx.Module):
                 raise UsageError(f"The router has {size}={theirs}, but the layer has {size}={ours}.")
         self._check_capacity(self.capacity_factor)
         self._check_rule(self.drop)
+        if self.router_traits.export and not isinstance(self.router, TopKRouter):
+            raise UsageError(f"{name_of(self.router)} declares export, which needs a subclass of moe.TopKRouter.")
         if self.router_traits.slot_per_expert and (self.null_experts or self.renormalize_kept):
             raise UsageError(
                 "This router gives a token any number of experts, which rules out null_experts and renormalize_kept."

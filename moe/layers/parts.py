@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -13,23 +13,28 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike
 
 from moe.errors import UsageError, check_choice
+from moe.routing.traits import behaves_as, declaring_class
 from moe.routing.types import Routing, RoutingContext
 
 
 def is_recipe(part: object) -> bool:
-    """A name, a class or a partial of one, as opposed to an object that its user has built."""
+    """Whether `part` is a name, a class or a partial of one, as opposed to an object that its user has built."""
     return isinstance(part, str) or inspect.isclass(part.func if isinstance(part, functools.partial) else part)
 
 
-def _takes_layer(recipe: type | functools.partial) -> bool:
-    """Whether a constructor names `layer`, or hands `**options` on to one that does. A partial's own value wins."""
-    if isinstance(recipe, functools.partial):
-        return "layer" not in recipe.keywords and _takes_layer(recipe.func)  # type: ignore[arg-type]
-    for ancestor in recipe.__mro__[:-1]:
-        parameters = inspect.signature(ancestor.__init__).parameters  # type: ignore[misc]
-        if "layer" in parameters or all(own.kind != own.VAR_KEYWORD for own in parameters.values()):
-            return "layer" in parameters
-    return False
+def accepted(make: Callable[..., object], **offered: object) -> dict[str, object]:
+    """Returns those keywords that `make` names, or hands on to an ancestor that does. A partial's own values win."""
+    if isinstance(make, functools.partial):
+        return accepted(make.func, **{name: value for name, value in offered.items() if name not in make.keywords})
+    named: set[str] = set()
+    for function in [kind.__init__ for kind in make.__mro__[:-1]] if inspect.isclass(make) else [make]:  # type: ignore[misc]
+        parameters = inspect.signature(function).parameters
+        named |= parameters.keys()
+        if all(own.kind != own.VAR_KEYWORD for own in parameters.values()):
+            break
+    else:
+        named |= set() if inspect.isclass(make) else offered.keys()  # A function with **options takes all.
+    return {name: value for name, value in offered.items() if name in named}
 
 
 def build(name: str, part: Any, known: Mapping[str, Any], *sizes: int, layer: int = 0, **options: Any) -> Any:
@@ -38,20 +43,16 @@ def build(name: str, part: Any, known: Mapping[str, Any], *sizes: int, layer: in
         check_choice(name, part, known)
         part = known[part]
     if is_recipe(part):
-        return part(*sizes, **options, **({"layer": layer} if _takes_layer(part) else {}))
+        return part(*sizes, **options, **accepted(part, layer=layer))
     if not callable(part):
         raise UsageError(f"{name} must be a name, a class or a callable object, got {part!r}.")
     return part
 
 
-def is_in_force(part: object, method: str, *others: str) -> bool:
-    """Whether `part` has this method, and no subclass has since overridden `__call__` or one of the `others`."""
-    for ancestor in type(part).__mro__:
-        if method in vars(ancestor):
-            return True
-        if vars(ancestor).keys() & {"__call__", *others}:
-            break
-    return False
+def is_in_force(part: object, name: str, *others: str) -> bool:
+    """Whether `part` has the attribute `name`, and still the `__call__` and `others` of the class that defined it."""
+    kind = declaring_class(type(part), name)
+    return kind is not None and behaves_as(part, kind, ["__call__", *others])
 
 
 def cast_parameters(part: object, dtype: str) -> None:
@@ -77,14 +78,15 @@ def checked_routing(source: str, routing: Any, shape: tuple[int, ...], context: 
     return dataclasses.replace(routing, experts=experts, weights=routing.weights.astype(jnp.float32), kept=kept)
 
 
-def call(name: str, part: Any, *arguments: Any) -> Any:
-    """Parts run on a copy of the layer, where a change of state would be lost without a word."""
+def call(name: str, part: Any, *arguments: Any, **options: Any) -> Any:
+    """Calls a part, and refuses a change of its state: it runs on a copy of the layer, where that would be lost."""
     before = jax.tree.leaves(part)
-    result = part(*arguments)
+    result = part(*arguments, **options)
     if any(old is not new for old, new in zip(before, jax.tree.leaves(part), strict=False)):
         raise UsageError(
             f"The {name} changed its own state, as nnx.Dropout and nnx.BatchNorm do, and no such change is "
-            "kept. A router or drop rule can set `uses_key = True` and draw from context.key."
+            "kept. A router or drop rule can set `uses_key = True` and draw from context.key, and a router can change "
+            "its state in update_balance(stats)."
         )
     return result
 
@@ -108,7 +110,7 @@ def per_token(name: str, given: ArrayLike | None, shape: tuple[int, ...]) -> Arr
 
 
 def compute_type(dtype: DTypeLike | None, name: str = "dtype") -> str | None:
-    """The name of a floating-point type."""
+    """Returns the name of `dtype`, which must be a floating-point type or None."""
     try:
         if dtype is None or jnp.issubdtype(dtype, jnp.floating):
             return None if dtype is None else jnp.dtype(dtype).name

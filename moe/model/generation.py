@@ -1,5 +1,6 @@
 """Continuing prompts: with the cache that a model keeps, or else by reading the whole text again for each token."""
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -20,11 +21,15 @@ from moe.model.interface import Model
 from moe.model.transformer import Transformer
 from moe.ops import cards
 from moe.routing.capacity import Capacity
+from moe.routing.ledger import Ledger
+from moe.routing.traits import behaves_as, name_of
+from moe.routing.types import NoRouterInputError
 
 # Prompt tokens in a pass. Each size is a program, so there are two.
 SHORT_PASS, LONG_PASS = 32, 256
 _MOST_SHORT_PASSES = 4  # Each reads all weights, so padding up to a long one is faster than more.
 _SHORTEST_CACHE = 1024  # Each length is a program too.
+_TRIAL_LENGTH = 80  # Of the text on which a router or drop rule is tried out.
 _SMALL_CACHE = 2048  # Tokens in all. A large batch gets no more than it needs.
 
 Seen: TypeAlias = Bool[Array, "batch vocab"] | None  # The tokens so far, if repeating them has a penalty.
@@ -32,7 +37,7 @@ Streams: TypeAlias = Int[np.ndarray, "batch 2"]  # Each prompt's seed and index.
 
 
 class Picked(NamedTuple):
-    """With the model's own log-probabilities, before any penalty, temperature or cut."""
+    """The next tokens, with the model's own log-probabilities: before any penalty, temperature or cut."""
 
     tokens: Int[Array, "batch 1"]  # -1 after a NaN.
     log_probs: Float[Array, "batch 1"]
@@ -63,19 +68,19 @@ class Sampling(NamedTuple):
         return cls(temperature, *cuts, vocab_size, penalty)
 
     def note(self, seen: Seen, tokens: Int[Array, "batch new"]) -> Seen:
-        """Adds these tokens, of which padding is negative."""
+        """Adds these tokens to those that were seen. Padding is negative."""
         return None if seen is None else seen.at[jnp.arange(len(seen))[:, None], tokens].max(tokens >= 0, mode="drop")
 
     def nothing_seen(self, batch: int) -> Seen:
         return None if self.repetition_penalty == 1 else sharding.zeros((batch, self.vocab_size), bool, "batch")
 
     def penalised(self, logits: Float[Array, "batch vocab"], seen: Bool[Array, "batch vocab"]) -> Array:
-        """As in CTRL (Keskar et al., arXiv 1909.05858), and so that a negative logit falls too."""
+        """Lowers the logits of tokens that were seen, negative ones too, as CTRL does (arXiv 1909.05858)."""
         penalty = self.repetition_penalty
         return jnp.where(seen, jnp.where(logits > 0, logits / penalty, logits * penalty), logits)
 
     def allowed(self, logits: Float[Array, "batch vocab"]) -> Float[Array, "batch vocab"]:
-        """The logits to draw from: over the temperature, then cut to the top k, then to the top p."""
+        """Returns the logits to draw from: over the temperature, then cut to the top k, then to the top p."""
         logits = logits[:, : self.vocab_size] / (self.temperature or 1)
         if self.top_k is None and self.top_p is None:
             return logits
@@ -86,7 +91,7 @@ class Sampling(NamedTuple):
         return jnp.where(logits >= ranked.min(1, keepdims=True), logits, -jnp.inf)
 
     def pick(self, logits: Float[Array, "batch vocab"], seen: Seen, draws: Int[Array, "batch 3"]) -> Picked:
-        """Each row of `draws` names its own random numbers."""
+        """Samples a token for each row. The row of `draws` seeds its random numbers."""
         log_probs = jax.nn.log_softmax(logits.astype(jnp.float32))
         if seen is not None:
             logits = self.penalised(logits[:, : self.vocab_size], seen)
@@ -114,7 +119,7 @@ def _pick_with_cache(
     draws: Int[Array, "batch 3"],
     sampling: Sampling,
 ) -> tuple[Picked, tuple[PyTree, Seen]]:
-    """The model comes taken apart, since doing that for each token would take milliseconds."""
+    """Extends the cache and picks. The model comes flattened, since that would take milliseconds for each token."""
 
     def pick(model: Model, past: tuple[PyTree, Seen], new: Array, positions: Array, draws: Array) -> tuple:
         logits, cache = nnx.clone(model).extend(jnp.maximum(new, 0), past[0], positions)  # type: ignore[attr-defined]
@@ -142,48 +147,100 @@ def can_generate(model: Model) -> bool:
     return not any(layer.router_traits.experts_choose for layer in finding.moe_layers(model))
 
 
+@jax.jit
+def _routes_alike_alone(layer: MoE) -> Bool[Array, ""]:
+    """Whether a dropless layer routes random tokens alike in a text and each as a text of its own."""
+    layer = nnx.clone(layer)
+    layer.set_capacity(None)
+    x = jax.random.normal(jax.random.key(0), (sharding.shard_count("batch"), _TRIAL_LENGTH, layer.d_model))
+    ids = jax.random.randint(jax.random.key(1), x.shape[:2], 0, 2)
+    whole = layer.route(x, token_ids=ids)
+    alone = layer.route(x.reshape(-1, 1, layer.d_model), token_ids=ids.reshape(-1, 1))
+    first, second = (jnp.ravel(own.kept * own.weights * (own.experts + 1)) for own in (whole, alone))
+    return jnp.isclose(first, second, rtol=1e-2).mean() > 0.98  # Rounding may break a tie the other way.
+
+
+def _routes_per_token(model: Model) -> bool:
+    """Whether the MoE layers need only the new tokens. Those whose parts do not declare it are tried out."""
+    for layer in finding.moe_layers(model):
+        is_declared = layer.router_traits.per_token and (layer.rule_traits.overflow_only or layer.rule_traits.generates)
+        with contextlib.suppress(NoRouterInputError):
+            if not (is_declared or sharding.with_auto_axes(_routes_alike_alone, jax.P())(layer)):
+                return False
+    return True
+
+
 def _empty_cache(model: Model, group_lengths: Sequence[int], length: int) -> PyTree:
-    """None for a model that keeps none."""
-    if not parts.is_in_force(model, "extend", "hidden_states"):
+    """Returns the model's empty cache, or None if it keeps none."""
+    if not parts.is_in_force(model, "extend", "hidden_states") or not _routes_per_token(model):
         return None
-    groups = [group_lengths] if type(model).empty_cache is Transformer.empty_cache else []  # type: ignore[attr-defined]
+    groups = [group_lengths] if behaves_as(model, Transformer, ["empty_cache"]) else []
     return model.empty_cache(len(group_lengths), length, *groups)  # type: ignore[attr-defined]
 
 
+@jax.jit
+def _drops_alike_in_turn(layer: MoE, ledger: Ledger | None) -> Bool[Array, ""]:
+    """Whether a layer gives a random text the same outputs whole as it does a token at a time."""
+    layer = nnx.clone(layer)
+    x = jax.random.normal(jax.random.key(0), (2, _TRIAL_LENGTH, layer.d_model))
+    positions = jnp.broadcast_to(jnp.arange(_TRIAL_LENGTH), x.shape[:2])
+    whole, _ = layer(x, token_ids=positions)
+    in_turn, _ = layer.extend(x, ledger, positions, positions)
+    return jnp.allclose(whole, in_turn, atol=1e-2)
+
+
 def _check_rule(layer: MoE) -> None:
-    name = getattr(layer.drop, "__name__", type(layer.drop).__name__)
-    if not layer.rule_traits.trusted:
-        raise UsageError(f"Generation carries the loads of the built-in rules only, so drop={name} must run dropless.")
-    if layer.rule_traits.leaks(layer.slots_per_token):
+    name = name_of(layer.drop)
+    if layer.rule_leaks:
         raise UsageError(
             f"drop={name} weighs each token against later ones, so it generates only dropless. With a capacity, use "
             "position, paced or reroute."
         )
+    if not layer.rule_traits.generates:
+        raise UsageError(
+            f"drop={name} generates only dropless. If it can decide a token at a time from context.slots, set its "
+            "`traits = moe.RuleTraits(generates=True)`."
+        )
+    with jax.set_mesh(None), contextlib.suppress(NoRouterInputError):
+        trial = finding.with_same_rule(layer)
+        trial.set_capacity(0.75)
+        if not _drops_alike_in_turn(trial, trial.empty_cache([_TRIAL_LENGTH] * 2)):
+            raise UsageError(
+                f"drop={name} declares generates=True, but a token at a time it keeps other assignments than in a "
+                "whole group. Generate dropless."
+            )
 
 
 def for_decoding(model: Model, capacity_factor: Capacity) -> Model:
-    """A copy that takes a token at a time, in a batch of any size."""
+    """Returns a copy of the model that takes a token at a time, in a batch of any size."""
     if not can_generate(model):
         raise UsageError("router='expert_choice' weighs each token against later ones, so it cannot generate.")
     model = nnx.clone(model)
     model.eval()
     if capacity_factor is not None:
         finding.set_capacity(model, capacity_factor)
+    rules = {}
     for layer in finding.moe_layers(model):
+        if layer.router_traits.leaks == "always":
+            raise UsageError(
+                f"router={name_of(layer.router)} weighs each token against later ones, so it cannot generate."
+            )
         if (factor := layer.factor_in_force) is not None:
             if capacity_factor is None:
                 raise UsageError(
                     f"Generation is dropless by default, and this model has eval_capacity_factor={factor}. Pass "
                     "capacity_factor= and group_length=, or call model.set_capacity(None) first."
                 )
-            _check_rule(layer)
+            rules[id(layer.drop), layer.slots_per_token] = layer
+    for layer in rules.values():
+        _check_rule(layer)
     interface.for_single_sequences(model)
     if capacity_factor is not None:
-        is_ours = getattr(type(model), "extend", None) is Transformer.extend
+        is_ours = behaves_as(model, Transformer, ["extend"])
         if not is_ours or _empty_cache(model, [1] * sharding.shard_count("batch"), 1) is None:
             raise UsageError(
                 f"The experts' loads are carried in the cache of moe.Transformer, which this {type(model).__name__} "
-                "does not use. So it generates only dropless."
+                "does not use, or cannot with a router that looks at earlier tokens. So it generates only dropless."
             )
     return model
 
@@ -199,14 +256,14 @@ def checked_ids(prompts: Sequence[Sequence[int]], vocab_size: int) -> list[Int[n
 
 
 def _passes(length: int) -> list[int]:
-    """The sizes in which a prompt goes in. Padding fills the first up."""
+    """Returns the sizes of the passes in which a prompt goes in. Padding fills the first up."""
     long, rest = divmod(length, LONG_PASS)
     short = -(-rest // SHORT_PASS)
     return [LONG_PASS] * (long + 1) if short > _MOST_SHORT_PASSES else [SHORT_PASS] * short + [LONG_PASS] * long
 
 
 def _cache_length(needed: int, batch: int) -> int:
-    """A power of two."""
+    """Rounds up to a power of two, so that few lengths are compiled."""
     return 1 << (max(needed, min(_SHORTEST_CACHE, _SMALL_CACHE // batch)) - 1).bit_length()
 
 
@@ -238,7 +295,7 @@ def _picks_without_cache(
 def _picks(
     model: Model, prompts: Sequence[Prompt], streams: Streams, count: int, sampling: Sampling
 ) -> Iterator[Picked]:
-    """A token for each prompt at a time. Prompts are padded on the left, so that all end at one place in the cache."""
+    """Yields the next token of each prompt. Prompts are padded on the left, so all end at one place in the cache."""
     lengths = np.array([[len(prompt.ids)] for prompt in prompts], np.int32)
     passes = _passes(int(lengths.max()))
     width, groups = sum(passes), [prompt.group_length for prompt in prompts]
@@ -271,7 +328,7 @@ def _picks(
 def _continue(
     model: Model, prompts: Sequence[Prompt], streams: Streams, count: int, sampling: Sampling
 ) -> list[Continuation]:
-    """One batch."""
+    """Returns the continuations of one batch of prompts."""
     new = [Continuation([], []) for _ in prompts]
     going_on = list(range(len(prompts)))
     for tokens, log_probs in _picks(model, prompts, streams, count, sampling):
@@ -288,7 +345,7 @@ def _continue(
 def continuations(
     model: Model, prompts: Sequence[Prompt], count: int, sampling: Sampling, seed: int, batch_size: int
 ) -> Iterator[tuple[int, Continuation]]:
-    """Each prompt's index and up to `count` tokens, as they are done, from a model that `for_decoding` gave."""
+    """Yields each prompt's index and up to `count` tokens, as they are done, from a model that `for_decoding` gave."""
     devices = sharding.shard_count("batch")
     size = -(-min(batch_size, max(1, len(prompts))) // devices) * devices
     order = sorted(range(len(prompts)), key=lambda index: len(prompts[index].ids))

@@ -12,18 +12,21 @@ from moe import sharding
 from moe.errors import UsageError, counted
 from moe.layers.moe import MoE
 from moe.model.transformer import Transformer
-from moe.routing.routers.linear import LinearRouter
+from moe.routing.traits import name_of
 
 
 def group_size(layer: MoE) -> int:
-    """The experts in each of the groups that the router first picks among. Without any, all."""
+    """Returns the size of the groups that the router first picks among, or the number of experts if it has none."""
     return layer.num_experts // (getattr(layer.router, "expert_groups", None) or 1)
 
 
 def _checked(keep: Sequence[int], layer: MoE, index: int) -> list[int]:
-    """In the order of the router's groups."""
-    if not isinstance(layer.router, LinearRouter) or not layer.router_traits.trusted:
-        raise UsageError(f"prune_experts cannot take experts out of the router {type(layer.router).__name__}.")
+    """Returns the experts to keep, in the order of the router's groups."""
+    if not layer.router_traits.prune:
+        raise UsageError(
+            f"prune_experts cannot take experts out of the router {name_of(layer.router)}. If the experts are the last "
+            "axis of its arrays, set its `traits = moe.RouterTraits(prune=True)`."
+        )
     for expert in keep:
         if not isinstance(expert, numbers.Integral) or isinstance(expert, bool) or not 0 <= expert < layer.num_experts:
             raise UsageError(
@@ -49,20 +52,22 @@ def _checked(keep: Sequence[int], layer: MoE, index: int) -> list[int]:
     return sorted(keep, key=lambda expert: expert // size)
 
 
-def _take(module: nnx.Module, index: Sequence[int], axis: int) -> None:
-    for _, variable in nnx.iter_graph(module):
-        if sharding.is_variable(variable) and (axis or sharding.has_expert_axis(variable)):
-            axes = sharding.logical_axes(variable)
+def _take(variable: nnx.Variable, index: Sequence[int], axis: int) -> None:
+    axes = sharding.logical_axes(variable)
 
-            def take(array: jax.Array, axes: tuple[str, ...] = axes) -> jax.Array:
-                return sharding.constrain(jnp.take(array, jnp.array(index), axis), *axes)
+    def take(array: jax.Array) -> jax.Array:
+        return sharding.constrain(jnp.take(array, jnp.array(index), axis), *axes)
 
-            take_on_mesh = sharding.with_auto_axes(take, sharding.spec(*axes))
-            variable.set_value((jax.jit(take_on_mesh) if sharding.is_split() else take_on_mesh)(variable[...]))
+    take_on_mesh = sharding.with_auto_axes(take, sharding.spec(*axes))
+    variable.set_value((jax.jit(take_on_mesh) if sharding.is_split() else take_on_mesh)(variable[...]))
+
+
+def _variables(part: object) -> list[nnx.Variable]:
+    return [node for _, node in nnx.iter_graph(part) if sharding.is_variable(node)]
 
 
 def prune_experts(model: Transformer, keep: Sequence[Sequence[int]]) -> Transformer:
-    """A copy that has only these experts, and routes as if the router had never scored the others.
+    """Makes a copy that has only these experts, and routes as if the router had never scored the others.
 
     Args:
       keep: For each MoE layer, the numbers of the experts to keep, as many in each. They are numbered anew in this
@@ -88,11 +93,19 @@ def prune_experts(model: Transformer, keep: Sequence[Sequence[int]]) -> Transfor
     if len(lengths := set(map(len, lists))) > 1:
         raise UsageError(f"Every layer must keep as many experts, and keep has lists of {sorted(lengths)}.")
     model = nnx.clone(model)
-    for index, (layer, own) in enumerate(zip(model.moe_layers, lists, strict=True)):
-        experts = _checked(own, layer, index)
+    kept = [_checked(own, layer, index) for index, (layer, own) in enumerate(zip(model.moe_layers, lists, strict=True))]
+    cuts: dict[int, tuple[nnx.Variable, list[int], int]] = {}  # By identity, since layers may share a part.
+    for layer, experts in zip(model.moe_layers, kept, strict=True):
         choices = [*experts, *range(layer.num_experts, layer.choices)]
-        _take(layer.experts, experts, axis=0)
-        _take(layer.router, choices, axis=-1)
+        found = [(own, experts, 0) for own in _variables(layer.experts) if sharding.has_expert_axis(own)]
+        found += [
+            (own, choices, -1) for own in _variables(layer.router) if jnp.shape(own[...])[-1:] == (layer.choices,)
+        ]
+        for cut in found:
+            if cuts.setdefault(id(cut[0]), cut)[1] != cut[1]:
+                raise UsageError("Layers that share their experts or their router must keep the same experts.")
         layer.num_experts = len(experts)
         layer.router.num_experts = len(choices)
+    for cut in cuts.values():
+        _take(*cut)
     return model

@@ -14,7 +14,6 @@ from jaxtyping import Array, Bool, Int, PyTree
 from moe import sharding
 from moe.routing import paced
 from moe.routing.capacity import count_each
-from moe.routing.drop import position, without_options
 from moe.routing.types import DropRule, Routing, RoutingContext
 
 
@@ -24,7 +23,7 @@ class Account(NamedTuple):
 
 
 class Ledger(NamedTuple):
-    """For one layer. Each sequence is a group of its own, and begins a new one after `group_length` tokens."""
+    """A layer's used slots. Each sequence is a group of its own, and begins a new one after `group_length` tokens."""
 
     group_length: Int[Array, " batch"]
     slots: Int[Array, "batch 1"]  # Of each pool, in a whole group.
@@ -53,29 +52,25 @@ def serve_in_turn(
     places: Int[Array, "batch new"],
     context: RoutingContext,
 ) -> tuple[Routing, Ledger]:
-    """What a built-in causal `rule` would make of these tokens in a whole group. `places` are negative at padding."""
-    function, options = without_options(rule)
+    """Gives `rule` one token at a time, with the slots that are left. `places` are negative at padding."""
 
-    def serve(ledger: Ledger, token: tuple[Routing, Array]) -> tuple[Ledger, Routing]:
-        routing, place = token
+    def serve(ledger: Ledger, token: tuple[Routing, dict[str, Array | None], Array]) -> tuple[Ledger, Routing]:
+        routing, of_token, place = token
         in_group = jnp.maximum(place, 0) % ledger.group_length
         in_stretch = in_group % paced.stretch_length(ledger.group_length)
         now = _where(in_group == 0, jax.tree.map(jnp.zeros_like, ledger.now), ledger.now)
         began = _where(in_stretch == 0, now, ledger.stretch_began)
 
-        pools, levels, wanted = routing.experts // context.capacity_pool, paced.level(routing.weights), routing.kept
-        in_order = rule
-        if function is paced.paced:
-            slots_needed = jax.vmap(paced.Bar(context, pools.shape[-1], **options).slots_needed)
-            needed = slots_needed(pools, levels, began.tally, in_group - in_stretch, ledger.group_length)
-            left = jnp.take_along_axis((ledger.slots - began.load)[:, None], pools, axis=-1, mode="clip")
-            routing, in_order = routing.replace(kept=wanted & (left >= needed)), position
-        final = in_order(routing, dataclasses.replace(context, _slots=ledger.slots - now.load))
+        stretch = paced.Stretch(ledger.slots - began.load, began.tally, in_group - in_stretch, ledger.group_length)
+        so_far = dataclasses.replace(context, _slots=ledger.slots - now.load, _stretch=stretch, **of_token)  # type: ignore[arg-type]
+        final = rule(routing, so_far)
 
+        pools, levels, wanted = routing.experts // context.capacity_pool, paced.level(routing.weights), routing.kept
         taken = jax.vmap(count_each, (0, 0, None))(final.experts // context.capacity_pool, final.kept, context.pools)
         added = Account(taken, jax.vmap(functools.partial(paced.tally, context=context))(pools, levels, wanted))
         return ledger._replace(now=jax.tree.map(jnp.add, now, added), stretch_began=began), final
 
-    by_token = jax.tree.map(lambda x: x.swapaxes(0, 1)[:, :, None], requested)
-    ledger, final = lax.scan(serve, ledger, (by_token, places.T))
+    of_tokens = {name: getattr(context, name) for name in ("mask", "_token_ids", "_router_input")}
+    requested, of_tokens = jax.tree.map(lambda x: x.swapaxes(0, 1)[:, :, None], (requested, of_tokens))
+    ledger, final = lax.scan(serve, ledger, (requested, of_tokens, places.T))
     return jax.tree.map(lambda x: x[:, :, 0].swapaxes(0, 1), final), ledger

@@ -15,7 +15,8 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from moe.errors import check_non_negative
-from moe.routing.capacity import count_each, first_come
+from moe.routing import spanning
+from moe.routing.capacity import count_each
 from moe.routing.types import Routing, RoutingContext
 
 STRETCHES = 32
@@ -31,14 +32,23 @@ _LOWEST = (127 - 12) << (23 - _BITS_DROPPED)
 
 
 class Tally(NamedTuple):
-    """Of a run of tokens in one group."""
+    """Counts of the requests that a run of tokens in one group has made."""
 
     requests: Int[Array, "*runs pools"]
     gates: Int[Array, "*runs levels"]  # How many requests had a gate of each level.
 
     def before_each(self) -> "Tally":
-        """For each run, the sum of those before it."""
+        """Returns, for each run, the sum of those before it."""
         return jax.tree.map(lambda own: own.cumsum(0) - own, self)
+
+
+class Stretch(NamedTuple):
+    """In generation, how each sequence's group stood when its present stretch began."""
+
+    slots: Int[Array, "batch pools"]
+    tally: Tally
+    start: Int[Array, " batch"]
+    group_length: Int[Array, " batch"]
 
 
 def level(gates: Float[Array, "..."]) -> Int[Array, "..."]:
@@ -56,7 +66,7 @@ def stretch_length(tokens: Int[Array, ""] | int) -> Int[Array, ""]:
 
 @dataclasses.dataclass(frozen=True)
 class Bar:
-    """What an assignment has to clear."""
+    """How many free slots an assignment needs in order to be kept, given its gate and the requests so far."""
 
     context: RoutingContext
     slots_per_token: int
@@ -73,7 +83,7 @@ class Bar:
         seen: Int[Array, ""],
         tokens: Int[Array, ""] | int,
     ) -> Float[Array, "*assignments"]:
-        """What a pool must have left at the start of a stretch, after `seen` of `tokens`, to keep these assignments."""
+        """Returns the slots that each assignment needs left at the start of a stretch, after `seen` of `tokens`."""
         context = self.context
         even_rate = context.top_k / (context.num_experts + context._null_experts)
         rate = (before.requests + PRIOR * context.capacity_pool) / (seen + PRIOR / even_rate)
@@ -87,12 +97,22 @@ class Bar:
 
 def paced(routing: Routing, context: RoutingContext, *, reserve: float = RESERVE) -> Routing:
     """In token order, an assignment is kept if its gate is high enough for the slots that are left. Causal."""
-    counts = context.group(context.mask) | context._count_padding
-    slots = jnp.broadcast_to(context.slots, (len(counts), context.pools))
-    pools = routing.experts // context.capacity_pool
-    pace = jax.vmap(functools.partial(_pace, bar=Bar(context, pools.shape[-1], reserve)))
-    worthy = pace(pools, level(routing.weights), routing.kept, counts, slots)
-    return routing.replace(kept=first_come(routing.experts, worthy, context))
+    bar = Bar(context, routing.kept.shape[-1], reserve)
+    slots = jnp.broadcast_to(context.slots, (len(routing.kept), context.pools))
+    arrays = [routing.experts, routing.weights, routing.kept, context.group(context.mask | context._count_padding)]
+    if spans_devices := spanning.spans_devices(context):
+        arrays = [spanning.by_sequence(x, context) for x in arrays]
+    experts, gates, wanted, counts = arrays
+    pools, levels = experts // context.capacity_pool, level(gates)
+    if (stretch := context._stretch) is not None:
+        needed = jax.vmap(bar.slots_needed)(pools, levels, stretch.tally, stretch.start, stretch.group_length)
+        worthy = wanted & (jnp.take_along_axis(stretch.slots[:, None], pools, axis=-1, mode="clip") >= needed)
+    elif spans_devices:
+        pace = jax.vmap(functools.partial(_pace_by_histogram, bar=bar))
+        worthy = spanning.interleaved(pace(pools, levels, wanted, _places(counts, context), counts.sum((1, 2)), slots))
+    else:
+        worthy = jax.vmap(functools.partial(_pace, bar=bar))(pools, levels, wanted, counts, slots)
+    return routing.replace(kept=spanning.in_token_order(routing.experts, worthy, context))
 
 
 def _pace(
@@ -103,7 +123,7 @@ def _pace(
     slots: Int[Array, " pools"],
     bar: Bar,
 ) -> Bool[Array, "tokens k"]:
-    """The assignments of one group that clear the bar. `counts` marks the tokens that its length is measured in."""
+    """Returns the assignments of one group that clear the bar. `counts` marks the tokens that make up its length."""
     context, tokens = bar.context, counts.sum()
     length = stretch_length(tokens)
     stretch, offset = jnp.divmod(counts.cumsum() - 1, length)
@@ -124,3 +144,41 @@ def _pace(
     needed = jax.vmap(functools.partial(bar.slots_needed, tokens=tokens))(pools, levels, tallies.before_each(), seen)
     _, worthy = lax.scan(serve, slots, (pools, wanted, needed))
     return worthy[stretch, offset] & counts[:, None]
+
+
+def _places(counts: Bool[Array, "groups sequences seq"], context: RoutingContext) -> Int[Array, "groups sequences seq"]:
+    """Returns each token's place in its group, among the tokens that `counts` marks."""
+    if context._count_padding:
+        _, sequences, seq = counts.shape
+        return jnp.broadcast_to(jnp.arange(seq) * sequences + jnp.arange(sequences)[:, None], counts.shape)
+    by_position = counts.sum(1, keepdims=True)
+    return by_position.cumsum(2) - by_position + spanning.earlier_sequences(counts)
+
+
+def _pace_by_histogram(
+    pools: Int[Array, "sequences seq k"],
+    levels: Int[Array, "sequences seq k"],
+    wanted: Bool[Array, "sequences seq k"],
+    places: Int[Array, "sequences seq"],
+    tokens: Int[Array, ""],
+    slots: Int[Array, " pools"],
+    bar: Bar,
+) -> Bool[Array, "sequences seq k"]:
+    """Returns what `_pace` does, from counts: the bar depends only on an assignment's stretch, pool and level."""
+    context, length = bar.context, stretch_length(tokens)
+    cells = ((places // length)[..., None] * context.pools + pools) * LEVELS + levels
+    table = jnp.zeros(STRETCHES * context.pools * LEVELS, jnp.int32).at[cells].add(wanted.astype(jnp.int32))
+    table = table.reshape(STRETCHES, context.pools, LEVELS)
+
+    every_cell = jnp.arange(context.pools)[:, None], jnp.arange(LEVELS)
+    before = Tally(table.sum(2), table.sum(1)).before_each()
+    needed = jax.vmap(functools.partial(bar.slots_needed, *every_cell, tokens=tokens))(
+        before, jnp.arange(STRETCHES) * length
+    )
+
+    def serve(left: Int[Array, " pools"], stretch: tuple[Array, Array]) -> tuple[Array, Array]:
+        counts, needed = stretch
+        return left - jnp.where(left[:, None] >= needed, counts, 0).sum(1, dtype=left.dtype), left
+
+    _, left = lax.scan(serve, slots, (table, needed), unroll=True)  # One kernel a stretch, where a loop has three.
+    return wanted & (left[..., None] >= needed).ravel()[cells]

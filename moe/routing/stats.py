@@ -11,13 +11,18 @@ from jaxtyping import Array, Bool, Float, Int
 
 from moe.errors import UsageError
 from moe.routing.capacity import count_each
-from moe.routing.margins import exceeded_by, histogram
 from moe.routing.types import Routing, RoutingContext
 
 Tree = TypeVar("Tree")
 
 _LOSSES = ("aux_loss", "balance_loss", "z_loss")
 _OPTIONAL = ("null", "mean_probs", "margins")
+
+# The bins of margins are even in asinh(margin / UNIT): UNIT / 10 wide around zero, where a balanced router's quantile
+# lies, and a tenth of the margin far from it. The outermost take all beyond 18.
+_BINS = 256
+_UNIT = 1e-4
+_WIDTH = 0.1
 
 
 @jax.tree_util.register_dataclass
@@ -88,11 +93,11 @@ class Stats:
         """Returns, for each expert, the margin that this share of the tokens lay above. It is zero without margins."""
         if self.margins is None:
             return jnp.zeros(all_requests(self).shape, jnp.float32)
-        return exceeded_by(self.margins, share)
+        return _exceeded_by(self.margins, share)
 
 
 def all_requests(stats: Stats) -> Int[Array, "*layers all_experts"]:
-    """With the null experts, as the router sees them."""
+    """Returns the requests for each of the router's choices, null experts included."""
     return stats.requested if stats.null is None else jnp.concatenate([stats.requested, stats.null], axis=-1)
 
 
@@ -109,7 +114,7 @@ def measure(
     z_weight: float,
     per_sequence: bool,
 ) -> Stats:
-    """Compares the routing before and after the drop rule."""
+    """Returns the losses and counts of a call, from the routing before and after the drop rule."""
     mask, zero = context.mask, jnp.zeros((), jnp.float32)
     is_null = jnp.zeros_like(requested.kept) if requested.null is None else requested.null
 
@@ -150,8 +155,35 @@ def measure(
         tokens_dropped_by_position=token_dropped.sum(0),
         null=load.sum(0)[context.num_experts :] if context._null_experts else None,
         mean_probs=mean_probs,
-        margins=histogram(requested.margins, mask) if context.training and requested.margins is not None else None,
+        margins=_histogram(requested.margins, mask) if context.training and requested.margins is not None else None,
     )
+
+
+def _histogram(
+    margins: Float[Array, "batch seq experts"], mask: Bool[Array, "batch seq"]
+) -> Int[Array, "experts bins"]:
+    """Counts margins into bins, which add up exactly over devices and microbatches, as quantiles would not."""
+    experts = margins.shape[-1]
+    place = jnp.arcsinh(lax.stop_gradient(margins) / _UNIT) / _WIDTH + _BINS / 2
+    bins = jnp.clip(jnp.ceil(place) - 1, 0, _BINS - 1).astype(jnp.int32)
+
+    @jax.vmap
+    def count(bins: Int[Array, "seq experts"], is_real: Bool[Array, " seq"]) -> Int[Array, "experts bins"]:
+        return (
+            jnp.zeros((experts, _BINS), jnp.int32).at[jnp.arange(experts), bins].add(is_real[:, None].astype(jnp.int32))
+        )
+
+    return count(bins, mask).sum(0)
+
+
+def _exceeded_by(counts: Int[Array, "*experts bins"], share: float) -> Float[Array, "*experts"]:
+    """Returns the margin that this share of the tokens lies above, or zero without tokens."""
+    running = counts.cumsum(-1)
+    tokens = running[..., -1:]
+    below = (1 - share) * tokens
+    filled = jnp.clip((below - (running - counts)) / jnp.maximum(counts, 1), 0, 1)
+    place = jnp.where(running <= below, 1, filled).sum(-1)
+    return jnp.where(tokens[..., 0] > 0, _UNIT * jnp.sinh((place - _BINS / 2) * _WIDTH), 0)
 
 
 def _balance_loss(
@@ -165,7 +197,7 @@ def _balance_loss(
 
 
 def with_earlier(stats: Stats, earlier: Int[Array, "*layers all_experts"], balance_weight: float) -> Stats:
-    """The balance loss of one microbatch, taken against the requests of the step so far, `earlier` and its own."""
+    """Returns a microbatch's stats with the balance loss taken over the step's `earlier` requests and its own."""
     if stats.mean_probs is None:
         return stats
     load = earlier + all_requests(stats)
@@ -176,7 +208,7 @@ def with_earlier(stats: Stats, earlier: Int[Array, "*layers all_experts"], balan
 
 
 def rows_of(stats: Stats) -> list[Stats]:
-    """Each layer's. They all have the model's mean losses."""
+    """Splits a model's stats into those of each call of a layer. All of them have the model's mean losses."""
     if stats.requested.ndim == 1:
         return [stats]
     count, plain = len(stats.requested), dataclasses.replace(stats, _numbers=None)

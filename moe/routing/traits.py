@@ -1,69 +1,120 @@
-"""What routers and drop rules declare about themselves. Whatever declares nothing gets the cautious defaults."""
+"""What routers, drop rules and experts declare about themselves, and the one rule by which subclasses inherit it.
+
+Traits are promises about a call. A subclass keeps them until it replaces a method that the call may go through. A part
+that promises nothing is always handled correctly, at the price of larger buffers, checks, or a refusal.
+"""
 
 import dataclasses
 import functools
-import inspect
 from collections.abc import Iterable
+from typing import Literal, Self, TypeVar
 
 from flax import nnx
 
-from moe.routing.types import DropRule
+from moe.errors import UsageError, check_choice
 
 _HOOKS = {"update_balance", "after_step", "penalty"}  # They are no part of a call.
 
 
+class Traits:
+    """The base of the declarations. Their defaults promise nothing."""
+
+    def for_another_call(self) -> Self:
+        """Returns what is left for a subclass that replaces a method."""
+        return type(self)()
+
+
+T = TypeVar("T", bound=Traits)
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class RouterTraits:
-    """Set as `traits` on a router's class.
+class RouterTraits(Traits):
+    """What a router declares in its attribute `traits`. The first two give its form, and every subclass keeps those.
 
     Attributes:
-      trusted: It gives a token distinct experts, draws only in training, and leaks only as declared here. Otherwise the
-        layer makes room for repeats, and the trainer tries its causality out.
       slot_per_expert: A token may get any number of experts, so the routing has a slot for each in place of `top_k`.
       experts_choose: Each expert fills its capacity with tokens. There is then no drop rule, no dropless form and no
         generation.
-      leaks_in_training: Later tokens change where earlier ones go.
+      distinct_experts: No token gets one expert twice. Otherwise each device makes room for that.
+      within_capacity: No pool gets more than its slots, so the layer need not drop anything.
+      leaks: Whether later tokens change where earlier ones go: "never", "in_training" or "always". If this is `None`,
+        the trainer and the evaluator try it out.
+      per_token: In evaluation, a token's routing depends on no other token and not on its position, so generation may
+        use a cache. Otherwise generation tries that out.
+      draws_in_evaluation: With `uses_key`, it needs `context.key` after `eval()` too.
+      prune: `moe.prune_experts` may cut each array whose last axis is as long as the experts, and set `num_experts`.
+      export: It routes as the `TopKRouter` that it derives from, so `moe.hf.save` may write it.
 
     Example:
-      class EveryExpert(moe.ThresholdRouter):
-          traits = moe.RouterTraits(slot_per_expert=True)
+      class Sharper(moe.TopKRouter):
+          traits = moe.RouterTraits(distinct_experts=True, leaks="never", prune=True)
+
+          def __call__(self, x, context):
+              return super().__call__(2 * x, context)
     """
 
-    trusted: bool = False
     slot_per_expert: bool = False
     experts_choose: bool = False
-    leaks_in_training: bool = False
-    leaks_in_evaluation: bool = False
+    distinct_experts: bool = False
+    within_capacity: bool = False
+    leaks: Literal["never", "in_training", "always"] | None = None
+    per_token: bool = False
+    draws_in_evaluation: bool = True
+    prune: bool = False
     export: bool = False
+
+    def __post_init__(self) -> None:
+        if self.leaks is not None:
+            check_choice("RouterTraits.leaks", self.leaks, ("never", "in_training", "always"))
+
+    def for_another_call(self) -> Self:
+        return type(self)(slot_per_expert=self.slot_per_expert, experts_choose=self.experts_choose)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class RuleTraits:
-    """Listed beside a drop rule in `moe.routing.drop`.
+class RuleTraits(Traits):
+    """What a drop rule declares in its attribute `traits`.
 
     Attributes:
-      trusted: It keeps to the capacity, changes nothing where nothing could overflow, and leaks only as declared here.
-      uses_key: It draws from `context.key`.
-      leaks_from_top_k: From this `top_k` on, a later token can take an earlier one's slot. `None` is causal.
-      across_devices: A form of it for groups that span devices. It keeps the same assignments, and takes the routing by
-        sequence, so that no device has to gather a whole group.
+      distinct_experts: It moves no token to an expert that the token already has.
+      overflow_only: It keeps to `context.slots`, and changes nothing where all assignments fit. The layer then neither
+        checks it nor calls it when dropless.
+      leaks: Whether a later token can take an earlier one's slot: "never", "above_top_1" or "always". If this is
+        `None`, the trainer and the evaluator try it out.
+      generates: Given one token at a time, with the slots that are left as `context.slots`, it decides as it does for
+        the whole group. Generation with a capacity needs this, and tries it out first.
+
+    Example:
+      def earliest(routing, context):
+          return moe.drop_rule("position")(routing, context)
+
+      earliest.traits = moe.RuleTraits(distinct_experts=True, overflow_only=True, leaks="never", generates=True)
     """
 
-    trusted: bool = False
-    uses_key: bool = False
-    leaks_from_top_k: int | None = None
-    across_devices: DropRule | None = None
+    distinct_experts: bool = False
+    overflow_only: bool = False
+    leaks: Literal["never", "above_top_1", "always"] | None = None
+    generates: bool = False
 
-    def leaks(self, slots_per_token: int) -> bool:
-        return self.leaks_from_top_k is not None and slots_per_token >= self.leaks_from_top_k
+    def __post_init__(self) -> None:
+        if self.leaks is not None:
+            check_choice("RuleTraits.leaks", self.leaks, ("never", "above_top_1", "always"))
+
+
+def declaring_class(kind: type, name: str) -> type | None:
+    """Returns the class from which `kind` has the attribute `name`."""
+    return next((ancestor for ancestor in kind.__mro__ if name in vars(ancestor)), None)
 
 
 @functools.cache
 def _methods(kind: type) -> frozenset[str]:
     """Returns the names of the methods and properties that a call of a `kind` may go through."""
-    own = set(dir(kind)) - set(dir(nnx.Module)) - _HOOKS
-    members = {name: inspect.getattr_static(kind, name) for name in own if name == "__call__" or name[:2] != "__"}
-    return frozenset(name for name, member in members.items() if hasattr(member, "__get__"))
+    names = {name for name in dir(kind) if not name.startswith("__")} - set(dir(nnx.Module)) - _HOOKS
+    return frozenset({"__call__"} | {name for name in names if hasattr(_member(kind, name), "__get__")})
+
+
+def _member(kind: type, name: str) -> object:
+    return vars(declaring_class(kind, name) or object).get(name)
 
 
 def behaves_as(part: object, kind: type, methods: Iterable[str] | None = None) -> bool:
@@ -71,19 +122,32 @@ def behaves_as(part: object, kind: type, methods: Iterable[str] | None = None) -
     names = _methods(kind) if methods is None else set(methods)
     if not isinstance(part, kind) or names & getattr(part, "__dict__", {}).keys():
         return False
-    own = type(part)
-    return own is kind or all(_member(own, name) is _member(kind, name) for name in names)
+    return type(part) is kind or all(_member(type(part), name) is _member(kind, name) for name in names)
 
 
-def _member(kind: type, name: str) -> object:
-    return next((vars(ancestor)[name] for ancestor in kind.__mro__ if name in vars(ancestor)), None)
+def traits_in_force(part: object, kind: type[T]) -> T:
+    """Returns the traits that `part` declares or inherits, or else those that promise nothing."""
+    traits = getattr(part, "traits", None)
+    if isinstance(part, functools.partial) and "traits" not in vars(part):
+        return traits_in_force(part.func, kind)
+    if not isinstance(traits, Traits):
+        return kind()
+    if not isinstance(traits, kind):
+        raise UsageError(f"{name_of(part)} declares moe.{type(traits).__name__}, where it needs moe.{kind.__name__}.")
+    if "traits" in getattr(part, "__dict__", {}):
+        # `functools.wraps` copies them onto a function that may do anything.
+        wrapped = None if isinstance(part, functools.partial) else getattr(part, "__wrapped__", None)
+        holds = traits is not getattr(wrapped, "traits", None)
+    else:
+        holds = behaves_as(part, declaring_class(type(part), "traits") or type(part))
+    return traits if holds else traits.for_another_call()
 
 
-def router_traits(router: object) -> RouterTraits:
-    """A subclass may do anything, so it inherits the form of the routing and none of the promises."""
-    traits = getattr(type(router), "traits", None)
-    if not isinstance(traits, RouterTraits):
-        return RouterTraits()
-    if "traits" in vars(type(router)):
-        return traits
-    return RouterTraits(slot_per_expert=traits.slot_per_expert, experts_choose=traits.experts_choose)
+def name_of(part: object) -> str:
+    part = part.func if isinstance(part, functools.partial) else part
+    return getattr(part, "__name__", type(part).__name__)
+
+
+def uses_key(part: object) -> bool:
+    """Whether a router or drop rule draws from `context.key`."""
+    return getattr(part, "uses_key", isinstance(part, functools.partial) and uses_key(part.func))

@@ -1,13 +1,16 @@
 """What routers and drop rules are given, and what they return."""
 
 import dataclasses
-from typing import Protocol, Self
+from typing import TYPE_CHECKING, Protocol, Self
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, Shaped
 
 from moe.errors import UsageError
+
+if TYPE_CHECKING:
+    from moe.routing.paced import Stretch
 
 
 class NoRouterInputError(UsageError):
@@ -85,6 +88,7 @@ class RoutingContext:
     _slots: Int[Array, "groups #pools"] | None = None
     _token_ids: Int[Array, "batch seq"] | None = None
     _router_input: Shaped[Array, "batch seq ..."] | None = None
+    _stretch: "Stretch | None" = None  # In generation, what `paced` knows of the tokens before.
     _key: PRNGKeyArray | None = None
 
     @property
@@ -93,7 +97,7 @@ class RoutingContext:
 
     @property
     def slots(self) -> Int[Array, "#groups pools"]:
-        """What each pool has to give. Padding that does not count leaves less than `capacity`, as does generation."""
+        """The free slots of each pool. Padding that does not count leaves fewer than `capacity`, as does generation."""
         slots = jnp.full((1, 1), self.capacity * self.capacity_pool) if self._slots is None else self._slots
         return jnp.broadcast_to(slots, (len(slots), self.pools))
 

@@ -130,7 +130,11 @@ def test_mistakes_are_named(model):
         ({}, {"capacity_factor": 1.0}, "needs group_length"),
         ({}, {"group_length": 8}, "needs a capacity_factor"),
         ({"drop": "priority"}, {"capacity_factor": 1.0, "group_length": 8}, "drop=priority weighs each token"),
-        ({"drop": lambda routing, _: routing}, {"capacity_factor": 1.0, "group_length": 8}, "built-in rules only"),
+        (
+            {"drop": lambda routing, _: routing},
+            {"capacity_factor": 1.0, "group_length": 8},
+            r"RuleTraits\(generates=True\)",
+        ),
     ):
         with pytest.raises(moe.UsageError, match=message):
             moe.generate(make_model(1, settings), [[1]], **options)

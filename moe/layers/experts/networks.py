@@ -4,31 +4,34 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, ArrayLike, Float, Int
 
+from moe import sharding
 from moe.errors import UsageError, check_counts, check_flags
 from moe.layers import parallel, parts
-from moe.layers.experts.traits import ExpertTraits, declared_traits
-from moe.layers.linear import Draw, Linear, RaggedLinear
+from moe.layers.experts.traits import ExpertTraits
+from moe.layers.linear import KernelInitializer, Linear, RaggedLinear
 from moe.ops import cards, dot, fused
 from moe.ops.activations import Activation
 from moe.ops.counting import counted_as
 from moe.ops.dispatch import Permutation
 from moe.ops.fused.network import Network
 from moe.ops.table import RAGGED_DOT
+from moe.routing.traits import behaves_as, traits_in_force
 
 
-def checked_draw(kernel_init: nnx.Initializer | None, param_dtype: DTypeLike) -> Draw:
+def checked_initializer(kernel_init: nnx.Initializer | None, param_dtype: DTypeLike) -> KernelInitializer:
     if kernel_init is not None and not callable(kernel_init):
         raise UsageError(f"kernel_init must be a function such as nnx.initializers.normal(0.02), got {kernel_init!r}.")
-    return Draw(kernel_init, parts.compute_type(param_dtype, "param_dtype") or "float32")
+    return KernelInitializer(kernel_init, parts.compute_type(param_dtype, "param_dtype") or "float32")
 
 
 class FeedForward(nnx.Module):
-    """The abstract base. `linear` makes a projection from the names and sizes of its input and output."""
+    """The base of the feed-forward networks. `linear` makes a projection from the names and sizes of its two axes."""
 
     def __init__(
         self, linear: Callable[[dict[str, int]], Any], d_model: int, d_hidden: int, activation: Activation
@@ -40,7 +43,7 @@ class FeedForward(nnx.Module):
 
     @property
     def projections(self) -> list[Any]:
-        """In the order of the activation's arguments, then the down projection."""
+        """The linear maps: those that feed the activation, in the order of its arguments, and then `down`."""
         return [linear for linear in (self.up, self.gate, self.down) if linear is not None]
 
     def _apply(self, x: Array, *extra: Array) -> Array:
@@ -91,7 +94,7 @@ class Experts(FeedForward):
             num_experts=num_experts,
             use_bias=use_bias,
             implementation=implementation,
-            draw=checked_draw(kernel_init, param_dtype),
+            initializer=checked_initializer(kernel_init, param_dtype),
             rngs=rngs,
         )
         super().__init__(linear, d_model, d_hidden, Activation.checked(activation, activation_options))
@@ -109,17 +112,15 @@ class Experts(FeedForward):
         return fused.mix(self.network(rows.dtype), rows, gates, plan, implementation_of(self))
 
     def network(self, dtype: DTypeLike) -> Network:
-        """As the fused operation takes it."""
+        """Returns the weights and the activation as the fused operation takes them."""
         *inner, down = (linear.projection(dtype) for linear in self.projections)
         return Network(tuple(inner), down, self.activation)
 
     @property
     def _has_own_parts(self) -> bool:
         """False once a projection, the activation or the way they are joined has been replaced."""
-        if type(self)._apply is not FeedForward._apply:
-            return False
-        own_projections = all(type(linear) is RaggedLinear for linear in self.projections)
-        return own_projections and isinstance(self.activation, Activation)
+        own_projections = all(behaves_as(linear, RaggedLinear) for linear in self.projections)
+        return own_projections and isinstance(self.activation, Activation) and behaves_as(self, Experts, ["_apply"])
 
     @counted_as(lambda *_: False)
     def _fuses(self, dtype: DTypeLike, platform: str | None = None) -> bool:
@@ -129,8 +130,8 @@ class Experts(FeedForward):
 
 
 def traits_of(module: nnx.Module) -> ExpertTraits:
-    """Every trait rests on the parts of `Experts`, so another module can have none."""
-    traits = declared_traits(type(module))
+    """Returns the traits of an expert module. Each rests on the parts of `Experts`, so another module can have none."""
+    traits = traits_in_force(module, ExpertTraits)
     if traits == ExpertTraits():
         return traits
     if not isinstance(module, Experts):
@@ -144,16 +145,22 @@ def is_fused(module: nnx.Module, dtype: DTypeLike, platform: str) -> bool:
 
 
 def implementation_of(module: nnx.Module) -> str | None:
-    """The back end that an expert module, or a part of it, names in an attribute `implementation`."""
+    """Returns the back end that an expert module, or a part of it, names in an attribute `implementation`."""
     named = (getattr(part, "implementation", None) for _, part in nnx.iter_modules(module))
     return next((name for name in named if name in RAGGED_DOT.names), None)
 
 
 class MLP(FeedForward):
-    """The same network, once, for every token: a shared expert or a dense block.
+    """A dense feed-forward network, which splits its hidden units over the mesh's `tensor` axis.
 
     Args:
+      activation: With its options, as `moe.Experts` takes them.
       output_gate: Multiplies each token's output by the sigmoid of a learned projection of its input.
+      sequence_parallel: The input and output are split along the sequence over the `tensor` axis.
+
+    Example:
+      network = moe.MLP(d_model=32, d_hidden=128, rngs=nnx.Rngs(0))
+      y = x + network(x)
     """
 
     def __init__(
@@ -165,21 +172,34 @@ class MLP(FeedForward):
         activation_options: Mapping[str, float] | None = None,
         use_bias: bool = False,
         output_gate: bool = False,
+        sequence_parallel: bool = False,
         param_dtype: DTypeLike = "float32",
         kernel_init: nnx.Initializer | None = None,
         rngs: nnx.Rngs,
     ) -> None:
-        linear = functools.partial(Linear, use_bias=use_bias, draw=checked_draw(kernel_init, param_dtype), rngs=rngs)
+        check_counts(d_model=d_model, d_hidden=d_hidden)
+        check_flags(use_bias=use_bias, output_gate=output_gate, sequence_parallel=sequence_parallel)
+        linear = functools.partial(
+            Linear, use_bias=use_bias, initializer=checked_initializer(kernel_init, param_dtype), rngs=rngs
+        )
         super().__init__(linear, d_model, d_hidden, Activation.checked(activation, activation_options))
         self.output_gate = linear({"d_model": d_model, "whole": 1}, use_bias=False) if output_gate else None
+        self.sequence_parallel = sequence_parallel
 
-    def __call__(self, x: Float[Array, "... d"]) -> Float[Array, "... d"]:
+    def __call__(self, x: Float[ArrayLike, "... d_model"]) -> Float[Array, "... d_model"]:
+        return run_dense(self, jnp.asarray(x), sequence_parallel=self.sequence_parallel)
+
+    def _share(self, x: Float[Array, "... d_model"]) -> Float[Array, "... d_model"]:
+        """Returns the sum over the hidden units whose weights this device holds."""
         y = self._apply(x)
         return y if self.output_gate is None else y * nnx.sigmoid(self.output_gate(x))
 
 
-def run_dense(network: nnx.Module, x: Float[Array, "b s d"], *, sequence_parallel: bool) -> Float[Array, "b s d"]:
-    """On each device's shards. Only the call of an `MLP` is known to be a sum over its hidden units."""
-    call = functools.partial(parts.call, "dense network")
-    splits = type(network).__call__ is MLP.__call__
-    return parallel.on_shards(call, sequence_parallel=sequence_parallel, splits=splits)(network, x)
+def run_dense(network: MLP, x: Float[Array, "... d"], *, sequence_parallel: bool) -> Float[Array, "... d"]:
+    """Runs on each device's shards. An input that the mesh cannot split as it does a batch is left to XLA."""
+    layout = sharding.activations(sequence_parallel)
+    if x.ndim != 3 or any(size % sharding.shard_count(axis) for size, axis in zip(x.shape, layout, strict=False)):
+        return sharding.with_auto_axes(MLP._share, jax.typeof(x).sharding.spec)(network, x)
+    is_a_sum = isinstance(network.activation, Activation) and all(isinstance(p, Linear) for p in network.projections)
+    run = parallel.on_shards(MLP._share, sequence_parallel=sequence_parallel, splits=is_a_sum)
+    return sharding.with_auto_axes(run, sharding.spec(*layout))(network, x)

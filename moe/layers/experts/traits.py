@@ -2,10 +2,12 @@
 
 import dataclasses
 
+from moe.routing.traits import Traits
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class ExpertTraits:
-    """Set as `traits` on a subclass of `Experts` that has its own `__call__`. Any other subclass inherits them all.
+class ExpertTraits(Traits):
+    """What a subclass of `Experts` declares in its attribute `traits`, if it overrides a method such as `__call__`.
 
     Attributes:
       fused: Its call gives what `Experts` gives, so the layer may run the fused kernels in its place.
@@ -26,13 +28,3 @@ class ExpertTraits:
     splits: bool = False
     lora: bool = False
     export: bool = False
-
-
-def declared_traits(kind: type) -> ExpertTraits:
-    """Traits describe a `__call__`, so a class that brings a new one inherits none."""
-    for ancestor in kind.__mro__:
-        if isinstance(traits := vars(ancestor).get("traits"), ExpertTraits):
-            return traits
-        if "__call__" in vars(ancestor):
-            break
-    return ExpertTraits()

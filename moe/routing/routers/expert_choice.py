@@ -1,5 +1,6 @@
 """The router in which each expert picks its tokens."""
 
+import dataclasses
 from typing import ClassVar
 
 import jax
@@ -8,7 +9,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from moe.routing.capacity import keep_highest
-from moe.routing.routers.linear import LinearRouter
+from moe.routing.routers.linear import LINEAR_TRAITS, LinearRouter
 from moe.routing.traits import RouterTraits
 from moe.routing.types import Routing, RoutingContext
 
@@ -25,8 +26,8 @@ class ExpertChoiceRouter(LinearRouter):
       layer = moe.MoE(32, 16, 4, 2, router=moe.ExpertChoiceRouter, rngs=nnx.Rngs(0))
     """
 
-    traits: ClassVar[RouterTraits] = RouterTraits(
-        trusted=True, slot_per_expert=True, experts_choose=True, leaks_in_training=True, leaks_in_evaluation=True
+    traits: ClassVar[RouterTraits] = dataclasses.replace(
+        LINEAR_TRAITS, slot_per_expert=True, experts_choose=True, within_capacity=True, leaks="always", per_token=False
     )
 
     def __call__(self, x: Float[Array, "batch seq d_model"], context: RoutingContext) -> Routing:

@@ -23,7 +23,7 @@ class HashRouter(nnx.Module):
       routing = layer.route(x, token_ids=tokens)
     """
 
-    traits: ClassVar[RouterTraits] = RouterTraits(trusted=True)
+    traits: ClassVar[RouterTraits] = RouterTraits(distinct_experts=True, leaks="never", per_token=True)
 
     def __init__(self, d_model: int, num_experts: int, top_k: int, *, rngs: nnx.Rngs | None = None) -> None:
         check_counts(d_model=d_model, num_experts=num_experts, top_k=top_k)
@@ -34,6 +34,6 @@ class HashRouter(nnx.Module):
         bits = context.token_ids.astype(jnp.uint32)[..., None] * self.num_experts
         bits += jnp.arange(self.num_experts, dtype=jnp.uint32)
         preference = (mix(bits) >> 8).astype(jnp.float32)
-        experts = best_k(preference, self.top_k)
+        experts = best_k(preference, self.top_k) if context.replayed is None else context.replayed
         weights = jnp.full(experts.shape, 1 / self.top_k, jnp.float32)
         return Routing(experts, weights, jnp.ones(experts.shape, bool), preference=preference)

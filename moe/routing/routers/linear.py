@@ -9,23 +9,34 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from moe import sharding
-from moe.errors import check_counts, check_flags, check_non_negative
+from moe.errors import UsageError, check_counts, check_flags, check_non_negative
 from moe.ops import selection
 from moe.ops.remat import checkpoint_names
 from moe.ops.split_product import split_product
+from moe.routing.traits import RouterTraits
 from moe.routing.types import Routing, RoutingContext
+
+LINEAR_TRAITS = RouterTraits(
+    distinct_experts=True, leaks="never", per_token=True, draws_in_evaluation=False, prune=True
+)
 
 
 def best_k(scores: Float[Array, "batch ... n"], k: int) -> Int[Array, "batch ... k"]:
-    """The places of the highest. Left to XLA, `top_k` gathers the whole batch's scores on every device."""
+    """Returns the indices of the `k` highest scores. XLA's own `top_k` gathers the batch on every device."""
     best, batch = functools.partial(selection.top_k, k=k), sharding.spec("batch")
     if sharding.is_split():
         best = jax.shard_map(best, in_specs=batch, out_specs=batch)
     return checkpoint_names(best(scores))
 
 
+def check_decay(quantile_decay: float) -> None:
+    check_non_negative(quantile_decay=quantile_decay)
+    if quantile_decay >= 1:
+        raise UsageError(f"quantile_decay must be below 1, got {quantile_decay!r}.")
+
+
 class SelectionBias(nnx.Variable):
-    """Not a `Param`, so that no optimizer or weight decay touches it."""
+    """A bias on the choice of experts. It is no `Param`, so no optimizer or weight decay touches it."""
 
 
 class LinearRouter(nnx.Module):

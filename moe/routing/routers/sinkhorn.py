@@ -1,5 +1,6 @@
 """The router that balances a group's scores before tokens pick."""
 
+import dataclasses
 from typing import Any, ClassVar
 
 import jax
@@ -8,7 +9,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from moe.errors import check_counts, check_flags
-from moe.routing.routers.linear import LinearRouter
+from moe.routing.routers.linear import LINEAR_TRAITS, LinearRouter
 from moe.routing.traits import RouterTraits
 from moe.routing.types import Routing, RoutingContext
 
@@ -25,7 +26,7 @@ class SinkhornRouter(LinearRouter):
       layer = moe.MoE(32, 16, 4, 2, router=functools.partial(moe.SinkhornRouter, iterations=4), rngs=nnx.Rngs(0))
     """
 
-    traits: ClassVar[RouterTraits] = RouterTraits(trusted=True, leaks_in_training=True)
+    traits: ClassVar[RouterTraits] = dataclasses.replace(LINEAR_TRAITS, leaks="in_training")
 
     def __init__(
         self,

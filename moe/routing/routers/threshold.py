@@ -1,5 +1,6 @@
 """Expert-threshold routing: the causal form of expert choice (arXiv 2603.11535)."""
 
+import dataclasses
 import statistics
 from typing import Any, ClassVar
 
@@ -9,8 +10,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from moe.errors import UsageError
-from moe.routing import margins
-from moe.routing.routers.linear import LinearRouter, SelectionBias
+from moe.routing.routers.linear import LINEAR_TRAITS, LinearRouter, SelectionBias, check_decay
 from moe.routing.stats import Stats
 from moe.routing.traits import RouterTraits
 from moe.routing.types import Routing, RoutingContext
@@ -31,13 +31,13 @@ class ThresholdRouter(LinearRouter):
       layer = moe.MoE(32, 16, 4, 2, router=moe.ThresholdRouter, rngs=nnx.Rngs(0))
     """
 
-    traits: ClassVar[RouterTraits] = RouterTraits(trusted=True, slot_per_expert=True)
+    traits: ClassVar[RouterTraits] = dataclasses.replace(LINEAR_TRAITS, slot_per_expert=True)
 
     def __init__(
         self, d_model: int, num_experts: int, top_k: int, *, quantile_decay: float = 0.5, **options: Any
     ) -> None:
         super().__init__(d_model, num_experts, top_k, **options)
-        margins.check_decay(quantile_decay)
+        check_decay(quantile_decay)
         if top_k >= num_experts:
             raise UsageError(f"router='threshold' needs top_k={top_k} to be below num_experts={num_experts}.")
         self.quantile_decay = quantile_decay

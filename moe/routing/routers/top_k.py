@@ -1,5 +1,6 @@
 """The router in which each token picks its best experts."""
 
+import dataclasses
 from typing import Any, ClassVar
 
 import jax
@@ -8,8 +9,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from moe.errors import UsageError, check_choice, check_counts, check_flags, check_non_negative
-from moe.routing import margins
-from moe.routing.routers.linear import LinearRouter, SelectionBias, best_k
+from moe.routing.routers.linear import LINEAR_TRAITS, LinearRouter, SelectionBias, best_k, check_decay
 from moe.routing.stats import Stats, all_requests
 from moe.routing.traits import RouterTraits
 from moe.routing.types import Routing, RoutingContext
@@ -37,7 +37,7 @@ class TopKRouter(LinearRouter):
       layer = moe.MoE(32, 16, 4, 2, router=router, rngs=nnx.Rngs(0))
     """
 
-    traits: ClassVar[RouterTraits] = RouterTraits(trusted=True, export=True)
+    traits: ClassVar[RouterTraits] = dataclasses.replace(LINEAR_TRAITS, export=True)
 
     def __init__(
         self,
@@ -66,7 +66,7 @@ class TopKRouter(LinearRouter):
             _check_groups(num_experts, top_k, expert_groups, top_groups)
         check_counts(scores_per_group=scores_per_group)
         check_flags(selection_bias=selection_bias, quantile_balancing=quantile_balancing)
-        margins.check_decay(quantile_decay)
+        check_decay(quantile_decay)
         if quantile_decay and not quantile_balancing:
             raise UsageError("quantile_decay needs quantile_balancing=True.")
         if quantile_balancing and (bias_update_rate or expert_groups or top_k >= num_experts):
