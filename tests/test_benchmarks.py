@@ -27,6 +27,7 @@ def test_the_summary_takes_pytorchs_fastest_form_and_its_leanest():
     assert against_pytorch(results).endswith("\n| op | x | PyTorch b | 0.50 (0.25 to 1.00) | 10 | 20 |")
 
 
+@pytest.mark.slow
 def test_pytorchs_step_multiplies_its_experts_in_bfloat16_when_ours_does(monkeypatch):
     torch = pytest.importorskip("torch")
     from experiments.benchmarks import torch_contenders
@@ -52,20 +53,7 @@ def test_the_weights_of_all_four_contenders_take_under_half_of_an_80_gb_card(cas
 
 @pytest.mark.exhaustive
 def test_every_suite_runs_and_is_reported(tmp_path):
-    main(
-        [
-            "--sizes",
-            "smoke",
-            "--rounds",
-            "1",
-            "--turn",
-            "0",
-            "--no-compile",
-            "--no-keep-freed-memory",
-            "--out",
-            str(tmp_path),
-        ]
-    )
+    main(["--sizes=smoke", "--rounds=1", "--turn=0", "--no-compile", "--no-keep-freed-memory", f"--out={tmp_path}"])
     rows = list(csv.DictReader((tmp_path / "results.csv").read_text().splitlines()))
     assert {row["suite"] for row in rows} == set(SUITES)
     assert all(float(row["peak_mib"]) > 0 for row in rows if row["suite"] != "generation")

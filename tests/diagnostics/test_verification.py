@@ -12,6 +12,7 @@ from flax import nnx
 
 import moe
 from moe import cli, doctor
+from moe.config.kernels import kernels_of
 from moe.doctor import passes, verification
 from moe.errors import RunError
 from moe.ops import all_to_all, back_ends, cards, table
@@ -75,6 +76,18 @@ def test_each_entry_checks_its_own_kernels_once(entry, checked):
     for _ in range(2):
         call(make_model())
         assert checked == kernels
+
+
+def test_each_distinct_layer_is_checked_and_reported(checked):
+    options = iter([{"d_hidden": 8}, {"d_hidden": 8}, {"d_hidden": 16, "implementation": "tiled"}])
+
+    def layer(d_model, **others):
+        return moe.MoE(d_model, num_experts=4, top_k=2, rngs=others["rngs"], **next(options))
+
+    model = nnx.eval_shape(lambda: moe.Transformer(256, 8, 3, 2, moe=layer, rngs=nnx.Rngs(0)))
+    verification.verify_kernels(model)
+    assert checked == [EXPERTS, "ragged_dot tiled 8x16", "ragged_dot tiled 16x8"]
+    assert kernels_of(model, "cpu", seq_len=4, is_packed=False) == ("native", "native+separate", "native+tiled", None)
 
 
 def test_a_pass_holds_for_one_card_one_shape_and_one_software(checked, monkeypatch, tmp_path):

@@ -8,7 +8,7 @@ from moe.errors import UsageError
 from moe.ops import cross_entropy as cross_entropy_module
 from moe.ops.attention import causal_attention
 from moe.ops.cross_entropy import logit_terms
-from tests.helpers import NATIVE, ON_GPU, TRITON, compiling_for, needs_gpu_compiler
+from tests.helpers import NATIVE, ON_GPU, TRITON, compiling_for, needs_gpu_compiler, slow_if
 from tests.ops.test_dot_compiled import NO_SPILLS
 
 
@@ -19,7 +19,7 @@ def with_gradients(f, grad, *inputs):
 
 @pytest.mark.parametrize("implementation", [*NATIVE, "strips", "blockwise", TRITON])
 @pytest.mark.parametrize(
-    ("seq", "kv_heads", "padded"), [(1, 4, False), (100, 1, True), (601, 2, False), (601, 4, True)]
+    ("seq", "kv_heads", "padded"), [(1, 4, False), (100, 1, True), slow_if(not ON_GPU, 601, 2, False), (601, 4, True)]
 )
 def test_attention_equals_jax_own(implementation, seq, kv_heads, padded):
     rng = np.random.default_rng(0)

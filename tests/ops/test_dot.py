@@ -161,6 +161,7 @@ def test_a_gpu_kernel_on_cpu_raises(implementation):
 
 
 @pytest.mark.skipif(ON_GPU, reason="a GPU's default needs Triton")
+@pytest.mark.slow
 def test_a_jax_without_the_gpu_back_ends():
     program = """
 import sys

@@ -1,5 +1,6 @@
 """The fused expert operation: one suite over its back ends, and over the separate steps."""
 
+import itertools
 import re
 
 import jax
@@ -27,8 +28,16 @@ def trial(implementation, dtype=None, tokens=40, width=7, hidden=19, activation=
     experts_trial(np.random.default_rng(1), implementation, dtype, tokens, width, hidden, 5, 3, activation, **options)
 
 
-@pytest.mark.parametrize("activation", activations.ACTIVATIONS)
-@pytest.mark.parametrize("implementation", FUSED)
+@pytest.mark.parametrize(
+    ("implementation", "activation"),
+    [
+        *(
+            slow_if("interpret" in name and activation not in ("geglu", "relu2"), name, activation)
+            for name, activation in itertools.product(IN_FLOAT32, activations.ACTIVATIONS)
+        ),
+        *map(on_mosaic, activations.ACTIVATIONS),
+    ],
+)
 def test_every_activation_with_biases(implementation, activation):
     trial(implementation, activation=activation)
 
@@ -52,7 +61,7 @@ def test_half_precision(implementation, dtype):
     trial(implementation, dtype)
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", [slow_if(seed > 0 and "interpret" in TRITON, seed) for seed in range(3)])
 def test_triton_at_random_shapes(seed):
     rng = np.random.default_rng(seed)
     sizes = [int(np.exp(rng.uniform(0, np.log(largest + 1)))) for largest in (300, 150, 150, 9, 4)]

@@ -147,6 +147,7 @@ def test_a_failed_build_names_its_cause(small_source, tmp_path, monkeypatch):
         build.build()
 
 
+@pytest.mark.slow
 def test_without_a_compiler_the_default_is_tiled_and_says_so_once():
     program = """
 import jax, moe, numpy as np
