@@ -1,4 +1,4 @@
-"""From the `model` keys to a model: ours, or an architecture that the user names."""
+"""Builds the model that the `model` keys describe: a `Transformer`, or an architecture that the user names."""
 
 import functools
 import inspect
@@ -17,18 +17,18 @@ from moe.layers.moe import MoE
 from moe.model import interface
 from moe.model.interface import Model
 from moe.model.lora import add_lora
-from moe.model.transformer import Transformer
+from moe.model.transformer import Transformer, is_attention
 from moe.optimizers.muon import note_matrix_axes
 from moe.routing.capacity import Capacity, factors_by_layer, loosest
 
 _ALWAYS_GIVEN = ("vocab_size", "moe", "rngs")
-_NO_ARGUMENTS = {"architecture", "architecture_options", "mixer_options", "lora", "block", "block_options"}
+_NO_ARGUMENTS = {"architecture", "architecture_options", "mixer_options", "block_options", "lora"}
 # A base config has these whatever the model. Any other key that an architecture would ignore is refused.
 _USUAL = {"d_model", "num_layers", "num_heads", "num_kv_heads", "head_dim", "d_hidden", "dtype"}
 
 
 def layer_factory(config: MoEConfig, dtype: str, *, allow_import: bool) -> functools.partial[MoE]:
-    """With capacities by layer, it has the loosest."""
+    """Returns what makes an MoE layer of these keys. Of capacities by layer, it takes the loosest."""
     settings = dict(config)
     for key, known in parts.OF_THE_LAYER.items():
         name, options = settings[key], settings.pop(f"{key}_options")
@@ -39,14 +39,23 @@ def layer_factory(config: MoEConfig, dtype: str, *, allow_import: bool) -> funct
 
 
 def set_by_layer(model: Model, attribute: str, capacity: Capacity) -> None:
-    """`attribute` is capacity_factor or eval_capacity_factor."""
+    """Sets capacity_factor or eval_capacity_factor on each MoE layer."""
     layers = moe_layers(model)
     for layer, factor in zip(layers, factors_by_layer(attribute, capacity, len(layers)), strict=True):
         setattr(layer, attribute, factor)
 
 
+def _block(config: ModelConfig, allow_import: bool) -> parts.Part | None:
+    given = "attention", "feed_forward", "norm", "residual_scale", "d_model", "depth", "num_layers", "rngs"
+    block = parts.configured("block", config.block, config.block_options, {}, allow_import=allow_import, given=given)
+    if block is not None:
+        named = dict.fromkeys(parts.parameters_of(block).keys() & set(given))
+        parts.check_arguments("block", str(config.block), block, **named)
+    return block
+
+
 def _mixers(config: ModelConfig, allow_import: bool) -> list[parts.Part | None] | None:
-    """Each gets the options that it takes."""
+    """Returns the mixers that the config names, each with the options that it takes."""
     names = config.mixer if isinstance(config.mixer, list) else [config.mixer]
     mixers = {name: parts.find_part("mixer", name, {}, allow_import=allow_import) for name in names if name}
     unused = dict(config.mixer_options)
@@ -54,7 +63,8 @@ def _mixers(config: ModelConfig, allow_import: bool) -> list[parts.Part | None] 
         accepted = parts.parameters_of(mixer)
         own = {key: value for key, value in config.mixer_options.items() if key in accepted or "**" in accepted}
         mixers[name] = parts.with_options("mixer", name, mixer, own, given=("d_model", "rngs"))
-        parts.check_arguments("mixer", name, mixers[name], "d_model", rngs=None)
+        if not is_attention(mixer):  # That is also given the model's settings.
+            parts.check_arguments("mixer", name, mixers[name], "d_model", rngs=None)
         unused = {key: value for key, value in unused.items() if key not in own}
     if unused:
         known = {key for mixer in mixers.values() for key in parts.parameters_of(mixer)} - {"d_model", "rngs"}
@@ -76,7 +86,7 @@ def warnings_about(config: ModelConfig) -> Iterator[str]:
 
 
 def _arguments(config: ModelConfig, architecture: parts.Part, settings: Tree) -> Tree:
-    """Those `settings` that the architecture's signature names, and its options."""
+    """Returns those `settings` that the architecture's signature names, and its options."""
     name, named, options = config.architecture, parts.parameters_of(architecture), config.architecture_options
     for key in _changed_keys(config):
         if key in options:
@@ -88,7 +98,7 @@ def _arguments(config: ModelConfig, architecture: parts.Part, settings: Tree) ->
     parts.with_options("architecture", str(name), architecture, options, given=_ALWAYS_GIVEN)
 
     def is_given(key: str) -> bool:
-        """A key that is null leaves a default in force."""
+        """Returns whether to pass a key. One that is null leaves the default in force."""
         if key in _ALWAYS_GIVEN:
             return key in named or "**" in named
         return key in named and (settings[key] is not None or named[key].default is inspect.Parameter.empty)
@@ -99,7 +109,7 @@ def _arguments(config: ModelConfig, architecture: parts.Part, settings: Tree) ->
 
 
 def _lay_out(model: Model) -> None:
-    """Plain Flax matrices get split under FSDP, whatever their annotations. Those of a router stay whole."""
+    """Marks plain Flax matrices to be split under FSDP, whatever their annotations. Those of a router stay whole."""
     in_layers = {id(node) for layer in moe_layers(model) for _, node in nnx.iter_graph(layer)}
     for _, node in nnx.iter_graph(model):
         if isinstance(node, nnx.Variable) and node.has_metadata("out_sharding"):
@@ -134,7 +144,7 @@ def _in_section(section: str, function: Callable[..., parts.T], *arguments: obje
 def model_factory(
     config: ModelConfig, *, allow_import: bool, scan_blocks: bool | None = None, sequence_parallel: bool = False
 ) -> Callable[[nnx.Rngs], Model]:
-    """Its calls check the settings, under the current mesh."""
+    """Returns what makes the model from random streams. Each call checks the settings, under the current mesh."""
     vocab_size = config.vocab_size or tokenizer.BYTE_IDS
     make_layer = config.moe and _in_section(
         "model.moe", layer_factory, config.moe, config.dtype, allow_import=allow_import
@@ -144,12 +154,14 @@ def model_factory(
         made: list[MoE] = []
 
         def moe(*arguments: object, **options: object) -> MoE:
+            options = {"layer": len(made)} | options
             made.append(_in_section("model.moe", make_layer, *arguments, **options))  # type: ignore[arg-type]
             return made[-1]
 
         settings = {key: value for key, value in config if key not in _NO_ARGUMENTS} | {
             "vocab_size": vocab_size,
             "moe": moe if make_layer else None,
+            "block": _block(config, allow_import),
             "mixer": _mixers(config, allow_import),
             "scan_blocks": bool(config.scan_blocks if scan_blocks is None else scan_blocks),
             "sequence_parallel": sequence_parallel,
@@ -176,5 +188,5 @@ def model_factory(
 
 
 def abstract_model(config: ModelConfig) -> Model:
-    """With shapes for weights."""
+    """Returns the model with shapes in place of its weights."""
     return nnx.eval_shape(lambda: model_factory(config, allow_import=True)(nnx.Rngs(0)))

@@ -14,9 +14,8 @@ from moe.hf.spellings import Settings
 from moe.layers.experts.networks import MLP, traits_of
 from moe.layers.moe import MoE
 from moe.model import weights
-from moe.model.attention import Attention
+from moe.model.attention import Attention, LatentAttention
 from moe.model.interface import own_code
-from moe.model.latent_attention import LatentAttention
 from moe.model.rotary import Rotary
 from moe.model.transformer import Transformer
 from moe.routing.routers.linear import LinearRouter

@@ -1,7 +1,8 @@
-"""Causal self-attention with rotary positions and grouped queries."""
+"""Causal self-attention with rotary positions: with grouped queries, or with keys and values from a latent."""
 
 import functools
 import math
+from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
 import jax
@@ -9,19 +10,21 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import lax
 from jax.typing import DTypeLike
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from moe import sharding
 from moe.errors import UsageError, check_choice, check_counts, check_flags, check_positive
-from moe.layers import parallel
+from moe.layers import parallel, parts
 from moe.layers.linear import Linear
-from moe.model.rotary import Rotary
+from moe.model.rotary import Rotary, Scaling
 from moe.ops import norm
 from moe.ops.attention import cached, causal_attention
 from moe.ops.attention.mask import positions_in_segments
 from moe.ops.back_ends import BackEnd
 from moe.ops.counting import PRODUCT, Label
-from moe.ops.table import ATTENTION, PLAIN_NORM
+from moe.ops.table import ATTENTION, NORMS, PLAIN_NORM
+
+_LATENT_EPSILON = 1e-6  # Of the latents' norms, whatever the model's other norms have, as in `transformers`.
 
 
 class Cache(NamedTuple):
@@ -46,7 +49,7 @@ class HeadNorm(nnx.Module):
 
 
 class BaseAttention(nnx.Module):
-    """What follows once there are queries, keys and values, each with `head_dim` features a head."""
+    """The abstract base. A subclass projects queries, keys and values, each with `head_dim` features a head."""
 
     out: Linear
     sinks: nnx.Param | None
@@ -61,12 +64,14 @@ class BaseAttention(nnx.Module):
         window: int | None,
         scale: float | None,
         implementation: str | None,
+        sequence_parallel: bool,
     ) -> None:
         check_counts(num_heads=num_heads, num_kv_heads=num_kv_heads, head_dim=head_dim)
         check_counts(sliding_window=1 if window is None else window)
         check_positive(attention_scale=1 if scale is None else scale)
         if num_heads % num_kv_heads:
             raise UsageError(f"num_kv_heads={num_kv_heads} does not divide num_heads={num_heads}.")
+        check_flags(sequence_parallel=sequence_parallel)
         ATTENTION.check_name(implementation)
         self.num_heads = num_heads
         self.num_kv_heads = num_kv_heads
@@ -76,9 +81,10 @@ class BaseAttention(nnx.Module):
         self.window = window
         self.scale = scale
         self.implementation = implementation
-        self.check_mesh()
+        self.sequence_parallel = sequence_parallel
+        self._check_mesh()
 
-    def check_mesh(self) -> None:
+    def _check_mesh(self) -> None:
         sharding.check_divides("num_heads", self.num_heads, "heads")
         sharding.check_divides("num_kv_heads", self.num_kv_heads, "heads")
 
@@ -86,26 +92,67 @@ class BaseAttention(nnx.Module):
         raise NotImplementedError
 
     def _scaled(self, query: Array, scale: float | None) -> Array:
-        """The kernels divide by the root of `head_dim`, so another scale goes into the queries."""
+        """Puts a scale into the queries, since the kernels always divide by the root of `head_dim`."""
         return query if scale is None else query * (scale * math.sqrt(self.head_dim))
 
     def _read_out(self, heads: Float[Array, "b s ... dim"]) -> Float[Array, "b s d"]:
         return self.out(heads[..., : self.value_dim].reshape(*heads.shape[:2], -1))
 
-    @jax.named_scope("attention")
     def __call__(
-        self, x: Float[Array, "b s d"], mask: Bool[Array, "b s"] | None, segment_ids: Int[Array, "b s"] | None
+        self,
+        x: Float[ArrayLike, "b s d"],
+        mask: Bool[ArrayLike, "b s"] | None = None,
+        segment_ids: Int[ArrayLike, "b s"] | None = None,
+        *,
+        values: Float[Array, "b s kv_heads*dim"] | None = None,
     ) -> Float[Array, "b s d"]:
-        """With the heads whose weights it holds: all, or within `parallel.on_shards` one device's."""
+        """Attends from each token to itself and those before it.
+
+        Args:
+          mask: False at padding, to which no token attends.
+          segment_ids: Each run of equal ids is a document, which sees no other and whose positions start at 0.
+          values: Takes the place of `self.value(x)`.
+        """
+        x = jnp.asarray(x)
+        if x.ndim != 3:
+            raise UsageError(f"Attention takes x of shape [batch, seq, d_model], got {list(x.shape)}.")
+        mask = parts.per_token("mask", mask, x.shape[:2])
+        mask = None if mask is None else mask.astype(bool)
+        segment_ids = parts.per_token("segment_ids", segment_ids, x.shape[:2])
+        self._check_mesh()
+        sharding.check_activations(x.shape, self.sequence_parallel)
+        is_a_sum = isinstance(self.out, Linear)  # Another module in its place may not split by heads.
+        run = parallel.on_shards(BaseAttention._share, sequence_parallel=self.sequence_parallel, splits=is_a_sum)
+        layout = sharding.spec(*sharding.activations(self.sequence_parallel))
+        return sharding.with_auto_axes(run, layout)(self, x, mask, segment_ids, values)
+
+    @jax.named_scope("attention")
+    def _share(
+        self, x: Float[Array, "b s d"], mask: Array | None, segment_ids: Array | None, values: Array | None
+    ) -> Float[Array, "b s d"]:
+        """Returns the sum over the heads whose weights this device holds."""
         positions = None if segment_ids is None else positions_in_segments(segment_ids)
-        operands = *self._project(x, positions, x.shape[1]), mask, segment_ids
+        operands = *self._heads(x, positions, x.shape[1], values), mask, segment_ids
         sinks = None if self.sinks is None else self.sinks[...]
         attend = functools.partial(causal_attention, window=self.window, implementation=self.implementation)
         label = Label(PRODUCT, self._multiply_adds(x.shape[1]) / self.head_dim)
         return self._read_out(label.on(attend)(*operands, sinks))
 
+    def _heads(
+        self, x: Float[Array, "b s d"], positions: Array | None, length: int, values: Array | None
+    ) -> tuple[Array, Array, Array]:
+        """Returns this device's queries, keys and values."""
+        query, key, value = self._project(x, positions, length)
+        if values is None:
+            return query, key, value
+        if values.shape != (shape := (*x.shape[:2], self.num_kv_heads * self.head_dim)):
+            raise UsageError(f"values must have the shape {list(shape)}, got {list(values.shape)}.")
+        local = value.shape[2]
+        values = values.reshape(*x.shape[:2], -1, self.head_dim).astype(value.dtype)
+        return query, key, lax.dynamic_slice_in_dim(values, parallel.offset(local, self.num_kv_heads), local, 2)
+
     def _multiply_adds(self, seq_len: int) -> float:
-        """Those of one head for one token, on average. Only the scores that are seen count."""
+        """Returns the multiply-adds of one head for one token, on average. Masked scores do not count."""
         window = min(self.window or seq_len, seq_len)
         return (2 * window - window**2 // seq_len) / 2 * (self.head_dim + self.value_dim) + (self.sinks is not None)
 
@@ -115,11 +162,16 @@ class BaseAttention(nnx.Module):
         return Cache(keys, values, sharding.zeros((), jnp.int32))
 
     def extend(
-        self, x: Float[Array, "b new d"], cache: Cache, positions: Int[Array, "b new"]
+        self,
+        x: Float[Array, "b new d"],
+        cache: Cache,
+        positions: Int[Array, "b new"],
+        *,
+        values: Float[Array, "b new kv_heads*dim"] | None = None,
     ) -> tuple[Float[Array, "b new d"], Cache]:
-        """For the tokens that follow those in `cache`. Padding comes first, and has negative positions."""
-        self.check_mesh()
-        query, *pair = self._project(x, positions, cache.keys.shape[1])
+        """Attends from the tokens that follow those in `cache`. Padding comes first, and has negative positions."""
+        self._check_mesh()
+        query, *pair = self._heads(x, positions, cache.keys.shape[1], values)
         pair = [
             lax.dynamic_update_slice_in_dim(old, part, cache.used, 1) for old, part in zip(cache[:2], pair, strict=True)
         ]
@@ -131,36 +183,73 @@ class BaseAttention(nnx.Module):
         return self._read_out(heads), Cache(keys, values, cache.used + x.shape[1])
 
 
-def default_head_dim(d_model: int, num_heads: int) -> int:
-    check_counts(num_heads=num_heads)
-    if d_model % num_heads:
+def _checked_head_dim(head_dim: int | None, d_model: int, num_heads: int) -> int:
+    check_counts(d_model=d_model, num_heads=num_heads)
+    if head_dim is None and d_model % num_heads:
         raise UsageError(f"num_heads={num_heads} does not divide d_model={d_model}. Change one, or set head_dim.")
-    return d_model // num_heads
+    return d_model // num_heads if head_dim is None else head_dim
 
 
 class Attention(BaseAttention):
+    """Causal self-attention with rotary positions and grouped queries, on the flash kernels.
+
+    It computes in the type of its input, and splits its heads over the mesh's `tensor` axis. For generation it has
+    `empty_cache(batch, length, dtype)` and `extend(x, cache, positions)`.
+
+    Args:
+      num_kv_heads: By default `num_heads`.
+      head_dim: By default `d_model / num_heads`.
+      rope_theta: With the other `rope_` arguments, as `moe.Transformer` takes them.
+      window: How many tokens a query sees, itself included. `None` sees all.
+      scale: Multiplies the scores; by default one over the root of `head_dim`.
+      qk_norm: RMSNorm of queries and keys, "per_head" or "across_heads".
+      use_bias: "qkv" leaves the output projection without one.
+      use_sinks: A learned logit per head that joins each softmax and carries no value.
+      implementation: The kernel, as `attention` of `moe.Transformer` names it. `norms` is that of `qk_norm`.
+      sequence_parallel: The input and output are split along the sequence over the `tensor` axis.
+
+    Example:
+      attention = moe.Attention(d_model=32, num_heads=4, window=8, rngs=nnx.Rngs(0))
+      y = x + attention(x)
+    """
+
     def __init__(
         self,
         d_model: int,
         num_heads: int,
         *,
-        num_kv_heads: int | None,
-        head_dim: int,
-        rotary: Rotary,
-        window: int | None,
-        scale: float | None,
-        qk_norm: str | None,
-        norm_epsilon: float,
-        use_bias: bool | Literal["qkv"],
-        use_sinks: bool,
-        implementation: str | None,
-        norms: str | None,
+        num_kv_heads: int | None = None,
+        head_dim: int | None = None,
+        rope_theta: float = 10_000.0,
+        rope_scaling: Scaling | None = None,
+        rope_fraction: float = 1.0,
+        rope_interleaved: bool = False,
+        window: int | None = None,
+        scale: float | None = None,
+        qk_norm: str | None = None,
+        norm_epsilon: float = 1e-6,
+        use_bias: bool | Literal["qkv"] = False,
+        use_sinks: bool = False,
+        implementation: str | None = None,
+        norms: str | None = None,
+        sequence_parallel: bool = False,
         rngs: nnx.Rngs,
     ) -> None:
         num_kv_heads = num_heads if num_kv_heads is None else num_kv_heads
+        head_dim = _checked_head_dim(head_dim, d_model, num_heads)
+        rotary = Rotary.checked(rope_theta, rope_scaling, rope_fraction, rope_interleaved)
         super().__init__(
-            num_heads, num_kv_heads, head_dim, rotary=rotary, window=window, scale=scale, implementation=implementation
+            num_heads,
+            num_kv_heads,
+            head_dim,
+            rotary=rotary,
+            window=window,
+            scale=scale,
+            implementation=implementation,
+            sequence_parallel=sequence_parallel,
         )
+        NORMS.check_name(norms)
+        check_positive(norm_epsilon=norm_epsilon)
         rotary.width(head_dim)
         check_flags(attention_sinks=use_sinks)
         if not isinstance(use_bias, bool) and use_bias != "qkv":
@@ -188,7 +277,7 @@ class Attention(BaseAttention):
         return self._scaled(query, self.scale), self._norm_and_turn(self.key_norm, key, positions, length), value
 
     def norm_back_end(self, dtype: DTypeLike) -> BackEnd:
-        """Kernels take the usual case: a norm for each head, whose halves are turned whole and fill their tiles."""
+        """Returns what norms and turns the heads. Kernels need a norm for each, whose halves turn whole and fill tiles."""
         is_usual = self.rotary.fraction == 1 and not self.rotary.interleaved and self.head_dim.bit_count() == 1
         return norm.choose(self.norms, dtype, self.head_dim) if self.qk_norm == "per_head" and is_usual else PLAIN_NORM
 
@@ -203,3 +292,99 @@ class Attention(BaseAttention):
         cos, sin = map(jnp.asarray, self.rotary.tables(self.head_dim, length))
         turn = norm.Turn(cos, sin, jnp.broadcast_to(places[..., None], x.shape[:3]))
         return norm.rms_norm(norm.Inputs(x, module.scale[...], turn=turn), module.epsilon, back_end.name).normed
+
+
+class Latent(NamedTuple):
+    kv_rank: int
+    rope_dim: int  # The last features of each query and key. They alone turn, and all heads share the key's.
+    value_dim: int
+    query_rank: int | None = None  # Without one, queries are projected directly.
+
+    @classmethod
+    def checked(cls, options: Mapping[str, int | None], head_dim: int) -> "Latent":
+        for name in options:
+            check_choice("An option of latent_attention", name, cls._fields)
+        given = {name: value for name, value in options.items() if value is not None}
+        if missing := [name for name in ("kv_rank", "rope_dim") if name not in given]:
+            raise UsageError(f"latent_attention needs {missing[0]}.")
+        check_counts(**{f"latent_attention.{name}": value for name, value in given.items()})
+        if given["rope_dim"] % 2 or given["rope_dim"] >= head_dim:
+            raise UsageError(
+                f"latent_attention.rope_dim={given['rope_dim']} must be even, and below head_dim={head_dim}."
+            )
+        return cls(**{"value_dim": head_dim - given["rope_dim"]} | given)
+
+
+class LatentAttention(BaseAttention):
+    """Multi-head latent attention (DeepSeek-V2, arXiv 2405.04434): keys and values come from one narrow vector."""
+
+    def __init__(
+        self,
+        d_model: int,
+        num_heads: int,
+        *,
+        sizes: Mapping[str, int | None],
+        head_dim: int | None,
+        rope_theta: float,
+        rope_scaling: Scaling | None,
+        rope_interleaved: bool,
+        window: int | None,
+        scale: float | None,
+        implementation: str | None,
+        rngs: nnx.Rngs,
+    ) -> None:
+        head_dim = _checked_head_dim(head_dim, d_model, num_heads)
+        latent = Latent.checked(sizes, head_dim)
+        super().__init__(
+            num_heads,
+            num_heads,
+            max(head_dim, latent.value_dim),  # The kernels take one width for all three.
+            rotary=Rotary.checked(rope_theta, rope_scaling, 1.0, rope_interleaved),
+            window=window,
+            scale=scale,
+            implementation=implementation,
+            sequence_parallel=False,
+        )
+        self.latent = nnx.static(latent)
+        self.key_dim = head_dim
+        self.value_dim = latent.value_dim
+        self.sinks = None
+
+        def norm(rank: int) -> HeadNorm:
+            return HeadNorm(1, rank, across=False, epsilon=_LATENT_EPSILON, rngs=rngs)
+
+        rank = latent.query_rank
+        self.query_down = Linear({"d_model": d_model, "whole": rank}, rngs=rngs) if rank else None
+        self.query_latent_norm = norm(rank) if rank else None
+        source = {"whole": rank} if rank else {"d_model": d_model}
+        query = Linear(source | {"heads": num_heads * head_dim}, rngs=rngs)
+        self.query_up = query if rank else None
+        self.query = None if rank else query
+        self.kv_down = Linear({"d_model": d_model, "whole": latent.kv_rank + latent.rope_dim}, rngs=rngs)
+        self.kv_latent_norm = norm(latent.kv_rank)
+        per_head = head_dim - latent.rope_dim + latent.value_dim
+        self.kv_up = Linear({"whole": latent.kv_rank, "heads": num_heads * per_head}, rngs=rngs)
+        self.out = Linear({"heads": num_heads * latent.value_dim, "d_model": d_model}, rngs=rngs)
+
+    def _queries(self, x: Float[Array, "b s d"]) -> Float[Array, "b s _"]:
+        if self.query is not None:
+            return self.query(x)
+        assert self.query_down and self.query_latent_norm and self.query_up
+        return self.query_up(self.query_latent_norm(self.query_down(x)))
+
+    def _project(self, x: Float[Array, "b s d"], positions: Array | None, length: int) -> tuple[Array, Array, Array]:
+        still = self.key_dim - self.latent.rope_dim
+        query = self._queries(x).reshape(*x.shape[:2], -1, self.key_dim)
+        query = jnp.concatenate([query[..., :still], self.rotary(query[..., still:], positions, length)], axis=-1)
+
+        latent, shared_key = jnp.split(self.kv_down(x), [self.latent.kv_rank], axis=-1)
+        expanded = self.kv_up(self.kv_latent_norm(latent)).reshape(*x.shape[:2], -1, still + self.value_dim)
+        own_key, value = jnp.split(expanded, [still], axis=-1)
+        shared_key = self.rotary(shared_key[:, :, None], positions, length)
+        key = jnp.concatenate([own_key, jnp.repeat(shared_key, own_key.shape[2], axis=2)], axis=-1)
+
+        def padded(heads: Array) -> Array:
+            return jnp.pad(heads, [(0, 0)] * 3 + [(0, self.head_dim - heads.shape[-1])])
+
+        scale = (self.scale or 1 / math.sqrt(self.key_dim)) * self.rotary.score_gain
+        return padded(self._scaled(query, scale)), padded(key), padded(value)

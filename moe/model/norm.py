@@ -6,18 +6,50 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import lax
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from moe import sharding
+from moe.errors import check_counts, check_positive
+from moe.layers import parts
 from moe.ops import native, norm
 from moe.ops.native import shortcuts
-from moe.ops.table import PLAIN_NORM
+from moe.ops.table import NORMS, PLAIN_NORM
 
+Stream = Float[Array, "batch seq d"]
 Operands = tuple[Float[Array, "... d"], Float[Array, " d"]]
 
 
 class RMSNorm(nnx.RMSNorm):
-    """Flax's, with a native kernel on CPU."""
+    """Flax's RMSNorm over the last axis, with a kernel on CPU, and on GPU one that also adds to the residual stream.
+
+    Args:
+      dtype: The type of the result. By default float32.
+      implementation: That of `add_and_normalize`: "triton", which is the default on NVIDIA GPUs, or "plain".
+      sequence_parallel: Its input is split along the sequence over the mesh's `tensor` axis.
+
+    Example:
+      norm = moe.RMSNorm(32, rngs=nnx.Rngs(0))
+      stream, normed = norm.add_and_normalize(x, 0.5 * x)
+      assert jnp.allclose(normed, norm(stream), atol=1e-5)
+    """
+
+    def __init__(
+        self,
+        num_features: int,
+        *,
+        epsilon: float = 1e-6,
+        dtype: DTypeLike | None = None,
+        implementation: str | None = None,
+        sequence_parallel: bool = False,
+        rngs: nnx.Rngs,
+    ) -> None:
+        check_counts(num_features=num_features)
+        check_positive(norm_epsilon=epsilon)
+        NORMS.check_name(implementation)
+        super().__init__(num_features, epsilon=epsilon, dtype=parts.compute_type(dtype), rngs=rngs)
+        self.implementation = implementation
+        self.sequence_parallel = sequence_parallel
 
     def __call__(self, x: Float[Array, "... d"], mask: Array | None = None) -> Float[Array, "... d"]:
         epsilon, operands = self.epsilon, (x, self.scale[...])  # type: ignore[index]
@@ -36,24 +68,28 @@ class RMSNorm(nnx.RMSNorm):
 
         return shortcuts.with_gradient("norm", plain, forward, backward, lambda pair: (pair[0], None), operands)
 
+    def add_and_normalize(self, x: Stream, update: Stream | None = None) -> tuple[Stream, Stream]:
+        """Returns `x + update` and its norm. A kernel makes both in one pass over memory."""
+        back_end = norm.choose(self.implementation, x.dtype, x.shape[-1])
+        if back_end is PLAIN_NORM or self.scale is None or x.dtype != (self.dtype or "float32"):
+            return _in_two_steps(self, x, update)
+        run = functools.partial(norm.rms_norm, epsilon=self.epsilon, implementation=back_end.name)
+        if sharding.is_split():
+            layout = sharding.spec(*sharding.activations(self.sequence_parallel))
+            specs = norm.Inputs._make([layout, jax.P(), layout, None])
+            # With checked types, JAX sums no gradient over devices that hold the same rows. The interpreter has none.
+            run = jax.shard_map(run, in_specs=(specs,), out_specs=layout, check_vma=not back_end.is_interpreted)
+            run = sharding.with_auto_axes(run, layout)
+        return run(norm.Inputs(x, self.scale[...], update))
 
-def add_and_normalize(
-    module: nnx.Module,
-    x: Float[Array, "b s d"],
-    update: Float[Array, "b s d"] | None,
-    *,
-    implementation: str | None,
-    sequence_parallel: bool,
-) -> tuple[Float[Array, "b s d"], Float[Array, "b s d"]]:
-    """The residual stream with any `update` added, and its norm by `module`. Needs Auto axes."""
-    back_end = norm.choose(implementation, x.dtype, x.shape[-1])
-    if back_end is PLAIN_NORM or type(module) is not RMSNorm or module.scale is None:
-        x = x if update is None else x + update
-        return x, module(x)
-    run = functools.partial(norm.rms_norm, epsilon=module.epsilon, implementation=back_end.name)
-    if sharding.is_split():
-        layout = sharding.spec(*sharding.activations(sequence_parallel))
-        specs = norm.Inputs._make([layout, jax.P(), layout, None])
-        # With checked types, JAX sums no gradient over devices that hold the same rows. The interpreter has none.
-        run = jax.shard_map(run, in_specs=(specs,), out_specs=layout, check_vma=not back_end.is_interpreted)
-    return run(norm.Inputs(x, module.scale[...], update))
+
+def _in_two_steps(module: nnx.Module, x: Stream, update: Stream | None) -> tuple[Stream, Stream]:
+    x = x if update is None else x + update
+    return x, module(x)  # type: ignore[operator]
+
+
+def add_and_normalize(module: nnx.Module, x: Stream, update: Stream | None) -> tuple[Stream, Stream]:
+    """Returns `x + update` and its norm by any module, in one step if that offers it."""
+    if parts.is_in_force(module, "add_and_normalize"):
+        return module.add_and_normalize(x, update)  # type: ignore[attr-defined]
+    return _in_two_steps(module, x, update)

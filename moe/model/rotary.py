@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Int
 
 from moe.errors import UsageError, check_choice, check_flags, check_options, check_positive
 
+Scaling = Mapping[str, Any]  # A `type` and its options.
 Frequencies = Float[np.ndarray, " pairs"]
 
 
@@ -49,7 +50,7 @@ def _yarn(
     mscale: float | None = None,
     mscale_all_dim: float | None = None,
 ) -> tuple[Frequencies, float]:
-    """The same idea (Peng et al., arXiv 2309.00071), with a ramp over the pairs' indices and sharper attention."""
+    """YaRN (Peng et al., arXiv 2309.00071) slows the pairs along a ramp over their indices, and sharpens attention."""
     first, last = (len(plain) * math.log(original_length / (2 * math.pi * n), theta) for n in (beta_fast, beta_slow))
     first, last = (math.floor(first), math.ceil(last)) if truncate else (first, last)
     first, last = max(first, 0), min(last, 2 * len(plain) - 1)
@@ -63,8 +64,8 @@ def _yarn(
 SCALINGS: dict[str, Callable[..., tuple[Frequencies, float]]] = {"yarn": _yarn, "llama3": _llama3, "linear": _linear}
 
 
-def longest_context(scaling: Mapping[str, Any] | None, declared: int | None, trained_on: int | None) -> int | None:
-    """A model's context: the longest sequence that its source, its training or its rotary `scaling` was made for."""
+def longest_context(scaling: Scaling | None, declared: int | None, trained_on: int | None) -> int | None:
+    """Returns the longest sequence that a model's source, training or rotary `scaling` was made for."""
     lengths, scaling = [declared, trained_on], scaling or {}
     # Llama 3's factor says nothing of the context that its models declare.
     if "original_length" in scaling and (scaling["type"] == "yarn" or declared is None):
@@ -81,7 +82,7 @@ class Rotary(NamedTuple):
     interleaved: bool
 
     @classmethod
-    def checked(cls, theta: float, scaling: Mapping[str, Any] | None, fraction: float, interleaved: bool) -> "Rotary":
+    def checked(cls, theta: float, scaling: Scaling | None, fraction: float, interleaved: bool) -> "Rotary":
         check_positive(rope_theta=theta, rope_fraction=fraction)
         check_flags(rope_interleaved=interleaved)
         if fraction > 1:
@@ -100,12 +101,12 @@ class Rotary(NamedTuple):
 
     @property
     def score_gain(self) -> float:
-        """What YaRN's `mscale_all_dim` multiplies the scores of latent attention by."""
+        """The factor that YaRN's `mscale_all_dim` puts on the scores of latent attention."""
         options = dict(self.scaling)
         return _sharper(options.get("factor", 1), options.get("mscale_all_dim", 0)) ** 2
 
     def width(self, head_dim: int) -> int:
-        """How many features turn."""
+        """Returns how many of a head's features turn."""
         if (width := int(head_dim * self.fraction)) % 2 or not width:
             raise UsageError(
                 f"Rotary positions need an even head_dim (by default d_model / num_heads), after any rope_fraction, "
@@ -116,7 +117,7 @@ class Rotary(NamedTuple):
     def __call__(
         self, x: Float[Array, "b s heads dim"], positions: Int[Array, "b s"] | None, length: int
     ) -> Float[Array, "b s heads dim"]:
-        """`positions` lie below `length`. Without them, they count from 0."""
+        """Turns each head by its position, which lies below `length`. Without `positions`, they count from 0."""
         if (width := self.width(x.shape[-1])) < x.shape[-1]:
             turned = self._replace(fraction=1)(x[..., :width], positions, length)
             return jnp.concatenate([turned, x[..., width:]], axis=-1)
@@ -128,7 +129,7 @@ class Rotary(NamedTuple):
         return (x * cos + jnp.roll(x, x.shape[-1] // 2, axis=-1) * sin).astype(x.dtype)
 
     def tables(self, width: int, length: int) -> list[Float[np.ndarray, "length pairs"]]:
-        """The cosines and the sines, as constants. XLA would work them out again for every head of every sequence."""
+        """Returns the cosines and sines as constants, or XLA would work them out for every head of every sequence."""
         half, options = width // 2, dict(self.scaling)
         frequencies, gain = self.theta ** (-np.arange(half) / half), 1.0
         if options:

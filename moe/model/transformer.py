@@ -1,10 +1,11 @@
 """A pre-norm decoder: RMSNorm, rotary grouped-query attention, and a dense or MoE feed-forward network."""
 
 import functools
+import inspect
+import itertools
 import math
-import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, TypeVar
+from typing import Literal, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,31 +15,27 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
 
 from moe import sharding
-from moe.errors import UsageError, check_counts, check_flags, check_positive, counted
+from moe.errors import UsageError, check_counts, check_flags, check_positive, counted, warn
 from moe.layers import finding, parts
 from moe.layers.call import check_routing
 from moe.layers.experts.networks import MLP
 from moe.layers.moe import MoE
-from moe.model import scanning
-from moe.model.attention import Attention, default_head_dim
-from moe.model.block import Block, ForTheLayer, Hidden, Mixer, Tokens, scaled
+from moe.model.attention import Attention, BaseAttention, LatentAttention
+from moe.model.block import Block, BlockCache, Hidden, LayerInputs, Tokens, describe, extend_block, route_block, run_block, run_blocks, scaled
 from moe.model.cost import cost_of
-from moe.model.latent_attention import Latent, LatentAttention
 from moe.model.norm import RMSNorm
-from moe.model.rotary import Rotary
+from moe.model.rotary import Scaling
 from moe.model.vocabulary import Embedding, Head, cross_entropy
 from moe.ops.activations import Activation
 from moe.ops.remat import Remat, recomputed
-from moe.ops.table import NORMS
 from moe.routing.capacity import Capacity
-from moe.routing.ledger import Ledger
 from moe.routing.stats import Stats, stack_stats
 from moe.routing.types import Routing
 
 T = TypeVar("T")
-MakeMixer = Callable[..., Mixer]
-Caches = list[tuple[PyTree, Ledger | None]]  # By block: that of its mixer, and that of its MoE layer.
+MakeModule = Callable[..., nnx.Module]
 
+_BLOCK_STREAMS = 1 << 30  # Where the indices of the blocks' own random streams start, past those of their parts.
 _OF_EACH_LAYER = ("capacity_factor", "eval_capacity_factor", "drop", "capacity_pool", "count_padding", "guest_experts")
 
 
@@ -47,10 +44,13 @@ class Transformer(nnx.Module):
 
     Args:
       moe: Makes one MoE layer when called with `d_model=` and `rngs=`, such as
-        `functools.partial(moe.MoE, d_hidden=256, num_experts=8, top_k=2)`. `None` gives a dense model.
+        `functools.partial(moe.MoE, d_hidden=256, num_experts=8, top_k=2)`. `None` gives a dense model. If it
+        takes `layer=`, it is also told the layer's index among the MoE layers.
       dense_layers: Blocks that stay dense whatever `moe_every` says, counted from 0.
+      block: A class that is built and called as `moe.Block` is, in its place.
       mixer: In place of attention, a class that is built with `(d_model, rngs=)` and called with
-        `(x, mask, segment_ids)`. A list repeats over the blocks, and `None` is attention.
+        `(x, mask, segment_ids)`. A list repeats over the blocks, and `None` is attention. A subclass of
+        `moe.Attention` is given the model's settings for attention too.
       d_hidden: The width of the dense networks; by default `4 * d_model`. `dense_bias` gives them biases.
       activation: That of the dense networks, with its options, as `moe.Experts` takes them.
       num_kv_heads: By default `num_heads`.
@@ -98,7 +98,8 @@ class Transformer(nnx.Module):
         moe: Callable[..., MoE] | None = None,
         moe_every: int = 1,
         dense_layers: Sequence[int] = (),
-        mixer: MakeMixer | Sequence[MakeMixer | None] | None = None,
+        block: MakeModule | None = None,
+        mixer: MakeModule | Sequence[MakeModule | None] | None = None,
         d_hidden: int | None = None,
         activation: str = "swiglu",
         activation_options: Mapping[str, float] | None = None,
@@ -106,7 +107,7 @@ class Transformer(nnx.Module):
         num_kv_heads: int | None = None,
         head_dim: int | None = None,
         rope_theta: float = 10_000.0,
-        rope_scaling: Mapping[str, Any] | None = None,
+        rope_scaling: Scaling | None = None,
         rope_fraction: float = 1.0,
         rope_interleaved: bool = False,
         latent_attention: Mapping[str, int | None] | None = None,
@@ -148,7 +149,6 @@ class Transformer(nnx.Module):
             if index not in range(num_layers):
                 raise UsageError(f"dense_layers holds {index!r}, and the blocks count from 0 to {num_layers - 1}.")
         Activation.checked(activation, activation_options)
-        NORMS.check_name(norms)
         windows, mixers = _by_block("sliding_window", sliding_window, num_layers), _by_block("mixer", mixer, num_layers)
         self.vocab_size = vocab_size
         self.dtype = parts.compute_type(dtype) or "float32"
@@ -164,54 +164,64 @@ class Transformer(nnx.Module):
         def stream(index: int) -> nnx.Rngs:
             return nnx.Rngs(jax.random.fold_in(root, index))
 
-        norm = functools.partial(RMSNorm, d_model, epsilon=norm_epsilon, dtype=self.dtype, rngs=stream(0))
-        head_dim = default_head_dim(d_model, num_heads) if head_dim is None else head_dim
-        make_attention: MakeMixer = functools.partial(
-            Attention,
-            d_model,
-            num_heads,
-            num_kv_heads=num_kv_heads,
-            qk_norm=qk_norm,
-            norm_epsilon=norm_epsilon,
-            use_bias=attention_bias,
-            use_sinks=attention_sinks,
-            norms=norms,
+        norm = functools.partial(
+            RMSNorm, d_model, epsilon=norm_epsilon, dtype=self.dtype, implementation=norms, rngs=stream(0)
         )
+        of_attention = {
+            "num_heads": num_heads,
+            "num_kv_heads": num_kv_heads,
+            "head_dim": head_dim,
+            "rope_theta": rope_theta,
+            "rope_scaling": rope_scaling,
+            "rope_fraction": rope_fraction,
+            "rope_interleaved": rope_interleaved,
+            "scale": attention_scale,
+            "qk_norm": qk_norm,
+            "norm_epsilon": norm_epsilon,
+            "use_bias": attention_bias,
+            "use_sinks": attention_sinks,
+            "implementation": attention,
+            "norms": norms,
+        }
+        make_attention: MakeModule = Attention
         if latent_attention is not None:
-            if (
-                num_kv_heads not in (None, num_heads)
-                or qk_norm
-                or attention_bias
-                or attention_sinks
-                or rope_fraction != 1
-            ):
+            is_grouped = num_kv_heads not in (None, num_heads)
+            if is_grouped or qk_norm or attention_bias or attention_sinks or rope_fraction != 1:
                 raise UsageError(
                     "latent_attention takes none of num_kv_heads, qk_norm, attention_bias, attention_sinks and "
                     "rope_fraction."
                 )
-            latent = Latent.checked(latent_attention, head_dim)
-            make_attention = functools.partial(LatentAttention, d_model, num_heads, latent)
-        rotary = Rotary.checked(rope_theta, rope_scaling, rope_fraction, rope_interleaved)
-        make_attention = functools.partial(
-            make_attention, head_dim=head_dim, rotary=rotary, scale=attention_scale, implementation=attention
+            make_attention = functools.partial(LatentAttention, sizes=latent_attention)
+        make_dense = functools.partial(
+            MLP, d_model, d_hidden, activation=activation, activation_options=activation_options, use_bias=dense_bias
         )
+        layers = itertools.count()
+
+        def make_layer(**options: object) -> MoE:
+            assert moe is not None
+            return moe(**{"d_model": d_model} | _accepted(moe, layer=next(layers)) | options)
+
         self.embed = Embedding(vocab_size, d_model, tied=tie_embeddings, rngs=stream(1))
         self.norm = norm()
         self.head = None if tie_embeddings else Head(d_model, vocab_size, rngs=stream(2))
         self.blocks: nnx.List[Block] = nnx.List()
-        dense = {"activation": activation, "activation_options": activation_options, "use_bias": dense_bias}
-        for index, (window, make_mixer) in enumerate(zip(windows, mixers, strict=True)):
-            if make_mixer is None:
-                first = make_attention(window=window, rngs=stream(2 * index + 3))
-            else:
-                first = _built_mixer(make_mixer, d_model, stream(2 * index + 3))
-            network: MoE | MLP
-            if moe is not None and (index + 1) % moe_every == 0 and index not in dense_layers:
-                network = moe(d_model=d_model, rngs=stream(2 * index + 4))
-                network.sequence_parallel = sequence_parallel
-            else:
-                network = MLP(d_model, d_hidden, **dense, rngs=stream(2 * index + 4))  # type: ignore[arg-type]
-            self.blocks.append(Block(first, network, norm, sequence_parallel, residual_scale, norms))
+        for depth, (window, make_mixer) in enumerate(zip(windows, mixers, strict=True)):
+            is_sparse = moe is not None and (depth + 1) % moe_every == 0 and depth not in dense_layers
+            make_mixer = _mixer_factory(make_mixer or make_attention, d_model, of_attention | {"window": window})
+            offered = {
+                "attention": functools.partial(make_mixer, rngs=stream(2 * depth + 3)),
+                "feed_forward": functools.partial(make_layer if is_sparse else make_dense, rngs=stream(2 * depth + 4)),
+                "norm": norm,
+                "residual_scale": residual_scale,
+                "d_model": d_model,
+                "depth": depth,
+                "num_layers": num_layers,
+                "rngs": stream(_BLOCK_STREAMS + depth),
+            }
+            self.blocks.append(_built_block(block or Block, offered))
+        if moe is not None and block is not None and not self.moe_layers:
+            raise UsageError("moe is set, and no block made an MoE layer. Call feed_forward(), or set moe to None.")
+        self.set_attributes(sequence_parallel=sequence_parallel)
         if init_scale != 1:
             for path, node in nnx.iter_graph(self):
                 if isinstance(node, nnx.Param) and path[-1] in ("kernel", "embedding"):
@@ -219,7 +229,7 @@ class Transformer(nnx.Module):
 
     @property
     def moe_layers(self) -> list[MoE]:
-        """In the order of the layer axis of `Stats`."""
+        """The MoE layers, in the order of the layer axis of `Stats`."""
         return finding.moe_layers(self)
 
     def __call__(
@@ -231,7 +241,7 @@ class Transformer(nnx.Module):
         right_padded: bool = False,
         routing: Sequence[Routing | None] | None = None,
     ) -> tuple[Float[Array, "batch seq vocab"], Stats]:
-        """Logits for each next token. No token attends to padding, where `mask` is false.
+        """Returns the logits for each next token, and the stats. No token attends to padding, where `mask` is false.
 
         Args:
           segment_ids: Each run of equal ids is a document, which sees no other and whose positions start at 0.
@@ -251,7 +261,7 @@ class Transformer(nnx.Module):
         right_padded: bool = False,
         routing: Sequence[Routing | None] | None = None,
     ) -> tuple[Float[Array, "batch seq"], Stats]:
-        """The cross-entropy of each target in nats, zero at padding. It makes a few float32 logits at a time."""
+        """Returns each target's cross-entropy in nats, zero at padding. It makes a few float32 logits at a time."""
         if type(self).__call__ is not Transformer.__call__:  # Then only that says what the logits are.
             replay = {} if routing is None else {"routing": routing}
             logits, stats = self(tokens, mask, segment_ids=segment_ids, **replay)  # type: ignore[arg-type]
@@ -268,19 +278,19 @@ class Transformer(nnx.Module):
         right_padded: bool = False,
         routing: Sequence[Routing | None] | None = None,
     ) -> tuple[Hidden, Stats]:
-        """What the last block gives, before the final norm. `logits` and `losses` go on from there."""
+        """Returns the last block's output, before the final norm. `logits` and `losses` go on from there."""
         inputs = self.checked_inputs(tokens, mask, segment_ids, right_padded, routing)
         layout = sharding.spec(*sharding.activations(self.sequence_parallel))
         return sharding.jit(Transformer._through_blocks, (layout, jax.P()))(self, *inputs)
 
     def logits(self, x: Hidden) -> Float[Array, "batch seq vocab"]:
-        """From hidden states, through the final norm and the head."""
+        """Returns the logits of hidden states, through the final norm and the head."""
         return sharding.jit(Transformer._read_out, sharding.spec("batch"))(self, x, None, None)
 
     def losses(
         self, x: Hidden, targets: Int[ArrayLike, "batch seq"], mask: Bool[ArrayLike, "batch seq"] | None = None
     ) -> Float[Array, "batch seq"]:
-        """The cross-entropy of `logits(x)`, a few of them at a time."""
+        """Returns the cross-entropy of `logits(x)`, of which it makes a few at a time."""
         checked = self._checked_ids("targets", targets, mask, x.shape[:2])
         if type(self).logits is not Transformer.logits:
             return cross_entropy(self.logits(x), *checked)
@@ -293,7 +303,7 @@ class Transformer(nnx.Module):
         *,
         segment_ids: Int[ArrayLike, "batch seq"] | None = None,
     ) -> list[Routing]:
-        """The routing in each block's MoE layer."""
+        """Returns the routing in each of the blocks' MoE layers."""
         inputs = self.checked_inputs(tokens, mask, segment_ids)
         return sharding.jit(Transformer._routings, sharding.spec("batch"))(self, *inputs)
 
@@ -301,13 +311,10 @@ class Transformer(nnx.Module):
         ids = ids if mask is None else jnp.where(mask, ids, 0)
         return scaled(self.embed(ids, self.dtype, sequence_parallel=self.sequence_parallel), self.embedding_scale)
 
-    def _through_blocks(self, tokens: Tokens, by_block: list[ForTheLayer]) -> tuple[Hidden, Stats]:
-        x, stats = self.embedded(tokens.ids, tokens.mask), []
-        blocks = list(zip(self.blocks, by_block, strict=True))
-        for stage in scanning.stages(recomputed(Block.__call__, self.remat), blocks, scan=self.scan_blocks):
-            x, new = stage(x, tokens)
-            stats += new
-        return x, stack_stats(stats)
+    def _through_blocks(self, tokens: Tokens, inputs: list[list[LayerInputs]]) -> tuple[Hidden, Stats]:
+        x, blocks = self.embedded(tokens.ids, tokens.mask), list(zip(self.blocks, inputs, strict=True))
+        y, stats = run_blocks(recomputed(run_block, self.remat), blocks, x, tokens, scan=self.scan_blocks)
+        return _checked_stream(y, x), stack_stats(stats)
 
     def _read_out(self, x: Hidden, targets: Array | None, mask: Array | None) -> Float[Array, "batch seq ..."]:
         readout = self.embed if self.head is None else self.head
@@ -317,45 +324,33 @@ class Transformer(nnx.Module):
         losses = readout.losses(x, targets, sequence_parallel=self.sequence_parallel, remat=bool(self.remat))
         return losses if mask is None else jnp.where(mask, losses, 0)
 
-    def _routings(self, tokens: Tokens, by_block: list[ForTheLayer]) -> list[Routing]:
-        x, routings = self.embedded(tokens.ids, tokens.mask), []
-        for block, own in zip(self.blocks, by_block, strict=True):
-            if isinstance(layer := block.feed_forward, MoE):
-                _, inputs = block.after_mixer(x, tokens)
-                routings.append(layer.route(inputs, tokens.mask, token_ids=tokens.ids, key=own.key))
-            x, _ = block(x, tokens, own)
-        return routings
+    def _routings(self, tokens: Tokens, inputs: list[list[LayerInputs]]) -> list[Routing]:
+        x, blocks = self.embedded(tokens.ids, tokens.mask), list(zip(self.blocks, inputs, strict=True))
+        return run_blocks(route_block, blocks, x, tokens, scan=False)[1]
 
-    def empty_cache(self, batch: int, length: int, group_lengths: Sequence[int] = ()) -> Caches | None:
-        """None if a mixer keeps none. With a capacity in force, each sequence needs its group's length."""
-        if not all(parts.is_in_force(block.attention, "extend") for block in self.blocks):
-            return None
-        return [
-            (
-                block.attention.empty_cache(batch, length, self.dtype),
-                layer.empty_cache(group_lengths) if isinstance(layer := block.feed_forward, MoE) else None,
-            )
-            for block in self.blocks
-        ]
+    def empty_cache(self, batch: int, length: int, group_lengths: Sequence[int] = ()) -> list[BlockCache] | None:
+        """Returns a cache for `extend`, or None if a block keeps none. A capacity needs each sequence's group length."""
+        caches = []
+        for block in self.blocks:
+            if not parts.is_in_force(block, "extend") or (own := block.empty_cache(batch, length, self.dtype)) is None:
+                return None
+            caches.append((own, [layer.empty_cache(group_lengths) for layer in finding.moe_layers(block)]))
+        return caches
 
     def extend(
-        self, tokens: Int[Array, "batch new"], cache: Caches, positions: Int[Array, "batch new"]
-    ) -> tuple[Float[Array, "batch vocab"], Caches]:
-        """The logits after the last of these tokens. Padding comes first, at negative positions. Needs Auto axes."""
-        x, extended = self.embedded(tokens, positions >= 0), []
-        for block, (own, ledger) in zip(self.blocks, cache, strict=True):
-            y, own = block.attention.extend(block.attention_norm(x), own, positions)
-            x = sharding.constrain(block.added(x, y), "batch")
-            if isinstance(layer := block.feed_forward, MoE):
-                y, ledger = layer.extend(block.feed_forward_norm(x), ledger, positions, tokens)
-                x = block.added(x, y)
-            else:
-                x = block.added(x, block.dense(block.feed_forward_norm(x)))
-            extended.append((own, ledger))
-        return self.logits(x[:, -1:])[:, 0], extended
+        self, tokens: Int[Array, "batch new"], cache: list[BlockCache], positions: Int[Array, "batch new"]
+    ) -> tuple[Float[Array, "batch vocab"], list[BlockCache]]:
+        """Returns the logits after the last token, and the new cache. Padding comes first, at negative positions."""
+        new = Tokens(tokens, positions >= 0, positions=positions)
+        x = embedded = self.embedded(tokens, new.mask)
+        extended = []
+        for block, own in zip(self.blocks, cache, strict=True):
+            x, own = extend_block(block, x, new, own)
+            extended.append(own)
+        return self.logits(_checked_stream(x, embedded)[:, -1:])[:, 0], extended
 
     def flops_per_token(self, seq_len: int) -> int:
-        """The FLOPs of training all weights on one token, without the routed experts."""
+        """Returns the FLOPs of training all weights on one token, without the routed experts."""
 
         def loss(model: Transformer, tokens: Int[Array, "batch seq"]) -> tuple[Array, tuple[Stats, None]]:
             logits, stats = model(tokens)
@@ -370,7 +365,7 @@ class Transformer(nnx.Module):
         finding.set_capacity(self, capacity_factor)
 
     def update_balance(self, stats: Stats) -> None:
-        """`MoE.update_balance` for every layer."""
+        """Calls each MoE layer's `update_balance` with its own stats."""
         finding.update_balance(self, stats)
 
     def checked_inputs(
@@ -380,8 +375,8 @@ class Transformer(nnx.Module):
         segment_ids: Int[ArrayLike, "batch seq"] | None,
         right_padded: bool = False,
         routing: Sequence[Routing | None] | None = None,
-    ) -> tuple[Tokens, list[ForTheLayer]]:
-        """What the blocks take. It draws from the layers' random streams."""
+    ) -> tuple[Tokens, list[list[LayerInputs]]]:
+        """Returns what all blocks take, and what each block's layers do. It draws from the layers' random streams."""
         tokens = jnp.asarray(tokens)
         if tokens.ndim != 2 or not tokens.size or not jnp.issubdtype(tokens.dtype, jnp.integer):
             raise UsageError(f"tokens must be integers of shape [batch, seq], got {tokens.dtype}{list(tokens.shape)}.")
@@ -389,18 +384,15 @@ class Transformer(nnx.Module):
         segments = parts.per_token("segment_ids", segment_ids, tokens.shape)
         sharding.check_mesh_is_set(self.embed)
         sharding.check_activations(tokens.shape, self.sequence_parallel)
-        networks = [block.feed_forward for block in self.blocks]
-        replays = iter(_checked_replays(routing, sum(isinstance(network, MoE) for network in networks)))
-        by_block = [
-            ForTheLayer(network.draw_key(), next(replays)) if isinstance(network, MoE) else ForTheLayer()
-            for network in networks
-        ]
-        return Tokens(ids, real, None if right_padded else real, segments), by_block
+        by_block = [finding.moe_layers(block) for block in self.blocks]
+        replays = iter(_checked_replays(routing, sum(map(len, by_block))))
+        inputs = [[LayerInputs(layer.draw_key(), next(replays)) for layer in layers] for layers in by_block]
+        return Tokens(ids, real, None if right_padded else real, segments, None, self.sequence_parallel), inputs
 
     def _checked_ids(
         self, name: str, given: ArrayLike, mask: ArrayLike | None, shape: tuple[int, ...]
     ) -> tuple[Int[Array, "batch seq"], Bool[Array, "batch seq"] | None]:
-        """With their mask. Values can be read only outside jit."""
+        """Returns the ids and their mask as arrays. Outside jit, it also checks that they lie in the vocabulary."""
         ids, real = parts.per_token(name, given, shape), parts.per_token("mask", mask, shape)
         if ids is None:
             raise UsageError(f"{name} must be token ids, got None.")
@@ -411,11 +403,11 @@ class Transformer(nnx.Module):
                 raise UsageError(f"{name} holds the id {outside[0]}, outside the vocabulary of {self.vocab_size}.")
         return ids, real
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         if name in _OF_EACH_LAYER:
             is_factor = name.endswith("capacity_factor")
             fix = f"Call model.set_capacity({value!r})" if is_factor else "Set it on each of model.moe_layers"
-            warnings.warn(f"A model has no {name} of its own, so this changes nothing. {fix}.", stacklevel=2)
+            warn(f"A model has no {name} of its own, so this changes nothing. {fix}.")
         super().__setattr__(name, value)
 
 
@@ -426,13 +418,66 @@ def _by_block(name: str, given: T | Sequence[T], blocks: int) -> list[T]:
     return [entries[index % len(entries)] for index in range(blocks)]  # type: ignore[misc]
 
 
-def _built_mixer(make: MakeMixer, d_model: int, rngs: nnx.Rngs) -> Mixer:
-    mixer = None if isinstance(make, nnx.Module) or not callable(make) else make(d_model, rngs=rngs)
-    if not isinstance(mixer, nnx.Module):
-        raise UsageError(f"mixer must be a class that makes an nnx.Module from (d_model, rngs=), got {make!r:.60}.")
-    if finding.moe_layers(mixer):
-        raise UsageError("A mixer returns no stats, so it cannot hold an MoE layer. Use an architecture of your own.")
-    return mixer
+def _accepted(make: Callable[..., object], **offered: object) -> dict[str, object]:
+    """Returns those keywords that `make` names, or hands on to an ancestor that does. A partial's own values win."""
+    if isinstance(make, functools.partial):
+        return _accepted(make.func, **{name: value for name, value in offered.items() if name not in make.keywords})
+    named: set[str] = set()
+    for function in [kind.__init__ for kind in make.__mro__[:-1]] if inspect.isclass(make) else [make]:
+        parameters = inspect.signature(function).parameters
+        named |= parameters.keys()
+        if all(own.kind != own.VAR_KEYWORD for own in parameters.values()):
+            break
+    else:
+        named |= set() if inspect.isclass(make) else offered.keys()
+    return {name: value for name, value in offered.items() if name in named}
+
+
+def is_attention(make: object) -> bool:
+    """Returns whether a class, or a partial of one, makes a kind of attention."""
+    kind = make.func if isinstance(make, functools.partial) else make
+    return inspect.isclass(kind) and issubclass(kind, BaseAttention)
+
+
+def _mixer_factory(make: MakeModule, d_model: int, of_attention: Mapping[str, object]) -> MakeModule:
+    """Returns what makes a block's mixer from `rngs=`."""
+    settings = _accepted(make, **of_attention) if is_attention(make) else {}
+
+    def make_mixer(**options: object) -> nnx.Module:
+        mixer = None if isinstance(make, nnx.Module) or not callable(make) else make(d_model, **settings | options)
+        if not isinstance(mixer, nnx.Module):
+            raise UsageError(f"mixer must be a class that makes an nnx.Module from (d_model, rngs=), got {make!r:.60}.")
+        if finding.moe_layers(mixer):
+            raise UsageError("A mixer returns no stats, so it cannot hold an MoE layer. Use a block of your own.")
+        return mixer
+
+    return make_mixer
+
+
+def _built_block(make: MakeModule, offered: Mapping[str, object]) -> Block:
+    if isinstance(make, nnx.Module) or not callable(make):
+        raise UsageError(f"block must be a class such as moe.Block, got {make!r:.60}.")
+    arguments = _accepted(make, **offered)
+    block = make(**arguments)
+    name = type(block).__name__
+    if offered["residual_scale"] != 1 and "residual_scale" not in arguments:
+        raise UsageError(f"{name} is not built with residual_scale, so it cannot honour that setting. Leave it out.")
+    try:
+        if not isinstance(block, nnx.Module):
+            raise TypeError("it is no nnx.Module")
+        inspect.signature(block).bind("x", "context")  # type: ignore[arg-type]
+    except TypeError as error:
+        raise UsageError(f"A block is called as block(x, context), and {name} cannot be: {error}.") from error
+    return block  # type: ignore[return-value]
+
+
+def _checked_stream(last: PyTree, first: Hidden) -> Hidden:
+    if not isinstance(last, Array) or last.shape != first.shape:
+        raise UsageError(
+            f"The last block must return an array of shape {list(first.shape)}, and returned {describe(last)}. It is "
+            "the one that is built with depth == num_layers - 1."
+        )
+    return last.astype(first.dtype)
 
 
 def _checked_replays(routing: Sequence[Routing | None] | None, layers: int) -> Sequence[Routing | None]:
