@@ -1,9 +1,11 @@
-"""The family whose models compute what one of ours does."""
+"""Finds the family of `transformers` that computes what one of our models does."""
 
 import inspect
 import math
+from collections.abc import Iterator
 from typing import Any
 
+import jax
 import numpy as np
 from flax import nnx
 
@@ -15,27 +17,39 @@ from moe.layers.experts.networks import MLP, traits_of
 from moe.layers.moe import MoE
 from moe.model import weights
 from moe.model.attention import Attention, LatentAttention
+from moe.model.block import Block
 from moe.model.interface import own_code
 from moe.model.rotary import Rotary
 from moe.model.transformer import Transformer
+from moe.ops.activations import Activation
 from moe.routing.routers.linear import LinearRouter
 from moe.routing.routers.top_k import TopKRouter
 
+_PROJECTIONS = "up", "gate", "down"
 _ROUTER = "moe.router_options"
 _SELECTION_BIAS = f"{_ROUTER}.selection_bias"
 
 
+def _check_holds_only(module: nnx.Module, *names: str) -> None:
+    if extra := sorted(set(nnx.state(module, nnx.Param)) - set(names)):
+        raise UsageError(f"No family has a place for {type(module).__name__}.{extra[0]}.")
+
+
 def _describe_network(network: nnx.Module) -> Settings:
-    if type(network) is MLP:
+    if isinstance(network, MLP) and isinstance(network.activation, Activation):
+        _check_holds_only(network, *_PROJECTIONS)
         activation = {"activation": network.activation.name, "activation_options": dict(network.activation.options)}
         return {"d_hidden": network.up.kernel.shape[1], "dense_bias": network.up.bias is not None} | activation
-    if type(network) is not MoE:
-        raise UsageError(f"No family has the network {type(network).__name__}.")
+    if not isinstance(network, MoE):
+        raise UsageError(f"No family has this {type(network).__name__} as a network.")
     router, experts, shared = network.router, network.experts, network.shared
-    if type(router) is not TopKRouter or not traits_of(experts).export:
+    if not network.router_traits.export or not traits_of(experts).export:
         raise UsageError(f"No family has the router {type(router).__name__} with the experts {type(experts).__name__}.")
-    if extra := sorted(set(nnx.state(experts)) - {"up", "gate", "down"}):
-        raise UsageError(f"No family has a place for {type(experts).__name__}.{extra[0]}.")
+    _check_holds_only(network, "router", "experts", "shared")
+    _check_holds_only(router, "kernel", "bias")
+    _check_holds_only(experts, *_PROJECTIONS)
+    if shared is not None and shared.activation != experts.activation:
+        raise UsageError("No family has shared experts with another activation than that of the routed ones.")
     of_router = ("score", "normalize", "scale", "expert_groups", "top_groups", "scores_per_group")
     return {
         **{f"moe.{name}": getattr(network, name) for name in ("num_experts", "top_k", "d_hidden", "null_experts")},
@@ -51,13 +65,14 @@ def _describe_network(network: nnx.Module) -> Settings:
 
 
 def _describe_attention(attention: nnx.Module) -> Settings:
-    if type(attention) is not Attention and type(attention) is not LatentAttention:
+    if not isinstance(attention, Attention | LatentAttention):
         raise UsageError(f"No family has the mixer {type(attention).__name__}.")
     latent, head_dim, qk_norm = None, attention.head_dim, None
     bias: bool | str = attention.out.bias is not None
     if isinstance(attention, LatentAttention):
         latent, head_dim = attention.latent._asdict(), attention.key_dim
     else:
+        _check_holds_only(attention, "query", "key", "value", "out", "query_norm", "key_norm", "sinks")
         qk_norm = attention.qk_norm
         bias = bias or (attention.query.bias is not None and "qkv")
     return {
@@ -76,26 +91,37 @@ def _describe_attention(attention: nnx.Module) -> Settings:
     }
 
 
+def _describe_block(block: Block) -> Iterator[tuple[str, object]]:
+    """Yields each setting as often as a part holds it."""
+    _check_holds_only(block, "attention_norm", "attention", "feed_forward_norm", "feed_forward")
+    yield "residual_scale", block.residual_scale
+    yield from _describe_attention(block.attention).items()
+    yield from _describe_network(block.feed_forward).items()
+    norms = [block.attention_norm, block.feed_forward_norm]
+    if isinstance(block.attention, Attention) and block.attention.qk_norm:
+        norms += [block.attention.query_norm, block.attention.key_norm]  # type: ignore[list-item]
+    for norm in norms:
+        yield "norm_epsilon", getattr(norm, "epsilon", None)
+
+
 def describe(model: nnx.Module) -> Settings:
-    """All that decides the dropless logits, the weights aside, and in one form for equal models."""
+    """Returns all that decides the dropless logits, the weights aside, and in one form for equal models."""
     if not isinstance(model, Transformer) or own_code(model):
         raise UsageError(f"No family of transformers computes what {own_code(model)} does.")
-    if extra := sorted(set(nnx.state(model, nnx.Param)) - {"embed", "blocks", "norm", "head"}):
-        raise UsageError(f"No family has a place for {type(model).__name__}.{extra[0]}.")
-    found = {
+    _check_holds_only(model, "embed", "blocks", "norm", "head")
+    found: Settings = {
         **dict(zip(("vocab_size", "d_model"), model.embed.embedding.shape, strict=True)),
         "num_layers": len(model.blocks),
         "norm_epsilon": model.norm.epsilon,
         "tie_embeddings": model.head is None,
         "embedding_scale": model.embedding_scale,
-        "residual_scale": model.blocks[0].residual_scale,
         "logit_temperature": model.logit_temperature,
-        "dense_layers": [i for i, block in enumerate(model.blocks) if isinstance(block.feed_forward, MLP)],
     }
     for block in model.blocks:
-        for key, value in (_describe_attention(block.attention) | _describe_network(block.feed_forward)).items():
+        for key, value in _describe_block(block):
             if found.setdefault(key, value) != value:
                 raise UsageError(f"No family has blocks that differ in {key}.")
+    found["dense_layers"] = [index for index, block in enumerate(model.blocks) if isinstance(block.feed_forward, MLP)]
     return _in_one_form(found | {"sliding_window": [block.attention.window for block in model.blocks]})
 
 
@@ -120,7 +146,7 @@ def _defaults(prefix: str, *kinds: type) -> Settings:
 
 
 def described(given: Settings) -> Settings:
-    """What `describe` would give of the model that these settings build, and some keys more."""
+    """Returns what `describe` would give of the model that these settings build, and some keys more."""
     found = _defaults("", Transformer) | given
     if "moe.top_k" in given:
         found = _defaults("moe.", MoE) | _defaults(f"{_ROUTER}.", LinearRouter, TopKRouter) | found
@@ -152,7 +178,7 @@ def _biases_all_or_none(family: Family) -> bool:
 
 
 def _as_family_has_it(wanted: Settings, family: Family) -> Settings:
-    """With the parts that the family always has, and that `arrays_for` can make do nothing."""
+    """Adds the parts that the family always has, and that `arrays_for` can make do nothing."""
     if _always_gates(family) and wanted["moe.shared_width"]:
         wanted = wanted | {"moe.shared_gate": True}
     if wanted["attention_bias"] and _biases_all_or_none(family):
@@ -161,7 +187,10 @@ def _as_family_has_it(wanted: Settings, family: Family) -> Settings:
 
 
 def arrays_for(model: Transformer, family: Family) -> dict[str, Any]:
-    arrays = weights.named(model)
+    """Returns the arrays that a family's files hold, under our names. Each block gets a copy of any that they share."""
+    model = jax.tree.map(lambda array: array, model)  # A tree has no shared nodes.
+    parameters = nnx.state(model, nnx.Any(nnx.Param, nnx.PathContains("selection_bias")))
+    arrays = weights.named(parameters)
     for index, block in enumerate(model.blocks):
         if _biases_all_or_none(family) and f"blocks.{index}.attention.query.bias" in arrays:
             kernel = block.attention.out.kernel
@@ -183,13 +212,13 @@ def _differences(wanted: Settings, got: Settings) -> list[str]:
 
 
 def _is_of_its_kind(ours: Settings, family: Family) -> bool:
-    """Sparse or dense, and with latent attention or without."""
+    """Returns whether both are sparse or dense, and both have latent attention or neither."""
     is_sparse, is_latent = "moe.top_k" in ours, ours["latent_attention"] is not None
     return (is_sparse, is_latent) == ("moe.top_k" in family.keys.values(), spellings.LATENT in family.spellings)
 
 
 def _misfits(wanted: Settings, name: str) -> list[str]:
-    """The settings that the family would lose: those that differ in the model which its config describes."""
+    """Returns the settings that would be lost on the way through the family's config."""
     try:
         got = settings.from_config(settings.to_config(wanted, name))
         return _differences(wanted, described(got))
@@ -198,7 +227,7 @@ def _misfits(wanted: Settings, name: str) -> list[str]:
 
 
 def matching_config(model: nnx.Module, preferred: str | None = None) -> dict[str, Any]:
-    """That of the `preferred` family, or else of the first, which can say all that `model` computes."""
+    """Returns the config of the first family that can express `model`, with the `preferred` one tried first."""
     ours = describe(model)
     misfits = {}
     for name in sorted(FAMILIES, key=lambda name: name != preferred):

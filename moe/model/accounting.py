@@ -20,14 +20,14 @@ def _bytes(tree: PyTree) -> int:
 
 
 def _assignments(model: Model, factors: Capacity, batch: int, seq: int) -> int:
-    """Returns the most that one call of each layer carries out, in all."""
+    """Returns the most assignments that one call of each layer carries out, in all."""
     layers = moe_layers(model)
     pairs = zip(layers, factors_by_layer("capacity_factor", factors, len(layers)), strict=True)
     return sum(layer.most_assignments(batch, seq, factor) for layer, factor in pairs)
 
 
 def devices_per_token(layer: MoE, factor: float | None, batch: int, seq: int, peers: int) -> float:
-    """How many of `peers` devices a token travels to on average, its own included, under even routing.
+    """Returns how many of `peers` devices a token travels to on average, its own included, under even routing.
 
     That is: any set of experts is as likely as any other, and whatever exceeds the capacity is dropped at random.
     """
@@ -36,7 +36,7 @@ def devices_per_token(layer: MoE, factor: float | None, batch: int, seq: int, pe
     kept = min(layer.most_assignments(batch, seq, factor) / real_slots, 1)
 
     def chance(here: int) -> float:
-        """That so many of a token's slots are for one device's experts."""
+        """Returns the chance that so many of a token's slots are for one device's experts."""
         elsewhere = math.comb(layer.choices - local, slots - here)
         return math.comb(local, here) * elsewhere / math.comb(layer.choices, slots)
 
@@ -51,7 +51,7 @@ class Fill(NamedTuple):
 
 
 def even_fill(model: Model, factors: Capacity, batch: int, seq: int) -> Fill:
-    """On the current mesh."""
+    """Returns how full even routing would make the buffers, on the current mesh."""
     layers, peers = moe_layers(model), sharding.shard_count("num_experts")
     if not layers:
         return Fill()
@@ -68,7 +68,7 @@ def even_fill(model: Model, factors: Capacity, batch: int, seq: int) -> Fill:
 
 
 def sizes(model: Model, optimizer_state: PyTree) -> dict[str, int]:
-    """Over all devices, with each array counted once."""
+    """Returns the bytes of the weights and of the optimizer's state, over all devices and each array once."""
     found = {"parameter_bytes": _bytes(nnx.state(model, nnx.Param)), "optimizer_bytes": _bytes(optimizer_state)}
     if prunable := [layer.experts for layer in moe_layers(model) if hasattr(layer.experts, "pruned_size")]:
         found["pruned_parameters"] = size(model) - sum(size(experts) - experts.pruned_size() for experts in prunable)

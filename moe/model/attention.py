@@ -23,6 +23,7 @@ from moe.ops.attention.mask import positions_in_segments
 from moe.ops.back_ends import BackEnd
 from moe.ops.counting import PRODUCT, Label
 from moe.ops.table import ATTENTION, NORMS, PLAIN_NORM
+from moe.routing.traits import behaves_as
 
 _LATENT_EPSILON = 1e-6  # Of the latents' norms, whatever the model's other norms have, as in `transformers`.
 
@@ -277,7 +278,7 @@ class Attention(BaseAttention):
         return self._scaled(query, self.scale), self._norm_and_turn(self.key_norm, key, positions, length), value
 
     def norm_back_end(self, dtype: DTypeLike) -> BackEnd:
-        """Returns what norms and turns the heads. Kernels need a norm for each, whose halves turn whole and fill tiles."""
+        """Returns the back end of `qk_norm`. Kernels need it per head, with halves that turn whole and fill tiles."""
         is_usual = self.rotary.fraction == 1 and not self.rotary.interleaved and self.head_dim.bit_count() == 1
         return norm.choose(self.norms, dtype, self.head_dim) if self.qk_norm == "per_head" and is_usual else PLAIN_NORM
 
@@ -286,8 +287,9 @@ class Attention(BaseAttention):
     ) -> Float[Array, "b s heads dim"]:
         back_end = self.norm_back_end(x.dtype)
         # Generation runs outside `shard_map`, where XLA cannot split a kernel over devices. It has few rows anyway.
-        if back_end is PLAIN_NORM or type(module) is not HeadNorm or length != x.shape[1] or sharding.is_split():
+        if back_end is PLAIN_NORM or not behaves_as(module, HeadNorm) or length != x.shape[1] or sharding.is_split():
             return self.rotary(x if module is None else module(x), positions, length)
+        assert module is not None
         places = jnp.arange(length) if positions is None else positions
         cos, sin = map(jnp.asarray, self.rotary.tables(self.head_dim, length))
         turn = norm.Turn(cos, sin, jnp.broadcast_to(places[..., None], x.shape[:3]))

@@ -27,6 +27,7 @@ from moe.routing.types import Routing
 
 T = TypeVar("T")
 Hidden = Float[Array, "batch seq d_model"]
+Mixer: TypeAlias = BaseAttention  # Or any module that is called as attention is.
 Carry: TypeAlias = PyTree  # What one block hands to the next.
 
 
@@ -117,7 +118,9 @@ class BlockContext:
 
     def _inputs_of(self, layer: MoE) -> LayerInputs:
         if id(layer) not in self._inputs:
-            raise UsageError(f"{self._name} gave its context a {type(layer).__name__}, which is none of its MoE layers.")
+            raise UsageError(
+                f"{self._name} gave its context a {type(layer).__name__}, which is none of its MoE layers."
+            )
         return self._inputs[id(layer)]
 
     def _call_layer(self, layer: MoE, x: Hidden, options: dict[str, Array]) -> tuple[Hidden, PyTree]:
@@ -215,7 +218,7 @@ class Block(nnx.Module):
     def __init__(
         self,
         *,
-        attention: Callable[..., nnx.Module],
+        attention: Callable[..., Mixer],
         feed_forward: Callable[..., nnx.Module],
         norm: Callable[..., nnx.Module],
         residual_scale: float = 1.0,
@@ -236,7 +239,7 @@ class Block(nnx.Module):
         """Returns a cache for each call of `context.mix`, or None if the mixer keeps none."""
         if not parts.is_in_force(self.attention, "extend"):
             return None
-        return [self.attention.empty_cache(batch, length, dtype)]  # type: ignore[attr-defined]
+        return [self.attention.empty_cache(batch, length, dtype)]
 
     def extend(self, x: Carry, cache: list[PyTree], context: BlockContext) -> tuple[Carry, list[PyTree]]:
         """Calls the block on the tokens that follow those in `cache`, and also returns the new cache.

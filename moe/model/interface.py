@@ -16,16 +16,26 @@ from moe.errors import UsageError
 from moe.layers import parts
 from moe.layers.experts.networks import MLP
 from moe.layers.finding import moe_layers
+from moe.layers.linear import Adapter, Linear
 from moe.layers.moe import MoE
-from moe.model.attention import BaseAttention
+from moe.model.attention import Attention, HeadNorm, LatentAttention
+from moe.model.block import Block
+from moe.model.norm import RMSNorm
 from moe.model.transformer import Transformer
-from moe.model.vocabulary import cross_entropy
+from moe.model.vocabulary import Embedding, Head, TokenAdapter, cross_entropy
 from moe.routing.stats import Stats, stack_stats
+from moe.routing.traits import behaves_as
 
 Model: TypeAlias = nnx.Module  # (tokens, mask=None, *, segment_ids=None) -> logits, stats
 Ids = Int[Array, "batch seq"]
 Mask = Bool[Array, "batch seq"]
 Logits = Float[Array, "batch seq vocab"]
+
+# The methods and the parts of a `Transformer` that its logits and losses go through.
+_STEPS = "__call__", "token_losses", "embedded", "hidden_states", "logits", "losses", "_through_blocks", "_read_out"
+_CALLED = ("embed",), ("blocks",), ("norm",), ("head",)
+_BUILT_IN: tuple[type, ...] = Linear, RMSNorm, Block, Attention, LatentAttention, HeadNorm, MLP, MoE, Embedding, Head
+_BUILT_IN += Adapter, TokenAdapter, nnx.List
 
 
 def check_model(model: object, name: str = "model") -> None:
@@ -41,17 +51,21 @@ def check_model(model: object, name: str = "model") -> None:
 
 
 def own_code(model: Model) -> str | None:
-    """The class through which a user's code sees whole sequences, if there is one."""
-    steps = ("__call__", "hidden_states", "logits", "losses", "token_losses")
-    if any(getattr(type(model), step, None) is not getattr(Transformer, step) for step in steps):
+    """Returns the outermost class that computes something of its own on whole sequences, if there is one.
+
+    Routers, drop rules and experts do not count, since their traits speak for them.
+    """
+    if not behaves_as(model, Transformer, _STEPS):
         return type(model).__name__
-    kinds = (type(part) for block in model.blocks for part in (block.attention, block.feed_forward))  # type: ignore[attr-defined]
-    ours = BaseAttention.__call__, MLP.__call__, MoE.__call__
-    return next((kind.__name__ for kind in kinds if kind.__call__ not in ours), None)
+    for path, part in sorted(nnx.iter_modules(model), key=lambda found: len(found[0])):
+        is_called = path[:1] in _CALLED and not {"router", "drop", "experts"} & set(path)
+        if is_called and not any(behaves_as(part, kind) for kind in _BUILT_IN):
+            return type(part).__name__
+    return None
 
 
 def as_stats(given: object, source: str) -> Stats:
-    """With a layer axis."""
+    """Returns what a model or an objective gave as its stats, with a layer axis."""
     if isinstance(given, Stats) and given.requested.ndim == 2:
         return given
     if not isinstance(given, Stats | list | None):
@@ -62,7 +76,7 @@ def as_stats(given: object, source: str) -> Stats:
 def predict(
     model: Model, tokens: Ids, mask: Mask | None = None, segment_ids: Ids | None = None
 ) -> tuple[Logits, Stats]:
-    """A dense model may return its logits alone."""
+    """Returns a model's float32 logits and its stats. A dense model may give its logits alone."""
     name, output = type(model).__name__, model(tokens, mask, segment_ids=segment_ids)  # type: ignore[operator]
     logits, stats = output if isinstance(output, tuple) and len(output) == 2 else (output, None)
     if not isinstance(logits, Array) or logits.shape[:-1] != tokens.shape:
@@ -74,8 +88,8 @@ def predict(
 
 
 def token_losses(model: Model, *, right_padded: bool = False) -> Callable[..., tuple[Float[Array, "b s"], Stats]]:
-    """A function of `(tokens, targets, mask=None, *, segment_ids=None)`. It is the model's own, if it has one."""
-    if getattr(type(model), "token_losses", None) is Transformer.token_losses:
+    """Returns a function of `(tokens, targets, mask=None, *, segment_ids=None)`: the model's own, if it has one."""
+    if behaves_as(model, Transformer, ["token_losses"]):
         return functools.partial(model.token_losses, right_padded=right_padded)  # type: ignore[attr-defined]
 
     def losses(tokens: Ids, targets: Ids, mask: Mask | None = None, *, segment_ids: Ids | None = None) -> tuple:
@@ -91,14 +105,14 @@ def token_losses(model: Model, *, right_padded: bool = False) -> Callable[..., t
 
 
 def before_logits(model: Model, tokens: Ids, mask: Mask) -> tuple[Float[Array, "b s _"], Callable[[Array], Logits]]:
-    """For right-padded tokens: a vector for each, and what makes logits of some. That saves making all of them."""
+    """Returns a vector for each right-padded token, and a function that makes the logits of only some of those."""
     if isinstance(model, Transformer) and parts.is_in_force(model, "logits"):
         return model.hidden_states(tokens, mask, right_padded=True)[0], model.logits
     return predict(model, tokens, mask)[0], lambda logits: logits
 
 
 def batch_unit(model: Model) -> int:
-    """A batch is a multiple of it: of whole groups, and an equal part for each device."""
+    """Returns the smallest batch that has whole groups, and an equal part for each device."""
     groups = [layer.sequences_per_group for layer in moe_layers(model) if layer.sequences_per_group != "batch"]
     return math.lcm(sharding.shard_count("batch"), *groups)
 
@@ -115,7 +129,7 @@ def vocab_size(model: Model) -> int:
 
 
 def dtype(model: Model) -> str:
-    """That of its activations, as far as it says."""
+    """Returns the type of a model's activations, or float32 if it names none."""
     return parts.compute_type(getattr(model, "dtype", None)) or "float32"
 
 
@@ -134,14 +148,14 @@ def set_lengths(model: Model, context: int | None, trained_length: int | None) -
 
 
 def padded_length(model: Model, needed: int, shortest: int = 1) -> int:
-    """A power of two, since each length is compiled. A user's model may have no positions past its training's."""
+    """Rounds a length up to a power of two, since each is compiled, but not past a user's model's last position."""
     length = max(shortest, 1 << (needed - 1).bit_length())
     limit = trained_length(model) if own_code(model) else None
     return length if limit is None else min(length, max(limit, needed))
 
 
 def for_single_sequences(model: Model) -> None:
-    """In place. Each sequence becomes a group of its own, and may have any length."""
+    """Changes a model so that each sequence is a group of its own, and may have any length."""
     for layer in moe_layers(model):
         layer.sequences_per_group = 1
     model.set_attributes(sequence_parallel=False, raise_if_not_found=False)

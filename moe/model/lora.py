@@ -15,6 +15,7 @@ from moe.errors import UsageError, check_choice, check_counts, check_positive
 from moe.layers.experts.networks import traits_of
 from moe.layers.linear import Adapter, Linear, RaggedLinear
 from moe.layers.moe import MoE
+from moe.model.attention import BaseAttention
 from moe.model.vocabulary import Head, Readout, TokenAdapter
 
 Module = TypeVar("Module", bound=nnx.Module)
@@ -23,13 +24,14 @@ TARGETS = ("attention", "experts", "dense")
 
 
 def _linears(model: nnx.Module) -> Iterator[tuple[str, Any]]:
-    """Each with the target that it belongs to."""
-    for path, module in list(nnx.iter_modules(model)):
-        if isinstance(module, Linear | RaggedLinear):
-            yield (
-                "experts" if isinstance(module, RaggedLinear) else "attention" if "attention" in path else "dense",
-                module,
-            )
+    """Yields each matrix that can take an adapter, after the target that it belongs to."""
+    modules = dict(nnx.iter_modules(model))
+    for path, module in modules.items():
+        if isinstance(module, RaggedLinear):
+            yield "experts", module
+        elif isinstance(module, Linear):
+            is_attention = "attention" in path or isinstance(modules.get(path[:-1]), BaseAttention)
+            yield "attention" if is_attention else "dense", module
 
 
 def _readout(model: nnx.Module) -> Readout | None:
@@ -56,7 +58,7 @@ def add_lora(
     tokens: Collection[int] | None = None,
     rngs: nnx.Rngs,
 ) -> Module:
-    """A copy of a model or layer with adapters, whose outputs start equal. Train it with `wrt=nnx.LoRAParam`.
+    """Adds adapters to a copy of a model or layer, whose outputs start equal. Train it with `wrt=nnx.LoRAParam`.
 
     After Hu et al. (arXiv 2106.09685).
 
@@ -112,7 +114,7 @@ def _merge_tokens(readout: Any, adapter: TokenAdapter) -> None:
 
 
 def merge_lora(model: Module) -> Module:
-    """A copy with each adapter added into its matrix. Its outputs are the same, up to the rounding of the weights.
+    """Adds each adapter into its matrix, in a copy. The outputs stay the same, up to the rounding of the weights.
 
     Returns:
       The copy, which has no adapters.

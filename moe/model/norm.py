@@ -1,6 +1,7 @@
 """The norm before each part of a block."""
 
 import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +16,7 @@ from moe.layers import parts
 from moe.ops import native, norm
 from moe.ops.native import shortcuts
 from moe.ops.table import NORMS, PLAIN_NORM
+from moe.routing.traits import behaves_as
 
 Stream = Float[Array, "batch seq d"]
 Operands = tuple[Float[Array, "... d"], Float[Array, " d"]]
@@ -71,16 +73,17 @@ class RMSNorm(nnx.RMSNorm):
     def add_and_normalize(self, x: Stream, update: Stream | None = None) -> tuple[Stream, Stream]:
         """Returns `x + update` and its norm. A kernel makes both in one pass over memory."""
         back_end = norm.choose(self.implementation, x.dtype, x.shape[-1])
-        if back_end is PLAIN_NORM or self.scale is None or x.dtype != (self.dtype or "float32"):
+        has_kernel = back_end is not PLAIN_NORM and x.dtype == (self.dtype or "float32")
+        if not has_kernel or not behaves_as(self, RMSNorm, ["__call__"]):
             return _in_two_steps(self, x, update)
-        run = functools.partial(norm.rms_norm, epsilon=self.epsilon, implementation=back_end.name)
+        run: Callable[..., norm.Results] = functools.partial(norm.rms_norm, epsilon=self.epsilon, implementation=back_end.name)
         if sharding.is_split():
             layout = sharding.spec(*sharding.activations(self.sequence_parallel))
             specs = norm.Inputs._make([layout, jax.P(), layout, None])
             # With checked types, JAX sums no gradient over devices that hold the same rows. The interpreter has none.
             run = jax.shard_map(run, in_specs=(specs,), out_specs=layout, check_vma=not back_end.is_interpreted)
             run = sharding.with_auto_axes(run, layout)
-        return run(norm.Inputs(x, self.scale[...], update))
+        return run(norm.Inputs(x, self.scale[...], update))  # type: ignore[index]
 
 
 def _in_two_steps(module: nnx.Module, x: Stream, update: Stream | None) -> tuple[Stream, Stream]:
@@ -89,7 +92,5 @@ def _in_two_steps(module: nnx.Module, x: Stream, update: Stream | None) -> tuple
 
 
 def add_and_normalize(module: nnx.Module, x: Stream, update: Stream | None) -> tuple[Stream, Stream]:
-    """Returns `x + update` and its norm by any module, in one step if that offers it."""
-    if parts.is_in_force(module, "add_and_normalize"):
-        return module.add_and_normalize(x, update)  # type: ignore[attr-defined]
-    return _in_two_steps(module, x, update)
+    """Returns `x + update` and its norm by any module."""
+    return module.add_and_normalize(x, update) if isinstance(module, RMSNorm) else _in_two_steps(module, x, update)

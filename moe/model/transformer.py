@@ -21,7 +21,19 @@ from moe.layers.call import check_routing
 from moe.layers.experts.networks import MLP
 from moe.layers.moe import MoE
 from moe.model.attention import Attention, BaseAttention, LatentAttention
-from moe.model.block import Block, BlockCache, Hidden, LayerInputs, Tokens, describe, extend_block, route_block, run_block, run_blocks, scaled
+from moe.model.block import (
+    Block,
+    BlockCache,
+    Hidden,
+    LayerInputs,
+    Tokens,
+    describe,
+    extend_block,
+    route_block,
+    run_block,
+    run_blocks,
+    scaled,
+)
 from moe.model.cost import cost_of
 from moe.model.norm import RMSNorm
 from moe.model.rotary import Scaling
@@ -30,6 +42,7 @@ from moe.ops.activations import Activation
 from moe.ops.remat import Remat, recomputed
 from moe.routing.capacity import Capacity
 from moe.routing.stats import Stats, stack_stats
+from moe.routing.traits import behaves_as
 from moe.routing.types import Routing
 
 T = TypeVar("T")
@@ -262,7 +275,7 @@ class Transformer(nnx.Module):
         routing: Sequence[Routing | None] | None = None,
     ) -> tuple[Float[Array, "batch seq"], Stats]:
         """Returns each target's cross-entropy in nats, zero at padding. It makes a few float32 logits at a time."""
-        if type(self).__call__ is not Transformer.__call__:  # Then only that says what the logits are.
+        if not behaves_as(self, Transformer, ["__call__"]):  # Then only that says what the logits are.
             replay = {} if routing is None else {"routing": routing}
             logits, stats = self(tokens, mask, segment_ids=segment_ids, **replay)  # type: ignore[arg-type]
             return cross_entropy(logits, *self._checked_ids("targets", targets, mask, logits.shape[:2])), stats
@@ -292,7 +305,7 @@ class Transformer(nnx.Module):
     ) -> Float[Array, "batch seq"]:
         """Returns the cross-entropy of `logits(x)`, of which it makes a few at a time."""
         checked = self._checked_ids("targets", targets, mask, x.shape[:2])
-        if type(self).logits is not Transformer.logits:
+        if not behaves_as(self, Transformer, ["logits"]):
             return cross_entropy(self.logits(x), *checked)
         return sharding.jit(Transformer._read_out, sharding.spec("batch"))(self, x, *checked)
 
@@ -329,12 +342,15 @@ class Transformer(nnx.Module):
         return run_blocks(route_block, blocks, x, tokens, scan=False)[1]
 
     def empty_cache(self, batch: int, length: int, group_lengths: Sequence[int] = ()) -> list[BlockCache] | None:
-        """Returns a cache for `extend`, or None if a block keeps none. A capacity needs each sequence's group length."""
+        """Returns a cache for `extend`, or None if a block keeps none. A capacity needs the `group_lengths`."""
         caches = []
         for block in self.blocks:
             if not parts.is_in_force(block, "extend") or (own := block.empty_cache(batch, length, self.dtype)) is None:
                 return None
-            caches.append((own, [layer.empty_cache(group_lengths) for layer in finding.moe_layers(block)]))
+            layers = finding.moe_layers(block)
+            if any(layer.factor_in_force is not None and not parts.is_in_force(layer, "extend") for layer in layers):
+                return None
+            caches.append((own, [layer.empty_cache(group_lengths) for layer in layers]))
         return caches
 
     def extend(
@@ -423,7 +439,7 @@ def _accepted(make: Callable[..., object], **offered: object) -> dict[str, objec
     if isinstance(make, functools.partial):
         return _accepted(make.func, **{name: value for name, value in offered.items() if name not in make.keywords})
     named: set[str] = set()
-    for function in [kind.__init__ for kind in make.__mro__[:-1]] if inspect.isclass(make) else [make]:
+    for function in [kind.__init__ for kind in make.__mro__[:-1]] if inspect.isclass(make) else [make]:  # type: ignore[misc]
         parameters = inspect.signature(function).parameters
         named |= parameters.keys()
         if all(own.kind != own.VAR_KEYWORD for own in parameters.values()):

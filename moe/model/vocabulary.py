@@ -1,4 +1,4 @@
-"""The model's two ends. Each device of the tensor axis holds a range of the ids."""
+"""The embedding, the head and the cross-entropy. Each device of the tensor axis holds a range of the ids."""
 
 from collections.abc import Sequence
 
@@ -24,7 +24,7 @@ def _is_id(ids: Int[Array, "..."], count: int) -> Array:
 def cross_entropy(
     logits: Float[Array, "b s vocab"], targets: Int[Array, "b s"], mask: Bool[Array, "b s"] | None
 ) -> Float[Array, "b s"]:
-    """In nats: zero at padding, and NaN where the target is no id."""
+    """Returns each target's cross-entropy in nats: zero at padding, and NaN where the target is no id."""
     is_target = targets[..., None] == jnp.arange(logits.shape[-1])
     losses = jax.nn.logsumexp(logits, axis=-1) - jnp.where(is_target, logits, 0).sum(-1)
     losses = jnp.where(_is_id(targets, logits.shape[-1]), losses, jnp.nan)
@@ -71,7 +71,7 @@ class Readout(nnx.Module):
     def losses(
         self, x: Float[Array, "b s d"], targets: Int[Array, "b s"], *, sequence_parallel: bool, remat: bool = False
     ) -> Float[Array, "b s"]:
-        """The cross-entropy in nats, or NaN where the target is no id."""
+        """Returns each target's cross-entropy in nats, or NaN where the target is no id."""
         total, targets = self.frozen_matrix().shape[1], targets.astype(jnp.int32)
 
         def terms(part: Readout, x: Array, targets: Array) -> Array:
@@ -102,7 +102,7 @@ class Embedding(Readout):
         return self.embedding[...].T
 
     def __call__(self, ids: Int[Array, "b s"], dtype: DTypeLike, *, sequence_parallel: bool) -> Float[Array, "b s d"]:
-        """NaN for what is no id."""
+        """Returns each token's vector, or NaN for what is no id."""
         total = len(self.embedding)
 
         def look_up(part: Embedding, _: None, ids: Array) -> Array:

@@ -13,12 +13,12 @@ Module = TypeVar("Module", bound=nnx.Module)
 
 
 def trained_kind(lora_rank: int | None) -> type[nnx.Param]:
-    """Only `model.lora` freezes anything. A user's model may hold an `nnx.LoRA` as one more part."""
+    """Returns the kind of variable that is trained. Without `model.lora`, a user's `nnx.LoRA` is one more part."""
     return nnx.LoRAParam if lora_rank else nnx.Param
 
 
 def split(model: nnx.Module | nnx.State, lora_rank: int | None) -> tuple[nnx.State, nnx.State, nnx.State]:
-    """The trained parameters, those frozen under adapters, and the buffers, which no gradient trains."""
+    """Returns the trained parameters, those frozen under adapters, and the buffers, which no gradient trains."""
     return nnx.state(model, trained_kind(lora_rank), nnx.Param, ...)  # type: ignore[return-value]
 
 
@@ -27,22 +27,22 @@ def _dotted(path: tuple[object, ...]) -> str:
 
 
 def _value(node: nnx.Variable | T) -> T:
-    """A module may also hold an array as a plain attribute."""
+    """Unwraps a variable. A module may also hold an array as a plain attribute."""
     return node.get_value() if isinstance(node, nnx.Variable) else node
 
 
-def variables(model: nnx.Module) -> dict[str, nnx.Variable]:
+def variables(model: nnx.Module | nnx.State) -> dict[str, nnx.Variable]:
     kept = nnx.to_flat_state(nnx.state(model, nnx.Not(nnx.RngState)))
     return {_dotted(path): variable for path, variable in kept}
 
 
-def named(model: nnx.Module) -> dict[str, Any]:
-    """Without the random streams."""
+def named(model: nnx.Module | nnx.State) -> dict[str, Any]:
+    """Returns a model's arrays by dotted name, without the random streams."""
     return {name: _value(variable) for name, variable in variables(model).items()}
 
 
 def targets(model: nnx.Module) -> dict[str, jax.ShapeDtypeStruct]:
-    """The shapes of `named`, each with its sharding on the current mesh."""
+    """Returns the shapes of `named`, each with its sharding on the current mesh."""
     return {name: _value(variable) for name, variable in sharding.placed(variables(model)).items()}
 
 
@@ -52,12 +52,12 @@ def assign(model: nnx.Module, arrays: Mapping[str, jax.Array]) -> None:
 
 
 def can_start_afresh(name: str) -> bool:
-    """A top-k router's new selection bias is zero, and so changes no choice."""
+    """Returns whether a checkpoint may lack this array. A new selection bias is zero, and so changes no choice."""
     return name.endswith(".router.selection_bias")
 
 
 def new_beside(stored: Container[str]) -> Callable[[tuple[object, ...], nnx.Variable], bool]:
-    """A filter for the random streams and selection biases that a changed config brings."""
+    """Returns a filter for the random streams and selection biases that a changed config brings."""
 
     def is_new(path: tuple[object, ...], variable: nnx.Variable) -> bool:
         name = _dotted(path)
@@ -76,7 +76,7 @@ def opened(
     stored: Container[str],
     read: Callable[[Any], Mapping[str, jax.Array]],
 ) -> Module:
-    """A model in evaluation mode, whose arrays are `read(targets)`. No weight is ever drawn."""
+    """Returns a model in evaluation mode, whose arrays are `read(targets)`. No weight is ever drawn."""
     model = nnx.eval_shape(lambda: make_model(nnx.Rngs(0)))
     assign(model, read({name: x for name, x in targets(model).items() if name in stored or not can_start_afresh(name)}))
     start_afresh(model, make_model, new_beside(stored))

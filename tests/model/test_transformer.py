@@ -7,7 +7,7 @@ import pytest
 from flax import nnx
 
 import moe
-from moe.model.scanning import _repeats
+from moe.model.block import find_repeats
 from tests.helpers import exhaustive_if, make_mesh
 
 TOKENS = np.random.default_rng(0).integers(0, 50, (4, 12))
@@ -153,7 +153,7 @@ def test_packed_documents_have_the_logits_they_have_alone():
     [({}, (0, 7, 1)), ({"moe_every": 2}, (0, 6, 2)), ({"dense_layers": [0], "sliding_window": [4, None]}, (1, 7, 2))],
 )
 def test_the_blocks_that_repeat_are_found(settings, want):
-    assert _repeats(list(nnx.eval_shape(lambda: make_model(7, **settings)).blocks)) == want
+    assert find_repeats(list(nnx.eval_shape(lambda: make_model(7, **settings)).blocks)) == want
 
 
 def test_upcycling_keeps_the_logits_until_tokens_drop():
