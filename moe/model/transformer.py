@@ -1,5 +1,6 @@
 """A pre-norm decoder: RMSNorm, rotary grouped-query attention, and a dense or MoE feed-forward network."""
 
+import dataclasses
 import functools
 import inspect
 import itertools
@@ -212,7 +213,7 @@ class Transformer(nnx.Module):
 
         def make_layer(**options: object) -> MoE:
             assert moe is not None
-            return moe(**{"d_model": d_model} | _accepted(moe, layer=next(layers)) | options)
+            return moe(**{"d_model": d_model} | parts.accepted(moe, layer=next(layers)) | options)
 
         self.embed = Embedding(vocab_size, d_model, tied=tie_embeddings, rngs=stream(1))
         self.norm = norm()
@@ -294,7 +295,11 @@ class Transformer(nnx.Module):
         """Returns the last block's output, before the final norm. `logits` and `losses` go on from there."""
         inputs = self.checked_inputs(tokens, mask, segment_ids, right_padded, routing)
         layout = sharding.spec(*sharding.activations(self.sequence_parallel))
-        return sharding.jit(Transformer._through_blocks, (layout, jax.P()))(self, *inputs)
+        x, stats = sharding.jit(Transformer._through_blocks, (layout, jax.P()))(self, *inputs)
+        called = [layer for block in self.blocks for layer in finding.moe_layers(block)]
+        if len(set(map(id, called))) < len(called):  # Blocks share a layer, so each row must say whose it is.
+            stats = dataclasses.replace(stats, _numbers=tuple(map(self.moe_layers.index, called)))
+        return x, stats
 
     def logits(self, x: Hidden) -> Float[Array, "batch seq vocab"]:
         """Returns the logits of hidden states, through the final norm and the head."""
@@ -434,21 +439,6 @@ def _by_block(name: str, given: T | Sequence[T], blocks: int) -> list[T]:
     return [entries[index % len(entries)] for index in range(blocks)]  # type: ignore[misc]
 
 
-def _accepted(make: Callable[..., object], **offered: object) -> dict[str, object]:
-    """Returns those keywords that `make` names, or hands on to an ancestor that does. A partial's own values win."""
-    if isinstance(make, functools.partial):
-        return _accepted(make.func, **{name: value for name, value in offered.items() if name not in make.keywords})
-    named: set[str] = set()
-    for function in [kind.__init__ for kind in make.__mro__[:-1]] if inspect.isclass(make) else [make]:  # type: ignore[misc]
-        parameters = inspect.signature(function).parameters
-        named |= parameters.keys()
-        if all(own.kind != own.VAR_KEYWORD for own in parameters.values()):
-            break
-    else:
-        named |= set() if inspect.isclass(make) else offered.keys()
-    return {name: value for name, value in offered.items() if name in named}
-
-
 def is_attention(make: object) -> bool:
     """Returns whether a class, or a partial of one, makes a kind of attention."""
     kind = make.func if isinstance(make, functools.partial) else make
@@ -457,7 +447,7 @@ def is_attention(make: object) -> bool:
 
 def _mixer_factory(make: MakeModule, d_model: int, of_attention: Mapping[str, object]) -> MakeModule:
     """Returns what makes a block's mixer from `rngs=`."""
-    settings = _accepted(make, **of_attention) if is_attention(make) else {}
+    settings = parts.accepted(make, **of_attention) if is_attention(make) else {}
 
     def make_mixer(**options: object) -> nnx.Module:
         mixer = None if isinstance(make, nnx.Module) or not callable(make) else make(d_model, **settings | options)
@@ -473,7 +463,7 @@ def _mixer_factory(make: MakeModule, d_model: int, of_attention: Mapping[str, ob
 def _built_block(make: MakeModule, offered: Mapping[str, object]) -> Block:
     if isinstance(make, nnx.Module) or not callable(make):
         raise UsageError(f"block must be a class such as moe.Block, got {make!r:.60}.")
-    arguments = _accepted(make, **offered)
+    arguments = parts.accepted(make, **offered)
     block = make(**arguments)
     name = type(block).__name__
     if offered["residual_scale"] != 1 and "residual_scale" not in arguments:

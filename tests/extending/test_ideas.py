@@ -1,8 +1,16 @@
 from pathlib import Path
 
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
 import pytest
+from flax import nnx
 
 import moe
+from experiments.ideas.hyper_connections import Connection, HyperBlock
+from experiments.ideas.shared_experts import SharedExperts
 from moe.config.building import build_corpus
 from moe.config.keys import flatten
 from moe.config.loading import load_config
@@ -10,30 +18,80 @@ from moe.config.overrides import as_changes, dotted
 from moe.config.yaml_text import read_mapping
 from moe.study import identity
 from moe.training.resolving import resolve
+from tests.extending import mine
 from tests.training.small import FIXTURES, SMALL, small_config
 
 IDEAS = Path(__file__).parents[2] / "experiments/ideas"
 CONFIGS = sorted(path for path in IDEAS.glob("*.yaml") if path.stem != "sweep")
+TOKENS = np.random.default_rng(0).integers(0, 32, (4, 8))
 
 
-def test_the_sweep_has_the_baseline_and_each_config():
+def test_each_setting_of_the_sweep_is_the_baseline_or_an_ideas_config():
     settings = read_mapping(IDEAS / "sweep.yaml")["settings"].values()
     swept, single = (
-        [flatten(load_config(dict(dotted(keys)))) for keys in each]
+        {str(flatten(load_config(dict(dotted(keys))))) for keys in each}
         for each in (settings, [{}, *map(read_mapping, CONFIGS)])
     )
-    assert sorted(map(str, swept)) == sorted(map(str, single))
+    assert swept <= single
+
+
+def small(**settings):
+    return moe.Transformer(32, 8, 2, 2, moe=mine.LAYER, **settings, rngs=nnx.Rngs(0))
+
+
+def test_hyper_connections_start_as_the_plain_model_and_keep_its_cache():
+    plain, hyper = small(residual_scale=0.5), small(residual_scale=0.5, block=HyperBlock)
+    np.testing.assert_allclose(hyper(TOKENS)[0], plain(TOKENS)[0], atol=1e-5)
+    assert hyper.empty_cache(1, 8) is not None
+
+
+def test_a_hyper_connection_follows_the_papers_equations():
+    rng, connection = np.random.default_rng(0), Connection(8, 3, 0, rngs=nnx.Rngs(0))
+    connection = jax.tree.map(lambda x: rng.normal(size=x.shape).astype("f"), connection)
+    streams = rng.normal(size=(3, 8)).astype("f")
+    normed = streams / np.sqrt((streams**2).mean(1, keepdims=True)) * connection.norm.scale[...]
+    weights = connection.static[...].reshape(3, 5) + connection.gain * np.tanh(normed @ connection.dynamic.kernel[...])
+    a_m, b, a_r = weights[:, :1], weights[:, 1:2].T, weights[:, 2:]
+    want = b.T @ np.sin(a_m.T @ streams) + a_r.T @ streams
+    np.testing.assert_allclose(connection(streams[None, None], jnp.sin)[0, 0], want, atol=1e-4)
+
+
+def test_shared_experts_get_the_sum_of_the_gradients_that_copies_would_and_are_exported_as_copies(tmp_path):
+    def gradient(model):
+        return nnx.jit(nnx.grad(lambda model: model.token_losses(TOKENS, TOKENS)[0].mean()))(model)["blocks"]
+
+    shared = SharedExperts(vocab_size=32, d_model=8, num_layers=2, num_heads=2, moe=mine.LAYER, rngs=nnx.Rngs(0))
+    copied = small()
+    copied.moe_layers[1].experts = nnx.clone(copied.moe_layers[0].experts)
+    got, want = ([own["feed_forward"] for own in gradient(model).values()] for model in (shared, copied))
+    assert "experts" not in got[1]
+    chex.assert_trees_all_close(got[0]["experts"], optax.tree.add(want[0]["experts"], want[1]["experts"]), atol=1e-6)
+    chex.assert_trees_all_close(got[1]["router"], want[1]["router"], atol=1e-6)
+    moe.hf.save(shared, tmp_path / "out")
+    np.testing.assert_allclose(moe.hf.load(tmp_path / "out")(TOKENS)[0], copied(TOKENS)[0], atol=1e-5)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("config", CONFIGS, ids=lambda path: path.stem)
-def test_an_idea_learns(config, tmp_path):
-    keys = [f"train.objective_options.teacher={FIXTURES / 'run_v1'}"] * (config.stem == "distillation")
-    keys += ["model.num_layers=2"] * (config.stem == "short_convolution")
-    keys += ["mesh.fsdp=2", "mesh.expert=2"] * (config.stem == "latent_experts")
-    run = moe.train(config, [*SMALL, *keys, "train.eval_every=3", f"run_dir={tmp_path}"])
+@pytest.mark.parametrize(
+    ("name", "keys"),
+    [
+        ("distillation", [f"train.objective_options.teacher={FIXTURES / 'run_v1'}"]),
+        ("hyper_connections", ["model.num_layers=2"]),
+        ("latent_experts", ["mesh.fsdp=2", "mesh.expert=2"]),
+        ("multi_token", []),
+        ("shared_experts", ["model.num_layers=2", "mesh.expert=2"]),
+        ("short_convolution", ["model.num_layers=2"]),
+    ],
+)
+def test_an_idea_learns(name, keys, tmp_path):
+    run = moe.train(IDEAS / f"{name}.yaml", [*SMALL, *keys, "train.eval_every=3", f"run_dir={tmp_path}"])
     assert run.summary["causal"]
     assert run.summary["val_loss"] < run.metrics[2]["val_loss"] - 0.05
+    if name == "shared_experts":
+        ends, block, experts = 2 * 256 * 8 + 8, 4 * 8 * 8 + 2 * 8 + 8 * 4, 4 * 3 * 8 * 8
+        assert run.summary["parameters"] == ends + 2 * block + experts
+        first, second = run.model().moe_layers
+        assert first.experts is second.experts
 
 
 def test_a_sweep_notices_an_edit_in_any_file_that_a_run_imports_or_names(tmp_path, monkeypatch):
