@@ -52,6 +52,9 @@ class LayerInputs(NamedTuple):
     ledger: Ledger | None = None  # The experts' loads so far, when generating with a capacity.
 
 
+ForTheLayer = LayerInputs
+
+
 class BlockContext:
     """Describes a call's tokens to a block, and calls the block's mixers and networks for it.
 
@@ -228,6 +231,10 @@ class Block(nnx.Module):
         self.feed_forward_norm = norm()
         self.feed_forward = feed_forward()
         self.residual_scale = residual_scale
+
+    @property
+    def norms(self) -> str | None:
+        return getattr(self.attention_norm, "implementation", None)
 
     def __call__(self, x: Hidden, context: BlockContext) -> Hidden:
         x, normed = add_and_normalize(self.attention_norm, x, None)
