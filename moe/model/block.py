@@ -115,6 +115,11 @@ class BlockContext:
     def route(self, layer: MoE, x: Hidden, *, router_input: Array | None = None) -> Routing:
         """Returns the routing that an MoE layer gives `x` in this call, with its router's `logits`."""
         inputs = self._inputs_of(layer)
+        if not parts.is_in_force(layer, "route"):
+            raise UsageError(
+                f"{type(layer).__name__} has its own __call__, so its routing is unknown. Give it a route to match, or "
+                "if it routes as its parent does, set route = moe.MoE.route."
+            )
         if inputs.ledger is not None:
             raise UsageError(f"{self._name} calls context.route, so it generates only dropless.")
         return layer.route(x, self._tokens.mask, token_ids=self.token_ids, key=inputs.key, **_given(router_input))
