@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from flax import nnx
 
-from moe.errors import UsageError
+from moe.errors import UsageError, warn
 from moe.hf import settings, spellings
 from moe.hf.families import FAMILIES, Family
 from moe.hf.spellings import Settings
@@ -188,6 +188,11 @@ def _as_family_has_it(wanted: Settings, family: Family) -> Settings:
 
 def arrays_for(model: Transformer, family: Family) -> dict[str, Any]:
     """Returns the arrays that a family's files hold, under our names. Each block gets a copy of any that they share."""
+    if not all(layer.rule_traits.overflow_only for layer in model.moe_layers):
+        warn(
+            "The export has no drop rule, and this model's rule also runs when it is dropless. If the rule changes "
+            "nothing then, say so with moe.RuleTraits(overflow_only=True). Otherwise the export has other logits."
+        )
     model = jax.tree.map(lambda array: array, model)  # A tree has no shared nodes.
     parameters = nnx.state(model, nnx.Any(nnx.Param, nnx.PathContains("selection_bias")))
     arrays = weights.named(parameters)

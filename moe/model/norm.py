@@ -76,14 +76,16 @@ class RMSNorm(nnx.RMSNorm):
         has_kernel = back_end is not PLAIN_NORM and x.dtype == (self.dtype or "float32")
         if not has_kernel or not behaves_as(self, RMSNorm, ["__call__"]):
             return _in_two_steps(self, x, update)
-        run: Callable[..., norm.Results] = functools.partial(norm.rms_norm, epsilon=self.epsilon, implementation=back_end.name)
+        run: Callable[..., norm.Results] = functools.partial(
+            norm.rms_norm, epsilon=self.epsilon, implementation=back_end.name
+        )
         if sharding.is_split():
             layout = sharding.spec(*sharding.activations(self.sequence_parallel))
             specs = norm.Inputs._make([layout, jax.P(), layout, None])
             # With checked types, JAX sums no gradient over devices that hold the same rows. The interpreter has none.
             run = jax.shard_map(run, in_specs=(specs,), out_specs=layout, check_vma=not back_end.is_interpreted)
             run = sharding.with_auto_axes(run, layout)
-        return run(norm.Inputs(x, self.scale[...], update))  # type: ignore[index]
+        return run(norm.Inputs(x, self.scale[...], update))  # type: ignore[index, return-value]
 
 
 def _in_two_steps(module: nnx.Module, x: Stream, update: Stream | None) -> tuple[Stream, Stream]:

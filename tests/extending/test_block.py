@@ -65,7 +65,9 @@ def by_plain_loop(model):
     x, first, logits, experts = model.embedded(TOKENS), None, jnp.zeros((4, 8, 4)), []
     for block in model.blocks:
         mixer, normed = block.mixer, block.norm(x)
-        query, key, values = ((normed @ f.kernel[...]).reshape(4, 8, 2, 4) for f in (mixer.query, mixer.key, mixer.value))
+        query, key, values = (
+            (normed @ f.kernel[...]).reshape(4, 8, 2, 4) for f in (mixer.query, mixer.key, mixer.value)
+        )
         first = values if first is None else first
         query, key = (mixer.rotary(heads, None, 8) for heads in (query, key))
         heads = jax.nn.dot_product_attention(query, key, (values + first) / 2, is_causal=True)
@@ -205,6 +207,12 @@ def test_an_export_that_would_compute_something_else_is_refused(tmp_path):
         setattr(part(model.blocks[1]), attribute, nnx.data(value) if attribute == "gain" else value)
         with pytest.raises(moe.UsageError, match=cause):
             moe.hf.save(model, tmp_path / "out")
+
+
+def test_an_export_warns_of_a_rule_that_may_act_when_dropless(tmp_path):
+    layer = functools.partial(mine.LAYER, drop=lambda routing, context: routing)
+    with pytest.warns(match="export has no drop rule"):
+        moe.hf.save(moe.Transformer(32, 8, 1, 2, moe=layer, rngs=nnx.Rngs(0)), tmp_path / "out")
 
 
 def calling(function, **members):
