@@ -75,13 +75,13 @@ def _of_model(model: Model, tokens: Array, segment_ids: Array | None, routing: o
 def outputs_of(
     model: Model, tokens: Int[np.ndarray, "b s"], segment_ids: np.ndarray | None = None, routing: object = None
 ) -> tuple[Float[np.ndarray, "b s _"], float]:
-    """With the drop rate. The model's random streams stay as they are."""
+    """Returns the model's logits, or sums of them, and its drop rate. Its random streams stay as they are."""
     outputs, drop_rate = _of_model(model, tokens, segment_ids, routing)
     return np.asarray(outputs), float(drop_rate)
 
 
 def tolerance(module: Model, dtype: np.dtype | str = "float32") -> float:
-    """Over the size of the outputs. Rows that move to other tiles may round differently."""
+    """Returns how far rounding may move an output, relative to their size, as when rows move to other tiles."""
     types = [getattr(part, "dtype", None) or dtype for part in (module, *moe_layers(module))]
     return max(1e-4, *(8 * float(jnp.finfo(own).eps) for own in types))
 

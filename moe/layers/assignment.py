@@ -1,4 +1,4 @@
-"""Who goes where in a call of the layer: ask the router, then drop, replay or go on from a ledger."""
+"""The routing of one call of the layer: ask the router, then drop, replay or go on from a ledger."""
 
 import dataclasses
 from typing import NamedTuple

@@ -10,8 +10,8 @@ ROUND_SLACK = 1.25
 ROUND_SLACK_WITH_GUESTS = 1.125
 
 
-class Room(NamedTuple):
-    """For the tokens that a device's experts work on at once, and for those tokens' assignments to them."""
+class ReceiveBuffer(NamedTuple):
+    """How many tokens a device's experts work on at once, and how many assignments those may bring."""
 
     tokens: int
     assignments: int
@@ -32,7 +32,7 @@ class Buffers(NamedTuple):
     send: int
     per_peer: int
     slots: int
-    receive: Room
+    receive: ReceiveBuffer
     rounds: int
     guests: int
 
@@ -51,7 +51,7 @@ def buffer_rows(
     guests: int = 0,
     in_rounds: bool = False,
 ) -> Buffers:
-    """Bounds that no routing within capacity can exceed, so that the exchange never loses a row.
+    """Returns bounds that no routing within capacity can exceed, so that the exchange never loses a row.
 
     Args:
       batch: Sequences on one device. The devices of one expert axis hold consecutive parts of the batch.
@@ -80,7 +80,7 @@ def buffer_rows(
         send=min(made, tokens * min(slots, peers)),
         per_peer=min(made if guests else assignments(batch, local), tokens),
         slots=min(slots, (local + guests) * repeats),
-        receive=Room(min(room, peers * tokens), room),  # Every token that arrives brings an assignment.
+        receive=ReceiveBuffer(min(room, peers * tokens), room),  # Every token that arrives brings an assignment.
         rounds=-(-most // room),
         guests=guests,
     )

@@ -12,8 +12,7 @@ from jaxtyping import Array, Float, Int
 
 from moe.layers.buffers import Buffers
 from moe.layers.guests import with_guests
-from moe.layers.placement import place
-from moe.layers.rounds import Apply, in_rounds
+from moe.layers.rounds import Apply, in_rounds, place
 from moe.layers.traffic import Traffic, carry
 from moe.ops.all_to_all import Slices
 from moe.ops.derivatives import with_transpose
@@ -54,7 +53,7 @@ def _outgoing(choices: Choices, local: int, buffers: Buffers, sparse: bool) -> _
 
 
 def _send_choices(choices: Choices, outgoing: _Outgoing, traffic: Traffic, local: int, buffers: Buffers) -> Choices:
-    """Those of every row that this device receives. Its own experts count from zero, and an empty slot has -1."""
+    """Returns the choices of each row that arrives. This device's experts count from 0, and an empty slot is -1."""
 
     def sent(values: Array) -> Array:
         by_row = take_where(outgoing.slots >= 0, values.ravel(), outgoing.slots)
@@ -66,7 +65,7 @@ def _send_choices(choices: Choices, outgoing: _Outgoing, traffic: Traffic, local
 
 
 def _move(send: Callable[..., Array], lengths: tuple[int, int], rows: Array, way: Slices, back: Slices) -> Array:
-    """The gradient takes the way back. JAX's own rule would first exchange offsets, and land in zeros."""
+    """Sends rows one `way`, and their gradient `back`. JAX's own rule would exchange offsets, and land in zeros."""
 
     def there(ways: tuple[Slices, Slices], rows: Array) -> Array:
         with jax.named_scope("exchange"):
@@ -89,7 +88,7 @@ def _trip(
     transport: str,
     sparse: bool,
 ) -> Float[Array, "tokens d"]:
-    """There and back, for choices that fit into the buffers. Here `local` counts a device's guests too."""
+    """Sends tokens to their experts and results back. The choices must fit the buffers. `local` counts guests too."""
     with jax.named_scope("dispatch"):
         outgoing = checkpoint_names(_outgoing(choices, local, buffers, sparse))
         rows = dispatch(tokens, outgoing.plan)
@@ -117,7 +116,7 @@ def apply_across_devices(
     transport: str,
     sparse: bool = False,
 ) -> Float[Array, "tokens d"]:
-    """`apply(module, tokens, choices)` when each device holds only `local` experts. Runs inside `shard_map`.
+    """Returns `apply(module, tokens, choices)` when each device holds only `local` experts. Runs inside `shard_map`.
 
     `apply` gets the module with any guests after its own experts, and the tokens that have arrived, fullest first as
     `Permutation` defines it. Those that keep nothing are dead, and may hold anything: in its input, in its result, and

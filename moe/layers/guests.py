@@ -20,7 +20,7 @@ SCOPE = "lend"  # By which `moe plan` tells weights from rows.
 
 
 def _ways(loans: Loans, local: int) -> tuple[Slices, Slices]:
-    """To the hosts and back, with a slice for each peer and place, counted in experts."""
+    """Returns the slices to the hosts and those back: one for each peer and place, counted in experts."""
     me, (devices, guests) = lax.axis_index(name_of(EXPERT_AXIS)), loans.rows.shape
     lender = jnp.where(loans.rows > 0, loans.expert // local, -1)
     lends = lender == me
@@ -55,7 +55,7 @@ def _lend(transport: str, loans: Loans, own: Shaped[Array, "local ..."]) -> Shap
 
 
 def _bring_home(transport: str, loans: Loans, grad: Shaped[Array, "local+guests ..."]) -> Shaped[Array, "local ..."]:
-    """JAX's own rule would count an expert with two hosts once."""
+    """Adds the guests' gradients to their experts'. JAX's own rule would count an expert with two hosts once."""
     devices, guests = loans.rows.shape
     local = len(grad) - guests
     returned = _send(transport, grad[local:], _ways(loans, local)[1], most_loans(devices, guests))
@@ -72,7 +72,7 @@ def _bring_home(transport: str, loans: Loans, grad: Shaped[Array, "local+guests 
 
 
 def with_guests(module: nnx.Module, loans: Loans, transport: str) -> nnx.Module:
-    """A copy of `module` that has this device's guests after its own experts."""
+    """Returns a copy of `module` that has this device's guests after its own experts."""
     there, back = (functools.partial(way, transport) for way in (_lend, _bring_home))
 
     def extended(node: nnx.Variable | Array) -> nnx.Variable | Array:

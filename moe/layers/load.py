@@ -30,7 +30,7 @@ class DeviceLoad(NamedTuple):
         expert_axis: int,
         guests: int,
     ) -> "DeviceLoad":
-        """Empty where the experts do not divide over the devices."""
+        """Returns the load of these counts, which is empty if the experts do not divide over the devices."""
         devices = expert_axis if expert_axis > 1 else EXCHANGE_DEVICES
         if not kept.size or kept.shape[-1] % devices:
             return cls()
@@ -41,7 +41,7 @@ class DeviceLoad(NamedTuple):
         return DeviceLoad(*(ours + theirs for ours, theirs in zip(self, other, strict=True)))
 
     def figures(self) -> dict[str, float]:
-        """The busiest device over an even share of the requests, which any drop lowers, and over the mean device."""
+        """Returns the busiest device's rows over an even share of the requests, and over the mean device's rows."""
         if not self.kept:
             return {}
         return dict(zip(FIGURES, (self.busiest / self.requested, self.busiest / self.kept), strict=True))

@@ -41,7 +41,7 @@ class Lending(NamedTuple):
 
 
 def usable_guests(guests: int, num_experts: int, devices: int) -> int:
-    """A device has no use for more guests than the others have experts."""
+    """Limits `guests` to the number of experts that the other devices have."""
     return min(guests, num_experts - num_experts // devices)
 
 
@@ -90,7 +90,7 @@ def _loads(counts: Int[Array, "calls experts"], devices: int, guests: int) -> In
 
 
 def busiest_rows(kept: Int[np.ndarray, "*calls experts"], devices: int, guests: int) -> int:
-    """The rows that the busiest device computes after lending, summed over calls of a layer."""
+    """Returns the rows that the busiest device computes after lending, summed over calls of a layer."""
     counts = kept.reshape(-1, kept.shape[-1])
     loads = counts.reshape(len(counts), devices, -1).sum(2)
     if guests := usable_guests(guests, counts.shape[1], devices):

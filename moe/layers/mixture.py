@@ -23,7 +23,7 @@ def _flat(x: Float[Array, "*tokens d"], choices: Choices) -> tuple[Float[Array, 
 
 
 def _converted(module: Experts, dtype: DTypeLike) -> Experts:
-    """With its weights in the type that it computes in: once for all rounds, and before any guest travels."""
+    """Casts the weights to the type that they compute in: once for all rounds, and before any guest travels."""
     return jax.tree.map(lambda x: x.astype(dtype) if jnp.issubdtype(x.dtype, jnp.floating) else x, module)
 
 
@@ -37,7 +37,7 @@ def run_experts_across_devices(
     transport: str,
     sparse: bool,
 ) -> Float[Array, "batch seq d"]:
-    """`module` holds this device's `local` experts, and the arrays its part of the batch."""
+    """Returns the mixture for this device's part of the batch, of whose experts `module` holds only `local`."""
     # Tokens arrive fullest first, which makes empty slots cheap without the sparse form's scatter.
     rows = buffers.receive.assignments
     run = functools.partial(run_experts, local=local + buffers.guests, rows=rows, have_arrived=True)
@@ -69,7 +69,12 @@ def run_experts(
     sparse: bool = False,
     have_arrived: bool = False,
 ) -> Float[Array, "*tokens d"]:
-    """For tokens that keep at most `rows` assignments, all to this device's experts. `sparse`: most slots are empty."""
+    """Returns the mixture for tokens that keep at most `rows` assignments, all to this device's experts.
+
+    Args:
+      sparse: Most slots are empty.
+      have_arrived: The tokens come from an exchange, fullest first.
+    """
     tokens, (experts, gates, kept) = _flat(x, choices)
     with jax.named_scope("dispatch"):
         order, starts = sort_by_expert(experts.ravel(), kept.ravel(), local)

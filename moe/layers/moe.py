@@ -17,7 +17,7 @@ from moe.layers import parallel, parts
 from moe.layers.assignment import Assigner, Assignment
 from moe.layers.buffers import Buffers, buffer_rows
 from moe.layers.call import Call
-from moe.layers.experts import EXPERTS, layout
+from moe.layers.experts import EXPERTS
 from moe.layers.experts.networks import MLP, Experts, checked_initializer, run_dense, traits_of
 from moe.layers.mixture import count_experts, run_experts, run_experts_across_devices
 from moe.ops.counting import LAYER, Label, counting
@@ -195,7 +195,7 @@ class MoE(nnx.Module):
         make_experts = functools.partial(parts.build, "experts", experts, EXPERTS, d_model, d_hidden, layer=layer)
         self.experts = make_experts(num_experts, rngs=expert_rngs)
         remake = (lambda count: make_experts(count, rngs=nnx.Rngs(0))) if parts.is_recipe(experts) else None
-        layout.lay_out(self.experts, d_model, num_experts, remake)
+        parts.lay_out_experts(self.experts, d_model, num_experts, remake)
         traits_of(self.experts)  # Refuses those that the module cannot have.
         width = shared_experts * (shared_d_hidden or d_hidden)
         self.shared = MLP(d_model, width, **network, output_gate=shared_gate, rngs=shared_rngs) if width else None

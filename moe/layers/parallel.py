@@ -20,12 +20,12 @@ from moe.sharding import EXPERT_AXIS, TENSOR_AXIS, name_of
 
 
 def offset(local: int, whole: int) -> Int[Array, ""] | int:
-    """Where this device's `local` entries start, of `whole` that are split over the tensor axis."""
+    """Returns where this device's `local` entries start, of `whole` that are split over the tensor axis."""
     return 0 if local == whole else lax.axis_index(name_of(TENSOR_AXIS)) * local
 
 
 def total(x: Array, local: int, whole: int) -> Array:
-    """From a sum over this device's `local` entries, the sum over all that are split over the tensor axis."""
+    """Turns a sum over this device's `local` entries into that over all that are split over the tensor axis."""
     return x if local == whole else lax.psum(x, name_of(TENSOR_AXIS))
 
 
@@ -34,7 +34,7 @@ def _counted_once(x: Array) -> Array:
 
 
 def _all_gather(x: Array, axis: str, dimension: int, stored: DTypeLike, sent: DTypeLike) -> Array:
-    """Values travel in the type they are used in, and gradients are summed in the type they are stored in."""
+    """Gathers values in the type they are used in, and sums their gradients in the type they are stored in."""
 
     def gather(_: None, x: Array) -> Array:
         return lax.all_gather(x.astype(sent), axis, axis=dimension, tiled=True)
@@ -81,7 +81,7 @@ def _shard_map(
 def shares(
     f: Callable[..., Any], module: Any, x: Float[Array, "batch seq d"] | None, *per_token: Any, sequence_parallel: bool
 ) -> Any:
-    """`f(module, x, *per_token)` of each device of the tensor axis, stacked on a new first axis."""
+    """Returns `f(module, x, *per_token)` of each device of the tensor axis, stacked on a new first axis."""
 
     def stacked(*arguments: Any) -> Any:
         return jax.tree.map(lambda share: share[None], f(*arguments))
@@ -92,7 +92,7 @@ def shares(
 
 
 def on_shards(f: Callable[..., Array], *, sequence_parallel: bool, splits: bool = True) -> Callable[..., Array]:
-    """`f(module, x, *per_token)`, with its result laid out as activations are between blocks. Needs Auto axes.
+    """Makes `f(module, x, *per_token)` run on shards, with its result laid out as activations are. Needs Auto axes.
 
     Args:
       splits: False for a module that may not be a sum over its hidden units. It runs whole on each tensor device.

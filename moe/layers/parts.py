@@ -1,5 +1,6 @@
 """Building a router, an expert module or a mixer from what a user named, and checking what it returns."""
 
+import contextlib
 import dataclasses
 import functools
 import inspect
@@ -12,9 +13,12 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike
 
+from moe import sharding
 from moe.errors import UsageError, check_choice
 from moe.routing.traits import behaves_as, declaring_class
 from moe.routing.types import Routing, RoutingContext
+
+Shapes = dict[str, tuple[int, ...]]
 
 
 def is_recipe(part: object) -> bool:
@@ -53,6 +57,50 @@ def is_in_force(part: object, name: str, *others: str) -> bool:
     """Whether `part` has the attribute `name`, and still the `__call__` and `others` of the class that defined it."""
     kind = declaring_class(type(part), name)
     return kind is not None and behaves_as(part, kind, ["__call__", *others])
+
+
+def _arrays(module: nnx.Module) -> dict[str, nnx.Variable | jax.Array]:
+    leaves = jax.tree.leaves_with_path(module, is_leaf=sharding.is_variable)
+    return {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in leaves}
+
+
+def _shapes(module: nnx.Module) -> Shapes:
+    return {name: array.shape for name, array in _arrays(module).items()}
+
+
+def _by_expert(shapes: Shapes, num_experts: int, make: Callable[[int], nnx.Module] | None) -> set[str]:
+    """Returns the names of the arrays that grow with the experts. A shared one's first axis may match by chance."""
+    larger: Shapes = {}
+    with contextlib.suppress(Exception):  # A class may refuse another number.
+        larger = _shapes(nnx.eval_shape(lambda: make(2 * num_experts))) if make else {}
+    growing = {name for name, shape in shapes.items() if larger.get(name, shape) != shape}
+    found = {name for name, shape in shapes.items() if shape[:1] == (num_experts,)}
+    if wrong := sorted(growing - found if found else shapes):
+        raise UsageError(
+            f"experts.{wrong[0]} has shape {list(shapes[wrong[0]])}. An array with a part for each expert needs "
+            f"num_experts={num_experts} as its first axis."
+        )
+    return growing or found
+
+
+def lay_out_experts(module: object, d_model: int, num_experts: int, make: Callable[[int], nnx.Module] | None) -> None:
+    """Shards an expert module's arrays in place: by expert, and along the first further axis as long as `d_model`.
+
+    Args:
+      make: Makes the module for another number of experts.
+    """
+    if not isinstance(module, nnx.Module):
+        raise UsageError(f"experts must be an nnx.Module, or a class that makes one; got {module!r}.")
+    arrays = {name: array for name, array in _arrays(module).items() if not sharding.logical_axes(array)}
+    by_expert = _by_expert(_shapes(module), num_experts, make) if arrays else set()
+    for name, variable in arrays.items():
+        if isinstance(variable, nnx.Variable):
+            first = ("num_experts",) if name in by_expert else ()
+            rest = variable.shape[len(first) :]
+            whole = ["whole"] * (rest.index(d_model) if d_model in rest else len(rest))
+            variable.set_metadata(logical_axes=(*first, *whole, *["d_model"] * (d_model in rest)))
+            sharding.check_layout(variable)
+            variable.set_value(sharding.place(variable.get_value(), sharding.logical_axes(variable)))
 
 
 def cast_parameters(part: object, dtype: str) -> None:

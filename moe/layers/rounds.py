@@ -1,5 +1,6 @@
-"""An exact exchange through a small buffer. What a device is sent beyond its buffer waits for a later round.
+"""Where and in which round each assignment is carried out, and the loop over the rounds. Inside `shard_map`.
 
+What a device is sent beyond its buffer waits for a later round, so a small buffer gives an exact exchange.
 The first round is ordinary code, and keeps its activations. How many follow depends on the data, so the backward pass
 computes those again. If nothing overflows, they touch no array.
 """
@@ -14,16 +15,59 @@ from flax import nnx
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from moe.layers.placement import Rounds
+from moe.layers.buffers import Buffers
+from moe.layers.loans import Loans, lend
 from moe.ops import primitive
 from moe.ops.derivatives import moving_leaves
-from moe.ops.dispatch import Choices
+from moe.ops.dispatch import Choices, inverse_of
+from moe.routing.capacity import sort_by_expert
+from moe.sharding import EXPERT_AXIS, name_of
 
 Tokens = Float[Array, "tokens d"]
 Apply = Callable[[nnx.Module, Tokens, Choices], Tokens]
 Total = TypeVar("Total")
 
 SCOPE = "overflow"  # By which `moe plan` knows the loops that even routing never enters.
+
+
+class Rounds(NamedTuple):
+    of_slot: Int[Array, "tokens k"]  # Counted from zero.
+    total: Int[Array, ""]  # The same on all devices of the expert axis.
+
+
+class Placement(NamedTuple):
+    experts: Int[Array, "tokens k"]  # Counted over the devices, each of which has its own and then its guests.
+    loans: Loans
+    rounds: Rounds
+
+
+def _ranks(choices: Choices, num_experts: int) -> tuple[Int[Array, "tokens k"], Int[Array, " experts"]]:
+    """Returns each assignment's rank among those that all devices make to its expert, and each expert's total."""
+    order, starts = sort_by_expert(choices.experts.ravel(), choices.kept.ravel(), num_experts)
+    table = lax.all_gather(jnp.diff(starts), name_of(EXPERT_AXIS))
+    is_earlier = jnp.arange(len(table))[:, None] < lax.axis_index(name_of(EXPERT_AXIS))
+    offsets = (table * is_earlier).sum(0) - starts[:-1]
+    return inverse_of(order).reshape(choices.kept.shape) + offsets[choices.experts], table.sum(0)
+
+
+def place(choices: Choices, local: int, buffers: Buffers) -> Placement:
+    """Gives each assignment an expert or a guest, and a round. All devices find the same loans, from one table."""
+    devices, guests = lax.axis_size(name_of(EXPERT_AXIS)), buffers.guests
+    rank, counts = _ranks(choices, devices * local)
+    lending = lend(counts, devices, guests)
+    experts = choices.experts + choices.experts // local * guests
+    if guests:
+        expert, first, rows, _ = jnp.reshape(jnp.stack(lending.loans), (4, -1))
+        within = rank[..., None] - first
+        is_taken = (choices.experts[..., None] == expert) & (within >= 0) & (within < rows)
+        is_lent, loan = is_taken.any(-1), is_taken.argmax(-1)
+        experts = jnp.where(is_lent, loan + (loan // guests + 1) * local, experts)
+        rank -= is_lent * first[loan]
+
+    # A device serves its experts in turn, and a round ends where its buffer is full.
+    ends, room = lending.rows.cumsum(1), buffers.receive.assignments
+    in_queue = (ends - lending.rows).ravel()[experts] + rank
+    return Placement(experts.astype(jnp.int32), lending.loans, Rounds(in_queue // room, -(-ends.max() // room)))
 
 
 class _Inputs(NamedTuple):
@@ -34,7 +78,7 @@ class _Inputs(NamedTuple):
 
 
 def _add_later_rounds(term: Callable[..., Total], most: int, rounds: Rounds, start: Total, *operands: object) -> Total:
-    """`start`, plus `term(number, *operands)` for each round after the first."""
+    """Returns `start`, plus `term(number, *operands)` for each round after the first."""
 
     def up_to(end: Int[Array, ""] | int, start: Total, operands: tuple[object, ...]) -> Total:
         def add(number: Array, total: Total) -> Total:
@@ -50,7 +94,7 @@ def _add_later_rounds(term: Callable[..., Total], most: int, rounds: Rounds, sta
 
 
 def in_rounds(trip: Apply, most: int, module: nnx.Module, tokens: Tokens, choices: Choices, rounds: Rounds) -> Tokens:
-    """The sum of `trip(module, tokens, choices)` over up to `most` rounds, each of which keeps only its own choices."""
+    """Sums `trip(module, tokens, choices)` over up to `most` rounds, each of which keeps only its own choices."""
 
     def one_round(number: Array | int, inputs: _Inputs) -> Tokens:
         module, tokens, choices, rounds = inputs

@@ -15,7 +15,7 @@ from moe.sharding import EXPERT_AXIS, name_of
 SLICES = 512
 _FEWEST_ROWS = 4  # In a slice of a full buffer.
 
-Table = Int[Array, "senders receivers slots"]
+PerSlice = Int[Array, "senders receivers slots"]
 
 
 def _starts(sizes: Array, axis: int) -> Array:
@@ -28,8 +28,8 @@ class Traffic(NamedTuple):
     Slices land by that number, then by sender. So the receiver gets the fullest rows first.
     """
 
-    sizes: Table
-    at_sender: Table
+    sizes: PerSlice
+    at_sender: PerSlice
 
     @classmethod
     def of(cls, group_sizes: Int[Array, " receivers*slots"]) -> Self:
@@ -38,7 +38,7 @@ class Traffic(NamedTuple):
         return cls(sizes, _starts(table, 1).reshape(sizes.shape))
 
     @property
-    def at_receiver(self) -> Table:
+    def at_receiver(self) -> PerSlice:
         return _starts(self.sizes.sum(0), 1) + _starts(self.sizes, 0)
 
     @property
@@ -58,7 +58,7 @@ class Traffic(NamedTuple):
         return Slices(*map(jnp.ravel, mine))
 
     def send_numbers(self, values: Shaped[Array, "send n"], per_peer: int, length: int) -> Shaped[Array, "length n"]:
-        """A few numbers for each row, to where that row lands. So few bytes go faster in a dense all-to-all."""
+        """Sends a few numbers for each row to where that row lands. So few bytes go faster in a dense all-to-all."""
         me = lax.axis_index(name_of(EXPERT_AXIS))
         place = jnp.arange(per_peer)
         is_sent = place < self.sizes[me].sum(1, keepdims=True)

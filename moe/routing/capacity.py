@@ -45,7 +45,7 @@ def loosest(capacity: Capacity) -> float | None:
 
 
 def capacity_name(capacity: Capacity) -> str:
-    """Such as 1.25, dropless, or by layer 0.5/dropless."""
+    """Returns a label such as 1.25, dropless, or by layer 0.5/dropless."""
     factors = capacity if isinstance(capacity, Sequence) else [capacity]
     names = [DROPLESS if factor is None else str(float(factor)) for factor in factors]
     return names[0] if len(set(names)) == 1 else "/".join(names)
@@ -97,7 +97,7 @@ def expert_capacity(
 
 
 def capacity_of_each(tokens: Int[Array, "..."], most: int, num_experts: int, top_k: int, factor: float) -> Array:
-    """`expert_capacity` for counts of up to `most` that are known only on the device. A table keeps it exact."""
+    """Returns `expert_capacity` for counts of up to `most` that are known only on the device. A table is exact."""
     per_token = min(Fraction(str(factor)) * top_k / num_experts, Fraction(top_k))
     counts = np.arange(most + 1).astype(object)
     table = -(-counts * per_token.numerator // per_token.denominator)
@@ -111,12 +111,12 @@ def count_each(index: Int[Array, "..."], chosen: Bool[Array, "..."], size: int) 
 def sort_by_expert(
     experts: Int[Array, " n"], kept: Bool[Array, " n"], num_experts: int
 ) -> tuple[Int[Array, " n"], Int[Array, " experts+1"]]:
-    """The stable order of assignments by expert, dropped ones last, and where each expert's run starts in it."""
+    """Returns the stable order of assignments by expert, dropped ones last, and where each expert's run starts."""
     return selection.sort(jnp.where(kept, experts, num_experts), num_experts + 1)
 
 
 def first_refused(pools: Int[Array, " n"], wanted: Bool[Array, " n"], slots: Int[Array, " pools"]) -> Array:
-    """For each pool, the index of the first wanted assignment that finds it full, or `n` if none does."""
+    """Returns, for each pool, the index of the first wanted assignment that finds it full, or `n` if none does."""
     order, starts = sort_by_expert(pools, wanted, len(slots))
     overflow = starts[:-1] + slots
     return jnp.where(overflow < starts[1:], jnp.take(order, overflow, mode="clip"), pools.size)

@@ -87,7 +87,7 @@ def _serve(
 
 
 def _nth_true(flags: Bool[Array, "... n"], nth: Int[Array, "*#lead k"]) -> tuple[Int[Array, "... k"], Array]:
-    """Where along the last axis the `nth` true flag is, counted from 1, and whether there is one."""
+    """Returns where along the last axis the `nth` true flag is, counted from 1, and whether there is one."""
     index = (flags.cumsum(-1)[..., None, :] < nth[..., None]).sum(-1)
     return jnp.minimum(index, flags.shape[-1] - 1), index < flags.shape[-1]
 

@@ -12,11 +12,12 @@ from flax import nnx
 import moe
 from experiments.ideas.relu_routing import ReLURouter
 from tests.helpers import make_mesh
-from tests.training.small import SMALL, stored, train_small
+from tests.training.small import SMALL, stored
 
 X = np.float32(np.random.default_rng(0).normal(size=(4, 6, 4)))
 MASK = np.arange(6) < np.array([[6], [3], [0], [5]])
 TOKENS = np.random.default_rng(1).integers(0, 16, (4, 8))
+PLAIN = [key for key in SMALL if not key.startswith(("model.moe.router_options", "model.moe.capacity_factor"))]
 
 
 class Rotating(nnx.Module):
@@ -136,7 +137,7 @@ def test_generation_is_right_whether_or_not_the_router_looks_at_earlier_tokens(r
 
 @pytest.mark.slow
 def test_the_memory_holds_under_a_mesh_remat_scan_and_microbatches_and_resumes_exactly(tmp_path):
-    keys = [f"model.moe.router={__name__}:Rotating", "model.moe.router_options=null", "model.moe.top_k=1"]
+    keys = [f"model.moe.router={__name__}:Rotating", "model.moe.top_k=1"]
     keys += ["model.num_layers=2", "model.remat=true", "model.scan_blocks=true", "train.steps=3"]
     keys += ["mesh.expert=2", "mesh.fsdp=2", "train.microbatches=2"]
 
@@ -145,9 +146,8 @@ def test_the_memory_holds_under_a_mesh_remat_scan_and_microbatches_and_resumes_e
             if event.metrics["step"] == 2:
                 event.stop()
 
-    train_small(tmp_path / "whole", *keys)
-    train_small(tmp_path / "resumed", *keys, callbacks=[Stop()])
-    train_small(tmp_path / "resumed", *keys)
+    for name, callbacks in (("whole", []), ("resumed", [Stop()]), ("resumed", [])):
+        moe.train(None, [*PLAIN, *keys, f"run_dir={tmp_path / name}"], callbacks=callbacks)
     assert stored(tmp_path / "resumed", 3) == stored(tmp_path / "whole", 3)
     routers = [layer.router for layer in moe.load(tmp_path / "resumed", allow_import=True).moe_layers]
     assert [router.seen[...].tolist() for router in routers] == [[128, 128, 128, 0], [0, 128, 128, 128]]
@@ -157,7 +157,13 @@ def test_the_memory_holds_under_a_mesh_remat_scan_and_microbatches_and_resumes_e
 @pytest.mark.slow
 def test_relu_routing_reaches_its_sparsity(tmp_path):
     config = Path(__file__).parents[2] / "experiments/ideas/relu_routing.yaml"
-    keys = ["model.moe.router_options=null", "model.moe.capacity_factor=null", "model.moe.num_experts=8"]
-    keys += ["model.d_model=16", "model.moe.top_k=2", "train.steps=120", "checkpoint.every=120"]
-    run = moe.train(config, [*SMALL, *keys, f"run_dir={tmp_path}"])
+    keys = [
+        "model.d_model=16",
+        "model.moe.num_experts=8",
+        "model.moe.top_k=2",
+        "train.steps=120",
+        "checkpoint.every=120",
+    ]
+    run = moe.train(config, [*PLAIN, *keys, f"run_dir={tmp_path}"])
     print(run.metrics[0])
+    print([(r["step"], r.get("experts_per_token")) for r in run.metrics[::10]])

@@ -28,7 +28,7 @@ _gate_init = nnx.initializers.constant(_GATE_UNIT)
 
 
 class StepCount(nnx.Variable):
-    """Not a `Param`, so that no optimizer touches it."""
+    """Counts optimizer steps. It is no `Param`, so no optimizer touches it."""
 
 
 def _near_square(size: int) -> tuple[int, int]:
@@ -57,12 +57,12 @@ class TensorTrain(nnx.Module):
         return [jax.nn.relu(gate[...]) / _GATE_UNIT for gate in self.rank_gates]
 
     def size(self, r0: Any, r1: Any, r2: Any) -> Any:
-        """One expert's parameters at these ranks."""
+        """Returns the number of one expert's parameters at these ranks."""
         m, n, p, q = self.modes
         return m * r0 + r0 * n * r1 + r1 * p * r2 + r2 * q + r0 + r1 + r2
 
     def __call__(self, rows: Float[Array, "m d_in"], group_sizes: Int[Array, " experts"]) -> Float[Array, "m d_out"]:
-        """Each half of the train is joined, at a cost that no row adds to. Rows then pass through the middle rank."""
+        """Joins each half of the train, at a cost that no row adds to, and passes the rows through the middle rank."""
         (first, second, third, fourth), (g0, g1, g2) = (core[...] for core in self.cores), self.gates
         experts, middle = g1.shape
         left = (first * g0[:, None]) @ second.reshape(*g0.shape, -1)
@@ -72,7 +72,7 @@ class TensorTrain(nnx.Module):
         return rows
 
     def open_ranks(self) -> list[int]:
-        """Experts share an array, so each rank is the largest among them."""
+        """Returns the ranks that pruning leaves. Experts share an array, so each is the largest among them."""
         return [max(1, int((gate > 0).sum(1).max())) for gate in self.gates]
 
     def prune(self) -> None:
@@ -170,7 +170,7 @@ class TensorTrainExperts(FeedForward):
         return f"steer_steps ends at {last}, after train.steps={steps}, so compression may be missed."
 
     def _steered(self, gates: list[Array], steps: Int[Array, " experts"]) -> list[Array]:
-        """One threshold on the gates' strength sets all ranks: the lowest at which the experts fit the target."""
+        """Fades the gates below one threshold of strength: the lowest at which the experts fit the target."""
         strengths = [jnp.sort(jax.nn.relu(gate), 1).mean(0) for gate in gates]
         thresholds = jnp.sort(jnp.concatenate([jnp.zeros(1), *strengths]))
         ranks = [jnp.maximum(1, (strength > thresholds[:, None]).sum(1)) for strength in strengths]
@@ -181,7 +181,7 @@ class TensorTrainExperts(FeedForward):
         return [jnp.where(p < rank[choice], g, g * fade) for g, p, rank in zip(gates, places, ranks, strict=True)]
 
     def pruned_size(self) -> int:
-        """The parameters that `prune` leaves, over all experts."""
+        """Returns the number of parameters that `prune` leaves, over all experts."""
         return len(self.steps) * sum(train.size(*train.open_ranks()) for train in self.projections)
 
     def prune(self) -> None:
