@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from moe import hf, ops
     from moe.causality import CausalityReport, check_causality
+    from moe.data.batch import Batch
     from moe.errors import RunError, UsageError, UsageWarning
     from moe.evaluation.documents import evaluate
     from moe.evaluation.generating import generate
@@ -39,14 +40,13 @@ if TYPE_CHECKING:
     from moe.sources.run import Run
     from moe.study.sweeping import sweep
     from moe.training.callbacks import Callback, Event
-    from moe.training.objective import Batch
     from moe.training.trackers import MLflowCallback, WandbCallback
     from moe.training.trainer import train
 
 # Each is imported at its first use. So the layer alone loads no trainer, and `moe --help` not even JAX.
 _HOMES = {
     "Attention": "moe.model.attention",
-    "Batch": "moe.training.objective",
+    "Batch": "moe.data.batch",
     "Block": "moe.model.block",
     "Callback": "moe.training.callbacks",
     "CausalityReport": "moe.causality",

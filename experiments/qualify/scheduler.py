@@ -15,11 +15,14 @@ from moe.config.building import build_mesh
 from moe.config.capacity import capacity_in
 from moe.config.loading import load_config
 from moe.config.schema import Config
+from moe.data.batch import Batch
 from moe.diagnostics.timing import interleaved
 from moe.doctor.verification import verify_kernels
 from moe.runtime import setup
+from moe.sources.dataset import without_files
+from moe.training.building import build
 from moe.training.resolving import resolve
-from moe.training.step import Metrics, State, Step, Windows
+from moe.training.step import Metrics, State, Step
 
 FLAG = "xla_gpu_enable_latency_hiding_scheduler"
 LIMIT = 0.02  # Of an array's norm. Atomic sums alone differ by far less.
@@ -42,15 +45,15 @@ class _Programs:
 
     _state: State
 
-    def __init__(self, config: Config, step: Step, windows: Windows) -> None:
-        self._step, self._windows, self._seed = step, windows, config.seed
+    def __init__(self, config: Config, step: Step, batch: Batch) -> None:
+        self._step, self._batch, self._seed = step, batch, config.seed
         self._capacity = capacity_in(config, 1)
         lowered = step.traced[self._capacity].lower()
         self._compiled = {is_on: lowered.compile({FLAG: is_on}) for is_on in (False, True)}
 
     def advance(self, is_on: bool) -> Metrics:
         self._step.compiled = {self._capacity: self._compiled[is_on]}
-        self._state, metrics = jax.block_until_ready(self._step(self._state, self._windows, self._capacity))
+        self._state, metrics = jax.block_until_ready(self._step(self._state, self._batch, self._capacity))
         return metrics
 
     def gradients(self, is_on: bool) -> PyTree:
@@ -65,12 +68,11 @@ def main(file: str, *overrides: str) -> int:
     config = resolve(load_config(file, overrides))
     train, mesh = config.train, build_mesh(config.mesh, jax.devices())
     with jax.set_mesh(mesh):
-        step = Step(config, mesh)
-        if verify_kernels(step.abstract_model, train.seq_len, {train.document_end is not None}):
-            step = Step(config, mesh)
-        shape = train.microbatches, train.batch_size // train.microbatches, train.seq_len + 1
-        ids = np.random.default_rng(0).integers(0, config.model.vocab_size or 1, shape, np.int32)
-        programs = _Programs(config, step, jax.device_put(ids, step.batch_sharding))
+        parts = build(config, open_data=without_files)
+        verify_kernels(parts.model.abstract, train.seq_len, {parts.data.collate.is_packed})
+        step = parts.step(config, mesh)
+        ids = np.random.default_rng(0).integers(0, config.model.vocab_size or 1, (train.batch_size, train.seq_len + 1))
+        programs = _Programs(config, step, step.placed(parts.data.collate([{"tokens": row} for row in ids])))
         want = programs.gradients(False)
         again, error = (float(difference(programs.gradients(is_on), want)) for is_on in (False, True))
         del want

@@ -20,17 +20,16 @@ def run(arguments: argparse.Namespace) -> int:
 
     from moe import doctor
     from moe.config.building import build_mesh
-    from moe.config.models import abstract_model
     from moe.doctor import passes, verification
-    from moe.training.resolving import resolve
+    from moe.training.building import build
+    from moe.training.resolving import resolve_for_a_plan
 
     if arguments.words:
-        config = resolve(given)
+        config, open_data = resolve_for_a_plan(given)
         with jax.set_mesh(build_mesh(config.mesh, jax.devices())):
-            packed = [config.train.document_end is not None]
-            checks = [
-                use.check for use in verification.uses(abstract_model(config.model), config.train.seq_len, packed)
-            ]
+            parts = build(config, open_data=open_data)
+            uses = verification.uses(parts.model.abstract, config.train.seq_len, parts.data.packings)
+            checks = [use.check for use in uses]
     else:
         checks = doctor.all_checks()
     _introduce()

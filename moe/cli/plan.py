@@ -22,16 +22,16 @@ def run(arguments: argparse.Namespace) -> int:
     given = shared.given_config(arguments)
     from moe.diagnostics.plan import plan
     from moe.training import epochs
-    from moe.training.resolving import resolve
+    from moe.training.resolving import resolve_for_a_plan
 
     setup.keep_off_the_gpus()
     file = arguments.hlo and writable_path("--hlo", arguments.hlo)
     if file and (file.is_dir() or not file.parent.is_dir()):
         raise UsageError(f"--hlo {file} must name a file in a folder that exists.")
-    config = resolve(given)
-    result = plan(config, arguments.chip, arguments.devices)
+    config, open_data = resolve_for_a_plan(given)
+    result = plan(config, arguments.chip, arguments.devices, open_data)
     print(result)
-    for warning in epochs.warnings_ahead(config):
+    for warning in () if given.train.epochs else epochs.warnings_about(config, open_data(config)):
         warn(warning)
     if file:
         try:

@@ -27,11 +27,13 @@ def run(arguments: argparse.Namespace) -> int:
 
     if not hardware.has_nvidia_gpu():
         native.build.start_building()
+    from moe.sources.dataset import remembering
     from moe.training.resolving import resolve
     from moe.training.trainer import train_resolved
 
     setup.keep_freed_memory()
-    config = resolve(given)
+    open_data = remembering()
+    config = resolve(given, open_data=open_data)
     shared.use_cache(config.train.compilation_cache)
-    train_resolved(config)
+    train_resolved(config, open_data=open_data)
     return 0

@@ -25,7 +25,7 @@ _OPTAX = ("optax", "optax.contrib")
 
 @contextlib.contextmanager
 def working_folder_on_the_path() -> Iterator[None]:
-    """Last, so that a file there shadows no installed package."""
+    """Puts the working folder last on the path, where a file shadows no installed package."""
     folder = str(Path.cwd())
     with contextlib.ExitStack() as cleanup:
         if folder not in sys.path:
@@ -35,7 +35,7 @@ def working_folder_on_the_path() -> Iterator[None]:
 
 
 def importing_late(config: Config) -> contextlib.AbstractContextManager[None]:
-    """A user's code may import a neighbour when it is called. Without any, no file there can stand in for a package."""
+    """Lets a user's code import its neighbours when it is called. A run without any leaves the path alone."""
     return working_folder_on_the_path() if imported_by_run(config) else contextlib.nullcontext()
 
 
@@ -60,7 +60,7 @@ def import_part(key: str, path: str) -> Part:
 
 
 def name_of(part: object) -> str | None:
-    """What a config can call it, if anything."""
+    """Returns the name by which a config can refer to a class or function, if there is one."""
     for table in OF_THE_LAYER.values():
         for name, known in table.items():
             if part is known:
@@ -75,7 +75,7 @@ def is_import(name: str) -> bool:
 
 
 def imported_parts(config: ModelConfig) -> list[tuple[str, str]]:
-    """The user's own code in a model, each after its dotted key."""
+    """Returns the user's code in a model, each part after its dotted key."""
     mixers = config.mixer if isinstance(config.mixer, list) else [config.mixer]
     names = [(f"model.moe.{key}", getattr(config.moe, key, None)) for key in OF_THE_LAYER]
     names += [("model.architecture", config.architecture), ("model.block", config.block)]
@@ -84,13 +84,13 @@ def imported_parts(config: ModelConfig) -> list[tuple[str, str]]:
 
 
 def imported_by_run(config: Config) -> list[tuple[str, str]]:
-    """With that which only training needs. Optax's own optimizers do not count."""
-    found, optimizer = imported_parts(config.model), config.optimizer.name
-    if config.train.objective:
-        found.append(("train.objective", config.train.objective))
-    if is_import(optimizer) and optimizer.rpartition(":")[0] not in _OPTAX:
-        found.append(("optimizer.name", optimizer))
-    return found
+    """Returns all of the user's code that training needs, each part after its dotted key. Optax's does not count."""
+    settings = config.optimizer
+    names = [("train.objective", config.train.objective)]
+    names += [("optimizer.name", settings.name), ("optimizer.schedule", settings.schedule)]
+    names += [(".".join(key.split(".")[:2]), keys["source"]) for key, keys in config.data.functions.items()]
+    own = [(key, name) for key, name in names if name and is_import(name) and name.rpartition(":")[0] not in _OPTAX]
+    return imported_parts(config.model) + own
 
 
 def find_part(key: str, name: str, known: Mapping[str, Part], *, allow_import: bool) -> Part:
@@ -112,7 +112,7 @@ def configured(
     allow_import: bool,
     given: Collection[str] = _GIVEN_BY_THE_LAYER,
 ) -> Part | None:
-    """The part that `key` names, with its options."""
+    """Returns the part that `key` names, with its options bound."""
     if name is None:
         if options:
             raise UsageError(f"{key}_options is set, but {key} is not.")
@@ -121,7 +121,7 @@ def configured(
 
 
 def with_options(key: str, name: str, part: Part, options: Mapping[str, Any], *, given: Collection[str]) -> Part:
-    """`given` are the arguments that its caller passes."""
+    """Binds a part's options, which may not be among the arguments that are `given` by its caller."""
     if not options or not callable(part):
         return part
     accepted = [option for option in parameters_of(part) if option not in given]
@@ -136,7 +136,7 @@ def with_options(key: str, name: str, part: Part, options: Mapping[str, Any], *,
 
 
 def _signature(part: Part) -> inspect.Signature:
-    """Of a class, that of its constructor. NNX's own would hide it."""
+    """Returns a function's signature, or that of a class's constructor, which NNX's metaclass hides."""
     function, keywords = (part.func, part.keywords) if isinstance(part, functools.partial) else (part, {})
     if inspect.isclass(function):
         function = functools.partial(function.__init__, None)

@@ -3,7 +3,7 @@
 import datetime
 import functools
 from collections.abc import Collection
-from typing import Annotated, Literal, NewType, NotRequired
+from typing import Annotated, Literal, NewType, TypeVar
 
 from pydantic import AfterValidator, BeforeValidator, Field
 from typing_extensions import TypedDict  # Pydantic takes no other before Python 3.12.
@@ -58,21 +58,34 @@ Schedule = Annotated[
 Callbacks = Annotated[dict[Text, Tree], BeforeValidator(callbacks_by_name)]
 
 
-class NamedSet(TypedDict):
+class NamedSet(TypedDict, total=False):
     path: Paths
-    column: NotRequired[Text]
+    column: Text
+    source: Text
+    source_options: Tree
 
 
-class MixedSource(NamedSet):
-    weight: NotRequired[Positive]
+class MixedSource(NamedSet, total=False):
+    weight: Positive
 
 
 def _path_alone(given: object) -> object:
     return {"path": given} if isinstance(given, str | list) else given
 
 
-Mix = Annotated[dict[Text, Annotated[MixedSource, BeforeValidator(_path_alone)]], Field(max_length=MAX_SOURCES)]
-Sets = Annotated[dict[Text, Annotated[NamedSet, BeforeValidator(_path_alone)]], Field(max_length=MAX_SOURCES)]
+def _files_or_function(keys: NamedSet) -> NamedSet:
+    if ("path" in keys) == ("source" in keys):
+        raise ValueError("Give either a path or a source")
+    if stray := keys.keys() & {"source_options" if "path" in keys else "column"}:
+        raise ValueError(f"{min(stray)} does not apply to a {'path' if 'path' in keys else 'source'}")
+    return keys
+
+
+_Entry = TypeVar("_Entry")
+Named = Annotated[
+    dict[Text, Annotated[_Entry, BeforeValidator(_path_alone), AfterValidator(_files_or_function)]],
+    Field(max_length=MAX_SOURCES),
+]
 Marker = Annotated[Natural | Text | None, Field(union_mode="left_to_right")]
 Date = Annotated[str, BeforeValidator(lambda day: datetime.date.fromisoformat(str(day)).isoformat())]
 TokenType = Literal["uint8", "uint16", "int16", "uint32", "int32", "uint64", "int64"]
@@ -84,11 +97,17 @@ class DataConfig(Section):
         "A file, folder, pattern or URL, or a list of them. null: the State of the Union addresses.",
         BRANCH | TEXT,
     )
-    mix: Mix | None = key(None, "In place of path: named sources, each with a path and a weight.", BRANCH | WHOLE)
+    source: Text | None = key(None, "In place of path: a function that returns examples, as module:name.", BRANCH)
+    source_options: Tree = key({}, "Its keyword arguments.", BRANCH | WHOLE)
+    mix: Named[MixedSource] | None = key(
+        None, "In place of either: named parts, each with a path or a source, and a weight.", BRANCH | WHOLE
+    )
     max_tokens: Annotated[int, Field(ge=1), Number] | None = key(
         None, "The most training tokens to take from each source. null: all.", BRANCH
     )
-    val_sets: Sets | None = key(None, "Further held-out sets, each a name and its path.", RESUME | WHOLE)
+    val_sets: Named[NamedSet] | None = key(
+        None, "Further held-out sets, each a name with its path or source.", RESUME | WHOLE
+    )
     val_path: Paths | None = key(None, "Files to hold out, in place of val_fraction.", BRANCH | TEXT)
     val_fraction: Annotated[Share, Field(gt=0)] = key(
         0.05, "The share of documents, or of a large one, held out.", BRANCH
@@ -121,10 +140,34 @@ class DataConfig(Section):
     def rules(self) -> Rules:
         return RULES[self.version]
 
+    @property
+    def trained_on(self) -> dict[str, MixedSource]:
+        """The parts of the training data, each under its dotted key."""
+        if self.mix:
+            return {f"data.mix.{name}": keys for name, keys in self.mix.items()}
+        if self.source:
+            return {"data.source": MixedSource(source=self.source, source_options=self.source_options)}
+        return {"data.path": MixedSource(path=self.path) if self.path else MixedSource()}
+
+    @property
+    def functions(self) -> dict[str, NamedSet]:
+        """The parts and held-out sets that a user's function makes, each under its dotted key."""
+        sets = {f"data.val_sets.{name}": keys for name, keys in (self.val_sets or {}).items()}
+        return {key: keys for key, keys in {**self.trained_on, **sets}.items() if "source" in keys}
+
+    def files_alone(self) -> "DataConfig | None":
+        """Returns these keys without what functions make, or None if no file is trained on."""
+        if self.trained_on.keys() <= self.functions.keys():
+            return None
+        mix, sets = (
+            {n: keys for n, keys in (own or {}).items() if "path" in keys} for own in (self.mix, self.val_sets)
+        )
+        return self.model_copy(update={"mix": mix or None, "val_sets": sets or None})
+
 
 class MoEConfig(Section):
     num_experts: Count = key(8, "Experts per layer.")
-    top_k: Count = key(2, "Experts per token.")
+    top_k: Count = key(2, "Experts per token.", BRANCH)
     d_hidden: Count = key(128, "The width of one expert.")
     capacity_factor: Factors = key(
         1.25, "Slots per expert over an even share, or a list by MoE layer. null: dropless.", BRANCH
@@ -139,7 +182,9 @@ class MoEConfig(Section):
     drop_options: Tree = key({}, "Keyword arguments: the reserve of paced, or those of your own rule.", BRANCH | WHOLE)
     renormalize_kept: bool = key(False, "Scale the kept gates back up after dropping.", BRANCH)
     router: Text = key("top_k", "top_k, sinkhorn, expert_choice, threshold, hash, or module:name.")
-    router_options: Tree = key({}, "The router's keyword arguments, such as score, noise or bias_update_rate.", WHOLE)
+    router_options: Tree = key(
+        {}, "The router's keyword arguments, such as score, noise or bias_update_rate.", BRANCH | WHOLE
+    )
     experts: Text | None = key(None, "tensor_train, or your own expert module as module:name.")
     experts_options: Tree = key({}, "Its keyword arguments.", WHOLE)
     shared_experts: Natural = key(0, "Further experts that see every token.")
@@ -228,7 +273,8 @@ class TrainConfig(Section):
     steps: Count = key(900, "Optimizer steps.", LENGTH)
     tokens: Annotated[int, Field(ge=1), Number] | None = key(None, "A budget of tokens, in place of steps.", LENGTH)
     flops: Positive | None = key(None, "A budget of model FLOPs, in place of steps.", LENGTH)
-    batch_size: Count = key(16, "Sequences per step, over all devices and microbatches.")
+    epochs: Positive | None = key(None, "A budget of passes over the training data, in place of steps.", LENGTH)
+    batch_size: Count = key(16, "Sequences per step, over all devices and microbatches.", BRANCH)
     seq_len: Count = key(128, "Tokens per sequence.")
     objective: Text | None = key(None, "Your own loss, as module:name. null: the cross-entropy.", BRANCH)
     objective_options: Tree = key({}, "Its keyword arguments.", BRANCH | WHOLE)
@@ -263,9 +309,8 @@ class OptimizerConfig(Section):
         {}, "The keyword arguments of a module:name, which takes none of b1, b2, b3 and eps.", BRANCH | WHOLE
     )
     learning_rate: Positive = key(0.006, "The peak rate.", BRANCH)
-    schedule: Literal["cosine", "wsd", "linear", "constant"] = key(
-        "cosine", "After the warm-up: cosine, linear, constant, or wsd for constant and then linear.", BRANCH
-    )
+    schedule: Text = key("cosine", "After the warm-up: cosine, linear, constant or wsd. Or module:name.", BRANCH)
+    schedule_options: Tree = key({}, "The keyword arguments of a module:name.", BRANCH | WHOLE)
     warmup_steps: Natural = key(40, "Steps of linear warm-up.", BRANCH)
     decay_fraction: Annotated[Positive, Field(le=1)] = key(0.2, "The share of all steps in which wsd decays.", BRANCH)
     final_fraction: Annotated[NonNegative, Field(le=1)] = key(

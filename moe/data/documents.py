@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Int, Integer
 
 from moe.data import chats, copying, encoding, roles, store
+from moe.data.batch import Batch
 from moe.data.kinds import Reading
 from moe.data.markers import Markers
 from moe.data.places import DataFile
@@ -45,19 +46,6 @@ class Documents(NamedTuple):
     @property
     def scored(self) -> int:
         return self.targets if self.tally is None else self.tally["scored"]
-
-
-class Rows(NamedTuple):
-    inputs: Int[np.ndarray, "*batch seq"]
-    targets: Int[np.ndarray, "*batch seq"]
-    segment_ids: Int[np.ndarray, "*batch seq"]  # From 1. Padding, which comes last, is 0.
-
-    @property
-    def tokens(self) -> int:
-        return int(np.count_nonzero(self.segment_ids))
-
-    def without_roles(self) -> "Rows":
-        return self._replace(inputs=roles.ids_of(self.inputs), targets=roles.ids_of(self.targets))
 
 
 def _tokenise(text: Path, tokenizer: "Tokenizer", end: int | None, out: store.Writer) -> None:
@@ -125,40 +113,50 @@ def read_documents(
     return found._replace(text_bytes=encoding.count_bytes(tokenizer, markers, found.tokens()))
 
 
-def _windows(documents: Documents, seq_len: int) -> Iterator[Integer[np.ndarray, " _"]]:
-    """Each begins with the last token of the one before, so that every token is a target once."""
+def _windows(documents: Documents, seq_len: int) -> Iterator[tuple[Integer[np.ndarray, " _"], int]]:
+    """Yields windows that make every token a target once, each with the offset of its first target."""
     stream = documents.tokens()
     for end, length in zip(documents.lengths.cumsum(), documents.lengths, strict=True):
         tokens = stream[end - length : end]
         if documents.before is not None:
-            yield np.concatenate([[documents.before], tokens[:seq_len]])
+            yield np.concatenate([[documents.before], tokens[:seq_len]]), end - length
         for first in range(0 if documents.before is None else seq_len - 1, length - 1, seq_len):
-            yield tokens[first : first + seq_len + 1]
+            yield tokens[first : first + seq_len + 1], end - length + first + 1
 
 
-def _packed(windows: Iterable[np.ndarray], seq_len: int, packs: bool) -> Iterator[Rows]:
-    row, used, segment = np.zeros((3, seq_len), np.int32), 0, 0
-    for window in windows:
+def _rows(documents: Documents, seq_len: int, packs: bool) -> Iterator[Int[np.ndarray, "4 seq"]]:
+    """Yields each row's inputs, targets, segments and offsets. Segments count from 1, and padding is 0."""
+    row, used, segment = np.zeros((4, seq_len), np.int64), 0, 0
+    for window, offset in _windows(documents, seq_len):
         size = len(window) - 1
+        own = np.array([window[:-1], window[1:], np.ones(size), offset + np.arange(size)], np.int64)
         if size == seq_len:
-            yield Rows(window[:-1], window[1:], np.ones(seq_len, np.int32))
+            yield own
             continue
         if used + size > seq_len or (used and not packs):
-            yield Rows(*row)
+            yield row
             row, used, segment = np.zeros_like(row), 0, 0
-        row[:, used : used + size] = window[:-1], window[1:], np.full(size, segment + 1)
+        own[2] += segment
+        row[:, used : used + size] = own
         used, segment = used + size, segment + 1
     if used:
-        yield Rows(*row)
+        yield row
 
 
 def count_rows(documents: Documents, *, seq_len: int, at_most: int, packs: bool = True) -> int:
-    return sum(1 for _ in itertools.islice(_packed(_windows(documents, seq_len), seq_len, packs), at_most))
+    return sum(1 for _ in itertools.islice(_rows(documents, seq_len, packs), at_most))
 
 
-def batches(documents: Documents, *, batch_size: int, seq_len: int, packs: bool = True) -> Iterator[Rows]:
-    """A document has the same windows in any order. If it `packs`, short ones share a row."""
-    rows = _packed(_windows(documents, seq_len), seq_len, packs)
-    while batch := list(itertools.islice(rows, batch_size)):
-        stacked = np.array(batch, np.int32).swapaxes(0, 1)
-        yield Rows(*np.pad(stacked, ((0, 0), (0, batch_size - len(batch)), (0, 0))))
+def batches(documents: Documents, *, batch_size: int, seq_len: int, packs: bool = True) -> Iterator[Batch]:
+    """Yields batches on the host, with each target's index among the tokens as the extra `offsets`.
+
+    A document has the same windows in any order. If it `packs`, short ones share a row.
+    """
+    rows = _rows(documents, seq_len, packs)
+    while some := list(itertools.islice(rows, batch_size)):
+        *ids, offsets = np.pad(np.stack(some, 1), ((0, 0), (0, batch_size - len(some)), (0, 0)))
+        inputs, targets, segments = np.array(ids, np.int32)
+        mask = segments > 0
+        weights = (mask & roles.is_scored(targets)).astype(np.float32)
+        packing = segments if segments.max() > 1 else None  # Without segments, attention can use cuDNN.
+        yield Batch(roles.ids_of(inputs), roles.ids_of(targets), weights, packing, mask, {"offsets": offsets})  # type: ignore[arg-type]

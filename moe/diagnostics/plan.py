@@ -7,7 +7,6 @@ from typing import NamedTuple
 import jax
 
 from moe.config.building import build_mesh
-from moe.config.kernels import chosen_kernels
 from moe.config.parts import importing_late
 from moe.config.schema import Config
 from moe.diagnostics.collectives import Collective, find_collectives
@@ -17,8 +16,10 @@ from moe.errors import UsageError, check_counts
 from moe.model import accounting
 from moe.model.cost import Cost
 from moe.runtime.chips import CHIPS, Chip
-from moe.training import costs, messages
-from moe.training.step import Step
+from moe.sources.dataset import OpenData
+from moe.training import messages
+from moe.training.building import build
+from moe.training.epochs import data_for_a_plan
 
 # JAX takes this share of a card unless XLA_PYTHON_CLIENT_MEM_FRACTION says otherwise, and it can be raised to about:
 _DEFAULT_SHARE, _LARGEST_SHARE = 0.75, 0.92
@@ -92,21 +93,22 @@ class Plan(NamedTuple):
         )
 
 
-def plan(config: Config, chip: str, devices: int) -> Plan:
+def plan(config: Config, chip: str, devices: int, open_data: OpenData = data_for_a_plan) -> Plan:
     check_counts(devices=devices)
     if config.model.attention == "cudnn":
         raise UsageError("model.attention=cudnn cannot be compiled without a GPU. Plan with model.attention=triton.")
     mesh = build_mesh(config.mesh, gpu_devices(chip, devices))
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh), importing_late(config):
-        step = Step(config, mesh)
-        kernels = chosen_kernels(config, step.abstract_model, "cuda")
+        parts = build(config, "cuda", open_data)
+        step, kernels = parts.step(config, mesh), parts.kernels("cuda")
         memory = step.memory()
         capacity, train = step.costliest_capacity, config.train
-        microbatch = train.batch_size // train.microbatches
-        fill = accounting.even_fill(step.abstract_model, capacity, microbatch, train.seq_len)
+        fill = accounting.even_fill(
+            parts.model.abstract, capacity, train.batch_size // train.microbatches, train.seq_len
+        )
     hlo = step.compiled[capacity].as_text() or ""
     calls = (line for line in hlo.splitlines() if " custom-call(" in line)
-    cost = costs.step_cost(config, step.abstract_model, capacity, step.objective)
+    cost = parts.cost(config, capacity)
     collectives = find_collectives(hlo, mesh.shape, fill.exchange)
     flops = train.microbatches * cost.most_flops / mesh.size
     moved_bytes, sent_bytes = bytes_moved(hlo, *fill), sum(collective.bytes_sent for collective in collectives)

@@ -16,6 +16,7 @@ from tqdm import tqdm
 from moe.config.capacity import as_written
 from moe.config.overrides import Overrides, as_tree
 from moe.data import chats, copying, documents, roles, sources
+from moe.data.batch import Batch, count_tokens
 from moe.data.places import DataFile
 from moe.errors import RunError, UsageError, check_counts, first_of, warn
 from moe.evaluation.leaks import keeps_documents_apart
@@ -109,7 +110,7 @@ def checked_length(subject: Subject, seq_len: int | None, batch_size: int) -> in
 class Opened(NamedTuple):
     model: Model
     parts: dict[int, documents.Documents]  # By the number of each group of files that is not blank.
-    batches: Callable[[documents.Documents], Iterator[documents.Rows]]
+    batches: Callable[[documents.Documents], Iterator[Batch]]
 
 
 @contextlib.contextmanager
@@ -128,7 +129,7 @@ def opened(subject: Subject, groups: Sequence[Sequence[DataFile]], seq_len: int,
         )
         batch_size = rows + -rows % interface.batch_unit(model)
 
-        def batches(found: documents.Documents) -> Iterator[documents.Rows]:
+        def batches(found: documents.Documents) -> Iterator[Batch]:
             return _with_progress(
                 documents.batches(found, batch_size=batch_size, seq_len=seq_len, packs=packs), found.targets
             )
@@ -217,12 +218,12 @@ def _largest_id(found: documents.Documents) -> int:
     return max(int(roles.ids_of(part).max()) for part in np.array_split(tokens, 1 + len(tokens) // MAX_BATCH_TOKENS))
 
 
-def _with_progress(batches: Iterable[documents.Rows], tokens: int) -> Iterator[documents.Rows]:
+def _with_progress(batches: Iterable[Batch], tokens: int) -> Iterator[Batch]:
     hidden = not processes.is_leader()
     with tqdm(total=tokens, unit=" tokens", delay=2, mininterval=progress_pace(), disable=hidden) as bar:
         for rows in batches:
             yield rows
-            bar.update(rows.tokens)
+            bar.update(count_tokens(rows))
 
 
 def _row(capacity: Capacity, result: Score, text_bytes: int | None) -> Row:

@@ -10,8 +10,7 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from moe import sharding
-from moe.data import roles
-from moe.data.documents import Rows
+from moe.data.batch import Batch, count_tokens
 from moe.layers.finding import guest_experts, moe_layers, set_capacity
 from moe.layers.load import DeviceLoad
 from moe.model import interface
@@ -19,7 +18,7 @@ from moe.model.interface import Model
 from moe.routing.capacity import Capacity
 from moe.routing.stats import Stats
 
-Batch = TypeVar("Batch", bound=tuple)
+Arrays = TypeVar("Arrays", bound=tuple)
 
 _COUNTS = ("requested", "kept", "dropped", "tokens_dropped", "requested_by_position", "dropped_by_position")
 
@@ -38,13 +37,17 @@ class Score:
         self.load = DeviceLoad()
         self.nats = 0.0
         self.tokens = 0
+        self._weight = 0.0
         self._routed = 0
         self.counts: dict[str, Int[np.ndarray, "layers _"]] = collections.defaultdict(lambda: np.zeros((), np.int64))
         self._entropy = 0.0
 
-    def add(self, losses: Float[np.ndarray, " scored"], stats: Stats, routed: int) -> None:
-        self.nats += float(losses.sum(dtype=np.float64))
-        self.tokens += len(losses)
+    def add(self, losses: Float[np.ndarray, "batch seq"], stats: Stats, batch: Batch) -> None:
+        is_scored, routed = batch.weights > 0, count_tokens(batch)
+        weights = np.asarray(batch.weights, np.float64)[is_scored]
+        self.nats += float((losses[is_scored] * weights).sum())
+        self.tokens += len(weights)
+        self._weight += float(weights.sum())
         self._routed += routed
         self._entropy += float(np.sum(stats.entropy, dtype=np.float64)) * routed
         counts = np.asarray(stats.requested), np.asarray(stats.kept)
@@ -58,7 +61,7 @@ class Score:
 
     @property
     def loss(self) -> float:
-        return self.nats / max(1, self.tokens)
+        return self.nats / (self._weight or 1)
 
     @property
     def drop_rate(self) -> float:
@@ -106,19 +109,16 @@ def for_batch(model: Model, number: Int[Array, ""]) -> Model:
 
 
 @jax.jit
-def _losses(
-    model: Model, rows: Rows, segment_ids: Int[Array, "batch seq"] | None, number: Int[Array, ""]
-) -> tuple[Float[Array, "batch seq"], Stats]:
-    def losses(model: Model, rows: Rows, segment_ids: Array | None, number: Array) -> tuple[Array, Stats]:
-        mask = rows.segment_ids > 0
+def _losses(model: Model, batch: Batch, number: Int[Array, ""]) -> tuple[Float[Array, "batch seq"], Stats]:
+    def losses(model: Model, batch: Batch, number: Array) -> tuple[Array, Stats]:
         token_losses = interface.token_losses(for_batch(model, number), right_padded=True)
-        return sharding.replicate(token_losses(rows.inputs, rows.targets, mask, segment_ids=segment_ids))
+        return sharding.replicate(token_losses(batch.tokens, batch.targets, batch.mask, segment_ids=batch.segment_ids))
 
-    return sharding.with_auto_axes(losses, jax.P())(model, rows, segment_ids, number)
+    return sharding.with_auto_axes(losses, jax.P())(model, batch, number)
 
 
-def placed(rows: Batch) -> Batch:
-    """Every process has every batch on its host, and hands its devices their part."""
+def placed(rows: Arrays) -> Arrays:
+    """Hands each device its part of a batch that every process has on its host."""
     mesh = jax.sharding.get_mesh()
     if mesh.empty:
         return rows
@@ -126,22 +126,12 @@ def placed(rows: Batch) -> Batch:
     return jax.tree.map(lambda x: jax.make_array_from_callback(x.shape, layout, x.__getitem__), rows)
 
 
-def score(
-    models: Sequence[Model], batches: Iterable[Rows], *, always_packed: bool = False, unscored: int | None = None
-) -> list[Score]:
-    """Of each model, on the current mesh.
-
-    Args:
-      always_packed: Gives attention its segments even where each row has one. Without them, it can use cuDNN.
-      unscored: An id whose loss as a target does not count.
-    """
+def score(models: Sequence[Model], batches: Iterable[Batch]) -> list[Score]:
+    """Returns each model's score on batches from the host, on the current mesh."""
     scores = [Score(guest_experts(model)) for model in models]
-    for number, rows in enumerate(batches):
-        on_devices = placed(rows.without_roles())
-        is_packed = always_packed or rows.segment_ids.max() > 1
-        is_scored = (rows.segment_ids > 0) & (rows.targets != unscored) & roles.is_scored(rows.targets)
+    for number, batch in enumerate(batches):
+        on_devices = placed(batch._replace(extras={}))
         for model, total in zip(models, scores, strict=True):
-            results = _losses(model, on_devices, on_devices.segment_ids if is_packed else None, np.uint32(number))
-            losses, stats = jax.device_get(results)
-            total.add(losses[is_scored], stats, rows.tokens)
+            losses, stats = jax.device_get(_losses(model, on_devices, np.uint32(number)))
+            total.add(losses, stats, batch)
     return scores

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from moe.data.documents import Rows
+from moe.data.batch import Batch
 from moe.files import writable_path, write_text
 
 _RARE = 5  # A token that is seen less often is in no ranking.
@@ -99,15 +99,15 @@ class Inspection:
     def requested(self) -> Int[np.ndarray, "layers experts"]:
         return self.requested_by_set.sum(0)
 
-    def _add(self, set_number: int, rows: Rows, batch: Choices) -> None:
-        is_real = rows.segment_ids > 0
+    def _add(self, set_number: int, rows: Batch, batch: Choices) -> None:
+        is_real = np.asarray(rows.mask)
         is_dropped = batch.requested & ~batch.kept
         self.requested_by_position += batch.requested.sum((1, 3))
         self.dropped_by_position += is_dropped.sum((1, 3))
         self.tokens_by_position += is_real.sum(0)
         self.tokens_dropped_by_position += (is_real & ~batch.kept.any(3) & ~batch.null.all(3)).sum(1)
 
-        ids, choices, is_dropped = rows.inputs[is_real], batch.at(is_real), is_dropped[:, is_real]
+        ids, choices, is_dropped = rows.tokens[is_real], batch.at(is_real), is_dropped[:, is_real]
         layers, experts = self.dropped.shape
         np.add.at(self.seen, ids, 1)
         self.null += choices.null.sum((1, 2))

@@ -14,8 +14,9 @@ from jaxtyping import Array, Float, Int
 
 from moe import sharding
 from moe.config.overrides import Overrides, as_tree
+from moe.config.parts import importing_late
 from moe.data import sources
-from moe.data.documents import Rows
+from moe.data.batch import Batch, count_tokens
 from moe.data.places import DataFile
 from moe.errors import UsageError, warn
 from moe.evaluation import documents
@@ -32,6 +33,7 @@ from moe.routing.capacity import Capacity, capacity_name
 from moe.routing.types import Routing
 from moe.runs.record import Damaged
 from moe.sources.corpus import corpus_of
+from moe.sources.dataset import held_out_windows, open_data
 from moe.sources.source import RunSource, find_source
 
 if TYPE_CHECKING:
@@ -77,9 +79,11 @@ def inspect(
     run = source if isinstance(source, RunSource) else None
     seq_len = documents.checked_length(subject, seq_len, batch_size)
     subject.warn_of_leaks([capacity])
-    opening = (
-        _held_out(subject, run, seq_len, batch_size) if data is None else _files(subject, data, seq_len, batch_size)
-    )
+    if data is None:
+        is_trusted = allow_import or getattr(model, "allow_import", False)
+        opening = _held_out(subject, run, seq_len, batch_size, is_trusted)
+    else:
+        opening = _files(subject, data, seq_len, batch_size)
     with opening as (opened, sets):
         routed = at_capacity(opened, capacity)
         found = _counted(subject, routed, sets, capacity, seq_len)
@@ -137,21 +141,30 @@ def _files(subject: Subject, data: Data, seq_len: int, batch_size: int) -> Itera
 
 
 @contextlib.contextmanager
-def _held_out(subject: Subject, run: RunSource | None, seq_len: int, batch_size: int) -> Iterator[tuple[Model, Sets]]:
+def _held_out(
+    subject: Subject, run: RunSource | None, seq_len: int, batch_size: int, allow_import: bool
+) -> Iterator[tuple[Model, Sets]]:
     if run is None:
         raise UsageError(f"{subject.name} is no run, so it has no held-out text. Name the data to inspect it on.")
-    with jax.set_mesh(subject.mesh):
+    if (functions := list(run.config.data.functions.values())) and not allow_import:
+        raise UsageError(
+            f"{subject.name} names code to import for its data: {functions[0]['source']}. "
+            "If you trust it, add --allow-import, or in Python pass allow_import=True."
+        )
+    with jax.set_mesh(subject.mesh), importing_late(run.config):
         batch_size += -batch_size % interface.batch_unit(subject.outline)
-        train = run.config.train.model_copy(update={"seq_len": seq_len, "batch_size": batch_size, "microbatches": 1})
-        config = run.config.model_copy(update={"train": train})
-        corpus = corpus_of(run.config, run.run)
-        if corpus.held_out.sha256 != run.run.manifest()["data"]["held_out_sha256"]:
-            raise UsageError(f"The held-out text of {run.folder} is no longer what it was. Name the data to inspect.")
-        if corpus.chats and seq_len != run.config.train.seq_len:
-            raise UsageError("A run's held-out chats are packed to its own length. For another, name the data.")
+        data = open_data(run.config, functools.partial(corpus_of, folder=run.run))
+        if data.held_out.sha256 != run.run.manifest()["data"]["held_out_sha256"]:
+            raise UsageError(f"The held-out data of {run.folder} is no longer what it was. Name the data to inspect.")
+        sets = {"held out": data.held_out, **{f"val_sets.{name}": own for name, own in data.val_sets.items()}}
+        if seq_len != run.config.train.seq_len:
+            if (corpus := data.corpus) is None or corpus.chats or run.config.data.functions:
+                raise UsageError("A run's held-out chats and examples have its own length. For another, name the data.")
+            texts = zip(sets, (corpus.held_out, *corpus.val_sets.values()), strict=True)
+            sets = {name: held_out_windows(run.config, own, seq_len) for name, own in texts}
         subject.verify_kernels(seq_len, packed=[False, True])
-        sets = {"held out": corpus.held_out, **{f"val_sets.{name}": own for name, own in corpus.val_sets.items()}}
-        yield subject.opened(seq_len), {name: of_held_out(own, config) for name, own in sets.items()}
+        most_tokens = run.config.train.eval_tokens
+        yield subject.opened(seq_len), {name: of_held_out(own, batch_size, most_tokens) for name, own in sets.items()}
 
 
 def _fields(routing: Routing) -> tuple[Array | None, ...]:
@@ -161,20 +174,18 @@ def _fields(routing: Routing) -> tuple[Array | None, ...]:
 
 
 @jax.jit
-def _choices(model: Model, rows: Rows, segment_ids: Int[Array, "batch seq"] | None, number: Int[Array, ""]) -> Choices:
-    def choices(model: Model, rows: Rows, segment_ids: Array | None, number: Array) -> Choices:
-        routings = for_batch(model, number).route(rows.inputs, rows.segment_ids > 0, segment_ids=segment_ids)  # type: ignore[attr-defined]
+def _choices(model: Model, batch: Batch, number: Int[Array, ""]) -> Choices:
+    def choices(model: Model, batch: Batch, number: Array) -> Choices:
+        routings = for_batch(model, number).route(batch.tokens, batch.mask, segment_ids=batch.segment_ids)  # type: ignore[attr-defined]
         by_layer = map(_fields, routings)
         return sharding.replicate(Choices(*map(jnp.stack, zip(*by_layer, strict=True))))  # type: ignore[arg-type]
 
-    return sharding.with_auto_axes(choices, jax.P())(model, rows, segment_ids, number)
+    return sharding.with_auto_axes(choices, jax.P())(model, batch, number)
 
 
-def _routed(model: Model, batches: Iterable[Rows]) -> Iterator[tuple[Rows, Choices]]:
-    for number, rows in enumerate(map(Rows.without_roles, batches)):
-        on_devices = placed(rows)
-        segment_ids = on_devices.segment_ids if rows.segment_ids.max() > 1 else None
-        yield rows, jax.device_get(_choices(model, on_devices, segment_ids, np.uint32(number)))
+def _routed(model: Model, batches: Iterable[Batch]) -> Iterator[tuple[Batch, Choices]]:
+    for number, batch in enumerate(batches):
+        yield batch, jax.device_get(_choices(model, placed(batch._replace(extras={})), np.uint32(number)))
 
 
 def _counted(subject: Subject, model: Model, sets: Sets, capacity: Capacity, seq_len: int) -> Inspection:
@@ -187,10 +198,10 @@ def _counted(subject: Subject, model: Model, sets: Sets, capacity: Capacity, seq
     shown = min(_SHOWN_TOKENS, _SHOWN_ASSIGNMENTS // sum(layer.slots_per_token for layer in layers))
     shown = max(1, shown // len(sets))
     for number, (name, token_set) in enumerate(sets.items()):
-        first: list[tuple[Rows, Choices]] = []
+        first: list[tuple[Batch, Choices]] = []
         for rows, choices in _routed(model, token_set.batches()):
             found._add(number, rows, choices)
-            if sum(own.tokens for own, _ in first) < shown:
+            if sum(count_tokens(own) for own, _ in first) < shown:
                 first.append((rows, choices))
         if first:
             found.excerpts += excerpts.of_set(name, token_set, first, subject.text, shown)
@@ -211,7 +222,7 @@ def _compare(
     found: Inspection,
     run: RunSource,
     step: int,
-    last: Sequence[tuple[Rows, Choices]],
+    last: Sequence[tuple[Batch, Choices]],
     capacity: Capacity,
     overrides: Overrides,
 ) -> None:
@@ -226,24 +237,24 @@ def _compare(
         found.agreement[step] = _agreement(routed, last, found)
 
 
-def _first_batches(sets: Sets) -> list[Rows]:
+def _first_batches(sets: Sets) -> list[Batch]:
     """The sets take turns."""
     turns = itertools.chain.from_iterable(itertools.zip_longest(*(own.batches() for own in sets.values())))
-    first: list[Rows] = []
+    first: list[Batch] = []
     for rows in filter(None, turns):
         first.append(rows)
-        if sum(own.tokens for own in first) >= _COMPARED_TOKENS:
+        if sum(count_tokens(own) for own in first) >= _COMPARED_TOKENS:
             break
     return first
 
 
 def _agreement(
-    earlier: Iterable[tuple[Rows, Choices]], last: Iterable[tuple[Rows, Choices]], found: Inspection
+    earlier: Iterable[tuple[Batch, Choices]], last: Iterable[tuple[Batch, Choices]], found: Inspection
 ) -> Float[np.ndarray, " layers"]:
     layers, experts = found.dropped.shape
     shared, total = np.zeros((2, layers))
     for (rows, theirs), (_, ours) in zip(earlier, last, strict=True):
-        theirs, ours = (own.at(rows.segment_ids > 0) for own in (theirs, ours))
+        theirs, ours = (own.at(rows.mask) for own in (theirs, ours))
         for layer in range(layers):
             wanted = ours.wanted(layer, experts)
             shared[layer] += (theirs.wanted(layer, experts) & wanted).sum()

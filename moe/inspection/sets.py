@@ -1,54 +1,44 @@
-"""The sets of an inspection: their batches, and where in the set each token of a batch comes from."""
+"""The sets of an inspection: their batches, and the tokens around any of them."""
 
 import functools
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Int
 
-from moe.config.schema import Config
-from moe.data.corpus import HeldOut
-from moe.data.documents import Documents, Rows
-from moe.data.sampler import Tokens
-from moe.evaluation.held_out import held_out_batches
+from moe.data import roles
+from moe.data.batch import Batch
+from moe.data.dataset import HeldOut
+from moe.data.documents import Documents
 
 
 class TokenSet(NamedTuple):
-    """`offsets` gives the same batches as `batches`, with each token's index in `tokens` in place of its id."""
+    """The batches have the extra `offsets`: each target's place in the set, as `ids_between` counts."""
 
-    tokens: Tokens
-    batches: Callable[[], Iterator[Rows]]
-    offsets: Callable[[], Iterator[Rows]]
-
-
-class _Offsets:
-    """`np.arange(length)`, without its memory."""
-
-    def __init__(self, length: int) -> None:
-        self._length = length
-
-    def __len__(self) -> int:
-        return self._length
-
-    def __getitem__(self, index: slice | Int[np.ndarray, "..."]) -> Int[np.ndarray, "..."] | range:
-        return range(self._length)[index] if isinstance(index, slice) else index
+    batches: Callable[[], Iterator[Batch]]
+    ids_between: Callable[[int, int], list[int]]
 
 
-class _DocumentOffsets(Documents):
-    def tokens(self) -> _Offsets:  # type: ignore[override]
-        return _Offsets(int(self.lengths.sum()))
+def of_documents(documents: Documents, batches: Callable[[Documents], Iterator[Batch]]) -> TokenSet:
+    def ids_between(start: int, stop: int) -> list[int]:
+        return roles.ids_of(documents.tokens()[start:stop].astype(np.int64)).tolist()
+
+    return TokenSet(functools.partial(batches, documents), ids_between)
 
 
-def of_documents(documents: Documents, batches: Callable[[Documents], Iterator[Rows]]) -> TokenSet:
-    offsets = _DocumentOffsets(*documents)
-    return TokenSet(documents.tokens(), functools.partial(batches, documents), functools.partial(batches, offsets))
+def of_held_out(held_out: HeldOut, batch_size: int, most_tokens: int | None) -> TokenSet:
+    seq_len = held_out.collate.seq_len
 
+    def batches() -> Iterator[Batch]:
+        indices = held_out.indices(most_tokens)
+        by_batch = np.pad(indices, (0, -len(indices) % batch_size)).reshape(-1, batch_size, 1)
+        for batch, own in zip(held_out.batches(batch_size, most_tokens), by_batch, strict=True):
+            yield batch._replace(extras={"offsets": own * seq_len + np.arange(1, seq_len + 1)})
 
-def of_held_out(held_out: HeldOut, config: Config) -> TokenSet:
-    offsets = held_out._replace(tokens=_Offsets(len(held_out.tokens)))  # type: ignore[arg-type]
-    return TokenSet(
-        held_out.tokens,
-        functools.partial(held_out_batches, held_out, config),
-        functools.partial(held_out_batches, offsets, config),
-    )
+    def ids_between(start: int, stop: int) -> list[int]:
+        places = (divmod(offset, seq_len) for offset in range(start, min(stop, len(held_out.examples) * seq_len)))
+        return [
+            id_ for index, place in places for id_ in held_out.examples[index]["tokens"][place : place + 1].tolist()
+        ]
+
+    return TokenSet(batches, ids_between)

@@ -5,14 +5,14 @@ import json
 
 from moe.config import parts
 from moe.config.schema import Config
-from moe.data.corpus import Corpus
+from moe.data.dataset import Dataset
 from moe.errors import RunError
 from moe.sources.source import RunSource
 from moe.sources.warm_start import WarmStart
 from moe.study.folder import Inputs
 from moe.study.own_files import own_files
 from moe.training.own_inputs import named_in_options
-from moe.training.setup import Setup
+from moe.training.start import Origin
 from moe.training.trackers import TRACKERS
 
 _NOT_BY_VALUE = {"run_dir", "seed", "data", "init_from", "branch_from", "callbacks"}
@@ -34,12 +34,12 @@ def of_start(trunk: RunSource | None, warm_start: WarmStart | None) -> object:
     return None if warm_start is None else warm_start.source.identity
 
 
-def inputs_of(config: Config, corpus: Corpus, start: object) -> Inputs:
+def inputs_of(config: Config, data: Dataset, start: object) -> Inputs:
     imported = [*parts.imported_by_run(config), *(("callbacks", name) for name in _own_callbacks(config))]
     code = [hashlib.sha256(file.read_bytes()).hexdigest() for file in own_files(imported)]
     code += [digest for _, digest in named_in_options(config)]
-    sets = {f"val_sets.{name}": own.sha256 for name, own in corpus.val_sets.items()}
-    return Inputs(data=corpus.hashes | sets, code=code, start=start)
+    sets = {f"val_sets.{name}": own.sha256 for name, own in data.val_sets.items()}
+    return Inputs(data=data.hashes | sets, code=code, start=start)
 
 
 def _without_ragged(config: Config) -> Config:
@@ -71,7 +71,7 @@ def check(planned: Inputs, found: Inputs) -> None:
             raise RunError(f"{words} changed since the sweep began. Start it again, and it redoes what that touches.")
 
 
-def check_setup(planned: Inputs, setup: Setup) -> None:
-    """A run under way has its first weights behind it, and a sweep's own trunk is checked when it is trained."""
-    start = of_start(setup.trunk, setup.warm_start) if planned["start"] else None
-    check(planned, inputs_of(setup.config, setup.corpus, start or planned["start"]))
+def check_origin(planned: Inputs, config: Config, origin: Origin) -> None:
+    """Refuses a run whose inputs are not the planned ones. One that is under way has its first weights behind it."""
+    start = of_start(origin.trunk, origin.warm_start) if planned["start"] else None
+    check(planned, inputs_of(config, origin.data, start or planned["start"]))

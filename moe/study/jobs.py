@@ -3,30 +3,29 @@
 import dataclasses
 import functools
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import jax
 
 from moe import sharding
-from moe.config import building
+from moe.config.building import build_corpus, mesh_shape
 from moe.config.capacity import final_capacity
-from moe.config.kernels import chosen_kernels
-from moe.config.models import abstract_model, warnings_about
-from moe.config.parts import importing_late
 from moe.config.schema import Config, ResolvedConfig
 from moe.data import history
 from moe.data.corpus import Corpus
+from moe.data.dataset import Dataset
 from moe.data.tokenizer import are_alike
 from moe.errors import UsageError, warn
 from moe.evaluation import tasks
 from moe.evaluation.leaks import leak_of_run
 from moe.layers.finding import moe_layers
-from moe.model import weights
 from moe.model.cost import size
 from moe.model.interface import Model
 from moe.routing.capacity import Capacity
+from moe.sources import dataset
 from moe.sources.corpus import trained_before
+from moe.sources.dataset import OpenData
 from moe.sources.warm_start import WarmStart, check_tokenizer
 from moe.study import identity, tuning
 from moe.study.folder import (
@@ -44,60 +43,54 @@ from moe.study.folder import (
 from moe.study.sweep_file import Cell, Sweep
 from moe.study.sweep_keys import TUNING_SEED, SweepKeys
 from moe.study.tuning import Point
-from moe.training import branch, epochs, preflight
-from moe.training.costs import most_flops
+from moe.training import branch
+from moe.training.building import Parts, build
 from moe.training.hooks import named_callbacks
-from moe.training.objective import find_objective
-from moe.training.optimizer import check_optimizer
-from moe.training.schedule import jump_in_rate, warm_up_warning
+from moe.training.optimizer import build_optimizer
+from moe.training.schedule import jump_in_rate
 
 
-def _checked_model(config: Config, cards: Sequence[str], built: dict[str, Model]) -> Model:
-    """Returns the model without weights. Raises what the trainer would, on the devices that the run will get.
+def _checked_parts(config: Config, cards: Sequence[str], open_data: OpenData, built: dict[str, Parts]) -> Parts:
+    """Builds a run as the trainer would, for the devices that it will get.
 
-    `built` gains the model, since most tuned values leave it as it is.
+    `built` gains the parts, since most tuned values change only the optimizer.
     """
     platform = "gpu" if cards else "cpu"
     devices = min(len(cards), config.mesh.fewest_devices) if cards else jax.device_count()
-    shape = building.mesh_shape(config.mesh, devices, platform)
-    preflight.check_keys(config)
-    find_objective(config.train)
+    shape = mesh_shape(config.mesh, devices, platform)
     named_callbacks(config)
     keys = f"{shape} {config.model_dump_json(exclude={'optimizer'})}"
-    if keys not in built:
-        with jax.sharding.use_abstract_mesh(sharding.abstract_mesh(shape)):
-            model = abstract_model(config.model)
-            chosen_kernels(config, model, platform)
-            with importing_late(config):
-                preflight.check_model(config, model)
-        leak_of_run(config, model)  # Calls the user's own parts.
-        built[keys] = model
-    check_optimizer(config, weights.split(built[keys], config.model.lora.rank)[0])
-    return built[keys]
+    if parts := built.get(keys):
+        return parts._replace(optimizer=build_optimizer(config, parts.model.split(parts.model.abstract)[0]))
+    with jax.sharding.use_abstract_mesh(sharding.abstract_mesh(shape)):
+        parts = built[keys] = build(config, platform, open_data)
+    leak_of_run(config, parts.model.abstract)  # Calls the user's own parts.
+    return parts
 
 
-def _checked_corpus(config: Config, opened: dict[str, Corpus], before: Path | None) -> Corpus:
-    """`opened` gains it, since most settings share their data. `before` is the history of earlier runs."""
-    if (data := f"{config.train.seq_len} {before} {config.data.model_dump_json()}") not in opened:
-        opened[data] = building.build_corpus(config, trained_before=before)
-    corpus = opened[data]
-    preflight.check_data(corpus, config)
-    if corpus.held_out.text_bytes is None:
-        raise UsageError("The report compares bits per byte, so token files need their data.tokenizer.")
-    return corpus
+def _opener(before: Callable[[Config], Path | None]) -> OpenData:
+    """Returns what opens each setting's data, given the history of the runs `before` it."""
+
+    def open_corpus(config: Config) -> Corpus:
+        corpus = build_corpus(config, trained_before=before(config))
+        if corpus.held_out.text_bytes is None:
+            raise UsageError("The report compares bits per byte, so token files need their data.tokenizer.")
+        return corpus
+
+    return dataset.remembering(functools.partial(dataset.open_data, open_corpus=open_corpus))
 
 
-def _starting_weights(config: Config, model: Model, corpus: Corpus, seeds: Sequence[int]) -> object:
+def _starting_weights(config: Config, parts: Parts, seeds: Sequence[int]) -> object:
     if config.branch_from:
         trunk = branch.checked_trunk(config)
-        check_tokenizer("branch_from", trunk, corpus.tokenizer_file)
+        check_tokenizer("branch_from", trunk, parts.data.tokenizer_file)
         if list(seeds) != [config.seed]:
             raise UsageError(
                 f"branch_from goes on with one seed, so set seeds=[{config.seed}]. For a trunk per seed, use branch_at."
             )
         return identity.of_start(trunk, None)
     if config.init_from:
-        return identity.of_start(None, WarmStart(config, model, corpus.tokenizer_file))
+        return identity.of_start(None, WarmStart(config, parts.model.abstract, parts.data.tokenizer_file))
     return None
 
 
@@ -139,23 +132,24 @@ class _SharedTrunk:
                 raise UsageError(f"branch_at={step} is past its train.steps={config.train.steps}.")
             if config.branch_from and step <= (first := branch.find_trunk(config).step):
                 raise UsageError(f"branch_at={step} is not past step {first}, where its branch_from begins.")
-            model = _checked_model(config, cards, {})
-            self._corpus = _checked_corpus(config, {}, trained_before(config))
-            start = _starting_weights(config, model, self._corpus, sweep.keys.seeds)
+            parts = _checked_parts(config, cards, _opener(trained_before), {})
+            start = _starting_weights(config, parts, sweep.keys.seeds)
         except UsageError as error:
             raise UsageError(f"The trunk: {error}") from error
-        self.history = history.merged(list(filter(None, (self._corpus.history, self._corpus.trained_before))))
-        self._inputs = identity.inputs_of(config, self._corpus, start)
+        self._data = parts.data
+        own = parts.data.corpus.history if parts.data.corpus else None
+        self.history = history.merged(list(filter(None, (own, trained_before(config)))))
+        self._inputs = identity.inputs_of(config, parts.data, start)
         self.fingerprint = identity.fingerprint(config, self._inputs, step)
-        self.flops = most_flops(config, model, _steps_before(config), step)
+        self.flops = parts.most_flops(config, _steps_before(config), step)
 
-    def check_branch(self, name: str, config: Config, corpus: Corpus) -> None:
+    def check_branch(self, name: str, config: Config, data: Dataset) -> None:
         branch.check_changes(self._config, config, self._step)
         if config.branch_from != self._config.branch_from:
             raise UsageError("It has a branch_from of its own, and branch_at gives all settings one trunk.")
         if jump := jump_in_rate(self._config, config, self._step):
             warn(f"Setting {name!r}: {jump}")
-        if not are_alike(self._corpus.tokenizer_file, corpus.tokenizer_file):
+        if not are_alike(self._data.tokenizer_file, data.tokenizer_file):
             raise UsageError("Its tokenizer is not the trunk's. Name one tokenizer.json for both in data.tokenizer.")
 
     def at_seed(self, folder: SweepFolder, seed: int) -> Trunk:
@@ -171,8 +165,8 @@ class _Planner:
         self.trunk = _SharedTrunk(sweep, sweep.trunk, step, cards) if sweep.trunk and step else None
         self._tasks = _tasks(sweep.keys)
         self._checked: dict[str, tuple[Job, str]] = {}
-        self._models: dict[str, Model] = {}
-        self._corpora: dict[str, Corpus] = {}
+        self._built: dict[str, Parts] = {}
+        self._open_data = _opener(lambda config: self.trunk.history if self.trunk else trained_before(config))
         self._folders: dict[tuple[bool, str], Path] = {}
         self.warnings: dict[str, str] = {}  # Each with the first setting that earns it.
 
@@ -182,25 +176,23 @@ class _Planner:
         try:
             if cell.grid and config.branch_from:
                 raise UsageError("branch_from goes on with one seed, and tune needs another. Use grid.")
-            model = _checked_model(config, self._cards, self._models)
-            corpus = _checked_corpus(config, self._corpora, trunk.history if trunk else trained_before(config))
+            parts = _checked_parts(config, self._cards, self._open_data, self._built)
             if trunk is not None:
-                trunk.check_branch(cell.setting, config, corpus)
-            start = None if trunk else _starting_weights(config, model, corpus, self._sweep.keys.seeds)
-            inputs = identity.inputs_of(config, corpus, start)
+                trunk.check_branch(cell.setting, config, parts.data)
+            start = None if trunk else _starting_weights(config, parts, self._sweep.keys.seeds)
+            inputs = identity.inputs_of(config, parts.data, start)
         except UsageError as error:
             raise UsageError(f"{cell}: {error}") from error
-        for warning in (*epochs.warnings_about(config, corpus), warm_up_warning(config), *warnings_about(config.model)):
-            if warning:
-                self.warnings.setdefault(warning, cell.setting)
+        for warning in parts.warnings(config):
+            self.warnings.setdefault(warning, cell.setting)
         job = Job(
             setting=cell.setting,
             size=cell.size,
             config=config,
-            capacities=_capacities(config, model, self._sweep),
+            capacities=_capacities(config, parts.model.abstract, self._sweep),
             inputs=inputs,
-            parameters=size(model),
-            flops=most_flops(config, model, self._sweep.keys.branch_at or _steps_before(config), config.train.steps),
+            parameters=size(parts.model.abstract),
+            flops=parts.most_flops(config, self._sweep.keys.branch_at or _steps_before(config), config.train.steps),
             tuned=point,
             tasks=self._tasks,
         )

@@ -16,6 +16,7 @@ from moe.config.loading import to_config
 from moe.config.overrides import Changes, dotted, gives_length, with_keys
 from moe.config.schema import Config, ResolvedConfig
 from moe.errors import UsageError, suggest
+from moe.sources.dataset import OpenData, remembering
 from moe.study.sweep_keys import Document, SweepKeys
 from moe.study.tuning import Grid, Point, middle
 from moe.training.resolving import resolve
@@ -42,6 +43,7 @@ class Cell:
     shared: list[Changes]
     own: Changes
     document: Document
+    open_data: OpenData
     trunk: tuple[Config, int] | None = None
 
     def __str__(self) -> str:
@@ -57,7 +59,7 @@ class Cell:
                     "its model.moe.capacity_factor never applies, since train.capacity_schedule begins at 0. Vary the "
                     "schedule instead."
                 )
-            return resolve(config.model_copy(update={"run_dir": None}), self.trunk)
+            return resolve(config.model_copy(update={"run_dir": None}), self.trunk, self.open_data)
         except UsageError as error:
             raise UsageError(f"{self}: {error}") from error
 
@@ -153,7 +155,9 @@ def _gives(changes: Changes, key: str) -> bool:
     return any(key == given or (key.startswith(f"{given}.") and value not in ("", {})) for given, value in changes)
 
 
-def _cells(keys: SweepKeys, document: Document, base: Tree, typed: Changes, trunk: Config | None) -> Iterator[Cell]:
+def _cells(
+    keys: SweepKeys, document: Document, base: Tree, typed: Changes, trunk: Config | None, open_data: OpenData
+) -> Iterator[Cell]:
     settings = _expand(keys, document)
     if both := _in_both(typed, list(keys.tune.items())):
         raise UsageError(f"{both} is what the sweep tunes, so it cannot be set for every run. Add tune=null.")
@@ -176,7 +180,7 @@ def _cells(keys: SweepKeys, document: Document, base: Tree, typed: Changes, trun
                 own = [("train.capacity_schedule", None), *own]
             grid = {key: sorted(values) for key, values in keys.tune.items() if not _gives([*of_size, *own], key)}
             start = (trunk, keys.branch_at) if trunk and keys.branch_at else None
-            yield Cell(name, size, grid, base, [of_size, typed], own, document, start)
+            yield Cell(name, size, grid, base, [of_size, typed], own, document, open_data, start)
 
 
 def _baseline(keys: SweepKeys, document: Document, cells: list[Cell]) -> str:
@@ -234,10 +238,10 @@ def load_sweep(
     is_dated = (base.get("data") or {}).get("date") is not None
     base = with_keys(base, [pair for pair in kept_keys(run_dir) if not (is_dated and pair[0] == "data.date")])
     base = _with_config_keys(base, list(dotted(keys.overrides)))
-    trunk = None
+    trunk, open_data = None, remembering()
     if keys.branch_at:
-        trunk = Cell("trunk", None, {}, base, [typed, list(dotted(keys.trunk))], [], document).config
-    cells = list(_cells(keys, document, base, typed, trunk))
+        trunk = Cell("trunk", None, {}, base, [typed, list(dotted(keys.trunk))], [], document, open_data).config
+    cells = list(_cells(keys, document, base, typed, trunk, open_data))
     baseline = _baseline(keys, document, cells)
     factors = {*keys.eval_capacity_factors, *(final_capacity(cell.config) for cell in cells)}
     return Sweep(

@@ -33,13 +33,13 @@ from moe.layers.load import EXCHANGE_DEVICES
 from moe.routing.capacity import Capacity, capacity_name, loosest
 from moe.runs.folder import Row, RunFolder
 from moe.runtime import compilation_cache, setup
-from moe.sources.corpus import corpus_of
+from moe.sources.dataset import OpenData, remembering
 from moe.sources.opening import load
 from moe.study import identity
 from moe.study.folder import Inputs, Tasks, Trunk, read_result, write_result
 from moe.study.provenance import provenance
+from moe.training.building import build
 from moe.training.callbacks import Callback, Event
-from moe.training.costs import step_cost
 from moe.training.trainer import train_resolved
 
 _MOST_RUNS = 32  # In one process, since JAX keeps every program that it has compiled.
@@ -86,7 +86,7 @@ def _on_its_trunk(config: ResolvedConfig, trunk: Trunk) -> ResolvedConfig:
             train_resolved(
                 trunk.config.model_copy(update={"mesh": config.mesh}),
                 [_StopAt(trunk.step)],
-                check=functools.partial(identity.check_setup, trunk.inputs),
+                check=functools.partial(identity.check_origin, trunk.inputs, trunk.config),
             )
     if not trunk.checkpoint.exists():
         raise RunError(
@@ -96,12 +96,11 @@ def _on_its_trunk(config: ResolvedConfig, trunk: Trunk) -> ResolvedConfig:
     return config.model_copy(update={"branch_from": str(trunk.checkpoint)})
 
 
-def _summary(config: ResolvedConfig, inputs: Inputs, trunk: Trunk | None) -> Row:
+def _summary(config: ResolvedConfig, inputs: Inputs, trunk: Trunk | None, open_data: OpenData) -> Row:
     folder = RunFolder(str(config.run_dir))
     if folder.summary() is None:
-        train_resolved(
-            _on_its_trunk(config, trunk) if trunk else config, check=functools.partial(identity.check_setup, inputs)
-        )
+        check = functools.partial(identity.check_origin, inputs, config)
+        train_resolved(_on_its_trunk(config, trunk) if trunk else config, open_data=open_data, check=check)
     return folder.summary() or {}
 
 
@@ -126,23 +125,24 @@ def work(
     run_dir = Path(str(config.run_dir))
     result: Tree = {"provenance": provenance(), **sizes(config), "evaluations": {}} | read_result(run_dir)
     result.pop("error", None)
+    open_data = remembering()
     try:
-        summary = _summary(config, inputs, trunk)
+        summary = _summary(config, inputs, trunk, open_data)
     except Diverged as error:
         write_result(run_dir, result | {"status": "diverged", "error": str(error).partition(". ")[0] + "."})
         return
-    corpus = corpus_of(config)
-    identity.check(inputs, identity.inputs_of(config, corpus, inputs["start"]))
+    data = open_data(config)
+    identity.check(inputs, identity.inputs_of(config, data, inputs["start"]))
     missing = [capacity for capacity in capacities if capacity_name(capacity) not in result["evaluations"]]
     with jax.set_mesh(build_mesh(config.mesh, jax.devices())), importing_late(config):
         model = load(run_dir, step=summary["step"], allow_import=True)
-        scores = score_held_out([at_capacity(model, capacity) for capacity in missing], corpus.held_out, config)
+        scores = score_held_out([at_capacity(model, capacity) for capacity in missing], data.held_out, config.train)
     for capacity, score in zip(missing, scores, strict=True):
         counts = {name: score.counts[name].tolist() for name in _COUNTS}
-        row = held_out_row(score, corpus.held_out) | {"val_token_drop_rate": score.token_drop_rate}
+        row = held_out_row(score, data.held_out) | {"val_token_drop_rate": score.token_drop_rate}
         result["evaluations"][capacity_name(capacity)] = row | counts
     if "flops" not in summary:  # It began under a release that added nothing up, so its rows are all there is.
-        cost = step_cost(config, abstract_model(config.model), final_capacity(config))
+        cost = build(config, open_data=open_data).cost(config, final_capacity(config))
         result["flops_per_assignment"] = sum(cost.flops_per_assignment) // max(len(cost.flops_per_assignment), 1)
         result["dense_flops_per_token"] = cost.dense_flops_per_token
     result["leak"] = summary["leak"] or leak_when_evaluated(config, model, capacities)

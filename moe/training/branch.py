@@ -1,18 +1,61 @@
-"""Going on from another run's checkpoint, with its optimizer, its place in the data and its random streams."""
+"""What a run takes over from an earlier one: a trunk's checkpoint and steps, and its place in the data."""
 
-from collections.abc import Collection
-from pathlib import Path
-
-from flax import nnx
+from collections.abc import Collection, Mapping, Sequence
+from fractions import Fraction
+from typing import NamedTuple
 
 from moe.config.keys import Policy
+from moe.config.loading import to_config
 from moe.config.schema import Config, changes, keys_with
+from moe.data.dataset import Source
+from moe.data.sampler import times_drawn
 from moe.errors import UsageError
-from moe.model import weights
-from moe.runs import checkpoint
-from moe.runs.record import Progress
+from moe.runs.folder import Place, RunFolder
 from moe.sources.source import RunSource
-from moe.training.step import State, Step
+
+
+class Ancestor(NamedTuple):
+    """The steps that one run took before a branch left it, with what decided their size.
+
+    Attributes:
+      data: The hash of its data, where that is known.
+    """
+
+    first: int  # The steps before it.
+    last: int
+    batch_size: int
+    top_k: int | None
+    data: str | None
+
+    @property
+    def examples(self) -> int:
+        return (self.last - self.first) * self.batch_size
+
+
+def with_ancestor(before: Sequence[Ancestor], config: Config, step: int, data: str | None) -> list[Ancestor]:
+    """Returns the ancestors of a branch that leaves the run of `config` after `step`. `before` are that run's own."""
+    top_k = config.model.moe.top_k if config.model.moe else None
+    return [*before, Ancestor(before[-1].last if before else 0, step, config.train.batch_size, top_k, data)]
+
+
+def _recorded_ancestors(folder: RunFolder) -> list[Ancestor]:
+    if (trunk := folder.lineage().get("trunk")) is None:
+        return []
+    if "stages" not in trunk:  # Then no branch could change the size of a step.
+        return with_ancestor([], to_config(trunk["config"]), trunk["step"], None)
+    return [Ancestor(**ancestor) for ancestor in trunk["stages"]]
+
+
+def ancestors_of(config: Config) -> list[Ancestor]:
+    """Returns the runs whose steps this one takes over, oldest first. A run that is no branch has none."""
+    if config.run_dir is not None and (folder := RunFolder(config.run_dir)).has_begun():
+        return _recorded_ancestors(folder)
+    if config.branch_from is None:
+        return []
+    trunk = find_trunk(config)
+    return with_ancestor(
+        _recorded_ancestors(trunk.run), trunk.config, trunk.step, trunk.run.manifest()["data"]["sha256"]
+    )
 
 
 def find_trunk(config: Config) -> RunSource:
@@ -23,13 +66,18 @@ def find_trunk(config: Config) -> RunSource:
 
 
 def check_changes(trunk: Config, branch: Config, step: int, also_free: Collection[str] = ()) -> None:
-    """`step` is the trunk's last."""
+    """Refuses a branch that cannot go on from `step` of its trunk."""
     free = {*keys_with(Policy.BRANCH | Policy.RESUME), *also_free}
     if branch.model.lora.rank:  # Its base is checked by content, so that may move.
         free.add("init_from")
     if differences := changes(trunk, branch, free):
         raise UsageError(
             f"A branch cannot change this: {'; '.join(differences)}. To take only the weights, use init_from."
+        )
+    if branch.train.batch_size != trunk.train.batch_size and not branch.data.rules.goes_on:
+        raise UsageError(
+            f"Under data.version={branch.data.version} a run's place in its data follows from train.batch_size, "
+            "so a branch cannot change that. To take only the weights, use init_from."
         )
     if branch.train.steps <= step:
         raise UsageError(
@@ -44,13 +92,22 @@ def checked_trunk(config: Config) -> RunSource:
     return trunk
 
 
-def restore(trunk: RunSource, abstract: State, step: Step, seed: int) -> tuple[State, Progress]:
-    """A new drop rule may bring a random stream, which then starts as it would in a new run."""
-    is_new = weights.new_beside(trunk.identity)
-    new_streams, stored = nnx.split_state(abstract.buffers, is_new, ...)
-    restored = checkpoint.restore(Path(trunk.location), abstract._replace(buffers=stored).as_trees())
-    state = abstract.with_trees(restored.trees)
-    if new_streams:
-        fresh = nnx.filter_state(step.initial_buffers(seed), is_new)
-        state = state._replace(buffers=nnx.merge_state(state.buffers, fresh))
-    return state, restored.progress
+def examples_drawn(run: RunSource) -> dict[str, int]:
+    """Returns how many examples a run and those before it drew up to its step, by the hash of each source."""
+    places = run.run.lineage().get("places", [])
+    in_use = [place for place in places if Fraction(place["share"])]
+    draws = run.step * run.config.train.batch_size if in_use else 0
+    counts = times_drawn([Fraction(place["share"]) for place in in_use], draws)
+    drawn = {place["sha256"]: place["offset"] for place in places}
+    return drawn | {place["sha256"]: place["offset"] + count for place, count in zip(in_use, counts, strict=True)}
+
+
+def places_after(drawn: Mapping[str, int], sources: Sequence[Source], draws: int) -> list[Place]:
+    """Returns the places from which a run goes on through its sources, if its own count of draws begins at `draws`."""
+    counts = times_drawn([source.share for source in sources], draws)
+    places = [
+        Place(sha256=source.sha256, share=str(source.share), offset=drawn.get(source.sha256, 0) - count)
+        for source, count in zip(sources, counts, strict=True)
+    ]
+    resting = sorted(drawn.keys() - {source.sha256 for source in sources})  # A later run may read them again.
+    return places + [Place(sha256=sha256, share="0", offset=drawn[sha256]) for sha256 in resting]

@@ -4,15 +4,14 @@ import functools
 import math
 from collections.abc import Iterator
 
-import jax
-import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, PyTree
 
 from moe.config.capacity import stages
 from moe.config.models import set_by_layer
-from moe.config.parts import imported_by_run, importing_late, is_import
+from moe.config.parts import imported_parts, importing_late, is_import
 from moe.config.schema import Config
+from moe.data.batch import Batch, Collator
 from moe.errors import UsageError
 from moe.layers.finding import moe_layers
 from moe.model import flops, weights
@@ -21,7 +20,7 @@ from moe.model.interface import Model
 from moe.model.transformer import Transformer
 from moe.routing.capacity import Capacity
 from moe.routing.stats import Stats
-from moe.training.objective import Batch, Objective, build_objective, checked_outcome, cross_entropy
+from moe.training.objective import Objective, checked_outcome, cross_entropy
 
 # A sweep asks about each model many times. Only built-in parts are remembered, since a user's code may change.
 _KNOWN: dict[tuple[str, Capacity, int, int], Cost] = {}
@@ -32,35 +31,28 @@ def _loss(objective: Objective, model: Model, batch: Batch) -> tuple[Float[Array
     return outcome.loss + outcome.stats.aux_loss, (outcome.stats, outcome.values)
 
 
-def step_cost(
-    config: Config, model: Model, capacity: Capacity, objective: Objective | None = None, *, has_chats: bool = False
-) -> Cost:
-    """Returns the cost of a microbatch on `model`, which needs no weights. By default it builds the run's objective."""
-    count = functools.partial(_counted, config, model, capacity, objective, has_chats)
-    if imported_by_run(config):
-        return count()
-    train = config.train
-    key = config.model.model_dump_json(), capacity, train.batch_size // train.microbatches, train.seq_len
+def microbatch_cost(config: Config, model: Model, objective: Objective, collate: Collator, capacity: Capacity) -> Cost:
+    """Returns the cost of the objective and its gradient on `model`, which needs no weights."""
+    batch = collate.shapes(config.train.batch_size // config.train.microbatches)
+    if imported_parts(config.model) or objective is not cross_entropy:
+        return _counted(config, model, objective, batch, capacity)
+    key = config.model.model_dump_json(), capacity, len(batch.tokens), collate.seq_len
     if key not in _KNOWN:
-        _KNOWN[key] = count()
+        _KNOWN[key] = _counted(config, model, objective, batch, capacity)
     return _KNOWN[key]
 
 
-def _counted(config: Config, model: Model, capacity: Capacity, objective: Objective | None, has_chats: bool) -> Cost:
+def _counted(config: Config, model: Model, objective: Objective, data: Batch, capacity: Capacity) -> Cost:
     model = nnx.clone(model)
     set_by_layer(model, "capacity_factor", capacity)
-    train = config.train
-    batch, seq = shape = train.batch_size // train.microbatches, train.seq_len
-    ids, floats, mask = (jax.ShapeDtypeStruct(shape, dtype) for dtype in (jnp.int32, jnp.float32, bool))
-    is_packed = has_chats or train.document_end is not None
-    data = Batch(ids, ids, floats, ids if is_packed else None, mask if has_chats else None)  # type: ignore[arg-type]
+    batch, seq = data.tokens.shape
 
     def under(objective: Objective) -> Cost:
         trained = weights.trained_kind(config.model.lora.rank)
         return cost_of(functools.partial(_loss, objective), model, data, batch=batch, seq=seq, trained=trained)
 
     with importing_late(config):
-        cost = under(objective or build_objective(train))
+        cost = under(objective)
         is_ours = getattr(getattr(model, "flops_per_token", None), "__func__", None) is Transformer.flops_per_token
         if is_ours or (stated := flops.stated(model, seq)) is None:
             return cost
@@ -70,33 +62,32 @@ def _counted(config: Config, model: Model, capacity: Capacity, objective: Object
     return cost._replace(dense_flops_per_token=dense, most_flops=most)
 
 
-def _spans(config: Config, model: Model) -> Iterator[tuple[int, float, int]]:
+def _spans(config: Config, model: Model, objective: Objective, collate: Collator) -> Iterator[tuple[int, float, int]]:
     """Yields the steps that are done before and after each capacity, and the FLOPs of one. The last never ends."""
     all_stages = stages(config)
-    with importing_late(config):
-        objective = build_objective(config.train)
     for stage, end in zip(all_stages, [*(stage.done for stage in all_stages[1:]), math.inf], strict=True):
         # Every assignment that the capacity has room for is paid for, since the drops are not known beforehand.
-        yield (
-            stage.done,
-            end,
-            config.train.microbatches * step_cost(config, model, stage.capacity, objective).most_flops,
-        )
+        each = microbatch_cost(config, model, objective, collate, stage.capacity).most_flops
+        yield stage.done, end, config.train.microbatches * each
 
 
-def most_flops(config: Config, model: Model, done: int, last: int) -> int:
+def most_flops(config: Config, model: Model, objective: Objective, collate: Collator, done: int, last: int) -> int:
     """Returns the FLOPs of the steps after `done`, up to `last`. `model` needs no weights."""
-    return sum(max(0, int(min(end, last)) - max(start, done)) * each for start, end, each in _spans(config, model))
+    spans = _spans(config, model, objective, collate)
+    return sum(max(0, int(min(end, last)) - max(start, done)) * each for start, end, each in spans)
 
 
-def steps_within(budget: float, config: Config, model: Model) -> int:
+def last_step_within(
+    budget: int, config: Config, model: Model, objective: Objective, collate: Collator, done: int
+) -> int:
+    """Returns the last step that a budget of FLOPs pays for, once `done` steps are behind."""
     _check_assignments_are_known(config, model)
-    left = int(budget)
-    for start, end, per_step in _spans(config, model):
-        steps = start + left // per_step
+    for start, end, per_step in _spans(config, model, objective, collate):
+        first = max(start, done)
+        steps = first + budget // per_step
         if steps < end:
             break
-        left -= (int(end) - start) * per_step
+        budget -= max(0, int(end) - first) * per_step
     return steps
 
 

@@ -1,28 +1,26 @@
-"""How often a run would read its data."""
+"""How often a run would read its data, and how much a plan can learn of that data without waiting for it."""
 
+import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 
-from moe.config.building import build_corpus
 from moe.config.schema import Config
 from moe.data import kinds, sources
-from moe.data.corpus import Corpus
+from moe.data.dataset import Dataset, Source
 from moe.data.kinds import Reading
-from moe.data.sampler import Source
-from moe.errors import UsageError
+from moe.errors import UsageError, warn
 from moe.files import is_url
+from moe.sources import corpus, dataset
 
 MANY = 4
 _QUICK_TO_PREPARE = 64 << 20  # Bytes.
 
 
-def _tokens(config: Config) -> int:
-    return config.train.steps * config.train.batch_size * config.train.seq_len
-
-
 def by_source(sources: Sequence[Source], config: Config, steps: int) -> dict[str, float]:
     train = config.train
-    windows = {source: steps * train.batch_size * source.share + source.offset for source in sources}
-    return {source.key: float(count * train.seq_len / source.tokens) for source, count in windows.items()}
+    return {
+        source.key: float((steps * train.batch_size * source.share + source.offset) * train.seq_len / source.tokens)
+        for source in sources
+    }
 
 
 def _warnings(epochs: Mapping[str, float], bound: str = "") -> Iterator[str]:
@@ -34,39 +32,52 @@ def _warnings(epochs: Mapping[str, float], bound: str = "") -> Iterator[str]:
             )
 
 
-def warnings_about(config: Config, corpus: Corpus) -> Iterator[str]:
-    return _warnings(by_source(corpus.sources, config, config.train.steps))
-
-
-def warnings_ahead(config: Config) -> Iterator[str]:
-    """For a plan, which must not wait for a large corpus, nor need it to be there."""
-    data = config.data
-    mix = data.mix or {}
-    places = {f"data.mix.{name}": keys["path"] for name, keys in mix.items()}
-    places = places or {"data.path": data.path or str(sources.default_folder())}
-    weights = [keys.get("weight", 1) for keys in mix.values()] or [1]
-    reading = Reading(data.column, data.token_dtype)
+def warnings_about(config: Config, data: Dataset) -> Iterator[str]:
+    if data.sources:
+        yield from _warnings(by_source(data.sources, config, config.train.steps))
+        return
+    parts, train = config.data.trained_on, config.train
+    tokens = train.steps * train.batch_size * train.seq_len / sum(keys.get("weight", 1) for keys in parts.values())
     try:
-        most_tokens = {key: _most_tokens(key, place, reading) for key, place in places.items()}
-        held_out = [data.val_path or [], *(keys["path"] for keys in (data.val_sets or {}).values())]
-        sizes = [*most_tokens.values(), *(_most_tokens("held out", place, reading) for place in held_out)]
-        if all(size is not None and size <= _QUICK_TO_PREPARE for size in sizes):
-            yield from warnings_about(config, build_corpus(config))
-            return
+        sizes = _sizes(config)
     except UsageError as error:
         yield f"The epochs are not counted. {error}"
         return
-    epochs = {}
-    for (key, size), weight in zip(most_tokens.items(), weights, strict=True):
-        if limit := min(filter(None, (size, data.max_tokens)), default=None):
-            epochs[key] = _tokens(config) * weight / sum(weights) / limit
+    for key, keys in parts.items():
+        if limit := min(filter(None, (sizes.get(key), config.data.max_tokens)), default=None):
+            yield from _warnings({key: tokens * keys.get("weight", 1) / limit}, "at least ")
         else:
             yield f"The epochs of {key} are not counted, since that takes reading it. `moe prepare` does."
-    yield from _warnings(epochs, "at least ")
+
+
+def data_for_a_plan(config: Config) -> Dataset:
+    """Returns the run's data if that is quick to prepare, and otherwise only the kind of its batches."""
+    if config.data.files_alone() is None:
+        return dataset.open_data(config)
+    with contextlib.suppress(UsageError):  # Its files need not be there.
+        if all(size is not None and size <= _QUICK_TO_PREPARE for size in _sizes(config).values()):
+            return dataset.open_data(config)
+    try:
+        has_chats = corpus.holds_chats(config.model_copy(update={"data": config.data.files_alone()}))
+    except UsageError as error:
+        has_chats = config.data.chat_template is not None
+        warn(f"The data is taken to be {'chats' if has_chats else 'plain text'}, without a look at it. {error}")
+    return dataset.without_files(config, has_chats)
+
+
+def _sizes(config: Config) -> dict[str, int | None]:
+    """Returns the most tokens that each set of files can hold."""
+    data = config.data
+    named = {f"data.val_sets.{name}": keys for name, keys in (data.val_sets or {}).items()} | data.trained_on
+    places = {
+        key: keys.get("path", str(sources.default_folder())) for key, keys in named.items() if "source" not in keys
+    }
+    places |= {"data.val_path": data.val_path} if data.val_path else {}
+    return {key: _most_tokens(key, place, Reading(data.column, data.token_dtype)) for key, place in places.items()}
 
 
 def _most_tokens(key: str, place: str | list[str], reading: Reading) -> int | None:
-    """A token takes a byte or more. Of a large compressed file, the size tells nothing."""
+    """Returns the files' bytes, which bound their tokens, or None if they are remote, or large and compressed."""
     if any(map(is_url, [place] if isinstance(place, str) else place)):
         return None
     files = sources.find_files(key, place, reading)

@@ -26,7 +26,7 @@ from moe.training.branch import find_trunk
 
 
 def from_source(config: Config) -> Config:
-    """The `model` keys, the tokenizer, and its start and end tokens."""
+    """Returns the config with the `model` keys of `init_from`, its tokenizer, and its start and end tokens."""
     theirs: Config
     if own := _under_way(config, "init_from"):
         theirs, tokenizer, folder = own.config(), own.tokenizer_file, own.path
@@ -52,7 +52,7 @@ def _split_of(run: RunFolder, data: DataConfig) -> Tree:
     """On data that `run` had too, returns the keys that hold out the same text, so that their losses compare."""
 
     def places(data: DataConfig) -> set[Path]:
-        named = [keys["path"] for keys in (data.mix or {}).values()] or [data.path or str(default_folder())]
+        named = [keys.get("source") or keys.get("path", str(default_folder())) for keys in data.trained_on.values()]
         paths = (path for each in named for path in ([each] if isinstance(each, str) else each))
         return {Path(os.path.expanduser(path)).resolve() for path in paths}  # noqa: PTH111
 
@@ -71,7 +71,7 @@ def _split_of(run: RunFolder, data: DataConfig) -> Tree:
 
 
 def _markers(config: Config, source: Path, tokenizer: Path | None) -> Changes:
-    """Those that the source declares, where the config leaves them open."""
+    """Returns the start and end tokens that the source declares, where the config leaves them open."""
     data = config.data
     has_ids = data.tokenizer not in (BYTES, BPE) and (data.tokenizer or tokenizer)
     if not data.rules.marks_documents or not has_ids or AUTO not in (data.start_token, data.end_token):
@@ -83,7 +83,7 @@ def _markers(config: Config, source: Path, tokenizer: Path | None) -> Changes:
 
 
 def from_trunk(config: Config) -> Config:
-    """Nearly every key, so that a branch which gives none goes on as the trunk did."""
+    """Returns the config with its trunk's keys, so that a branch which gives none goes on as the trunk did."""
     own = _under_way(config, "branch_from")
     theirs: Config
     if own and (recorded := own.lineage().get("trunk")):
@@ -99,7 +99,7 @@ def from_trunk(config: Config) -> Config:
         inherited["train.capacity_schedule"] = None
         inherited["model.moe.capacity_factor"] = as_written(capacity_in(theirs, step))
     for key in _replaced_data(config):
-        inherited[key] = None
+        inherited[key] = {} if key.endswith("_options") else None
     for key in config.optimizer.model_fields_set & {"weight_decays", "lr_multipliers"}:
         inherited[f"optimizer.{key}"] = {}
     merged = _overlaid(with_keys({}, inherited.items()), given)
@@ -110,14 +110,14 @@ def from_trunk(config: Config) -> Config:
 
 
 def _needs_the_copy(tokenizer: str | None, *recorded: str | None) -> bool:
-    """That which a run keeps: where BPE would be trained anew on other data, or where a `recorded` file has gone."""
+    """Returns whether only the run's own copy will do: BPE would be trained anew, or a `recorded` file has gone."""
     if tokenizer is None or tokenizer == BPE:
         return tokenizer == BPE
     return tokenizer in recorded and tokenizer.endswith("tokenizer.json") and not Path(tokenizer).expanduser().exists()
 
 
 def _under_way(config: Config, key: str) -> RunFolder | None:
-    """A run that has a checkpoint has its own copy of the keys, and needs their source no longer."""
+    """Returns the run's folder if it has a checkpoint. It then has its own copy of the keys."""
     if config.run_dir is None:
         return None
     own = RunFolder(config.run_dir)
@@ -125,14 +125,15 @@ def _under_way(config: Config, key: str) -> RunFolder | None:
 
 
 def _replaced_data(config: Config) -> list[str]:
-    """The trunk's keys that give way whole."""
+    """Returns those of the trunk's `data` keys that the branch replaces whole."""
     data = config.data
-    keys = ["data.path", "data.mix"] if data.path or data.mix else []
+    keys = ["data.path", "data.mix"] if data.path or data.mix or data.source else []
+    keys += ["data.source", "data.source_options"] if data.path or data.mix else []
     return [*keys, "data.val_sets"] if data.val_sets else keys
 
 
 def _gives_capacity(config: Config) -> bool:
-    """Then the trunk's schedule must go, or it would silently overrule that."""
+    """Returns whether the branch sets a capacity, which the trunk's schedule must then not overrule."""
     moe = config.model.moe
     gives_factor = moe is not None and "capacity_factor" in moe.model_fields_set
     return gives_factor or "capacity_schedule" in config.train.model_fields_set
@@ -152,7 +153,7 @@ def _upcycled(dense: ModelConfig, router: str) -> Tree:
 
 
 def _overlaid(inherited: Tree, given: Tree) -> Tree:
-    """Key by key, at any depth. The options of a part that is replaced go with it."""
+    """Merges key by key, at any depth. The options of a part that is replaced go with it."""
     changed = {key for key, value in given.items() if value != inherited.get(key)}
     if "type" in changed:  # Another kind of rope_scaling.
         return given
@@ -165,7 +166,7 @@ def _overlaid(inherited: Tree, given: Tree) -> Tree:
 
 
 def _without_unnamed_code(merged: Config, given: Config, source_key: str) -> Config:
-    """Another's run folder must not get to run code."""
+    """Refuses code that only another run's folder names, since importing it would run it."""
     for key, _ in imported_by_run(merged):
         if flatten(given).get(key) != (value := flatten(merged)[key]):
             written = value if isinstance(value, str) else shlex.quote(json.dumps(value))

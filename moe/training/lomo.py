@@ -15,11 +15,12 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from moe.config.schema import Config
+from moe.data.batch import Batch
 from moe.model.block import Block, ForTheLayer, Hidden
 from moe.model.transformer import Transformer
 from moe.ops.remat import recomputed
 from moe.routing.stats import Stats, stack_stats
-from moe.training.objective import Batch, Outcome, weighted_mean
+from moe.training.objective import Outcome, weighted_mean
 
 # From some of the model's parameters and their gradient, to the new parameters.
 Descend = Callable[[nnx.State, nnx.State], nnx.State]
@@ -113,7 +114,11 @@ def _backward(
 
 
 def descend(
-    config: Config, model: Transformer, batch: Batch, optimizer: optax.GradientTransformation, state: optax.OptState
+    clip_norm: float | None,
+    model: Transformer,
+    batch: Batch,
+    optimizer: optax.GradientTransformation,
+    state: optax.OptState,
 ) -> tuple[Outcome, Scalar, Bool[Array, ""], optax.OptState]:
     """One step on `model`, in place. Gives the outcome, the gradient's norm, whether both are finite, and the state."""
 
@@ -122,7 +127,7 @@ def descend(
 
     outcome, pull_backs = _forward(model, batch)
     finite = jnp.isfinite(outcome.loss + outcome.stats.aux_loss)
-    if (clip_norm := config.optimizer.clip_norm) is None:
+    if clip_norm is None:
         norm, finite = _backward(model, pull_backs, jnp.ones(()), finite, updated)
     else:
         norm, finite = _backward(model, pull_backs, jnp.ones(()), finite, None)

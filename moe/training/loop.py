@@ -3,19 +3,22 @@
 import contextlib
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 
 import jax
 import jax.numpy as jnp
 
 from moe.config.capacity import as_written, capacity_in
+from moe.config.schema import ResolvedConfig
 from moe.data import sampler
-from moe.errors import Diverged, Stopped, warn
+from moe.data.batch import Batch
+from moe.errors import Diverged, Stopped, UsageError, warn
 from moe.evaluation.held_out import held_out_row, rows_of_sets, score_held_out
 from moe.evaluation.scoring import for_evaluation
 from moe.layers.finding import guest_experts
 from moe.layers.load import DeviceLoad
 from moe.model import interface
+from moe.model.cost import Cost
 from moe.model.interface import Model
 from moe.ops import cards
 from moe.routing.capacity import capacity_name
@@ -27,51 +30,63 @@ from moe.runtime.stopping import BY_CALLBACK, StopRequests
 from moe.training.callbacks import Event
 from moe.training.hooks import Hooks
 from moe.training.metrics import routing_row
-from moe.training.setup import Setup
-from moe.training.skips import Skips
-from moe.training.start import Start
-from moe.training.step import Metrics, Windows
-from moe.training.tensorboard import BOARD
+from moe.training.reporters import BOARD
+from moe.training.start import Origin, Start
+from moe.training.step import Metrics, Step
 from moe.training.timing import Profiler, Stopwatch, peak_flops
-from moe.training.totals import Totals
+from moe.training.totals import Skips, Totals
 
 
 @jax.jit
 def _copied(model: Model) -> Model:
-    """The next step reuses the memory of these weights."""
+    """Copies weights whose memory the next step would reuse."""
     return jax.tree.map(jnp.copy, model)
 
 
 class Loop:
-    """Use it under the run's mesh.
+    """Takes a run's steps, under its mesh.
 
     Attributes:
       step: How many steps are done.
       held_out: The evaluation of that step, if it has one.
     """
 
-    def __init__(self, setup: Setup, start: Start, hooks: Hooks, *, resumed: bool) -> None:
+    def __init__(
+        self,
+        config: ResolvedConfig,
+        train_step: Step,
+        origin: Origin,
+        start: Start,
+        cost: Cost,
+        hooks: Hooks,
+        *,
+        resumed: bool,
+    ) -> None:
         self.step, self.state, progress = start
+        self._config = config
+        self.train_step = train_step
+        self._origin = origin
+        self.cost = cost
+        self.hooks = hooks
         self._resumed = resumed
-        self._setup = setup
-        self._config = setup.config
-        self._checkpoints = setup.folder.checkpoints
-        self._hooks = hooks
-        self._guests = guest_experts(setup.step.abstract_model)
-        self.stops = StopRequests(setup.mesh)
+        self._checkpoints = origin.folder.checkpoints
+        self._step_tokens = config.train.batch_size * config.train.seq_len
+        self._guests = guest_experts(train_step.spec.abstract)
+        self.stops = StopRequests(train_step.mesh)
         self._stopwatch = Stopwatch()
-        self._profiler = Profiler(setup.path / BOARD, setup.config.train.profile_steps, self.step)
+        self._profiler = Profiler(origin.path / BOARD, config.train.profile_steps, self.step)
         self._runs_ahead = cards.runs_ahead()
         self._lowest_loss: float | None = None
-        self.skips = Skips(setup.config.train.max_skips_in_a_row, progress)
-        self.totals = Totals(progress, setup.cost, setup.step_tokens, setup.config.mesh.expert, self._guests)
+        self._last_saved = self.step
+        self.skips = Skips(config.train.max_skips_in_a_row, progress)
+        self.totals = Totals(progress, cost, self._step_tokens, config.mesh.expert, self._guests)
         self.held_out: Row = {}
 
     def run(self) -> None:
-        """To the last step, or to that at which a callback stops it."""
+        """Trains to the last step, or to that at which a callback stops it."""
         opening = self.event()
-        self._hooks.start(opening)
-        self._hooks.progress()  # Refuses a state that could not be saved.
+        self.hooks.start(opening)
+        self.hooks.progress()  # Refuses a state that could not be saved.
         if self.step and any(processes.gather(opening.wants_stop)):
             return
         steps = range(self.step + 1, self._config.train.steps + 1)
@@ -79,7 +94,7 @@ class Loop:
             cleanup.enter_context(self.stops.taking_signals())
             cleanup.callback(self._checkpoints.wait)
             cleanup.enter_context(self._profiler)
-            for batch in cleanup.enter_context(contextlib.closing(sampler.prefetch(self._batch, steps))):
+            for batch in cleanup.enter_context(contextlib.closing(self._batches(steps))):
                 event = self._advance(batch)
                 if self.step == steps.start:
                     event.added |= opening.added
@@ -91,16 +106,16 @@ class Loop:
                     raise Stopped(request, self.step)
 
     def event(self, measure: Callable[[], Row] | None = None, error: BaseException | None = None) -> Event:
-        """Of the present step. By default, its metrics are the step alone."""
+        """Returns the event of the present step. By default, its metrics are the step alone."""
         measure = measure or functools.partial(dict, step=self.step)
         copy_model = None if error else self._copy_model
-        return Event(self.step, self._setup.path, self._resumed, self._config, measure, copy_model, error)
+        return Event(self.step, self._origin.path, self._resumed, self._config, measure, copy_model, error)
 
     def model(self) -> Model:
-        """With the weights to evaluate. It may share its arrays with the state."""
+        """Returns the model with the weights to evaluate. It may share its arrays with the state."""
         state = self.state._replace(params=checkpoint.for_evaluation(self.state.params, self.state.optimizer))
-        model = self._setup.step.model(state, capacity_in(self._config, self.step))
-        interface.set_lengths(model, self._setup.context, self._config.train.seq_len)
+        model = self.train_step.model(state, capacity_in(self._config, self.step))
+        interface.set_lengths(model, self._origin.context, self._config.train.seq_len)
         return model
 
     def _copy_model(self) -> Model:
@@ -110,12 +125,12 @@ class Loop:
         return _copied(model)
 
     def evaluate(self, *, is_last: bool) -> Row:
-        corpus, model = self._setup.corpus, for_evaluation(self.model())
-        (result,) = score_held_out([model], corpus.held_out, self._config)
+        data, model = self._origin.data, for_evaluation(self.model())
+        (result,) = score_held_out([model], data.held_out, self._config.train)
         if math.isfinite(result.loss):
-            row = held_out_row(result, corpus.held_out)
-            if corpus.val_sets:
-                row["val_sets"] = rows_of_sets(model, corpus, self._config)
+            row = held_out_row(result, data.held_out)
+            if data.val_sets:
+                row["val_sets"] = rows_of_sets(model, data.val_sets, self._config.train)
             return row
         if is_last:
             raise Diverged(
@@ -124,19 +139,21 @@ class Loop:
         warn(f"The held-out loss at step {self.step} is {result.loss}.")
         return {}
 
-    def _batch(self, step: int) -> Windows:
-        train, corpus = self._config.train, self._setup.corpus
-        starts = sampler.training_starts(
-            self._setup.sources, step, seed=self._config.seed, batch_size=train.batch_size, seq_len=train.seq_len
-        )
-        starts = starts.reshape(train.microbatches, -1)
-        return sampler.read_windows(corpus.train, starts, train.seq_len, self._setup.step.batch_sharding)
+    def _batches(self, steps: range) -> Generator[Batch, None, None]:
+        read = functools.partial(self._origin.data.batch, seed=self._config.seed, shapes=self.train_step.batch)
+        try:
+            yield from sampler.prefetch(read, steps)
+        except UsageError:
+            # A faulty example must not cost the steps before it. Among several processes, only one would be here.
+            if jax.process_count() == 1 and self._last_saved != self.step:
+                self.save()
+            raise
 
-    def _advance(self, batch: Windows) -> Event:
+    def _advance(self, batch: Batch) -> Event:
         step = self.step + 1
         with self._profiler.around(step):
             self._stopwatch.launch()
-            self.state, metrics = self._setup.step(self.state, batch, capacity_in(self._config, step))
+            self.state, metrics = self.train_step(self.state, batch, capacity_in(self._config, step))
             self.step, self.held_out = step, {}
             if not self._runs_ahead:
                 jax.block_until_ready(self.state)  # Two programs' collectives must not overlap on CPU.
@@ -152,8 +169,8 @@ class Loop:
         return event
 
     def _attend_to(self, event: Event) -> int:
-        """All that follows a step. Returns any request to stop."""
-        self._hooks.on_step(event)
+        """Does all that follows a step, and returns any request to stop."""
+        self.hooks.on_step(event)
         request = self.stops.poll(event.wants_stop, wait=self._is_a_stop() or not self._runs_ahead)
         if self._is_due(self._config.train.eval_every) or request == BY_CALLBACK:
             self._wait()
@@ -161,21 +178,21 @@ class Loop:
             event.is_due = True
             event.added |= self.held_out
             if self.held_out:
-                self._hooks.on_evaluation(event)
+                self.hooks.on_evaluation(event)
             request = self.stops.poll(event.wants_stop, wait=True)
         if event.is_logged and processes.is_leader():
-            self._setup.folder.append_row(event.metrics)
+            self._origin.folder.append_row(event.metrics)
         try:
-            self._hooks.complete_step(event)
+            self.hooks.complete_step(event)
         except Exception:
             self._save_if_due(request)
             raise
         if event.is_logged:
             self._wait()
             self._stopwatch.reset()
-            self._hooks.progress()
+            self.hooks.progress()
         self._save_if_due(request)
-        self._hooks.report(event)
+        self.hooks.report(event)
         return request
 
     def _save_if_due(self, request: int) -> None:
@@ -186,9 +203,10 @@ class Loop:
 
     def save(self) -> None:
         self._wait()
-        self._setup.folder.sync_rows()
-        progress = self.skips.progress() | self.totals.progress() | self._hooks.progress() | self._evaluation_progress()
+        self._origin.folder.sync_rows()
+        progress = self.skips.progress() | self.totals.progress() | self.hooks.progress() | self._evaluation_progress()
         self._checkpoints.save(self.step, self.state.as_trees(), progress)
+        self._last_saved = self.step
 
     def _evaluation_progress(self) -> Progress:
         if not self.held_out:
@@ -208,11 +226,10 @@ class Loop:
         return is_best
 
     def _is_due(self, every: int | None) -> bool:
-        """Everything is, at the last step."""
         return self.step == self._config.train.steps or (every is not None and self.step % every == 0)
 
     def _is_a_stop(self) -> bool:
-        """Whether every process waits for this step, whatever its callbacks do."""
+        """Returns whether every process waits for this step, whatever its callbacks do."""
         train = self._config.train
         intervals = train.log_every, train.eval_every, self._config.checkpoint.every
         return any(map(self._is_due, intervals)) or self.step == self._profiler.last
@@ -223,23 +240,23 @@ class Loop:
         self.totals.settle()
 
     def _row(self, step: int, metrics: Metrics, seconds_at_launch: float) -> Row:
-        """Speed is the mean since the last logged row. All else belongs to this one step."""
-        setup, seconds = self._setup, seconds_at_launch
+        """Returns a step's metrics. Only its speed is a mean, since the last logged row."""
+        seconds, schedule = seconds_at_launch, self.train_step.optimizer.schedule
         if step == self.step and self._stopwatch.has_steps:
             self._wait()
             seconds = self._stopwatch.seconds_per_step()
         outcome, grad_norm, finite = jax.device_get(metrics)
         loss, stats, values, _ = outcome
         skipped = self.skips.up_to(step)
-        flops = setup.cost.flops(setup.step_tokens, stats.kept.sum(-1)) / seconds
+        flops = self.cost.flops(self._step_tokens, stats.kept.sum(-1)) / seconds
         row: Row = {"step": step, "loss": float(loss), "grad_norm": float(grad_norm)}
-        if setup.schedule is not None:
+        if schedule is not None:
             with jax.set_mesh(None):  # One process may ask for a row that the others do not.
-                row["learning_rate"] = float(setup.schedule(step - skipped - int(finite)))
+                row["learning_rate"] = float(schedule(step - skipped - int(finite)))
         if self._config.train.capacity_schedule:
             row["capacity_factor"] = as_written(capacity_in(self._config, step))
-        row |= {"skipped_steps": skipped, "tokens_per_second": setup.step_tokens / seconds, "tflops": flops / 1e12}
-        if peak := peak_flops(setup.mesh, self._config.model.dtype):
+        row |= {"skipped_steps": skipped, "tokens_per_second": self._step_tokens / seconds, "tflops": flops / 1e12}
+        if peak := peak_flops(self.train_step.mesh, self._config.model.dtype):
             row["mfu"] = flops / peak
         row |= {name: float(value) for name, value in values.items()}
         load = DeviceLoad.of(stats.requested, outcome.kept_by_call, self._config.mesh.expert, self._guests)

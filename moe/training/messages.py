@@ -6,17 +6,16 @@ from jax.sharding import Mesh
 from moe.config.capacity import capacities
 from moe.config.kernels import Kernels
 from moe.config.schema import Config
-from moe.data.corpus import Corpus
-from moe.data.markers import Markers
+from moe.data.dataset import Dataset
 from moe.data.versions import NEWEST
 from moe.errors import UsageError, counted
 from moe.hf.matching import matching_config
 from moe.model.cost import Cost
-from moe.model.interface import Model
 from moe.ops.table import SEPARATE
 from moe.ops.tuning import read_tuning, tuning_file
 from moe.routing.capacity import loosest
 from moe.runs.folder import Row
+from moe.training.building import Parts
 
 
 def _is_tuned(card: str) -> bool:
@@ -43,40 +42,40 @@ def about_the_machine(config: Config, mesh: Mesh, kernels: Kernels) -> list[str]
     ]
 
 
-def about_the_run(config: Config, cost: Cost, corpus: Corpus) -> list[str]:
+def about_the_run(config: Config, parts: Parts, mesh: Mesh, cost: Cost, tokens: int) -> list[str]:
     model = f"Model: {cost.parameters:,} parameters, {cost.active_parameters:,} active per token"
     if cost.trained_parameters < cost.parameters:
         model += f", {cost.trained_parameters:,} trained"
-    train = config.train
-    length = f"Length: {counted(train.steps, 'step')}, {train.steps * train.batch_size * train.seq_len:,} tokens"
-    return [model, *about_the_data(config, corpus), length]
-
-
-def about_the_export(model: Model) -> list[str]:
-    """Nothing if there can be one."""
+    lines = about_the_machine(config, mesh, parts.kernels(mesh.devices.flat[0].platform))
+    lines += [
+        model,
+        *about_the_data(config, parts.data),
+        f"Length: {counted(config.train.steps, 'step')}, {tokens:,} tokens",
+    ]
     try:
-        matching_config(model)
+        matching_config(parts.model.abstract)
     except UsageError as error:
-        return [f"moe export will refuse this model. {error}"]
-    return []
+        lines.append(f"moe export will refuse this model. {error}")
+    return lines
 
 
-def about_the_data(config: Config, corpus: Corpus) -> list[str]:
+def about_the_data(config: Config, data: Dataset) -> list[str]:
+    corpus = data.corpus
+    made = sum(len(source.examples) for source in data.sources if source.key in config.data.functions)
+    origins = [f"{counted(corpus.documents, 'document')} in {counted(corpus.files, 'file')}"] if corpus else []
+    origins += [f"{counted(made, 'training example')}, any padding included"] if made else []
     lines = [
-        f"Data: {len(corpus.train):,} training and {len(corpus.held_out.tokens):,} held-out tokens, "
-        f"from {counted(corpus.documents, 'document')} in {counted(corpus.files, 'file')}"
+        f"Data: {data.tokens:,} training and {data.held_out.tokens:,} held-out tokens, from {' and '.join(origins)}"
     ]
     if config.data.mix:
-        lines += [
-            f"  {source.key}: {source.tokens:,} tokens, {float(source.share):.1%} of the windows"
-            for source in corpus.sources
-        ]
-    lines += [f"  data.val_sets.{name}: {len(own.tokens):,} tokens" for name, own in corpus.val_sets.items()]
-    for key, tally in corpus.chats.tallies.items() if corpus.chats else ():
+        lines += [f"  {own.key}: {own.tokens:,} tokens, {float(own.share):.1%} of the examples" for own in data.sources]
+    lines += [f"  data.val_sets.{name}: {own.tokens:,} tokens" for name, own in data.val_sets.items()]
+    for key, tally in corpus.chats.tallies.items() if corpus and corpus.chats else ():
         tokens = f"{tally['tokens']:,} tokens without padding, {tally['scored']:,} of them scored"
         lines.append(f"Chats: {key} has {counted(tally['kept'], 'conversation')} to train on, with {tokens}")
-    if corpus.markers != Markers():
-        lines.append(f"Documents: {', '.join(f'{key}={id_}' for key, id_ in corpus.markers.as_keys().items())}")
+    special = {"start_token": config.data.start_token, "end_token": config.data.end_token}
+    if any(id_ is not None for id_ in special.values()):
+        lines.append(f"Documents: {', '.join(f'{key}={id_}' for key, id_ in special.items())}")
     if config.data.version != NEWEST:
         lines.append(f"Files are read and split as data.version={config.data.version} has it. New runs get {NEWEST}.")
     return lines

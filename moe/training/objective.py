@@ -8,38 +8,16 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
 from moe.config import parts
-from moe.config.schema import TrainConfig
+from moe.config.keys import Tree
+from moe.data.batch import Batch
 from moe.errors import UsageError
 from moe.model import interface
 from moe.model.interface import Model
 from moe.routing.stats import Stats
 from moe.training.metrics import OUR_NAMES
-
-
-class Batch(NamedTuple):
-    """One microbatch, over all devices.
-
-    Attributes:
-      targets: The token after each of `tokens`.
-      weights: How much each target counts: in plain text one, and in a chat zero where it is not scored. Return their
-        weighted mean, and the trainer weighs each microbatch by their sum.
-      segment_ids: The conversations within each row, and the documents if `train.document_end` is set.
-      mask: False at the padding after a row's chats. The model needs it to keep padding from the experts.
-
-    Example:
-      def objective(model, batch):
-          losses, stats = model.token_losses(batch.tokens, batch.targets, batch.mask, segment_ids=batch.segment_ids)
-          return jnp.average(losses, weights=batch.weights), stats, {}
-    """
-
-    tokens: Int[Array, "batch seq"]
-    targets: Int[Array, "batch seq"]
-    weights: Float[Array, "batch seq"]
-    segment_ids: Int[Array, "batch seq"] | None
-    mask: Bool[Array, "batch seq"] | None = None
 
 
 class Outcome(NamedTuple):
@@ -60,8 +38,14 @@ class Shares(NamedTuple):
     scored: Float[Array, "*microbatches"]
     routed: Float[Array, "*microbatches"]
 
+    @classmethod
+    def of(cls, microbatches: Batch) -> "Shares":
+        mask = jnp.ones_like(microbatches.weights) if microbatches.mask is None else microbatches.mask
+        sums = microbatches.weights.sum((1, 2)), mask.sum((1, 2))
+        return cls(*(_over(own * len(own), own.sum()) for own in sums))
+
     def weigh(self, outcome: Outcome) -> Outcome:
-        """So that a plain mean over the microbatches counts every token alike."""
+        """Scales an outcome so that a plain mean over the microbatches counts every token alike."""
         loss, values = jax.tree.map(lambda mean: self.scored * mean, (outcome.loss, outcome.values))
         means = {
             name: self.routed * getattr(outcome.stats, name)
@@ -80,29 +64,29 @@ def cross_entropy(model: Model, batch: Batch) -> tuple[Float[Array, ""], Stats, 
 
 
 def weighted_mean(losses: Float[Array, "batch seq"], weights: Float[Array, "batch seq"]) -> Float[Array, ""]:
-    """Zero where nothing is scored."""
-    return (losses * weights).sum() / jnp.maximum(weights.sum(), 1)
+    return _over((losses * weights).sum(), weights.sum())
+
+
+def _over(total: Array, weight: Array) -> Array:
+    """Divides a weighted sum by its weight, and leaves it at zero where nothing is scored."""
+    return total / jnp.where(weight > 0, weight, 1)
 
 
 def reads_the_mask(objective: Objective, model: Model, batch: Batch) -> bool:
-    traced = jax.make_jaxpr(lambda mask: objective(nnx.clone(model), batch._replace(mask=mask))[0])(batch.mask)
-    return any(operand is traced.jaxpr.invars[0] for equation in traced.eqns for operand in equation.invars)
+    """Returns whether the objective uses `batch.mask` at all. Neither the model nor the batch needs values."""
+    traced = jax.make_jaxpr(lambda mask, model, batch: objective(nnx.clone(model), batch._replace(mask=mask))[0])
+    jaxpr = traced(batch.mask, model, batch).jaxpr
+    return any(operand is jaxpr.invars[0] for equation in jaxpr.eqns for operand in equation.invars)
 
 
-def find_objective(config: TrainConfig) -> Objective:
-    """A class is yet to be built."""
-    key, name = "train.objective", config.objective
-    part = parts.configured(key, name, config.objective_options, {}, allow_import=True, given=("model", "batch"))
+def build_objective(name: str | None, options: Tree) -> Objective:
+    key = "train.objective"
+    part = parts.configured(key, name, options, {}, allow_import=True, given=("model", "batch"))
     if part is None:
         return cross_entropy
     is_class = inspect.isclass(getattr(part, "func", part))
     parts.check_arguments(key, str(name), part, *() if is_class else ("model", "batch"))
-    return part
-
-
-def build_objective(config: TrainConfig) -> Objective:
-    objective = find_objective(config)
-    return objective() if inspect.isclass(getattr(objective, "func", objective)) else objective  # type: ignore[call-arg,return-value]
+    return part() if is_class else part
 
 
 def checked_outcome(given: object) -> Outcome:

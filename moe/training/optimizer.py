@@ -26,7 +26,7 @@ from moe.training.schedule import build_schedule
 # A transformation, or a function that makes one from the config's schedule, such as `optax.lion`.
 GivenOptimizer: TypeAlias = optax.GradientTransformation | Callable[[optax.Schedule], optax.GradientTransformation]
 
-_SCHEDULE_KEYS = ("learning_rate", "schedule", "warmup_steps", "decay_fraction", "final_fraction")
+_SCHEDULE_KEYS = ("learning_rate", "schedule", "schedule_options", "warmup_steps", "decay_fraction", "final_fraction")
 _METHOD_KEYS = ("b1", "b2", "b3", "eps")
 _DECAYS = ("weight_decay", "weight_decay_rate")  # As Optax calls them.
 _GIVEN = "given in Python"
@@ -40,6 +40,21 @@ def _adam(config: OptimizerConfig) -> optax.GradientTransformation:
 
 def _adafactor(_: OptimizerConfig) -> optax.GradientTransformation:
     return per_matrix(optax.chain(optax.scale_by_factored_rms(min_dim_size_to_factor=2), optax.clip_by_block_rms(1.0)))
+
+
+class Optimizer(NamedTuple):
+    """How a run updates its weights.
+
+    Attributes:
+      schedule: The learning rate, unless the transformation brings its own.
+      descent: Takes the place of the gradient and the update, for a method that interleaves them.
+      fingerprint: Identifies a transformation that was given in Python.
+    """
+
+    transformation: optax.GradientTransformationExtraArgs
+    schedule: optax.Schedule | None = None
+    descent: Callable[..., tuple] | None = None
+    fingerprint: str | None = None
 
 
 class _Method(NamedTuple):
@@ -70,7 +85,7 @@ METHODS = {
 
 
 def _imported(config: Config) -> _Method:
-    """Any weight decay of its own is off unless the options ask for it, so that the config says all that decays."""
+    """Returns the method of a `module:name`. Its own weight decay is off, unless the options set that."""
     key, name, options = "optimizer.name", config.optimizer.name, config.optimizer.options
     make = parts.find_part(key, name, METHODS, allow_import=True)  # type: ignore[arg-type]
     arguments = parts.parameters_of(make)
@@ -79,7 +94,7 @@ def _imported(config: Config) -> _Method:
     with_rate = (lambda rate: make(learning_rate=rate)) if "learning_rate" in arguments else make
     if not takes_schedule(with_rate):
         raise UsageError(f"{key}={name} has a rate of its own. Name a function that takes the learning rate.")
-    return _Method(lambda _: build_given(with_rate, build_schedule(config), f"{key}={name}"), has_rate=True)
+    return _Method(lambda _: _built(with_rate, build_schedule(config), f"{key}={name}"), has_rate=True)
 
 
 def _method(config: Config) -> _Method:
@@ -101,18 +116,30 @@ def _changed_keys(settings: OptimizerConfig) -> list[str]:
     return [key for key, default in OptimizerConfig() if getattr(settings, key) != default]
 
 
-def own_descent(config: Config) -> Callable[..., tuple] | None:
-    return _method(config).descent
+def build_optimizer(config: Config, params: nnx.State, given: GivenOptimizer | None = None) -> Optimizer:
+    """Returns the config's optimizer or the `given` one, checked against `params`, which need no values."""
+    schedule = build_schedule(config)
+    if given is not None:
+        axes = _muon_axes(config.optimizer.options)  # Resolving the config has added them.
+        given = functools.partial(given, **axes) if axes and callable(given) else given
+        followed = schedule if takes_schedule(given) else None
+        return Optimizer(_built(given, schedule), followed, fingerprint=_fingerprint(given, params))
+    method = _method(config)
+    transformation = _built(build_transformation(config), schedule)
+    _check(config, method, transformation, params)
+    return Optimizer(
+        transformation, schedule, method.descent and functools.partial(method.descent, config.optimizer.clip_norm)
+    )
 
 
-def check_optimizer(config: Config, params: nnx.State) -> None:
-    """`params` need no values."""
+def _check(
+    config: Config, method: _Method, optimizer: optax.GradientTransformationExtraArgs, params: nnx.State
+) -> None:
     settings, names = config.optimizer, [".".join(map(str, path)) for path, _ in nnx.to_flat_state(params)]
     for key in ("weight_decays", "lr_multipliers"):
         by_name.check_patterns(f"optimizer.{key}", getattr(settings, key), names)
-    if not _method(config).has_rate:
+    if not method.has_rate:
         return
-    optimizer = build_given(build_optimizer(config), build_schedule(config))
     _first_update(optimizer, params, f"optimizer.name={settings.name}")
     decays = settings.weight_decay or any(settings.weight_decays.values())
     is_a_factor = settings.learning_rate >= _FACTORS_FROM
@@ -124,7 +151,7 @@ def check_optimizer(config: Config, params: nnx.State) -> None:
 
 
 def with_muon_axes(config: Config, earlier: Config | None) -> Config:
-    """By itself, Optax's Muon gives stacked experts Adam. The state of an `earlier` run may be laid out for that."""
+    """Has Optax's Muon take the stacked experts too, unless the state of an `earlier` run gives them Adam."""
     settings = config.optimizer
     if settings.name != "optax.contrib:muon" or (earlier and _MUON_AXES not in earlier.optimizer.options):
         return config
@@ -136,14 +163,8 @@ def _muon_axes(options: Tree) -> Tree:
     return {_MUON_AXES: muon.dimension_numbers} if options.get(_MUON_AXES) == "auto" else {}
 
 
-def configured(given: GivenOptimizer, config: Config) -> GivenOptimizer:
-    """Returns an optimizer that was given in Python, with the options that resolving the config has added."""
-    axes = _muon_axes(config.optimizer.options)
-    return functools.partial(given, **axes) if axes and callable(given) else given
-
-
 def with_one_decay(config: Config) -> Config:
-    """Weight decay among the options takes the place of ours."""
+    """Turns the trainer's weight decay off where the optimizer's options set one."""
     settings = config.optimizer
     if not (own := settings.options.keys() & _DECAYS):
         return config
@@ -153,7 +174,7 @@ def with_one_decay(config: Config) -> Config:
 
 
 def _clip(most: float) -> optax.GradientTransformation:
-    """By the global norm. Optax's own divides each element, and XLA on CPU keeps that as a second gradient."""
+    """Clips by the global norm. Optax's own divides each element, and XLA on CPU keeps that as a second gradient."""
     limit = as_argument(np.float32(most))
 
     def clipped(grads: optax.Updates, _: optax.Params | None) -> optax.Updates:
@@ -163,7 +184,7 @@ def _clip(most: float) -> optax.GradientTransformation:
     return optax.stateless(clipped)
 
 
-def build_optimizer(config: Config) -> optax.GradientTransformation:
+def build_transformation(config: Config) -> optax.GradientTransformation:
     settings, method = config.optimizer, _method(config)
     # The same chain either way, so that a checkpoint's keys do not depend on clipping.
     clip = optax.identity()
@@ -178,7 +199,7 @@ def takes_schedule(given: GivenOptimizer) -> bool:
     return not (hasattr(given, "init") and hasattr(given, "update"))
 
 
-def build_given(
+def _built(
     given: GivenOptimizer, schedule: optax.Schedule, name: str = "optimizer="
 ) -> optax.GradientTransformationExtraArgs:
     made = given
@@ -198,7 +219,7 @@ def build_given(
 
 
 def replaced_keys(config: Config, given: GivenOptimizer) -> list[str]:
-    """Those that differ from their defaults, and have no say beside this optimizer."""
+    """Returns the `optimizer` keys that are set, and that have no effect beside the given optimizer."""
     heeded, truth = _SCHEDULE_KEYS if takes_schedule(given) else (), describing(config, given).optimizer
     changed = [key for key in _changed_keys(config.optimizer) if key not in heeded]
     is_as_asked = {
@@ -208,7 +229,7 @@ def replaced_keys(config: Config, given: GivenOptimizer) -> list[str]:
 
 
 def describing(config: Config, given: GivenOptimizer) -> Config:
-    """With `optimizer` keys that say what `given` does, as far as keys can."""
+    """Returns the config with `optimizer` keys that say what `given` does, as far as keys can."""
     name = parts.name_of(given) if takes_schedule(given) else None
     arguments = parts.parameters_of(given) if name else {}  # type: ignore[arg-type]
     own = {key: arguments[key].default for key in _DECAYS if key in arguments}
@@ -219,7 +240,7 @@ def describing(config: Config, given: GivenOptimizer) -> Config:
 
 
 def _first_update(optimizer: optax.GradientTransformationExtraArgs, params: nnx.State, name: str) -> str:
-    """As the text of its computation."""
+    """Returns the text of the first update's computation."""
 
     def update(params: nnx.State) -> optax.Updates:
         extras = {"value": jnp.zeros(()), "grad": params, "value_fn": optax.tree.norm}
@@ -238,7 +259,7 @@ def _first_update(optimizer: optax.GradientTransformationExtraArgs, params: nnx.
         ) from error
 
 
-def fingerprint(given: GivenOptimizer, params: nnx.State) -> str:
-    """A hash of the computation, since Optax keeps its settings in closures. Other versions of JAX give others."""
-    text = _first_update(build_given(given, optax.constant_schedule(1.0)), params, "optimizer=")
+def _fingerprint(given: GivenOptimizer, params: nnx.State) -> str:
+    """Hashes the computation, since Optax keeps its settings in closures. Other versions of JAX give others."""
+    text = _first_update(_built(given, optax.constant_schedule(1.0)), params, "optimizer=")
     return hashlib.sha256(re.sub(r"0x[0-9a-f]+", "", text).encode()).hexdigest()

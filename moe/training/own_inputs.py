@@ -22,7 +22,9 @@ _PYTHON = "Python"  # Each version compiles to other instructions.
 def named_in_options(config: Config) -> Iterator[tuple[str, str]]:
     """Yields each file or run that the options of a user's parts name, such as a teacher, with its hash."""
     model = config.model
-    options = model.architecture_options, model.mixer_options, config.train.objective_options, config.optimizer.options
+    options = [model.architecture_options, model.block_options, model.mixer_options, config.train.objective_options]
+    options += [config.optimizer.options, config.optimizer.schedule_options]
+    options += [keys.get("source_options", {}) for keys in config.data.functions.values()]
     for value in jax.tree.leaves(options):
         path = Path(os.path.expanduser(value)) if isinstance(value, str) and value else None  # noqa: PTH111
         if path and os.path.isfile(path):  # noqa: PTH113 (pathlib raises on a long name)
@@ -32,7 +34,7 @@ def named_in_options(config: Config) -> Iterator[tuple[str, str]]:
 
 
 def digests(config: Config) -> dict[str, str]:
-    """Returns nothing for a run of built-in parts."""
+    """Returns a digest of each function, setting and file of the user's. A run of built-in parts has none."""
     found = own_code.digests(parts.imported_by_run(config)) | dict(named_in_options(config))
     return found and found | {_PYTHON: platform.python_version()}
 

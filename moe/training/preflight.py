@@ -5,9 +5,7 @@ from collections.abc import Iterator
 from moe import sharding
 from moe.config import models
 from moe.config.capacity import capacities, is_overruled
-from moe.config.schema import Config, LoRAConfig, MoEConfig, OptimizerConfig
-from moe.data import sampler
-from moe.data.corpus import Corpus
+from moe.config.schema import Config, LoRAConfig, MoEConfig
 from moe.errors import UsageError
 from moe.files import writable_path
 from moe.layers.experts.networks import traits_of
@@ -20,7 +18,7 @@ MAX_CAPACITIES = 64  # In one run, since each is compiled.
 
 
 def check_keys(config: Config) -> None:
-    """Those that contradict each other."""
+    """Refuses keys that contradict each other."""
     writable_path("run_dir", config.run_dir or "")
     if config.model.lora.rank and not config.init_from:
         raise UsageError("model.lora.rank freezes the weights, so it needs init_from to say which.")
@@ -48,8 +46,7 @@ def check_microbatches(config: Config) -> None:
         )
 
 
-def check_batch(config: Config) -> None:
-    """Under the mesh."""
+def _check_batch(config: Config) -> None:
     check_microbatches(config)
     train = config.train
     sharding.check_divides(_microbatch_name(config), train.batch_size // train.microbatches, "batch")
@@ -58,7 +55,6 @@ def check_batch(config: Config) -> None:
 
 
 def check_capacities(config: Config, model: Model) -> None:
-    """`model` needs no weights."""
     layers = moe_layers(model)
     schedule = config.train.capacity_schedule or {}
     if schedule and not layers:
@@ -74,8 +70,8 @@ def check_capacities(config: Config, model: Model) -> None:
 
 
 def check_model(config: Config, model: Model) -> None:
-    """Under the mesh. `model` needs no weights."""
-    check_batch(config)
+    """Refuses sizes and capacities that do not suit the current mesh or the model, which needs no weights."""
+    _check_batch(config)
     check_capacities(config, model)
     if name := interface.own_code(model):
         train = config.train
@@ -86,32 +82,9 @@ def check_model(config: Config, model: Model) -> None:
             )
 
 
-def check_data(corpus: Corpus, config: Config) -> None:
-    seq_len, vocab_size = config.train.seq_len, config.model.vocab_size or 0
-    if corpus.vocab_size > vocab_size:
-        raise UsageError(
-            f"The data has token ids up to {corpus.vocab_size - 1:,}, beyond the model's vocabulary of {vocab_size:,}. "
-            "Raise model.vocab_size, or for token files name their data.tokenizer and check data.token_dtype."
-        )
-    fewer = "lower train.seq_len"
-    needs = [(source.key, "training", source.tokens, 1, fewer) for source in corpus.sources if config.data.mix]
-    if not config.data.mix:
-        needs.append(
-            ("data.path", "training", len(corpus.train), config.train.batch_size, f"{fewer} or train.batch_size")
-        )
-    needs.append(("the data", "held-out", len(corpus.held_out.tokens), 1, f"raise data.val_fraction or {fewer}"))
-    needs += [(f"data.val_sets.{name}", "held-out", len(own.tokens), 1, fewer) for name, own in corpus.val_sets.items()]
-    for key, part, tokens, windows, fix in needs:
-        if sampler.count_windows(tokens, seq_len) < windows:
-            raise UsageError(
-                f"Too little data: {key} gives {tokens:,} {part} tokens, and {windows * seq_len + 1:,} are needed. "
-                f"Add text, or {fix}."
-            )
-
-
 def warnings_about(config: Config, model: Model) -> Iterator[str]:
-    """Settings that will not do what they seem to."""
-    steps, moe, optimizer = config.train.steps, config.model.moe, config.optimizer
+    """Yields a warning for each setting that will not do what it seems to."""
+    steps, moe = config.train.steps, config.model.moe
     yield from models.warnings_about(config.model)
     for layer in moe_layers(model)[:1]:
         yield from filter(None, (warning_for(steps) for warning_for in layer.hooks("warning_for")))
@@ -122,5 +95,3 @@ def warnings_about(config: Config, model: Model) -> Iterator[str]:
         yield f"train.capacity_schedule changes after step {late[0]}, which train.steps={steps} does not pass."
     if moe and moe.capacity_factor != MoEConfig().capacity_factor and is_overruled(config):
         yield f"model.moe.capacity_factor={moe.capacity_factor} never applies: train.capacity_schedule begins at 0."
-    if optimizer.schedule != "wsd" and optimizer.decay_fraction != OptimizerConfig().decay_fraction:
-        yield f"optimizer.decay_fraction is for optimizer.schedule=wsd, and the schedule is {optimizer.schedule}."

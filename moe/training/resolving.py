@@ -14,17 +14,17 @@ from moe.errors import UsageError, warn
 from moe.hf import hub
 from moe.layers.finding import moe_layers
 from moe.runs.folder import RunFolder
-from moe.training import branch, costs, inheritance, preflight
+from moe.sources.dataset import OpenData, open_data, remembering
+from moe.training import branch, budgets, epochs, inheritance
 from moe.training.optimizer import with_muon_axes, with_one_decay
 
 T = TypeVar("T")
 
-MAX_STEPS = 2**31 - 1
 _MARKER_KEYS = ("start_token", "end_token")
 
 
-def resolve(config: Config, trunk: tuple[Config, int] | None = None) -> ResolvedConfig:
-    """Reads neither the corpus nor any weights, and needs no mesh.
+def resolve(config: Config, trunk: tuple[Config, int] | None = None, open_data: OpenData = open_data) -> ResolvedConfig:
+    """Fills a config in. It reads no weights, needs no mesh, and opens the data only for a key that follows from it.
 
     Args:
       trunk: The config and the last step of a trunk that is yet to be trained.
@@ -35,10 +35,23 @@ def resolve(config: Config, trunk: tuple[Config, int] | None = None) -> Resolved
         config = inheritance.from_trunk(config)
     elif config.init_from is not None:
         config = inheritance.from_source(config)
-    config = with_muon_axes(config, trunk[0] if trunk else _owner_of_the_optimizer(config))
+    continued = trunk[0] if trunk else _continued(config)
+    config = with_muon_axes(config, continued)
     if trunk is not None:
         config = after_trunk(config, *trunk)
-    return ResolvedConfig(_with_steps(_dense_if_it_is(_with_vocabulary(_with_markers(with_one_decay(config))))))
+    config = _dense_if_it_is(_with_vocabulary(_with_markers(with_one_decay(config))))
+    config = _with_lora_tokens(config, continued, open_data)
+    return ResolvedConfig(budgets.with_steps(config, trunk, open_data))
+
+
+def resolve_for_a_plan(config: Config) -> tuple[ResolvedConfig, OpenData]:
+    """Resolves a config without waiting for a large corpus, and returns it with the way to its data."""
+    open_data = remembering(epochs.data_for_a_plan)
+    if config.train.epochs is not None:  # Without the corpus there is no telling, so every capacity counts.
+        config = config.model_copy(
+            update={"train": config.train.model_copy(update={"epochs": None, "steps": budgets.MAX_STEPS})}
+        )
+    return resolve(config, open_data=open_data), open_data
 
 
 def _check_one_length(config: Config) -> None:
@@ -53,10 +66,7 @@ def _with_data_keys(config: Config, keys: Mapping[str, object]) -> Config:
 
 
 def _as_begun(config: Config) -> Config:
-    """A run under way keeps its meaning of a document, whatever a later release or its tokenizer's files now say.
-
-    It also keeps the checkpoints that it was told to, until it is told otherwise.
-    """
+    """Gives a run under way the data version, special tokens and checkpoint keys that it has, unless they are set."""
     if config.run_dir is None or not (folder := RunFolder(config.run_dir)).has_begun():
         return config
     before = folder.config()
@@ -71,7 +81,7 @@ def _as_begun(config: Config) -> Config:
     return _with_data_keys(config, keys | as_before("data", "version", "cut"))
 
 
-def _owner_of_the_optimizer(config: Config) -> Config | None:
+def _continued(config: Config) -> Config | None:
     """Returns the config of the run whose optimizer state this one goes on with, if any."""
     if config.run_dir is not None and (folder := RunFolder(config.run_dir)).has_begun():
         return folder.config()
@@ -84,7 +94,7 @@ def _asked_once(ask: Callable[..., object], *arguments: Hashable) -> object:
 
 
 def _asked(ask: Callable[..., T], tokenizer_name: str | None, *arguments: Hashable) -> T:
-    """A sweep resolves hundreds of configs, and would ask the hub for each. A local file may have changed."""
+    """Remembers what the hub answers, since a sweep resolves hundreds of configs. A local file is read anew."""
     if tokenizer_name and hub.is_hub_id(tokenizer_name):
         return cast(T, _asked_once(ask, tokenizer_name, *arguments))
     return ask(tokenizer_name, *arguments)
@@ -115,7 +125,7 @@ def _with_vocabulary(config: Config) -> Config:
 
 
 def _dense_if_it_is(config: Config) -> Config:
-    """So that no config or report gives experts to an architecture that makes none."""
+    """Sets `model.moe` to null for an architecture that makes no MoE layer, so that no report gives it experts."""
     model = config.model
     if model.architecture is None or model.moe is None or moe_layers(abstract_model(model)):
         return config
@@ -124,23 +134,18 @@ def _dense_if_it_is(config: Config) -> Config:
     return config.model_copy(update={"model": model.model_copy(update={"moe": None})})
 
 
-def _with_steps(config: Config) -> Config:
-    """A budget becomes the most steps that stay within it."""
-    train = config.train
-    if train.tokens is not None:
-        budget, steps = f"train.tokens={train.tokens}", train.tokens // (train.batch_size * train.seq_len)
-    elif train.flops is not None:
-        budget, steps = f"train.flops={train.flops:g}", _steps_within(train.flops, config)
-    else:
+def _with_lora_tokens(config: Config, continued: Config | None, open_data: OpenData) -> Config:
+    """Has LoRA train the head's vectors for the tokens that end a turn, unless the config names others.
+
+    In a base model, such a token often has the same vector as other unused ones. Under a frozen head it could never
+    become likelier than they are.
+    """
+    lora = config.model.lora
+    if not lora.rank or lora.tokens is not None or not config.init_from:
         return config
-    if not 1 <= steps <= MAX_STEPS:
-        raise UsageError(f"{budget} pays for {steps:,} steps, and a run has from 1 to {MAX_STEPS:,}.")
-    train = train.model_copy(update={"steps": steps, "tokens": None, "flops": None})
-    return config.model_copy(update={"train": train})
-
-
-def _steps_within(flops: float, config: Config) -> int:
-    preflight.check_microbatches(config)
-    model = abstract_model(config.model)
-    preflight.check_capacities(config, model)
-    return costs.steps_within(flops, config, model)
+    tokens = continued.model.lora.tokens if continued else None
+    if continued is None and config.data.version > 3:  # Sweeps of earlier versions have stored runs without them.
+        corpus = open_data(config).corpus
+        tokens = corpus.chats.end_tokens if corpus and corpus.chats and corpus.trains_on_chats else None
+    model = config.model.model_copy(update={"lora": lora.model_copy(update={"tokens": tokens})})
+    return config.model_copy(update={"model": model})

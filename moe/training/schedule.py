@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
@@ -9,13 +10,18 @@ import numpy as np
 import optax
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from moe.config.schema import Config
+from moe.config import parts
+from moe.config.schema import Config, OptimizerConfig
+from moe.errors import UsageError, check_choice, first_line
 from moe.training.compiling import as_argument
+
+_BUILT_IN = ("cosine", "wsd", "linear", "constant")
+_KEYS = ("learning_rate", "warmup_steps", "decay_fraction", "final_fraction")  # A user's schedule gets those it names.
 
 
 @jax.jit
 def _rate(rates: Float[Array, " 2"], steps: Int[Array, " 4"], count: Int[ArrayLike, "*n"]) -> Float[Array, "*n"]:
-    """One program for every schedule, so that a sweep over them compiles one step."""
+    """Computes every built-in schedule, so that a sweep over them compiles one step."""
     (peak, floor), (warmup, last_at_peak, last, is_cosine) = rates, steps
     rising = peak * ((jnp.minimum(count, warmup) + 1.0) / (warmup + 1.0))
     left = jnp.clip((last - count) / (last - last_at_peak), 0, 1)
@@ -23,9 +29,31 @@ def _rate(rates: Float[Array, " 2"], steps: Int[Array, " 4"], count: Int[ArrayLi
     return jnp.where(count <= last_at_peak, rising, floor + (peak - floor) * left)
 
 
+def _imported(settings: OptimizerConfig, steps: int) -> optax.Schedule:
+    key, name = "optimizer.schedule", settings.schedule
+    make = parts.import_part(key, name)
+    known = {"steps": steps} | {own: getattr(settings, own) for own in _KEYS}
+    given = {own: value for own, value in known.items() if own in parts.parameters_of(make)}
+    make = parts.with_options(key, name, make, settings.schedule_options, given=given)
+    parts.check_arguments(key, name, make, **given)
+    schedule = make(**given)
+    try:
+        rate = jax.eval_shape(schedule, jnp.int32(0)) if callable(schedule) else None
+    except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
+        raise UsageError(f"{key}={name} is compiled, so write it with jax.numpy: {first_line(error)}") from error
+    if getattr(rate, "shape", None) != ():
+        raise UsageError(f"{key}={name} must return a function from a count of steps to one learning rate.")
+    return schedule
+
+
 def build_schedule(config: Config) -> optax.Schedule:
-    """The rate of the update that follows `count` earlier ones. The first is above zero, and the last is the floor."""
+    """Returns the rate of the update that follows `count` earlier ones. Ours begin above zero and end at the floor."""
     settings, steps = config.optimizer, config.train.steps
+    if parts.is_import(settings.schedule):
+        return _imported(settings, steps)
+    check_choice("optimizer.schedule", settings.schedule, [*_BUILT_IN, "module:name"])
+    if settings.schedule_options:
+        raise UsageError(f"optimizer.schedule_options is for a module:name, and the schedule is {settings.schedule}.")
     peak, warmup = settings.learning_rate, settings.warmup_steps
     floor = peak if settings.schedule == "constant" else peak * settings.final_fraction
     last = max(steps - 1, warmup + 1)
@@ -38,17 +66,25 @@ def build_schedule(config: Config) -> optax.Schedule:
     return functools.partial(_rate, as_argument(rates), as_argument(turns))
 
 
-def warm_up_warning(config: Config) -> str | None:
+def warnings_about(config: Config) -> Iterator[str]:
     settings, steps = config.optimizer, config.train.steps
-    needed = settings.warmup_steps + 1 + (settings.schedule != "constant")
-    if not settings.warmup_steps or steps >= needed:
-        return None
-    fault = "never reaches its peak" if steps <= settings.warmup_steps else "never decays"
-    return f"optimizer.warmup_steps={settings.warmup_steps} fills all of train.steps={steps}, so the rate {fault}."
+    changed = [key for key in _KEYS if getattr(settings, key) != getattr(OptimizerConfig(), key)]
+    if parts.is_import(settings.schedule):
+        named = parts.parameters_of(parts.import_part("optimizer.schedule", settings.schedule))
+        if ignored := [f"optimizer.{key}" for key in changed if key not in named]:
+            yield f"{settings.schedule} has no argument for {', '.join(ignored)}, and so takes no notice."
+        return
+    if settings.schedule != "wsd" and "decay_fraction" in changed:
+        yield f"optimizer.decay_fraction is for optimizer.schedule=wsd, and the schedule is {settings.schedule}."
+    if settings.warmup_steps and steps < settings.warmup_steps + 1 + (settings.schedule != "constant"):
+        fault = "never reaches its peak" if steps <= settings.warmup_steps else "never decays"
+        yield f"optimizer.warmup_steps={settings.warmup_steps} fills all of train.steps={steps}, so the rate {fault}."
 
 
 def jump_in_rate(before: Config, now: Config, step: int) -> str | None:
-    """A warning, if the schedule of `now` does not pass through the rate that `step` had."""
+    """Returns a warning if the schedule of `now` does not pass through the rate that `step` had."""
+    if parts.is_import(name := before.optimizer.schedule) and name != now.optimizer.schedule:
+        return None  # Another run's code is not imported unasked.
     with jax.set_mesh(None):
         theirs, ours = (float(build_schedule(config)(step - 1)) for config in (before, now))
     if math.isclose(theirs, ours, rel_tol=0.01):

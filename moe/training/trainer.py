@@ -7,29 +7,32 @@ import jax
 from jax.sharding import Mesh
 
 from moe import sharding
-from moe.config import parts
 from moe.config.building import build_mesh
+from moe.config.capacity import capacity_in
 from moe.config.keys import flatten
 from moe.config.loading import FileOrMapping, load_config
 from moe.config.overrides import Overrides
+from moe.config.parts import importing_late
 from moe.config.schema import ResolvedConfig
+from moe.data.dataset import Dataset
 from moe.doctor.verification import verify_kernels
 from moe.errors import RunError, UsageError, first_line, is_out_of_memory, warn
 from moe.evaluation import leaks
+from moe.model.cost import Cost
+from moe.model.interface import Model
 from moe.runs import checkpoint
-from moe.runs.folder import Row
 from moe.runtime import compilation_cache, hardware, processes
+from moe.sources import dataset
 from moe.sources.run import Run
-from moe.training import disk, epochs, messages, preflight, start, summary
+from moe.training import disk, messages, summary
+from moe.training.building import Parts, build
 from moe.training.callbacks import Callback
 from moe.training.hooks import Hooks, checked_callbacks, named_callbacks
 from moe.training.loop import Loop
 from moe.training.optimizer import GivenOptimizer, describing, replaced_keys
-from moe.training.progress_bar import ProgressBar
+from moe.training.reporters import ProgressBar, TensorBoard
 from moe.training.resolving import resolve
-from moe.training.schedule import warm_up_warning
-from moe.training.setup import Setup
-from moe.training.tensorboard import TensorBoard
+from moe.training.start import Origin, check_continuation
 
 
 def train(
@@ -60,32 +63,42 @@ def train(
     """
     callbacks = checked_callbacks(callbacks)
     compilation_cache.check_shared()
+    open_data = dataset.remembering()
     with jax.set_mesh(None):  # The config says which mesh to use.
         given = load_config(config, overrides)
         if optimizer is not None and (keys := replaced_keys(given, optimizer)):
             warn(f"optimizer= takes the place of {', '.join(keys)}.")
-        resolved = resolve(given if optimizer is None else describing(given, optimizer))
-    callbacks = [*named_callbacks(resolved), *callbacks]
-    with _on_its_mesh(resolved) as mesh:
-        return _train(Setup(resolved, mesh, optimizer), callbacks)
+        resolved = resolve(given if optimizer is None else describing(given, optimizer), open_data=open_data)
+    return train_resolved(resolved, callbacks, optimizer, open_data)
 
 
 def train_resolved(
-    config: ResolvedConfig, callbacks: Sequence[Callback] = (), check: Callable[[Setup], None] = lambda setup: None
+    config: ResolvedConfig,
+    callbacks: Sequence[Callback] = (),
+    optimizer: GivenOptimizer | None = None,
+    open_data: dataset.OpenData = dataset.open_data,
+    check: Callable[[Origin], None] = lambda origin: None,
 ) -> Run:
-    """For commands. `check` sees what the run is made of, before anything is written."""
+    """Trains a resolved config. `check` sees where the run comes from, before anything is written."""
     callbacks = [*named_callbacks(config), *callbacks]
     with _on_its_mesh(config) as mesh:
-        check(setup := Setup(config, mesh, None))
-        return _train(setup, callbacks)
+        check_continuation(config, optimizer is not None)
+        parts = build(config, open_data=open_data, optimizer=optimizer)
+        check(origin := Origin(config, parts))
+        # Counting calls the user's own parts, and so finds their mistakes before there is a folder.
+        cost = parts.cost(config, capacity_in(config, origin.branched_at + 1))
+        with origin.folder.locked():
+            loop = _begin(config, parts, origin, cost, mesh, callbacks)
+            _run(config, parts, origin, loop)
+    return Run(origin.path, allow_import=True)
 
 
 @contextlib.contextmanager
 def _on_its_mesh(config: ResolvedConfig) -> Iterator[Mesh]:
-    """It also puts a lack of memory or disk into words."""
+    """Sets the config's mesh, and puts a lack of memory or disk into words."""
     mesh = build_mesh(config.mesh, jax.devices())
     try:
-        with jax.set_mesh(mesh), sharding.axis_names(), parts.importing_late(config):
+        with jax.set_mesh(mesh), sharding.axis_names(), importing_late(config):
             yield mesh
     except Exception as error:
         if is_out_of_memory(error):
@@ -98,22 +111,52 @@ def _on_its_mesh(config: ResolvedConfig) -> Iterator[Mesh]:
         raise
 
 
-def _train(setup: Setup, callbacks: Sequence[Callback]) -> Run:
-    with setup.folder.locked():
-        resumes = setup.folder.is_resumed_by(setup.config, setup.corpus)
-        _check_that_processes_agree(setup, resumes)
-        disk.check_room(setup.config, setup.folder.checkpoints, setup.step.abstract_state.as_trees(), setup.branched_at)
-        _check_kernels(setup)
-        _introduce(setup)
-        if jax.default_backend() == "cpu":  # A GPU times kernels as it compiles, and must be left alone for that.
-            setup.step.start_compiling()
-        checkpoint.orbax()  # Now, and not when the first checkpoint is due.
-        loop, hooks = _begin(setup, callbacks, resumes)
-        leak = _warn_of_leaks(setup, loop)
-        with loop.stops.watching_output():
-            result = _run(setup, loop, hooks, leak)
-        _conclude(setup, loop, result)
-    return Run(setup.path, allow_import=True)
+def _begin(
+    config: ResolvedConfig, parts: Parts, origin: Origin, cost: Cost, mesh: Mesh, callbacks: Sequence[Callback]
+) -> Loop:
+    train, folder = config.train, origin.folder
+    resumes = folder.is_resumed_by(config, parts.data.hashes)
+    _check_that_processes_agree(config, parts.data, resumes, origin.branched_at)
+    step = parts.step(config, mesh, origin.branched_at)
+    disk.check_room(config, folder.checkpoints, step.abstract_state.as_trees(), origin.branched_at)
+    if train.check_kernels is not False:  # One that fails gives way, so this comes before the step is traced.
+        verify_kernels(parts.model.abstract, train.seq_len, parts.data.packings, afresh=bool(train.check_kernels))
+    programs = len(step.traced)
+    processes.say("\n".join(messages.about_the_run(config, parts, mesh, cost, origin.tokens_up_to(train.steps))))
+    for warning in filter(None, [hardware.idle_gpu_warning(jax.default_backend()), *parts.warnings(config)]):
+        warn(warning)
+    if jax.default_backend() == "cpu":  # A GPU times kernels as it compiles, and must be left alone for that.
+        step.start_compiling()
+    checkpoint.orbax()  # Now, and not when the first checkpoint is due.
+
+    start = done, _, progress = origin.begin(step, resumes=resumes)
+    if done < train.steps and processes.is_leader():
+        callbacks = [TensorBoard(), *callbacks, ProgressBar(train.steps)]
+    hooks = Hooks(callbacks)
+    hooks.restore(progress, resumed=resumes)
+    loop = Loop(config, step, origin, start, cost, hooks, resumed=resumes)
+    if done and not resumes:
+        loop.save()  # From here on, the branch needs its trunk no longer.
+        folder.checkpoints.wait()
+    if done < train.steps:
+        processes.say(
+            "Compiling the training step" if programs == 1 else f"Compiling the step at {programs} capacities"
+        )
+        step.compiled  # noqa: B018
+    return loop
+
+
+def _check_that_processes_agree(config: ResolvedConfig, data: Dataset, resumes: bool, branched_at: int) -> None:
+    """Refuses processes that differ, which would train on in silence, or hang."""
+    facts = flatten(config) | {
+        "the data": [*data.hashes.values(), *(own.sha256 for own in data.val_sets.values())],
+        "what run_dir holds": resumes,
+        "the trunk's step": branched_at,
+    }
+    first, *others = processes.gather(facts)
+    for index, theirs in enumerate(others, 1):
+        if differing := [key for key in first | theirs if first.get(key) != theirs.get(key)]:
+            raise UsageError(f"Process {index} differs from process 0 in {', '.join(differing)}.")
 
 
 def _warn_of_leak(leak: str | None) -> str | None:
@@ -122,102 +165,37 @@ def _warn_of_leak(leak: str | None) -> str | None:
     return leak
 
 
-def _warn_of_leaks(setup: Setup, loop: Loop) -> str | None:
+def _first_leak(config: ResolvedConfig, model: Model, is_packed: bool) -> str | None:
     """Returns why the model is not causal, if it is not."""
-    train, model = setup.config.train, loop.model()
-    if setup.is_packed and not leaks.keeps_documents_apart(model, train.seq_len):
-        cause = "Chats are packed" if setup.corpus.trains_on_chats else "train.document_end is set"
-        warn(f"{cause}, and a document's logits still depend on what is packed before it.")
-    return _warn_of_leak(leaks.leak_of_run(setup.config, model) or leaks.leak_of_model(model, train.seq_len))
+    seq_len = config.train.seq_len
+    if is_packed and not leaks.keeps_documents_apart(model, seq_len):
+        warn("Rows are packed, and a document's logits still depend on what is packed before it.")
+    return _warn_of_leak(leaks.leak_of_run(config, model) or leaks.leak_of_model(model, seq_len))
 
 
-def _run(setup: Setup, loop: Loop, hooks: Hooks, leak: str | None) -> Row:
-    """Returns the summary."""
-    try:
-        loop.run()
-        result = summary.summarise(setup, loop)
-        # Weights that start at zero can hide a leak.
-        leak = leak or _warn_of_leak(leaks.leak_of_model(loop.model(), setup.config.train.seq_len))
-        result |= {"causal": not leak, "leak": leak}
-        # A run that had already ended keeps what callbacks added to its summary then.
-        setup.folder.write_summary((setup.folder.summary() or {}) | result)
-    except BaseException as error:
-        hooks.end(loop.event(error=error))
-        raise
-    hooks.end(ending := loop.event(lambda: result))
+def _run(config: ResolvedConfig, parts: Parts, origin: Origin, loop: Loop) -> None:
+    folder, leak = origin.folder, _first_leak(config, loop.model(), parts.data.collate.is_packed)
+    with loop.stops.watching_output():
+        try:
+            loop.run()
+            result = summary.summarise(config, parts, origin, loop)
+            # Weights that start at zero can hide a leak.
+            leak = leak or _warn_of_leak(leaks.leak_of_model(loop.model(), config.train.seq_len))
+            result |= {"causal": not leak, "leak": leak}
+            # A run that had already ended keeps what callbacks added to its summary then.
+            folder.write_summary((folder.summary() or {}) | result)
+        except BaseException as error:
+            loop.hooks.end(loop.event(error=error))
+            raise
+        loop.hooks.end(ending := loop.event(lambda: result))
     if taken := sorted(ending.added.keys() & result.keys()):
         raise UsageError(f"event.log: the summary itself has {taken[0]}. Choose another name.")
     if ending.added:
-        setup.folder.write_summary((setup.folder.summary() or result) | ending.added)
-    return result
+        folder.write_summary((folder.summary() or result) | ending.added)
 
-
-def _check_that_processes_agree(setup: Setup, resumes: bool) -> None:
-    """Processes that differ would train on in silence, or hang."""
-    facts = flatten(setup.config) | {
-        "the data": [setup.corpus.sha256, *(own.sha256 for own in setup.corpus.val_sets.values())],
-        "what run_dir holds": resumes,
-        "the trunk's step": setup.branched_at,
-    }
-    first, *others = processes.gather(facts)
-    for index, theirs in enumerate(others, 1):
-        if differing := [key for key in first | theirs if first.get(key) != theirs.get(key)]:
-            raise UsageError(f"Process {index} differs from process 0 in {', '.join(differing)}.")
-
-
-def _introduce(setup: Setup) -> None:
-    config = setup.config
-    lines = messages.about_the_machine(config, setup.mesh, setup.kernels())
-    lines += messages.about_the_run(config, setup.cost, setup.corpus)
-    lines += messages.about_the_export(setup.step.abstract_model)
-    processes.say("\n".join(lines))
-    if idle := hardware.idle_gpu_warning(jax.default_backend()):
-        warn(idle)
-    model, corpus = setup.step.abstract_model, setup.corpus
-    warnings = [
-        *preflight.warnings_about(config, model),
-        *epochs.warnings_about(config, corpus),
-        warm_up_warning(config) if setup.schedule else None,
-    ]
-    for warning in filter(None, warnings):
-        warn(warning)
-
-
-def _check_kernels(setup: Setup) -> None:
-    train = setup.config.train
-    if train.check_kernels is not False:
-        packed = {setup.is_packed, setup.is_packed or setup.corpus.chats is not None}
-        if verify_kernels(setup.step.abstract_model, train.seq_len, packed, afresh=bool(train.check_kernels)):
-            setup.make_step_anew()
-
-
-def _begin(setup: Setup, callbacks: Sequence[Callback], resumes: bool) -> tuple[Loop, Hooks]:
-    if resumes:
-        first = start.resumed(setup)
-    elif setup.trunk is not None:
-        first = start.branched(setup, setup.trunk)
-    else:
-        first = start.anew(setup)
-    (done, _, progress), steps = first, setup.config.train.steps
-    if done < steps and processes.is_leader():
-        callbacks = [TensorBoard(), *callbacks, ProgressBar(steps)]
-    hooks = Hooks(callbacks)
-    hooks.restore(progress, resumed=resumes)
-    loop = Loop(setup, first, hooks, resumed=resumes)
-    if done and not resumes:
-        loop.save()  # From here on, the branch needs its trunk no longer.
-        setup.folder.checkpoints.wait()
-    if done < steps:
-        count = len(setup.step.traced)
-        processes.say("Compiling the training step" if count == 1 else f"Compiling the step at {count} capacities")
-        setup.step.compiled  # noqa: B018
-    return loop, hooks
-
-
-def _conclude(setup: Setup, loop: Loop, result: Row) -> None:
-    outcome = "Done" if loop.step == setup.config.train.steps else f"Stopped at step {loop.step}"
-    processes.say(f"{outcome}: {messages.about_held_out(result)}. Results are in {setup.folder.path}")
+    outcome = "Done" if loop.step == config.train.steps else f"Stopped at step {loop.step}"
+    processes.say(f"{outcome}: {messages.about_held_out(result)}. Results are in {folder.path}")
     if "pruned_parameters" in result:
         processes.say(f"Pruning would leave {result['pruned_parameters']:,} of {result['parameters']:,} parameters.")
-    if text := summary.sample(setup, loop.model()):
+    if text := summary.sample(config, parts.data, folder.tokenizer_file, loop.model()):
         processes.say(f"Sample:\n{text}")

@@ -13,9 +13,10 @@ def test_every_token_is_a_target_once_and_follows_its_input(tmp_path, lengths, s
     documents = Documents(tmp_path / "a.bin", "<u4", np.array(lengths), 0 if has_start else None, None)
     pairs = []
     for rows in batches(documents, batch_size=batch_size, seq_len=seq_len):
-        assert rows.inputs.shape == (batch_size, seq_len)
-        real = rows.segment_ids > 0
-        pairs += zip(rows.targets[real], rows.inputs[real], strict=True)
-        continues = real[:, 1:] & (rows.segment_ids[:, 1:] == rows.segment_ids[:, :-1])
-        assert (rows.inputs[:, 1:] == rows.targets[:, :-1])[continues].all()
+        assert rows.tokens.shape == (batch_size, seq_len)
+        real, segments = rows.mask, rows.mask if rows.segment_ids is None else rows.segment_ids
+        assert (rows.extras["offsets"][real] == rows.targets[real] - 1).all()
+        pairs += zip(rows.targets[real], rows.tokens[real], strict=True)
+        continues = real[:, 1:] & (segments[:, 1:] == segments[:, :-1])
+        assert (rows.tokens[:, 1:] == rows.targets[:, :-1])[continues].all()
     assert sorted(pairs) == [(t, 0 if t in firsts else t - 1) for t in tokens if has_start or t not in firsts]

@@ -1,6 +1,5 @@
 """Objectives and optimizers."""
 
-import contextlib
 import re
 import shutil
 
@@ -12,26 +11,17 @@ import pytest
 from flax import nnx
 
 import moe
-from moe.config.building import build_mesh
 from moe.config.loading import load_config
 from moe.config.yaml_text import to_yaml
 from moe.model import weights
-from moe.training.optimizer import build_optimizer
+from moe.training.optimizer import build_transformation
 from moe.training.resolving import resolve
 from moe.training.schedule import build_schedule
-from moe.training.step import Step
 from tests.extending import mine
-from tests.training.small import FIXTURES, column, small_config, train_small
+from tests.training.small import FIXTURES, batch_of, column, small_config, small_step, train_small
 
 WINDOWS = np.random.default_rng(0).integers(0, 256, (1, 8, 17), np.int32)
 QUIET = "model.moe.router_options.noise=0", "model.moe.balance_weight=0"
-
-
-@contextlib.contextmanager
-def step_of(*keys):
-    config = resolve(small_config("unused", *keys))
-    with jax.set_mesh(mesh := build_mesh(config.mesh, jax.devices())):
-        yield Step(config, mesh)
 
 
 def test_an_objective_is_the_mean_over_microbatches_and_the_held_out_loss_stays(tmp_path):
@@ -56,20 +46,20 @@ def test_an_objective_is_the_mean_over_microbatches_and_the_held_out_loss_stays(
 @pytest.mark.parametrize("name", ["tests.extending.mine:taught", "experiments.ideas.distillation:Distil"])
 def test_a_teachers_weights_are_arguments_of_the_step(name):
     teacher = FIXTURES / "run_v1"
-    with step_of(f"train.objective={name}", f"train.objective_options.teacher={teacher}", "mesh.expert=2") as step:
+    with small_step(f"train.objective={name}", f"train.objective_options.teacher={teacher}", "mesh.expert=2") as step:
         (traced,) = step.traced.values()
         held = jax.tree.leaves(traced.args_info[0][2])
         assert sum(np.prod(x.shape) for x in held) >= sum(x.size for x in weights.named(moe.load(teacher)).values()) - 8
         assert not re.search(r'dense<"0x\w{8192}', traced.lower().as_text())  # No constant as large as its embedding.
-        state, first = step(step.initialize(0), WINDOWS, 1.0)
+        state, first = step(step.initialize(0), batch := batch_of(step, WINDOWS), 1.0)
         for _ in range(3):
-            state, last = jax.block_until_ready(step(state, WINDOWS, 1.0))
+            state, last = jax.block_until_ready(step(state, batch, 1.0))
     assert last.outcome.loss < first.outcome.loss
 
 
 def updates_of(keys, model, steps=1):
     config, params = resolve(small_config("unused", *keys)), nnx.state(model, nnx.Param)
-    optimizer, grads = build_optimizer(config), jax.tree.map(lambda x: np.cos(7 * np.asarray(x)), params)
+    optimizer, grads = build_transformation(config), jax.tree.map(lambda x: np.cos(7 * np.asarray(x)), params)
     state = optimizer.init(params)
     for _ in range(steps):
         updates, state = jax.jit(optimizer.update)(grads, state, params)
@@ -110,10 +100,10 @@ def test_a_branchs_patterns_replace_its_trunks(tmp_path):
 
 
 def test_lomo_knows_the_whole_names():
-    with step_of("optimizer.name=lomo", "optimizer.lr_multipliers={'blocks.0.attention.*': 0}") as step:
+    with small_step("optimizer.name=lomo", "optimizer.lr_multipliers={'blocks.0.attention.*': 0}") as step:
         state = step.initialize(0)
         before = jax.device_get(weights.named(step.model(state, 1.0)))
-        after = weights.named(step.model(step(state, WINDOWS, 1.0)[0], 1.0))
+        after = weights.named(step.model(step(state, batch_of(step, WINDOWS), 1.0)[0], 1.0))
     still = {name for name in before if np.array_equal(before[name], after[name])}
     assert still == {name for name in before if name.startswith("blocks.0.attention.")}
 
@@ -164,5 +154,5 @@ def test_the_config_of_a_given_optimizer_says_what_it_did(tmp_path):
     ],
 )
 def test_mistakes(keys, message):
-    with pytest.raises(moe.UsageError, match=message), step_of(*keys):
+    with pytest.raises(moe.UsageError, match=message), small_step(*keys):
         pass

@@ -7,7 +7,7 @@ from flax import nnx
 
 import moe
 from moe.config.loading import load_config
-from moe.training.optimizer import build_optimizer
+from moe.training.optimizer import build_transformation
 
 RNG = np.random.default_rng(0)
 
@@ -58,7 +58,7 @@ def test_came_works_in_an_nnx_optimizer():
 
 def configured(name):
     keys = "learning_rate=1", "warmup_steps=0", "final_fraction=1", "weight_decay=0", "clip_norm=null", f"name={name}"
-    return build_optimizer(load_config(None, [f"optimizer.{key}" for key in keys]))
+    return build_transformation(load_config(None, [f"optimizer.{key}" for key in keys]))
 
 
 @pytest.mark.parametrize("name", ["adafactor", "came", "muon"])

@@ -15,7 +15,7 @@ import yaml
 from moe import cli
 from moe.study import figures, jobs, runner
 from moe.study.folder import write_result
-from tests.study.unchecked import model_of
+from tests.study.unchecked import parts_of
 from tests.training.small import FIXTURES
 
 RATE = "optimizer.learning_rate"
@@ -73,7 +73,7 @@ class Trainer:
 def trainer(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copy(FIXTURES / "corpus.txt", tmp_path)
-    monkeypatch.setattr(jobs, "_checked_model", model_of)
+    monkeypatch.setattr(jobs, "_checked_parts", parts_of)
     monkeypatch.setattr(runner, "run", trainer := Trainer())
     return trainer
 

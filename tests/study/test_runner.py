@@ -13,14 +13,14 @@ from moe.study import jobs as planning
 from moe.study import runner
 from moe.study.folder import read_result
 from moe.study.sweep_file import load_sweep
-from tests.study.unchecked import model_of
+from tests.study.unchecked import parts_of
 from tests.training.small import FIXTURES
 
 
 @pytest.fixture
 def plan(tmp_path, monkeypatch):
     monkeypatch.setattr(runner, "WORKER", [sys.executable, "-P", str(Path(__file__).with_name("fake_worker.py"))])
-    monkeypatch.setattr(planning, "_checked_model", model_of)
+    monkeypatch.setattr(planning, "_checked_parts", parts_of)
     shutil.copy(FIXTURES / "corpus.txt", tmp_path)
 
     def plan(settings, seeds="[0]", more=""):

@@ -1,11 +1,11 @@
 """In place of the planner's check of a config, which takes most of a second."""
 
-from moe.config.models import abstract_model
+from moe.training.building import build
 
-_MODELS = {}
+_PARTS = {}
 
 
-def model_of(config, cards, built):
-    if (keys := config.model.model_dump_json()) not in _MODELS:
-        _MODELS[keys] = abstract_model(config.model)
-    return _MODELS[keys]
+def parts_of(config, cards, open_data, built):
+    if (keys := config.model.model_dump_json()) not in _PARTS:
+        _PARTS[keys] = build(config, open_data=open_data)
+    return _PARTS[keys]._replace(data=open_data(config))

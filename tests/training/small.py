@@ -1,5 +1,6 @@
 """A run small enough to repeat many times."""
 
+import contextlib
 import json
 import os
 import subprocess
@@ -8,9 +9,15 @@ import tempfile
 import time
 from pathlib import Path
 
+import jax
+
 import moe
+from moe.config.building import build_mesh
 from moe.config.loading import load_config
+from moe.data.batch import Collator
 from moe.runs.record import read_record
+from moe.sources.dataset import without_files
+from moe.training.building import build
 from moe.training.metrics import SPEEDS
 from moe.training.resolving import resolve
 from moe.training.trainer import train_resolved
@@ -27,6 +34,20 @@ SMALL = [
 
 def small_config(run_dir, *overrides):
     return load_config(None, [*SMALL, f"run_dir={run_dir}", *overrides])
+
+
+@contextlib.contextmanager
+def small_step(*overrides, has_chats=False, devices=None):
+    """The trainer's step, under its mesh."""
+    config = small_config("unused", "init_from=unused", *overrides)
+    with jax.set_mesh(mesh := build_mesh(config.mesh, devices or jax.devices())):
+        yield build(config, open_data=lambda config: without_files(config, has_chats)).step(config, mesh)
+
+
+def batch_of(step, windows):
+    """Rows of seq_len + 1 ids, as the step takes them."""
+    windows = windows.reshape(-1, windows.shape[-1])
+    return step.placed(Collator(windows.shape[-1] - 1)([{"tokens": row} for row in windows]))
 
 
 def train(config):
@@ -66,7 +87,9 @@ def wait_for_step(process, run_dir, step):
 
 
 def train_small(run_dir, *overrides, **options):
-    return moe.train(None, [*SMALL, f"run_dir={run_dir}", *overrides], **options)
+    gives_a_budget = any(word.startswith("train.epochs") for word in overrides)
+    small = [word for word in SMALL if not (gives_a_budget and word.startswith("train.steps"))]
+    return moe.train(None, [*small, f"run_dir={run_dir}", *overrides], **options)
 
 
 def stored(run_dir, step):

@@ -9,16 +9,16 @@ import pytest
 
 import moe
 from moe import cli
-from moe.config.building import build_corpus, build_mesh
+from moe.config.building import build_corpus
 from moe.config.loading import load_config
-from moe.data import roles, sampler
 from moe.runs.folder import RunFolder
-from moe.training.resolving import resolve
-from moe.training.setup import Setup
-from moe.training.step import Step
+from moe.sources.dataset import open_data
+from moe.training import epochs
+from moe.training.building import build
+from moe.training.resolving import resolve, resolve_for_a_plan
 from tests.data.test_chats import PLAIN, published, turns, write
 from tests.helpers import slow_if
-from tests.training.small import FIXTURES, small_config, stored, train_small
+from tests.training.small import FIXTURES, small_config, small_step, stored, train_small
 
 pytest.importorskip("jinja2")
 
@@ -45,24 +45,22 @@ def loss_one_by_one(model, texts):
 
 def gradients(chats, *overrides, blank=0):
     """Of the first eight rows, of which the last few may be `blank`."""
-    config = resolve(small_config("unused", f"data.path={chats}", *KEYS, *DROPLESS, *overrides))
-    windows = sampler.windows_at(build_corpus(config).train, 64 * np.arange(8), 64)
-    windows[8 - blank :] = roles.PADDING
-    with jax.set_mesh(mesh := build_mesh(config.mesh, jax.devices())):
-        step = Step(config, mesh, has_chats=True)
-        state, batch = step.initialize(0), windows.reshape(config.train.microbatches, -1, 65)
-        grads, (outcome, _) = jax.jit(step.gradients, static_argnums=3)(state.params, state, batch, None)
-        return jax.device_get((grads, outcome)), step.model(state, None), windows
+    keys = f"data.path={chats}", *KEYS, *DROPLESS, *overrides
+    data = open_data(resolve(small_config("unused", *keys)))
+    batch = data.collate([data.sources[0].examples[index] for index in range(8 - blank)], 8)
+    with small_step(*keys, has_chats=True) as step:
+        state = step.initialize(0)
+        grads, (outcome, _) = jax.jit(step.gradients, static_argnums=2)(state, step.placed(batch), None)
+        return jax.device_get((grads, outcome)), step.model(state, None), batch
 
 
 def test_the_loss_is_that_of_each_answer_alone_and_padding_is_not_routed(chats):
-    (_, outcome), model, windows = gradients(chats)
-    inputs = windows[:, :-1]
-    texts = [own.decode() for own in bytes(roles.ids_of(inputs[roles.is_real(inputs)]).tolist()).split(b"\xff")[:-1]]
+    (_, outcome), model, batch = gradients(chats)
+    texts = [own.decode() for own in bytes(batch.tokens[batch.mask].tolist()).split(b"\xff")[:-1]]
     nats, count = loss_one_by_one(model, texts)
     assert len(texts) > 8
     assert outcome.loss == pytest.approx(nats / count, rel=1e-5)
-    assert outcome.stats.requested.sum() == 2 * sum(len(text) + 1 for text in texts) < 2 * inputs.size
+    assert outcome.stats.requested.sum() == 2 * sum(len(text) + 1 for text in texts) < 2 * batch.tokens.size
 
 
 @pytest.mark.parametrize(
@@ -89,13 +87,22 @@ def forgets_the_mask(model, batch):
 
 
 @pytest.mark.parametrize(
-    ("name", "warns"), [(f"{__name__}:forgets_the_mask", True), ("moe.training.objective:cross_entropy", False)]
+    ("name", "warns"), [(f"{__name__}:forgets_the_mask", True), ("experiments.ideas.recall:with_accuracy", False)]
 )
-def test_an_objective_that_routes_padding_is_warned_of(name, warns, capsys):
-    config = resolve(small_config("unused", f"train.objective={name}"))
-    with jax.set_mesh(mesh := build_mesh(config.mesh, jax.devices())):
-        Step(config, mesh, has_chats=True)
-    assert ("batch.mask" in capsys.readouterr().err) == warns
+def test_an_objective_that_routes_padding_is_warned_of(name, warns, chats):
+    config = resolve(small_config("unused", f"data.path={chats}", *KEYS, f"train.objective={name}"))
+    assert ("batch.mask" in "".join(build(config).warnings(config))) == warns
+
+
+def test_the_doctor_and_a_plan_see_the_batches_that_training_does(chats, monkeypatch):
+    given = small_config("unused", f"data.path={chats}", *KEYS)
+    trained = open_data(resolve(given))
+    for quick_bytes in (1 << 20, 0):
+        monkeypatch.setattr(epochs, "_QUICK_TO_PREPARE", quick_bytes)
+        config, for_a_plan = resolve_for_a_plan(given)
+        planned = for_a_plan(config)
+        assert (planned.collate, planned.packings) == (trained.collate, {True})
+        assert bool(planned.sources) == bool(quick_bytes)
 
 
 def test_a_mix_with_text_holds_out_and_evaluates_the_same_tokens(chats, tmp_path):
@@ -157,9 +164,7 @@ def test_a_model_without_a_template_learns_to_answer_and_stop_here_and_in_transf
         again = resolve(
             load_config(config | keys, {"run_dir": str(run.path), "mesh.data": 1, "optimizer.warmup_steps": 5})
         )
-        with jax.set_mesh(mesh := build_mesh(again.mesh, jax.devices())):
-            setup = Setup(again, mesh, None)
-        assert setup.folder.is_resumed_by(setup.config, setup.corpus)
+        assert RunFolder(run.path).is_resumed_by(again, open_data(again).hashes)
 
     chat = system + turns("777")
     assert moe.generate(run, [chat], temperature=0, overrides={"mesh.data": 1}) == ["the cat"]

@@ -15,7 +15,8 @@ from moe.config.loading import load_config
 from moe.config.models import abstract_model
 from moe.errors import UsageError
 from moe.model import flops
-from moe.training.costs import step_cost
+from moe.sources.dataset import without_files
+from moe.training.building import build
 from moe.training.resolving import resolve
 from tests.extending import mine
 from tests.helpers import make_mesh
@@ -100,7 +101,7 @@ def logged_logits(model, batch):
 
 def cost(*words):
     config = resolve(small_config("unused", "model.moe.router_options={}", *words))
-    return step_cost(config, abstract_model(config.model), capacity_in(config, 1))
+    return build(config, open_data=without_files).cost(config, capacity_in(config, 1))
 
 
 @pytest.mark.parametrize(

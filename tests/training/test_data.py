@@ -11,8 +11,8 @@ import pytest
 
 import moe
 from moe import cli, plots
-from moe.config.documents import segment_ids
 from moe.config.loading import load_config
+from moe.sources.dataset import plain_collator
 from moe.sources.named import NamedModel
 from moe.training import epochs
 from moe.training.resolving import resolve
@@ -67,7 +67,7 @@ def test_a_sweep_of_each_format_version_finds_its_runs_also_once_rewritten(folde
 )
 def test_packed_documents_begin_with_what_evaluation_puts_before_them(keys, want):
     config = resolve(load_config(keys, {"train.document_end": "tokenizer"}))
-    assert segment_ids(config, np.array([[5, 9, 8, 5]]), has_chats=False).tolist() == [want]
+    assert plain_collator(config, 4)([{"tokens": np.array([5, 9, 8, 5, 5])}]).segment_ids.tolist() == [want]
 
 
 @pytest.fixture(scope="module")
@@ -171,7 +171,8 @@ def test_eval_by_file_adds_up_to_the_whole(tmp_path):
     ],
 )
 def test_a_plan_counts_epochs_where_it_can(keys, warning):
-    said = "".join(epochs.warnings_ahead(resolve(load_config(None, [*SMALL, *keys.split()]))))
+    config = resolve(load_config(None, [*SMALL, *keys.split()]))
+    said = "".join(epochs.warnings_about(config, epochs.data_for_a_plan(config)))
     assert warning in said if warning else not said
 
 

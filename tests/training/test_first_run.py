@@ -131,7 +131,6 @@ def raising(message):
 @on_cpu
 def test_cards_without_peer_access_are_not_called_wrong(tmp_path, monkeypatch):
     monkeypatch.setattr(all_to_all, "_emulate", raising(NO_PEERS))
-    monkeypatch.setattr("moe.training.step.Step._step", lambda self, capacity, state, *_: (state, 0))
     with pytest.raises(RunError, match=r"(?s)cannot run here.*each other's memory.*transport=padded") as caught:
         train(small_config(tmp_path, "mesh.expert=2", "train.check_kernels=true", "model.moe.transport=ragged"))
     assert "wrong" not in str(caught.value)

@@ -13,14 +13,15 @@ import yaml
 import moe
 from moe import cli
 from moe.config.loading import load_config
-from moe.data import sampler
 from moe.runs.folder import RunFolder
 from moe.sources.corpus import corpus_of
 from moe.sources.named import NamedModel
+from moe.training import schedule
 from moe.training.resolving import resolve
-from moe.training.schedule import warm_up_warning
 from tests.data.test_sides import is_chosen, write
+from tests.training import sources
 from tests.training.small import FIXTURES, SMALL, small_config, train_small
+from tests.training.sources import NUMBERED
 
 pytestmark = pytest.mark.xdist_group("going on")
 TRAINING = [word for word in SMALL if not word.startswith(("model.", "data."))]
@@ -30,27 +31,21 @@ def saved(run_dir):
     return RunFolder(run_dir).checkpoints.steps()
 
 
-def test_each_source_goes_on_from_where_the_runs_before_left_it(tmp_path, monkeypatch):
-    """Each window of 16 repeats an id of its own, so the batches tell which were read."""
-    batches, windows_at = [], sampler.read_windows
-    monkeypatch.setattr(sampler, "read_windows", lambda *a: batches.append(found := windows_at(*a)) or found)
-    for name, first in (("a", 0), ("b", 80), ("c", 160)):
-        np.save(tmp_path / f"{name}.npy", np.repeat(np.arange(first, first + 80), 16))
-
+def test_each_source_goes_on_from_where_the_runs_before_left_it(tmp_path):
     def read(folder, weights, *words):
-        batches.clear()
-        mix = {key: {"path": str(tmp_path / f"{key[0]}.npy"), "weight": weight} for key, weight in weights.items()}
-        run = train_small(tmp_path / folder, "data.path=null", f"data.mix={json.dumps(mix)}", *words)
-        return run, np.concatenate([np.asarray(batch)[..., 0].ravel() for batch in batches]).tolist()
+        options = {key: {"first": 80 * "abc".index(key[0]), "count": 80} for key in weights}
+        mix = {key: {"source": NUMBERED, "source_options": options[key], "weight": weights[key]} for key in weights}
+        return sources.train_and_watch(tmp_path / folder, f"data.mix={json.dumps(mix)}", *words)
 
     trunk, first = read("trunk", {"a": 3, "b": 1}, "train.steps=2")
     keys = f"branch_from={trunk.path}", "train.steps=4"
     branch, second = read("branch", {"a renamed": 1, "c": 3}, *keys)
     _, third = read("warm", {"a": 1, "b": 2, "c": 1}, f"init_from={branch.path}", "train.steps=2")
-    assert len({*first, *second, *third}) == 48
-    assert branch.summary["epochs_by_source"] == pytest.approx({"a renamed": 16 / 76, "c": 12 / 76})
+    assert second[:16] == first
+    assert len({*second, *third}) == 48
+    assert branch.summary["epochs_by_source"] == pytest.approx({"a renamed": 16 / 80, "c": 12 / 80})
     _, resumed = read("branch", {"a renamed": 1, "c": 3}, *keys, "train.steps=6")
-    assert len({*first, *second, *resumed}) == 48
+    assert len(set(resumed)) == 48
 
 
 def test_a_warm_start_on_the_same_data_holds_out_what_its_source_did(tmp_path, monkeypatch):
@@ -117,7 +112,7 @@ def test_checkpoints_that_a_run_was_told_to_keep_stay_until_it_is_told_otherwise
     ],
 )
 def test_a_warm_up_that_fills_the_run(keys, fault):
-    warning = warm_up_warning(small_config("unused", *keys.split()))
+    warning = next(schedule.warnings_about(small_config("unused", *keys.split())), None)
     assert fault in warning if fault else warning is None
 
 

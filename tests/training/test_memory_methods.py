@@ -9,16 +9,16 @@ import pytest
 from flax import nnx
 
 import moe
-from moe.config.building import build_corpus, build_mesh
+from moe.config.building import build_mesh
 from moe.diagnostics.plan import plan
 from moe.evaluation.held_out import score_held_out
 from moe.evaluation.scoring import for_evaluation
 from moe.model import weights
 from moe.runs.folder import RunFolder
 from moe.runs.record import read_record
-from moe.training.step import Step
+from moe.training.building import build
 from tests.helpers import exhaustive_if, needs_gpu_compiler
-from tests.training.small import FIXTURES, small_config, train
+from tests.training.small import FIXTURES, batch_of, small_config, small_step, train
 from tests.training.test_step import WINDOWS
 
 TENSOR_TRAIN = "model.moe.experts=tensor_train", "model.moe.experts_options={compression: 1.5, steer_steps: [1, 5]}"
@@ -37,9 +37,10 @@ METHODS = {
 
 def held_out_loss_at_the_start(config):
     with jax.set_mesh(mesh := build_mesh(config.mesh, jax.devices())):
-        step = Step(config, mesh)
+        parts = build(config)
+        step = parts.step(config, mesh)
         model = moe.load(config.init_from) if config.init_from else step.model(step.initialize(config.seed), 1.0)
-        return score_held_out([for_evaluation(model)], build_corpus(config).held_out, config)[0].loss
+        return score_held_out([for_evaluation(model)], parts.data.held_out, config.train)[0].loss
 
 
 @pytest.mark.slow
@@ -91,12 +92,10 @@ def test_adapters_outlive_their_base_and_open_on_no_other(tmp_path):
 
 
 def stepped(*keys):
-    config = small_config("unused", "model.num_layers=2", "model.moe_every=2", "optimizer.learning_rate=1", *keys)
-    with jax.set_mesh(mesh := build_mesh(config.mesh, jax.devices())):
-        step = Step(config, mesh)
-        state, metrics = step(step.initialize(0), WINDOWS, 1.0)
+    with small_step("model.num_layers=2", "model.moe_every=2", "optimizer.learning_rate=1", *keys) as step:
+        state, metrics = step(step.initialize(0), batch_of(step, WINDOWS), 1.0)
         result = jax.device_get((weights.named(step.model(state, 1.0)), metrics.outcome.loss, metrics.grad_norm))
-        state, metrics = step(state, np.full_like(WINDOWS, 256), 1.0)  # No id, so the loss is NaN.
+        state, metrics = step(state, batch_of(step, np.full_like(WINDOWS, 256)), 1.0)  # No id, so the loss is NaN.
         chex.assert_trees_all_equal(jax.device_get(weights.named(step.model(state, 1.0))), result[0])
         return result
 
@@ -123,7 +122,7 @@ def test_lomo_saves_that_memory_on_cpu_too():
         "model.d_model=64",
     )
     with jax.set_mesh(mesh := build_mesh(config.mesh, jax.devices())):
-        memory = Step(config, mesh).memory()
+        memory = build(config).step(config, mesh).memory()
     assert memory.scratch < 0.5 * memory.state
 
 

@@ -7,9 +7,7 @@ import jax
 import numpy as np
 import pytest
 
-from moe.config.building import build_mesh
-from moe.training.step import Step
-from tests.training.small import small_config
+from tests.training.small import batch_of, small_step
 
 WINDOWS = np.random.default_rng(0).integers(0, 256, (2, 8, 17), np.int32)
 # A dense and a sparse block, with all that needs care on a mesh: biases, shared experts, grouped heads and noise.
@@ -22,12 +20,11 @@ GUEST = "model.moe.guest_experts=1"
 
 @functools.cache
 def one_step(overrides=""):
-    config = small_config("unused", *MODEL, *overrides.split())
-    mesh = build_mesh(config.mesh, jax.devices() if jax.device_count() >= 8 else jax.devices("cpu"))
-    with jax.set_mesh(mesh):
-        step = Step(config, mesh)
-        state, _ = step(step.initialize(0), WINDOWS, 1.0)  # Moves the biases off zero.
-        state, metrics = step(state, WINDOWS[::-1], 1.0)
+    with small_step(
+        *MODEL, *overrides.split(), devices=jax.devices() if jax.device_count() >= 8 else jax.devices("cpu")
+    ) as step:
+        state, _ = step(step.initialize(0), batch_of(step, WINDOWS), 1.0)  # Moves the biases off zero.
+        state, metrics = step(state, batch_of(step, WINDOWS[::-1]), 1.0)
     held = sum(x.addressable_shards[0].data.size for x in jax.tree.leaves((state.params, state.optimizer)))
     # Adam's first moment is linear in the gradients, where its update is not.
     return jax.device_get((metrics, state.optimizer[1][0].mu)), held
@@ -68,9 +65,7 @@ def test_latent_attention_multipliers_and_a_gated_shared_expert_train_on_a_mesh_
 
 
 def test_the_state_is_split_from_the_moment_it_is_made(monkeypatch):
-    config = small_config("unused", "mesh.fsdp=2", "mesh.expert=2", "mesh.tensor=2")
-    with jax.set_mesh(mesh := build_mesh(config.mesh, jax.devices("cpu"))):
-        step = Step(config, mesh)
+    with small_step("mesh.fsdp=2", "mesh.expert=2", "mesh.tensor=2", devices=jax.devices("cpu")) as step:
         monkeypatch.setattr(jax, "device_put", lambda tree, _: tree)  # Which would split it afterwards.
         state = step.initialize(0)
     for tree in (state.params, state.optimizer[1][0].mu, state.optimizer[1][0].nu):

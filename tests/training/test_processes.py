@@ -77,8 +77,8 @@ def test_two_processes_evaluate_as_one(pair, tmp_path, capsys):
 
 
 RAISES = """
-from moe.training.loop import Loop
-Loop._batch = lambda self, step, batch=Loop._batch: batch(self, step) if step < 3 else 1 / 0
+from moe.data.dataset import Dataset
+Dataset.batch = lambda self, step, batch=Dataset.batch, **rest: batch(self, step, **rest) if step < 3 else 1 / 0
 """
 
 

@@ -19,6 +19,7 @@ from moe.runs.folder import RunFolder
 from moe.training.loop import Loop
 from moe.training.resolving import resolve
 from tests.helpers import ON_GPU, make_mesh
+from tests.training import sources
 from tests.training.small import FIXTURES, column, small_config, train
 
 pytestmark = pytest.mark.xdist_group("runs")
@@ -118,7 +119,7 @@ def test_hundreds_of_steps_on_eight_devices(tmp_path):
         ("model.moe.capacity_factor=2", "model.moe.capacity_factor was 1.0 and is 2.0.*Set run_dir"),
         ("model.attention_sinks=true", "model.attention_sinks was False and is True"),
         ("model.moe=null", "switched on or off"),
-        ("data.path=null", "text at data.path differs"),
+        ("data.path=null", "its data differs"),
         ("train.steps=3", "at step 6, past train.steps=3"),
     ],
 )
@@ -161,27 +162,17 @@ def test_other_files_and_other_jobs_are_left_alone(finished, tmp_path):
         train(small_config(finished))
 
 
-@pytest.fixture
-def poison(monkeypatch):
-    """Gives the batches of some steps an id outside the vocabulary, which makes the loss NaN."""
-
-    def at(*steps):
-        batch = Loop._batch
-        monkeypatch.setattr(Loop, "_batch", lambda loop, step: batch(loop, step) + 999 * (step in steps))
-
-    return at
-
-
-def test_a_bad_step_changes_nothing_and_is_counted_across_a_resume(finished, interrupted, poison, capsys):
-    poison(5, 6)
-    assert train(small_config(interrupted))["skipped_steps"] == 2
+def test_a_bad_step_changes_nothing_and_is_counted_across_a_resume(tmp_path, capsys):
+    keys = *sources.KEYS, f"data.source={sources.NUMBERED}", "data.source_options.count=96"
+    _, numbers = sources.train_and_watch(tmp_path / "clean", *keys, "train.steps=9")
+    keys, run_dir = (*keys, f"data.source_options.spoilt={numbers[4 * 8 :]}"), tmp_path / "run"
+    assert train(small_config(run_dir, *keys))["skipped_steps"] == 2
     assert "Step 5 is skipped: the loss is nan" in capsys.readouterr().err
-    assert (column(interrupted, "loss")[4:], column(interrupted, "skipped_steps")[3:]) == ([None, None], [0, 1, 2])
-    chex.assert_trees_all_equal(weights(interrupted), weights(finished, step=4))
-    poison(7, 8, 9)
+    assert (column(run_dir, "loss")[4:], column(run_dir, "skipped_steps")[3:]) == ([None, None], [0, 1, 2])
+    chex.assert_trees_all_equal(weights(run_dir), weights(run_dir, step=4))
     with pytest.raises(RunError, match="diverged at step 5: no step was finite from there to 9"):
-        train(small_config(interrupted, "train.steps=12"))
-    assert RunFolder(interrupted).checkpoints.steps()[-1] == 6
+        train(small_config(run_dir, *keys, "train.steps=12"))
+    assert RunFolder(run_dir).checkpoints.steps()[-1] == 6
 
 
 def test_a_damaged_step_is_set_aside_and_with_none_whole_nothing_is_touched(finished, tmp_path, capsys):

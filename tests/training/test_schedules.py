@@ -8,13 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import moe
-from moe.config.building import build_mesh
 from moe.config.loading import load_config
-from moe.training.optimizer import build_optimizer
+from moe.training.optimizer import build_transformation
 from moe.training.resolving import resolve
 from moe.training.schedule import build_schedule
-from moe.training.step import Step
-from tests.training.small import small_config
+from tests.training.small import small_config, small_step
 
 
 def rates(steps, **keys):
@@ -49,9 +47,8 @@ def test_wsd_is_the_constant_schedule_until_it_falls_to_its_floor(steps, warmup,
 @pytest.mark.parametrize("name", ["adamw", "optax:lion"])
 def test_runs_that_differ_in_rate_length_or_seed_have_one_program(name):
     def program(*keys):
-        config = resolve(small_config("unused", f"optimizer.name={name}", *keys))
-        with jax.set_mesh(mesh := build_mesh(config.mesh, jax.devices())):
-            (traced,) = Step(config, mesh).traced.values()
+        with small_step(f"optimizer.name={name}", *keys) as step:
+            (traced,) = step.traced.values()
             return traced.lower().as_text()
 
     keys = "learning_rate=0.3", "schedule=wsd", "warmup_steps=0", "final_fraction=0", "weight_decay=0", "clip_norm=2"
@@ -60,7 +57,7 @@ def test_runs_that_differ_in_rate_length_or_seed_have_one_program(name):
 
 def test_eps_is_adams():
     keys = {"eps": 0.5, "clip_norm": None, "weight_decay": 0, "schedule": "constant", "warmup_steps": 0}
-    ours, theirs = build_optimizer(load_config({"optimizer": keys})), optax.adam(0.006, b2=0.95, eps=0.5)
+    ours, theirs = build_transformation(load_config({"optimizer": keys})), optax.adam(0.006, b2=0.95, eps=0.5)
     x = {"x": np.array([0.1, -2.0], np.float32)}
     got, want = (jax.jit(lambda x, o=o: o.update(x, o.init(x), x)[0])(x) for o in (ours, theirs))
     np.testing.assert_allclose(got["x"], want["x"], rtol=1e-6)

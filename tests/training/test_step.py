@@ -1,3 +1,4 @@
+import contextlib
 from unittest import mock
 
 import chex
@@ -6,13 +7,11 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from moe.config.building import build_mesh
-from moe.data.documents import Rows
+import moe
 from moe.evaluation import scoring
 from moe.model import attention
-from moe.training.optimizer import build_optimizer
-from moe.training.step import Step
-from tests.training.small import small_config
+from moe.training.optimizer import build_transformation
+from tests.training.small import batch_of, small_config, small_step
 
 WINDOWS = np.random.default_rng(0).integers(0, 256, (1, 8, 17), np.int32)
 NO_NOISE = "model.moe.router_options.noise=0"
@@ -20,9 +19,12 @@ NO_NOISE = "model.moe.router_options.noise=0"
 
 @pytest.fixture
 def make_step():
-    mesh = build_mesh(small_config("unused").mesh, jax.devices())
-    with jax.set_mesh(mesh):
-        yield lambda *overrides: Step(small_config("unused", *overrides), mesh)
+    with contextlib.ExitStack() as meshes:
+        yield lambda *overrides: meshes.enter_context(small_step(*overrides))
+
+
+def gradients(step, state):
+    return jax.jit(step.gradients, static_argnums=2)(state, batch_of(step, WINDOWS), 1.0)
 
 
 def test_four_microbatches_give_the_gradient_of_the_whole_batch(make_step):
@@ -30,8 +32,8 @@ def test_four_microbatches_give_the_gradient_of_the_whole_batch(make_step):
     step = make_step(NO_NOISE, "model.moe.balance_weight=0")
     state = step.initialize(0)
     in_parts = make_step(NO_NOISE, "model.moe.balance_weight=0", "train.microbatches=4")
-    want, (whole, _) = jax.jit(step.gradients, static_argnums=3)(state.params, state, WINDOWS, 1.0)
-    got, (four, _) = jax.jit(in_parts.gradients, static_argnums=3)(state.params, state, WINDOWS.reshape(4, 2, 17), 1.0)
+    want, (whole, _) = gradients(step, state)
+    got, (four, _) = gradients(in_parts, state)
     chex.assert_trees_all_close((got, four.loss), (want, whole.loss), atol=1e-6)
     assert four.stats.requested.tolist() == whole.stats.requested.tolist()
     assert four.stats.drop_rate == whole.stats.drop_rate > 0
@@ -56,13 +58,13 @@ def test_the_balance_loss_of_a_step_weighs_each_microbatch_by_the_requests_so_fa
             total += losses.mean() + 0.001 * stats.z_loss + 5 * (load / load.sum() * routing.probs.mean((0, 1))).sum()
         return total / 2
 
-    got, _ = jax.jit(step.gradients, static_argnums=3)(state.params, state, parts, 1.0)
+    got, _ = gradients(step, state)
     chex.assert_trees_all_close(got, jax.jit(jax.grad(by_hand))(state.params), atol=1e-5)
 
 
 def test_lora_leaves_the_selection_bias_alone(make_step):
     step = make_step("model.lora.rank=2")
-    state, metrics = step(step.initialize(0), WINDOWS, 1.0)
+    state, metrics = step(step.initialize(0), batch_of(step, WINDOWS), 1.0)
     assert metrics.outcome.stats.max_violation[0] > 0
     assert not step.model(state, 1.0).moe_layers[0].router.selection_bias[...].any()
 
@@ -70,7 +72,7 @@ def test_lora_leaves_the_selection_bias_alone(make_step):
 def test_a_step_donates_its_state_draws_afresh_and_moves_the_bias_once(make_step):
     step = make_step("train.microbatches=2")
     before = step.initialize(0)
-    after, metrics = step(before, WINDOWS.reshape(2, 4, 17), 1.0)
+    after, metrics = step(before, batch_of(step, WINDOWS), 1.0)
     assert all(leaf.is_deleted() for leaf in jax.tree.leaves(before.params))
     (layer,), load = step.model(after, 1.0).moe_layers, np.asarray(metrics.outcome.stats.requested[0])
     assert load.sum() == 8 * 16 * 2
@@ -81,15 +83,15 @@ def test_a_step_donates_its_state_draws_afresh_and_moves_the_bias_once(make_step
 def test_evaluation_gives_attention_no_mask_since_cudnn_takes_none(make_step, monkeypatch):
     spy = mock.Mock(wraps=attention.causal_attention)
     monkeypatch.setattr(attention, "causal_attention", spy)
-    rows = Rows(*[WINDOWS[0, :7, :4]] * 3)
-    scoring._losses.trace(make_step().abstract_model, rows, None, np.uint32(0))
+    ids = WINDOWS[0, :7, :4]
+    scoring._losses.trace(make_step().spec.abstract, moe.Batch(ids, ids, ids, None, ids > 0), np.uint32(0))
     query, _, _, mask, *_ = spy.call_args.args
     assert (query.shape[:2], mask) == ((7, 4), None)
 
 
 def test_weight_decay_reaches_only_matrices(make_step):
     params = jax.tree.map(lambda x: np.ones(x.shape), make_step("model.moe.use_bias=true").abstract_state.params)
-    optimizer = build_optimizer(small_config("unused"))
+    optimizer = build_transformation(small_config("unused"))
     updates, _ = jax.jit(optimizer.update)(jax.tree.map(np.zeros_like, params), optimizer.init(params), params)
     assert {(path[-1], bool(update[...].any())) for path, update in nnx.to_flat_state(updates)} == {
         *((name, False) for name in ("scale", "bias", "embedding")),
