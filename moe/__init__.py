@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from moe.layers.experts.traits import ExpertTraits
     from moe.layers.moe import MoE
     from moe.model.attention import Attention
-    from moe.model.block import Block
+    from moe.model.block import Block, BlockContext
     from moe.model.lora import add_lora, merge_lora
     from moe.model.norm import RMSNorm
     from moe.model.pruning import prune_experts
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from moe.model.upcycling import upcycle
     from moe.optimizers.came import came
     from moe.routing.capacity import expert_capacity, keep_highest
+    from moe.routing.drop import drop_rule
     from moe.routing.routers.expert_choice import ExpertChoiceRouter
     from moe.routing.routers.hashed import HashRouter
     from moe.routing.routers.sinkhorn import SinkhornRouter
@@ -48,6 +49,7 @@ _HOMES = {
     "Attention": "moe.model.attention",
     "Batch": "moe.data.batch",
     "Block": "moe.model.block",
+    "BlockContext": "moe.model.block",
     "Callback": "moe.training.callbacks",
     "CausalityReport": "moe.causality",
     "Event": "moe.training.callbacks",
@@ -79,6 +81,7 @@ _HOMES = {
     "axis_names": "moe.sharding",
     "came": "moe.optimizers.came",
     "check_causality": "moe.causality",
+    "drop_rule": "moe.routing.drop",
     "evaluate": "moe.evaluation.documents",
     "expert_capacity": "moe.routing.capacity",
     "generate": "moe.evaluation.generating",
@@ -102,6 +105,7 @@ __all__ = [
     "Attention",
     "Batch",
     "Block",
+    "BlockContext",
     "Callback",
     "CausalityReport",
     "Event",
@@ -132,6 +136,7 @@ __all__ = [
     "axis_names",
     "came",
     "check_causality",
+    "drop_rule",
     "evaluate",
     "expert_capacity",
     "generate",

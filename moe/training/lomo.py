@@ -16,7 +16,7 @@ from jaxtyping import Array, Bool, Float
 
 from moe.config.schema import Config
 from moe.data.batch import Batch
-from moe.model.block import Block, ForTheLayer, Hidden
+from moe.model.block import Block, Hidden, LayerInputs, run_block
 from moe.model.transformer import Transformer
 from moe.ops.remat import recomputed
 from moe.routing.stats import Stats, stack_stats
@@ -53,8 +53,8 @@ def _forward(model: Transformer, batch: Batch) -> tuple[Outcome, _PullBacks]:
     tokens, by_block = model.checked_inputs(batch.tokens, batch.mask, batch.segment_ids, right_padded=True)
     layers = len(model.moe_layers)
 
-    def with_its_loss(own: ForTheLayer, block: Block, x: Hidden) -> tuple[tuple[Hidden, Scalar], list[Stats]]:
-        x, stats = block(x, tokens, own)
+    def with_its_loss(own: list[LayerInputs], block: Block, x: Hidden) -> tuple[tuple[Hidden, Scalar], list[Stats]]:
+        x, stats = run_block(block, x, tokens, own)
         return (x, sum((layer.aux_loss / layers for layer in stats), jnp.zeros(()))), stats
 
     ends = nnx.clone(model)
