@@ -28,7 +28,7 @@ def size(module: nnx.Module, kind: type[nnx.Param] = nnx.Param) -> int:
 
 
 class Cost(NamedTuple):
-    """Model FLOPs leave out recomputation, dropped assignments, and attention scores that are masked.
+    """A model's parameters and FLOPs. These leave out recomputation, dropped assignments and masked scores.
 
     Attributes:
       active_parameters: For one token that keeps all its assignments, and picks its share of null experts.
@@ -53,7 +53,7 @@ class Cost(NamedTuple):
 
 
 def _idle_parameters(model: nnx.Module, calls: Sequence[MoE]) -> int:
-    """Returns how many a token leaves out. Experts that several calls share have a chance in each."""
+    """Returns how many parameters a token leaves out. Experts that several calls share have a chance in each."""
     used: dict[int, Fraction] = collections.defaultdict(Fraction)
     for layer in calls:
         for variable in filter(sharding.has_expert_axis, _parameters(layer.experts)):

@@ -63,7 +63,7 @@ def _joined(values: Iterable[_Value]) -> _Value:
 
 
 def _open(program: Jaxpr) -> Jaxpr:
-    """Some equations hold theirs closed over constants."""
+    """Unwraps a program, which some equations hold closed over its constants."""
     return getattr(program, "jaxpr", program)
 
 
@@ -82,7 +82,7 @@ def _held_in(variable: Var, value: _Value) -> _Value:
 
 
 def _multiply_adds(equation: JaxprEqn) -> int:
-    """Returns those of a product or a convolution, and zero for any other operation."""
+    """Returns the multiply-adds of a product or a convolution, and zero for any other operation."""
     name, numbers = equation.primitive.name, equation.params.get("dimension_numbers")
     if name not in ("dot_general", "ragged_dot_general", "conv_general_dilated"):
         return 0
@@ -157,7 +157,7 @@ class _Walk:
         return self._charged(uses, operands, scope) if uses else whole
 
     def _of_loop(self, body: Jaxpr, inputs: list[_Value], scope: _Scope, length: int) -> _Value:
-        """A first round shows what the later ones are handed. Its charges reach no result."""
+        """Walks a loop's body twice. The first walk shows what later rounds are handed, and its charges do not count."""
         body, scope = _open(body), scope._replace(repeats=scope.repeats * length)
         first = _joined(self.of_jaxpr(body, inputs, scope))
         carried = _Value(first.is_data, backward=_TRAINED * bool(first.backward))
@@ -181,8 +181,9 @@ class _Walk:
 
 @contextlib.contextmanager
 def _on_one_device() -> Iterator[None]:
-    """Keeps the mesh's axes, since a user's code may name them. JAX changes a mesh's size only by way of none."""
+    """Sets a mesh of one device. It has all axes, since a user's code may name them."""
     mesh = sharding.abstract_mesh(dict.fromkeys(sharding.MESH_AXES, 1))
+    # JAX changes a mesh's size only by way of an empty one.
     with jax.sharding.use_abstract_mesh(sharding.abstract_mesh({})), jax.sharding.use_abstract_mesh(mesh):
         yield
 

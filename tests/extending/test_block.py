@@ -11,8 +11,8 @@ from flax import nnx
 
 import moe
 from tests.extending import mine
-from tests.helpers import TRITON, make_mesh, slow_if
-from tests.training.small import column, train_small
+from tests.helpers import TRITON, exhaustive_if, make_mesh, slow_if
+from tests.training.small import train_small
 
 TOKENS = np.random.default_rng(0).integers(0, 32, (4, 8))
 X = np.random.default_rng(0).normal(size=(4, 6, 8)).astype("f")
@@ -88,11 +88,11 @@ def test_a_block_hands_on_any_tree_and_its_routing_is_recorded_and_replayed():
     assert stats.kept.tolist() == [np.bincount(experts[0].ravel(), minlength=4).tolist(), [32, 0, 0, 32]]
 
 
-@pytest.mark.parametrize(("depth", "remat"), [(2, True), slow_if(True, 4, "selective")])
-def test_remat_a_loop_and_a_mesh_change_no_result_of_a_block(depth, remat):
-    want = loss_and_gradient(relay(depth, noise=1.0))
+@pytest.mark.parametrize("remat", [slow_if(True, "selective"), exhaustive_if(True, True)])
+def test_remat_a_loop_and_a_mesh_change_no_result_of_a_block(remat):
+    want = loss_and_gradient(relay(4, noise=1.0))
     with jax.set_mesh(make_mesh(fsdp=2, expert=2, tensor=2)):
-        got = loss_and_gradient(relay(depth, noise=1.0, remat=remat, scan_blocks=True, sequence_parallel=True))
+        got = loss_and_gradient(relay(4, noise=1.0, remat=remat, scan_blocks=True, sequence_parallel=True))
     chex.assert_trees_all_close(got, want, atol=2e-5)
 
 
@@ -141,7 +141,7 @@ def test_each_layer_is_told_its_index_and_one_that_blocks_share_gets_its_own_sta
         assert layer.router.selection_bias[...].tolist() == np.sign(load.mean() - load).tolist()
 
 
-@pytest.mark.parametrize("explicit", [slow_if(True, False), True])
+@pytest.mark.parametrize("explicit", [exhaustive_if(True, False), True])
 def test_each_public_part_is_right_by_itself_on_a_mesh(explicit):
     def results(**layout):
         norm = moe.RMSNorm(8, implementation=TRITON, **layout, rngs=nnx.Rngs(0))
@@ -261,22 +261,7 @@ class Peeking(moe.Block):
         return super().__call__(x + jnp.roll(x, -1, 1), context)
 
 
-@pytest.mark.slow
-def test_a_run_with_a_block_resumes_loads_and_is_inspected(tmp_path):
-    keys = f"model.block={__name__}:Relay", "model.block_options.share=0.25", "model.num_layers=2", "mesh.fsdp=2"
-    run = train_small(tmp_path, *keys)
-    assert run.summary["causal"]
-    losses = column(tmp_path, "loss")
-    (tmp_path / "checkpoints/6").rename(tmp_path / "6")
-    train_small(tmp_path, *keys)
-    assert column(tmp_path, "loss") == losses
-    with pytest.raises(moe.UsageError, match="allow_import"):
-        moe.load(tmp_path)
-    assert moe.load(tmp_path, allow_import=True).blocks[1].share == 0.25
-    moe.inspect(run).save(tmp_path / "routing.html")
-
-
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_block_that_peeks_is_found(tmp_path):
     summary = train_small(tmp_path, f"model.block={__name__}:Peeking", "model.moe=null", "train.steps=1").summary
     assert summary["leak"] == "moe.check_causality found a leak in Peeking"

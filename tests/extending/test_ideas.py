@@ -19,7 +19,7 @@ from moe.config.yaml_text import read_mapping
 from moe.study import identity
 from moe.training.resolving import resolve
 from tests.extending import mine
-from tests.training.small import FIXTURES, SMALL, small_config
+from tests.training.small import FIXTURES, SMALL, column, small_config
 
 IDEAS = Path(__file__).parents[2] / "experiments/ideas"
 CONFIGS = sorted(path for path in IDEAS.glob("*.yaml") if path.stem != "sweep")
@@ -71,27 +71,43 @@ def test_shared_experts_get_the_sum_of_the_gradients_that_copies_would_and_are_e
     np.testing.assert_allclose(moe.hf.load(tmp_path / "out")(TOKENS)[0], copied(TOKENS)[0], atol=1e-5)
 
 
+def learned(name, run_dir, *keys):
+    run = moe.train(IDEAS / f"{name}.yaml", [*SMALL, *keys, "train.eval_every=3", f"run_dir={run_dir}"])
+    assert run.summary["causal"]
+    assert run.summary["val_loss"] < run.metrics[2]["val_loss"] - 0.05
+    return run
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "keys"),
     [
         ("distillation", [f"train.objective_options.teacher={FIXTURES / 'run_v1'}"]),
-        ("hyper_connections", ["model.num_layers=2"]),
-        ("latent_experts", ["mesh.fsdp=2", "mesh.expert=2"]),
+        ("latent_experts", []),
         ("multi_token", []),
-        ("shared_experts", ["model.num_layers=2", "mesh.expert=2"]),
         ("short_convolution", ["model.num_layers=2"]),
     ],
 )
 def test_an_idea_learns(name, keys, tmp_path):
-    run = moe.train(IDEAS / f"{name}.yaml", [*SMALL, *keys, "train.eval_every=3", f"run_dir={tmp_path}"])
-    assert run.summary["causal"]
-    assert run.summary["val_loss"] < run.metrics[2]["val_loss"] - 0.05
-    if name == "shared_experts":
-        ends, block, experts = 2 * 256 * 8 + 8, 4 * 8 * 8 + 2 * 8 + 8 * 4, 4 * 3 * 8 * 8
-        assert run.summary["parameters"] == ends + 2 * block + experts
-        first, second = run.model().moe_layers
-        assert first.experts is second.experts
+    learned(name, tmp_path, *keys)
+
+
+@pytest.mark.slow
+def test_hyper_connections_with_shared_experts_learn_resume_load_and_are_inspected(tmp_path):
+    architecture = read_mapping(IDEAS / "shared_experts.yaml")["model"]["architecture"]
+    keys = f"model.architecture={architecture}", "model.block_options.streams=2", "model.num_layers=2", "mesh.fsdp=2"
+    run = learned("hyper_connections", tmp_path, *keys)
+    ends, experts, connection = 2 * 256 * 8 + 8, 4 * 3 * 8 * 8, 2 * 4 + 8 + 8 * 4 + 4
+    block = 4 * 8 * 8 + 2 * 8 + 8 * 4 + 2 * connection
+    assert run.summary["parameters"] == ends + 2 * block + experts
+
+    losses = column(tmp_path, "loss")
+    (tmp_path / "checkpoints/6").rename(tmp_path / "6")
+    learned("hyper_connections", tmp_path, *keys)
+    assert column(tmp_path, "loss") == losses
+    first, second = moe.load(tmp_path, allow_import=True).moe_layers
+    assert first.experts is second.experts
+    moe.inspect(run).save(tmp_path / "routing.html")
 
 
 def test_a_sweep_notices_an_edit_in_any_file_that_a_run_imports_or_names(tmp_path, monkeypatch):

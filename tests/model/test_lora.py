@@ -1,3 +1,4 @@
+import chex
 import jax
 import numpy as np
 import pytest
@@ -5,7 +6,7 @@ from flax import nnx
 
 import moe
 from moe.model import weights
-from tests.helpers import make_mesh, slow_if
+from tests.helpers import exhaustive_if, make_mesh
 from tests.model.test_transformer import TOKENS, make_model
 
 
@@ -31,15 +32,19 @@ def test_adapters_start_as_nothing_and_merge_into_the_same_logits():
     sum_ = up.kernel[3] + 3 * up.adapter.a[3] @ up.adapter.b[3]
     np.testing.assert_allclose(merged.moe_layers[0].experts.up.kernel[3], sum_, atol=1e-6)
 
+
+@pytest.mark.slow
+def test_adapters_give_and_merge_into_the_same_on_a_mesh():
+    def results():
+        tuned = with_trained_adapters()
+        return jax.device_get((tuned(TOKENS)[0], moe.merge_lora(tuned).moe_layers[0].experts.up.kernel[...]))
+
+    want = results()
     with jax.set_mesh(make_mesh(True, fsdp=2, expert=2, tensor=2)):
-        split = with_trained_adapters()
-        np.testing.assert_allclose(split(TOKENS)[0], want, atol=1e-5)
-        np.testing.assert_allclose(
-            np.asarray(moe.merge_lora(split).moe_layers[0].experts.up.kernel[...])[3], sum_, atol=1e-6
-        )
+        chex.assert_trees_all_close(results(), want, atol=1e-5)
 
 
-@pytest.mark.parametrize("is_tied", [slow_if(False, True), slow_if(True, False)])
+@pytest.mark.parametrize("is_tied", [True, exhaustive_if(True, False)])
 def test_a_tokens_vector_moves_alone_on_any_mesh_and_merges(is_tied):
     ids, rows = [int(TOKENS[0, 1]), int(TOKENS.max())], np.linspace(-1, 1, 32, dtype="f").reshape(2, 16)
 

@@ -8,7 +8,7 @@ from flax import nnx
 
 import moe
 from moe.model.block import find_repeats
-from tests.helpers import exhaustive_if, make_mesh
+from tests.helpers import exhaustive_if, make_mesh, slow_if
 
 TOKENS = np.random.default_rng(0).integers(0, 50, (4, 12))
 
@@ -28,7 +28,7 @@ def loss_and_gradient(model):
 
 
 def test_changing_later_tokens_never_changes_earlier_logits():
-    model, changed = make_model(), TOKENS.copy()
+    model, changed = make_model(1), TOKENS.copy()
     changed[:, 7:] = TOKENS[:, :1]
     (before, stats), (after, _) = model(TOKENS), model(changed)
     assert stats.drop_rate > 0.2
@@ -37,7 +37,7 @@ def test_changing_later_tokens_never_changes_earlier_logits():
 
 
 def test_token_losses_and_routing_agree_with_the_logits_and_stats():
-    model = make_model()
+    model = make_model(1)
     logits, stats = model(TOKENS)
     want = -np.take_along_axis(jax.nn.log_softmax(logits), TOKENS[..., None], -1)[..., 0]
     np.testing.assert_allclose(model.token_losses(TOKENS, TOKENS)[0], want, atol=1e-5)
@@ -48,9 +48,6 @@ def test_remat_changes_no_count_and_no_gradient_even_with_noise():
     noisy = {"router": functools.partial(moe.TopKRouter, noise=1.0), "drop": "random"}
     results = [loss_and_gradient(make_model(1, noisy, remat=remat)) for remat in (False, True, "selective")]
     chex.assert_trees_all_close(*results, atol=1e-6)
-    with jax.set_mesh(make_mesh(expert=2)):
-        on_a_mesh = jax.device_get(loss_and_gradient(make_model(1, noisy, remat="selective")))
-    chex.assert_trees_all_close(on_a_mesh, jax.device_get(results[0]), atol=1e-5)
 
 
 def test_an_explicit_mesh():
@@ -60,6 +57,7 @@ def test_an_explicit_mesh():
     chex.assert_trees_all_close(got, want, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_logits_and_routing_with_a_split_vocabulary_and_scanned_blocks():
     def outputs(**settings):
         model = make_model(5, moe_every=2, **settings)
@@ -156,6 +154,7 @@ def test_the_blocks_that_repeat_are_found(settings, want):
     assert find_repeats(list(nnx.eval_shape(lambda: make_model(7, **settings)).blocks)) == want
 
 
+@pytest.mark.slow
 def test_upcycling_keeps_the_logits_until_tokens_drop():
     with jax.set_mesh(make_mesh(True, expert=2, tensor=2)):
         dense = make_model(2, moe=None, dense_bias=True)
@@ -171,7 +170,7 @@ def test_upcycling_keeps_the_logits_until_tokens_drop():
 @pytest.mark.parametrize(
     "router",
     [
-        "sinkhorn",
+        slow_if(True, "sinkhorn"),
         functools.partial(moe.TopKRouter, score="sigmoid", scale=2.5),
         exhaustive_if(True, "hash"),
     ],
