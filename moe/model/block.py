@@ -52,9 +52,6 @@ class LayerInputs(NamedTuple):
     ledger: Ledger | None = None  # The experts' loads so far, when generating with a capacity.
 
 
-ForTheLayer = LayerInputs
-
-
 class BlockContext:
     """Describes a call's tokens to a block, and calls the block's mixers and networks for it.
 

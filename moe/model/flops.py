@@ -157,7 +157,7 @@ class _Walk:
         return self._charged(uses, operands, scope) if uses else whole
 
     def _of_loop(self, body: Jaxpr, inputs: list[_Value], scope: _Scope, length: int) -> _Value:
-        """Walks a loop's body twice. The first walk shows what later rounds are handed, and its charges do not count."""
+        """Walks a loop's body twice. The first walk, which is not charged, shows what later rounds are handed."""
         body, scope = _open(body), scope._replace(repeats=scope.repeats * length)
         first = _joined(self.of_jaxpr(body, inputs, scope))
         carried = _Value(first.is_data, backward=_TRAINED * bool(first.backward))

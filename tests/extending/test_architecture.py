@@ -8,11 +8,8 @@ from flax import nnx
 
 import moe
 from moe import cli
-from moe.config.building import build_mesh
-from moe.training.resolving import resolve
-from moe.training.step import Step
 from tests.extending import mine
-from tests.training.small import FIXTURES, column, small_config, train_small
+from tests.training.small import FIXTURES, column, small_step, train_small
 
 pytestmark = pytest.mark.xdist_group("own models")
 
@@ -65,9 +62,8 @@ def test_a_branch_on_another_mesh_goes_on_as_the_run_did(run, tmp_path):
 
 
 def test_plain_matrices_are_made_split_under_fsdp():
-    config = resolve(small_config("unused", *NET, "mesh.fsdp=4"))
-    with jax.set_mesh(mesh := build_mesh(config.mesh, jax.devices())):
-        params = Step(config, mesh).initialize(0).params
+    with small_step(*NET, "mesh.fsdp=4") as step:
+        params = step.initialize(0).params
     shards = [x[...].addressable_shards[0].data.shape for x in (params["embed"]["embedding"], params["head"]["kernel"])]
     assert shards == [(64, 8), (8, 64)]
 
@@ -153,11 +149,9 @@ def test_the_check_finds_a_model_that_peeks():
         ("scaled", [], "cannot be called with"),
     ],
 )
-def test_what_cannot_work_is_refused_by_name(name, keys, message):
+def test_what_cannot_work_is_refused_by_name(name, keys, message, tmp_path):
     with pytest.raises(moe.UsageError, match=message):
-        config = resolve(small_config("unused", f"model.architecture=tests.extending.mine:{name}", *keys))
-        with jax.set_mesh(mesh := build_mesh(config.mesh, jax.devices())):
-            Step(config, mesh)
+        train_small(tmp_path, f"model.architecture=tests.extending.mine:{name}", *keys)
 
 
 def test_stats_stack_across_parts_and_a_layer_may_be_used_twice():

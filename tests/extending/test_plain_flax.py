@@ -15,7 +15,7 @@ from moe.config.models import model_factory
 from moe.errors import UsageError
 from moe.model import weights
 from moe.optimizers import by_name
-from moe.training.optimizer import build_optimizer, check_optimizer
+from moe.training.optimizer import build_optimizer, build_transformation
 from moe.training.resolving import resolve
 from tests.training.small import FIXTURES, small_config, stored, train_small
 
@@ -110,7 +110,7 @@ def matrices(params):
 
 def test_decay_and_multipliers_act_within_a_schedule_free_optimizer(params):
     keys = "optimizer.name=optax.contrib:schedule_free_adamw", "optimizer.weight_decay=2"
-    ours, _ = descended(build_optimizer(config_of(*keys, "optimizer.lr_multipliers={'conv.*': 0.5}")), params, 5)
+    ours, _ = descended(build_transformation(config_of(*keys, "optimizer.lr_multipliers={'conv.*': 0.5}")), params, 5)
 
     def halved(updates, _):
         return jax.tree.map_with_path(lambda path, x: x / (1 + by_name.dotted(path).startswith("conv")), updates)
@@ -125,9 +125,9 @@ def test_decay_follows_the_rate_that_an_optimizer_estimates(params, name):
     """Without momentum there is no bias to correct, and the decay is then Optax's own."""
     options = {"betas": [0, 0], "estim_lr0": 0.01} | ({"beta3": 0.9} if name == "prodigy" else {})
     keys = f"optimizer.name=optax.contrib:{name}", "optimizer.learning_rate=1", f"optimizer.options={options}"
-    check_optimizer(config := config_of(*keys), params)
+    build_optimizer(config := config_of(*keys), params)
     theirs = getattr(optax.contrib, name)(1.0, weight_decay=0.1, weight_decay_mask=matrices, **options)
-    ours, want = (descended(own, params, 3)[0] for own in (build_optimizer(config), theirs))
+    ours, want = (descended(own, params, 3)[0] for own in (build_transformation(config), theirs))
     chex.assert_trees_all_close(ours, want, atol=1e-5)
 
 
@@ -141,7 +141,7 @@ def test_decay_follows_the_rate_that_an_optimizer_estimates(params, name):
 @pytest.mark.filterwarnings("ignore:.*optimistic_adam")
 def test_an_optimizer_without_a_right_result_is_refused(params, keys, cause):
     with pytest.raises(UsageError, match=cause):
-        check_optimizer(config_of(*keys), params)
+        build_optimizer(config_of(*keys), params)
 
 
 AS_MATRICES = {
@@ -158,7 +158,7 @@ AS_MATRICES = {
     "keys", [["optimizer.name=muon"], ["optimizer.name=optax.contrib:muon", "optimizer.options.consistent_rms=0.2"]]
 )
 def test_muon_takes_each_kernel_as_the_matrix_that_it_applies(params, keys):
-    after, _ = descended(build_optimizer(config_of(*keys, "optimizer.weight_decay=0")), params, 1)
+    after, _ = descended(build_transformation(config_of(*keys, "optimizer.weight_decay=0")), params, 1)
     before, after = (weights.named(state) for state in (params, after))
     plain = {name: list(as_matrices(before[name])) for name, as_matrices in AS_MATRICES.items()}
     want, _ = descended(optax.contrib.muon(0.02, consistent_rms=0.2), plain, 1)
