@@ -1,10 +1,10 @@
 """Which mesh axes split what. Everything here reads the mesh of `jax.set_mesh` and works without one."""
 
 import contextlib
+import dataclasses
 import functools
 import math
-import warnings
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, TypeVar
 
 import jax
@@ -12,9 +12,10 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.sharding import PartitionSpec as P
 
-from moe.errors import UsageError
+from moe.errors import UsageError, warn
 
 T = TypeVar("T")
+Variable = TypeVar("Variable", bound=nnx.Variable)
 
 EXPERT_AXIS, TENSOR_AXIS = "expert", "tensor"
 # Outermost first, so that the axes which talk the most lie between neighbouring devices.
@@ -72,7 +73,7 @@ class axis_names(contextlib.ExitStack):
 
 
 def name_of(axis: str, mesh: jax.sharding.Mesh | None = None) -> str:
-    """What `mesh`, by default the current one, calls one of `MESH_AXES`. Empty if it lacks that."""
+    """Returns what `mesh`, by default the current one, calls one of `MESH_AXES`, or "" if it lacks that axis."""
     present = (mesh or jax.sharding.get_abstract_mesh()).axis_names
     uses = {name: name for name in MESH_AXES} | {name: ours for ours, name in _names.value}
     return next((name for name in reversed(uses) if name in present and uses[name] == axis), "")
@@ -82,16 +83,15 @@ def warn_of_idle_axes() -> None:
     mesh = jax.sharding.get_abstract_mesh()
     known = {*map(name_of, MESH_AXES), *(name for ours, name in _names.value if ours is None), *mesh.manual_axes}
     if idle := [name for name, size in mesh.shape.items() if size > 1 and name not in known]:
-        warnings.warn(
+        warn(
             f"The layer has no use for the mesh axes {idle}, so their devices all hold the same experts and do the "
             f"same work. It knows {list(MESH_AXES)}. Say what yours are, as in moe.axis_names(expert={idle[-1]!r}), "
-            f"or moe.axis_names(unused={idle}).",
-            stacklevel=3,
+            f"or moe.axis_names(unused={idle})."
         )
 
 
 def mesh_axes(logical_axis: str) -> tuple[str, ...]:
-    """The axes of the current mesh that split `logical_axis`. Inside `shard_map` nothing is left to split."""
+    """Returns the axes of the current mesh that split `logical_axis`. Inside `shard_map` nothing is left to split."""
     manual = jax.sharding.get_abstract_mesh().manual_axes
     return tuple(name for name in map(name_of, RULES.get(logical_axis, ())) if name and name not in manual)
 
@@ -105,7 +105,7 @@ def is_split() -> bool:
 
 
 def activations(sequence_parallel: bool) -> tuple[str, ...]:
-    """The logical axes of what passes between blocks."""
+    """Returns the logical axes of what passes between blocks."""
     return ("batch", "seq") if sequence_parallel else ("batch",)
 
 
@@ -163,7 +163,7 @@ def with_auto_axes(f: Callable[..., T], out_specs: Any) -> Callable[..., T]:
 
 
 def jit(f: Callable[..., T], out_specs: Any) -> Callable[..., T]:
-    """`with_auto_axes`, jitted, so that a notebook's second call compiles nothing."""
+    """Jits `with_auto_axes(f)` once, so that a notebook's second call compiles nothing."""
     return _jitted(f, out_specs, jax.sharding.get_abstract_mesh().explicit_axes)
 
 
@@ -185,8 +185,31 @@ def logical_axes(node: Any) -> tuple[str, ...]:
     return node.get_metadata().get("logical_axes", ()) if is_variable(node) else ()
 
 
+@dataclasses.dataclass(frozen=True)
+class _AxisRules:
+    """Flax's `sharding_rules` for a variable: by the current mesh, or else by that under which it was made.
+
+    They compare equal on any mesh, so that a model's tree structure does not depend on one.
+    """
+
+    axes: tuple[str, ...]
+    as_made: P = dataclasses.field(compare=False)
+
+    def __iter__(self) -> Iterator[tuple[str, object]]:
+        layout = self.as_made if jax.sharding.get_abstract_mesh().empty else spec(*self.axes)
+        return zip(self.axes, layout, strict=True)
+
+
+def declare(variable: Variable, *axes: str) -> Variable:
+    """Gives a variable its logical axes, in place, for us and for `nnx.get_partition_spec`. It moves no data."""
+    # Eager sharding would have Flax ask for a mesh whenever an optimizer copies the variable.
+    rules = _AxisRules(axes, spec(*axes))
+    variable.set_metadata(logical_axes=axes, out_sharding=axes, sharding_rules=rules, eager_sharding=False)
+    return variable
+
+
 def check_layout(module: Any) -> None:
-    """For a module that may have been made under another mesh."""
+    """Refuses a module whose weights do not divide over the current mesh."""
     for variable in jax.tree.leaves(module, is_leaf=is_variable):
         for axis, size in zip(logical_axes(variable), jnp.shape(variable), strict=False):
             check_divides(axis, size, axis)
@@ -205,10 +228,10 @@ def param(
     kind: type[nnx.Param] = nnx.Param,
     **metadata: Any,
 ) -> nnx.Param:
-    """Each device draws only its own part, and the values are the same on any mesh."""
+    """Makes a sharded parameter. Each device draws only its own part, and the values are the same on any mesh."""
     for axis, size in zip(axes, shape, strict=True):
         check_divides(axis, size, axis)
-    return kind(_initialize(init, key, shape, axes), logical_axes=axes, **metadata)
+    return declare(kind(_initialize(init, key, shape, axes), **metadata), *axes)
 
 
 @functools.partial(jax.jit, static_argnums=1)
@@ -230,11 +253,11 @@ def split_over_fsdp(variable: nnx.Variable) -> None:
     fitting = [axis for axis, size in enumerate(variable.shape) if size % shard_count("d_model") == 0]
     if variable.ndim > 1 and fitting and not logical_axes(variable):
         longest = max(fitting, key=lambda axis: variable.shape[axis])
-        variable.set_metadata(logical_axes=(*["whole"] * longest, "d_model"))
+        declare(variable, *["whole"] * longest, "d_model")
 
 
 def state_specs(state: T) -> T:
-    """The PartitionSpec of each array in a tree of variables. Optax states mirror the variables, so they work too."""
+    """Returns the PartitionSpec of each array in a tree of variables. Optax states mirror such trees."""
 
     def one(node: Any, x: Any) -> P:
         # A factored statistic has its parameter's axes and not its shape. It is small, so any layout that fits will do.
@@ -245,7 +268,7 @@ def state_specs(state: T) -> T:
 
 
 def placed(abstract: T, mesh: jax.sharding.Mesh | None = None) -> T:
-    """A tree of shapes, with the sharding that each array has on `mesh`: by default the current one, or one device."""
+    """Gives each of a tree's shapes its sharding on `mesh`, which is by default the current one, or else one device."""
     mesh = jax.sharding.get_mesh() if mesh is None else mesh
     mesh = jax.sharding.Mesh(jax.local_devices()[:1], ("one",)) if mesh.empty else mesh
 
