@@ -18,7 +18,7 @@ from moe.layers.assignment import Assigner, Assignment
 from moe.layers.buffers import Buffers, buffer_rows
 from moe.layers.call import Call
 from moe.layers.experts import EXPERTS
-from moe.layers.experts.networks import MLP, Experts, checked_initializer, run_dense, traits_of
+from moe.layers.experts.networks import MLP, Experts, checked_initializer, traits_of
 from moe.layers.mixture import count_experts, run_experts, run_experts_across_devices
 from moe.ops.counting import LAYER, Label, counting
 from moe.ops.dispatch import Choices
@@ -198,7 +198,8 @@ class MoE(nnx.Module):
         parts.lay_out_experts(self.experts, d_model, num_experts, remake)
         traits_of(self.experts)  # Refuses those that the module cannot have.
         width = shared_experts * (shared_d_hidden or d_hidden)
-        self.shared = MLP(d_model, width, **network, output_gate=shared_gate, rngs=shared_rngs) if width else None
+        network |= {"output_gate": shared_gate, "sequence_parallel": sequence_parallel}
+        self.shared = MLP(d_model, width, **network, rngs=shared_rngs) if width else None
         for given, part in ((router, self.router), (experts, self.experts)):
             if initializer.dtype != "float32" and parts.is_recipe(given):
                 parts.cast_parameters(part, initializer.dtype)
@@ -364,8 +365,7 @@ class MoE(nnx.Module):
     def _with_shared(self, y: Float[Array, "b s d"], x: Float[Array, "b s d"], mask: Array | None) -> Array:
         if self.shared is None:
             return y
-        shared = run_dense(self.shared, x, sequence_parallel=self.sequence_parallel)
-        return y + self._without_padding(shared, mask, fill=0)
+        return y + self._without_padding(self.shared(x), mask, fill=0)
 
     def _stats(self, assignment: Assignment, context: RoutingContext, is_flat: bool) -> Stats:
         if is_flat:  # Counted as one sequence.

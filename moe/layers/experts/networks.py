@@ -187,19 +187,15 @@ class MLP(FeedForward):
         self.sequence_parallel = sequence_parallel
 
     def __call__(self, x: Float[ArrayLike, "... d_model"]) -> Float[Array, "... d_model"]:
-        return run_dense(self, jnp.asarray(x), sequence_parallel=self.sequence_parallel)
+        x, layout = jnp.asarray(x), sharding.activations(self.sequence_parallel)
+        divides = all(size % sharding.shard_count(axis) == 0 for size, axis in zip(x.shape, layout, strict=False))
+        if x.ndim != 3 or not divides:  # The mesh cannot split it as it does a batch, so it is left to XLA.
+            return sharding.with_auto_axes(MLP._share, jax.typeof(x).sharding.spec)(self, x)
+        is_a_sum = isinstance(self.activation, Activation) and all(behaves_as(own, Linear) for own in self.projections)
+        run = parallel.on_shards(MLP._share, sequence_parallel=self.sequence_parallel, splits=is_a_sum)
+        return sharding.with_auto_axes(run, sharding.spec(*layout))(self, x)
 
     def _share(self, x: Float[Array, "... d_model"]) -> Float[Array, "... d_model"]:
         """Returns the sum over the hidden units whose weights this device holds."""
         y = self._apply(x)
         return y if self.output_gate is None else y * nnx.sigmoid(self.output_gate(x))
-
-
-def run_dense(network: MLP, x: Float[Array, "... d"], *, sequence_parallel: bool) -> Float[Array, "... d"]:
-    """Runs on each device's shards. An input that the mesh cannot split as it does a batch is left to XLA."""
-    layout = sharding.activations(sequence_parallel)
-    if x.ndim != 3 or any(size % sharding.shard_count(axis) for size, axis in zip(x.shape, layout, strict=False)):
-        return sharding.with_auto_axes(MLP._share, jax.typeof(x).sharding.spec)(network, x)
-    is_a_sum = isinstance(network.activation, Activation) and all(isinstance(p, Linear) for p in network.projections)
-    run = parallel.on_shards(MLP._share, sequence_parallel=sequence_parallel, splits=is_a_sum)
-    return sharding.with_auto_axes(run, sharding.spec(*layout))(network, x)
