@@ -6,7 +6,7 @@ import gzip
 import io
 import lzma
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import PurePath
 from typing import BinaryIO, Protocol, cast
 
@@ -30,7 +30,7 @@ class _Decompressor(Protocol):
 
 
 class _Streams(io.RawIOBase):
-    """A file's streams in turn. The libraries' own readers take a damaged one for the end of the file."""
+    """Reads a file's streams in turn. The libraries' own readers take a damaged one for the end of the file."""
 
     def __init__(self, begin: Callable[[], _Decompressor], file: BinaryIO) -> None:
         self._begin, self._file, self._stream = begin, file, begin()
@@ -46,7 +46,7 @@ class _Streams(io.RawIOBase):
         return 0
 
     def _input(self) -> bytes | None:
-        """None after the last stream."""
+        """Returns the next compressed bytes, or None after the last stream."""
         if self._stream.eof:
             data = self._stream.unused_data
             while not (data := data.lstrip(b"\0")):  # Zeros may pad a stream.
@@ -61,20 +61,23 @@ class _Streams(io.RawIOBase):
         raise EOFError("it ended before its compressed data did")
 
 
-_ZSTD = zstd.open, functools.partial(zstd.ZstdDecompressor, options=_LONGEST_WINDOW)
-# The library's reader, and its decompressor where that reader overlooks damage.
-COMPRESSIONS: dict[str, tuple[Callable[[BinaryIO], io.BufferedIOBase], Callable[[], _Decompressor] | None]] = {
-    ".gz": (gzip.open, None),
+_ZSTD = functools.partial(_Streams, functools.partial(zstd.ZstdDecompressor, options=_LONGEST_WINDOW))
+Readers = Mapping[str, Callable[[BinaryIO], io.IOBase]]  # By a file's ending.
+READERS: Readers = {
+    ".gz": gzip.open,
     ".zst": _ZSTD,
     ".zstd": _ZSTD,
-    ".xz": (lzma.open, lzma.LZMADecompressor),
-    ".bz2": (bz2.open, bz2.BZ2Decompressor),
+    ".xz": functools.partial(_Streams, lzma.LZMADecompressor),
+    ".bz2": functools.partial(_Streams, bz2.BZ2Decompressor),
 }
 
 
-def decompressed(file: BinaryIO, name: str, *, strict: bool = True) -> io.BufferedReader:
-    """Unless `strict`, a damaged stream after the first ends the file."""
-    if (ending := PurePath(name).suffix.lower()) not in COMPRESSIONS:
-        return cast(io.BufferedReader, file)
-    reader, decompressor = COMPRESSIONS[ending]
-    return io.BufferedReader(_Streams(decompressor, file) if strict and decompressor else reader(file))  # type: ignore[arg-type]
+def uncompressed(name: str) -> str:
+    """Returns a file's name without the ending of its compression."""
+    stem, dot, ending = name.rpartition(".")
+    return stem if f"{dot}{ending}".lower() in READERS else name
+
+
+def decompressed(file: BinaryIO, name: str, readers: Readers = READERS) -> io.BufferedReader:
+    reader = readers.get(PurePath(name).suffix.lower())
+    return io.BufferedReader(reader(file)) if reader else cast(io.BufferedReader, file)  # type: ignore[type-var]

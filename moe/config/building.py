@@ -1,7 +1,7 @@
 """From a config to the objects that it describes: the mesh and the data."""
 
+import dataclasses
 import datetime
-import inspect
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,12 +12,13 @@ from jax.sharding import Mesh
 
 from moe import sharding
 from moe.config.schema import Config, MeshConfig
-from moe.data.corpus import Corpus, load_corpus
+from moe.data.corpus import Corpus, Loader
+from moe.data.record import Record
 from moe.errors import UsageError
 
 
 def mesh_shape(config: MeshConfig, count: int, platform: str) -> dict[str, int]:
-    """On `count` devices."""
+    """Returns the size of each axis of the mesh on `count` devices."""
     needed = config.fewest_devices
     shape = {axis: getattr(config, axis) or max(1, count // needed) for axis in sharding.MESH_AXES}
     split = [f"mesh.{axis}={size}" for axis, size in shape.items() if size > 1 and getattr(config, axis)]
@@ -42,8 +43,15 @@ def build_mesh(config: MeshConfig, devices: Sequence[jax.Device]) -> Mesh:
     return Mesh(np.array(devices[:size]).reshape(*shape.values()), tuple(shape))
 
 
-def build_corpus(config: Config, day: datetime.date | None = None, trained_before: Path | None = None) -> Corpus:
-    """`day` is the date that a chat template prints, unless the config has one."""
-    keys = {name: value for name, value in config.data if name in inspect.signature(load_corpus).parameters}
+def build_loader(config: Config) -> Loader:
+    known = {field.name for field in dataclasses.fields(Loader)}
+    keys = {name: value for name, value in config.data if name in known}
+    return config.data.rules.loader(**keys, seq_len=config.train.seq_len)
+
+
+def build_corpus(
+    config: Config, day: datetime.date | None = None, trained_before: Path | None = None, record: Record | None = None
+) -> Corpus:
+    """Returns the config's corpus. `day` is the date that a chat template prints, unless the config has one."""
     day = datetime.date.fromisoformat(config.data.date) if config.data.date else day
-    return load_corpus(**keys, seq_len=config.train.seq_len, day=day, trained_before=trained_before)
+    return dataclasses.replace(build_loader(config), day=day, trained_before=trained_before, record=record).load()

@@ -18,7 +18,7 @@ from moe.files import cache_folder, open_file, read_json, write_json
 
 About = dict[str, Any]  # What an entry says of itself.
 
-_VERSION = 3  # Raise it when the same input would be prepared differently.
+_VERSION = 3  # Raise it when the same input would be prepared differently, as after a better guess.
 _REMEMBER_FROM = 16 << 20
 _ALWAYS_CHECKED = 1 << 30  # Bytes. A larger file is read again only if it has been touched.
 
@@ -28,7 +28,7 @@ def _digest(facts: object) -> str:
 
 
 def content_hash(path: Path) -> str:
-    """That of a large file is remembered until the file is touched, so that terabytes are not read at each start."""
+    """Returns a file's SHA-256. That of a large file is remembered until it is touched, and not read again."""
     with open_file(path) as file:
         status = path.stat()
         if status.st_size < _REMEMBER_FROM:
@@ -71,7 +71,7 @@ def _whole_entry(folder: Path) -> About | None:
 
 
 def cached(facts: object, build: Callable[[Path], About]) -> tuple[Path, About]:
-    """The folder that `build` fills for these facts, and what it says about it. Of a host's jobs, one builds."""
+    """Returns the folder that `build` fills for these facts, and what it says about it. One job per host builds."""
     folder = cache_folder() / "data" / _digest(facts)
     if about := _whole_entry(folder):
         return folder, about
@@ -84,7 +84,7 @@ def cached(facts: object, build: Callable[[Path], About]) -> tuple[Path, About]:
 
 
 def _built(folder: Path, build: Callable[[Path], About]) -> About:
-    """A lock may hold on one host alone. So each job has a draft of its own, and the first to finish publishes it."""
+    """Builds in a draft of this job's own, since a lock may hold on one host alone. The first to finish publishes."""
     of_this_host = f"{folder.name}.{_digest(platform.node())[:8]}"
     for abandoned in folder.parent.glob(f"{of_this_host}.*.tmp"):
         _remove(abandoned)
@@ -109,6 +109,6 @@ def _built(folder: Path, build: Callable[[Path], About]) -> About:
 
 
 def _remove(folder: Path) -> None:
-    """It loses its name first, so that nobody finds half of it."""
+    """Renames a folder before deleting it, so that nobody finds half of it."""
     with contextlib.suppress(FileNotFoundError):
         shutil.rmtree(folder.rename(folder.with_name(f"{uuid.uuid4().hex}.deleting")), ignore_errors=True)

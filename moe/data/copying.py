@@ -9,10 +9,10 @@ from typing import BinaryIO, TypeVar
 import numpy as np
 from tqdm import tqdm
 
-from moe.data import kinds, readers, store, token_files
+from moe.data import readers, store, token_files
 from moe.data.conversations import Conversation
-from moe.data.kinds import Reading
-from moe.data.places import DataFile, check_not_a_pointer
+from moe.data.places import DataFile
+from moe.data.readers import Reading
 from moe.errors import UsageError, counted, note
 from moe.files import progress_pace
 
@@ -24,7 +24,7 @@ def progress_bar(doing: str, size: int) -> tqdm:
 
 
 def are_tokens(files: Sequence[DataFile], reading: Reading) -> bool:
-    examples = {reading.kind(file.name) == kinds.TOKENS: file for file in files}
+    examples = {reading.kind_of(file) == readers.TOKENS: file for file in files}
     if len(examples) > 1:
         raise UsageError(f"The data mixes token files ({examples[True]}) with text ({examples[False]}). Use one kind.")
     return True in examples
@@ -37,9 +37,8 @@ def stored_type(files: Sequence[DataFile], reading: Reading) -> str:
         return "<u4"
     widths = []
     for source in files:
-        with source.opened() as file:
-            check_not_a_pointer(file, source)
-            widths.append(token_files.layout_of(file, source, reading).dtype.itemsize)
+        with reading.opened(source) as file:
+            widths.append(reading.layout(file, source).width)
     return f"<u{min(4, max(widths))}"
 
 
@@ -50,13 +49,13 @@ def note_textless(count: int, column: str, has_chats: bool) -> None:
 
 @dataclasses.dataclass
 class Copier:
-    """Keeps count over all that it copies.
+    """Copies files into a store, and keeps count over all of them.
 
     Attributes:
       end_token: Ends a document within a token file.
       largest: The largest id of each token file.
       textless: The records whose text was null.
-      examples: By whether it holds chats, a file that does so.
+      examples: A file of chats under True, and one of text under False.
     """
 
     reading: Reading
@@ -81,9 +80,9 @@ class Copier:
             )
 
     def copy(self, files: Sequence[DataFile], writer: store.Writer, limit: float = math.inf) -> None:
-        """Stops with the record, or the piece of a long file, that takes the store to `limit` bytes."""
+        """Copies up to the record, or the piece of a long file, that takes the store to `limit` bytes."""
         for source in itertools.takewhile(lambda _: writer.size < limit, files):
-            with source.opened() as file:
+            with self.reading.opened(source) as file:
                 self._copy_one(file, source, writer, limit)
             self.files += 1
 
@@ -96,22 +95,20 @@ class Copier:
                 if writer.size >= limit:
                     return
 
-        if self.reading.rules.knows_formats:
-            check_not_a_pointer(file, source)
-        kind = self.reading.kind(source.name)
-        if kind == kinds.TOKENS:
-            for ids in within_limit(token_files.pieces(file, source, self.reading)):
+        kind = self.reading.kind_of(source)
+        if kind == readers.TOKENS:
+            for ids in within_limit(token_files.pieces(file, source, self.reading.layout(file, source))):
                 self.largest[source.place] = max(self.largest.get(source.place, 0), int(ids.max()))
                 *whole, rest = np.split(ids.astype(self.dtype), np.flatnonzero(ids == self.end_token) + 1)
                 for document in whole:
                     writer.write(document.tobytes(), ends=True)
                 writer.write(rest.tobytes())
             writer.write(b"", ends=True)
-        elif kind == kinds.TEXT:
+        elif kind == readers.TEXT:
             self._note_kind(source, is_chat=False)
-            writer.write_text(within_limit(readers.text_of(file, source, self.reading)))
+            writer.write_text(within_limit(self.reading.text(file, source)))
         else:
-            for text in within_limit(readers.records(file, source, self.reading)):
+            for text in within_limit(self.reading.records(file, source)):
                 if text is None:
                     self.textless += 1
                 else:

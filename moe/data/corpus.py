@@ -1,27 +1,37 @@
-"""All the data of a run: its sources, its held-out tokens and its named sets, mapped from the cache."""
+"""All the files of a run as tokens: those to train on, the held-out ones and the named sets, mapped from the cache."""
 
 import dataclasses
 import datetime
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
-from moe.data import chat_rows, copying, preparing, roles, splitting, token_files
 from moe.data import markers as marking
+from moe.data import readers, roles, sources, template
 from moe.data import tokenizer as tokenizing
-from moe.data.chat_rows import Chats
+from moe.data.chat_rows import Chats, NoneHeldOutFits, Packer
+from moe.data.conversations import Conversation
+from moe.data.file_sets import Entry, FileSet, history_of, read_all
 from moe.data.markers import AUTO, Choice, Markers
-from moe.data.prepared import HeldOut, Prepared, hash_of
-from moe.data.preparing import Entry, Request
+from moe.data.prepared import HeldOut, Prepared, hash_of, prepare, trained_bpe
+from moe.data.readers import Reading
+from moe.data.record import Record, Recorder
 from moe.data.sampler import Joined, Source, Tokens
-from moe.data.splitting import VAL_PATH, Files, Named, Places
+from moe.data.sources import TRAIN, VALIDATION, Finder, Paths
+from moe.data.template import ChatTemplate
 from moe.data.versions import NEWEST, RULES
-from moe.errors import UsageError, warn
+from moe.errors import UsageError
+from moe.files import is_url
 
-_COUNTED_AT_ONCE = 1 << 24
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
+
+Part = Mapping[str, Any]  # It has a path, and may have a column. One of a mix may also have a weight.
+
+VAL_PATH = "data.val_path"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +48,7 @@ class Corpus:
     sha256: str  # Of the tokens, and of a mix's weights.
     history: Path  # What it trains on.
     trained_before: Path | None  # What the runs before it did.
+    record: Record  # What was decided about the files.
     chats: Chats | None = None
 
     @property
@@ -49,153 +60,188 @@ class Corpus:
         return {"sha256": self.sha256, "held_out_sha256": self.held_out.sha256}
 
 
-class _Encoding(NamedTuple):
-    """The keys that turn text and chats into tokens."""
-
-    tokenizer: str | None
-    bpe_size: int
-    markers: Markers
-    chat_template: str | None
-    scores_all: bool
-    seq_len: int
-    day: datetime.date | None
+def load_corpus(path: Paths | None, val_fraction: float, *, version: int = NEWEST, **keys: Any) -> Corpus:
+    """Returns the corpus that the `data` keys of a config describe. `keys` are the fields of `Loader`."""
+    return RULES[version].loader(path, val_fraction, **keys).load()
 
 
-def load_corpus(
-    path: Places | None,
-    val_fraction: float,
-    *,
-    val_path: Places | None = None,
-    mix: Named | None = None,
-    val_sets: Named | None = None,
-    column: str = "text",
-    token_dtype: str | None = None,
-    max_tokens: int | None = None,
-    tokenizer: str | None = None,
-    bpe_size: int = 4096,
-    start_token: Choice = AUTO,
-    end_token: Choice = AUTO,
-    cut: Sequence[str] = (),
-    version: int = NEWEST,
-    chat_template: str | None = None,
-    chat_loss: str = "assistant",
-    seq_len: int = 2048,
-    day: datetime.date | None = None,
-    trained_before: Path | None = None,
-) -> Corpus:
-    """Takes the `data` keys of a config. Chats are packed to `seq_len`, and rendered as on that `day`.
+@dataclasses.dataclass(frozen=True)
+class Loader:
+    """The steps from the `data` keys of a config to its corpus.
 
-    Nothing that the history `trained_before` lists is held out.
+    Attributes:
+      seq_len: Chats are packed to it.
+      day: The date that a chat template prints.
+      trained_before: The history of earlier runs. Nothing in it is held out.
+      record: That of an earlier run, which is followed for files that are still the same.
     """
-    markers = marking.of_tokenizer(tokenizer, start_token, end_token, RULES[version])
-    files = Files(path, val_fraction, val_path, mix, val_sets, column, token_dtype, max_tokens, cut, version)
-    trained, requests = files.trained, files.requests(markers.end)
-    encoding = _Encoding(tokenizer, bpe_size, markers, chat_template, chat_loss == "all", seq_len, day)
-    entries, tokenizer_file, prepared, found = _prepare_all(requests, trained_before, encoding)
-    parts = [prepared[key] for key in trained]
-    main = [prepared.get(splitting.validation_of(key), prepared[key]) for key in trained]
-    main = [prepared[VAL_PATH]] if VAL_PATH in prepared else main
-    mixed = _sources(trained, parts)
-    shares = [str(source.share) for source in mixed]
-    return Corpus(
-        train=Joined([part.train for part in parts]) if mix else parts[0].train,
-        sources=mixed,
-        held_out=_joined([part.held_out for part in main], seq_len),
-        val_sets={name: prepared[f"data.val_sets.{name}"].held_out for name in val_sets or {}},
-        files=sum(entry.about["files_read"] for entry in entries.values()),
-        documents=sum(entry.about["documents"] for entry in entries.values()),
-        vocab_size=max(part.vocab_size for part in prepared.values()),
-        tokenizer_file=tokenizer_file,
-        markers=markers,
-        sha256=hash_of([part.sha256 for part in (*parts, *main)], shares) if mix else parts[0].sha256,
-        history=preparing.history_of(list(entries.values())),
-        trained_before=trained_before,
-        chats=found,
-    )
+
+    path: Paths | None
+    val_fraction: float
+    val_path: Paths | None = None
+    mix: Mapping[str, Part] | None = None
+    val_sets: Mapping[str, Part] | None = None
+    column: str = "text"
+    token_dtype: str | None = None
+    max_tokens: int | None = None
+    tokenizer: str | None = None
+    bpe_size: int = 4096
+    start_token: Choice = AUTO
+    end_token: Choice = AUTO
+    cut: Sequence[str] = ()
+    chat_template: str | None = None
+    chat_loss: str = "assistant"
+    seq_len: int = 2048
+    day: datetime.date | None = None
+    trained_before: Path | None = None
+    record: Record | None = None
+
+    VERSION: ClassVar[int] = NEWEST
+    READING: ClassVar[type[Reading]] = Reading
+    FINDER: ClassVar[type[Finder]] = Finder
+    FILE_SET: ClassVar[type[FileSet]] = FileSet
+    PACKER: ClassVar[type[Packer]] = Packer
+
+    @staticmethod
+    def special_tokens(name: str | None, start: Choice, end: Choice) -> Markers:
+        """Returns the start and end tokens for `data.tokenizer=name`."""
+        return marking.of_tokenizer(name, start, end)
+
+    @staticmethod
+    def declared_tokens(folder: Path, tokenizer: "Tokenizer | None") -> Markers:
+        """Returns the start and end tokens that the files of a run or a model declare."""
+        return marking.of_folder(folder, tokenizer)
+
+    @property
+    def trained(self) -> dict[str, Part]:
+        """The parts to train on, by their keys."""
+        if self.mix and self.path is not None:
+            raise UsageError("data.mix and data.path both name the training data. Set one of them to null.")
+        of_mix = {f"data.mix.{name}": part for name, part in sorted((self.mix or {}).items())}
+        return of_mix or {"data.path": {"path": self.path or str(sources.default_folder())}}
+
+    def _finder(self, key: str, part: Part) -> Finder:
+        return self.FINDER(key, self.READING(part.get("column", self.column), self.token_dtype))
+
+    def holds_chats(self) -> bool:
+        """Tells whether any part that is trained on begins with a chat. It reads no more, and fetches nothing."""
+
+        def begins_with_a_chat(finder: Finder, paths: Paths) -> bool:
+            for path in filter(is_url, [paths] if isinstance(paths, str) else paths):
+                if finder.reading.listed_kind(path) in (readers.TEXT, readers.TOKENS):
+                    return False
+                raise UsageError(f"{finder.key}: {path} would have to be fetched to tell whether it holds chats.")
+            for source in finder.by_split(finder.listings(paths))[TRAIN]:
+                if finder.reading.kind_of(source) in (readers.TEXT, readers.TOKENS):
+                    return False
+                with finder.reading.opened(source) as file:
+                    for record in filter(None, finder.reading.records(file, source)):
+                        return isinstance(record, Conversation)
+            return False
+
+        return any(begins_with_a_chat(self._finder(key, part), part["path"]) for key, part in self.trained.items())
+
+    def held_out_set(self, key: str, part: Part, recorder: Recorder) -> FileSet:
+        finder = self._finder(key, part)
+        found = recorder.find(finder, part["path"], lambda listings: {VALIDATION: finder.files(listings)})
+        return self.FILE_SET(key, finder.reading, held_out_files=found[VALIDATION])
+
+    def file_sets(self, recorder: Recorder, end_token: int | None) -> dict[str, FileSet]:
+        """Returns the sets by their keys. Files that are held out are taken out of those that are trained on."""
+        held_out = {f"data.val_sets.{name}": part for name, part in (self.val_sets or {}).items()}
+        held_out |= {VAL_PATH: {"path": self.val_path}} if self.val_path else {}
+        sets = {key: self.held_out_set(key, part, recorder) for key, part in held_out.items()}
+        taken = {file.address: key for key, own in sets.items() for file in own.held_out_files}
+        trained = []
+        for key, part in self.trained.items():
+            finder = self._finder(key, part)
+            found = recorder.find(finder, part["path"], finder.by_split)
+            fraction = 0 if self.val_path or VALIDATION in found else self.val_fraction
+            trained.append(self.FILE_SET(key, finder.reading, found[TRAIN], fraction=fraction))
+            if VALIDATION in found and not self.val_path:
+                name = _validation_of(key)
+                sets[name] = self.FILE_SET(name, finder.reading, held_out_files=found[VALIDATION])
+                taken = {file.address: name for file in found[VALIDATION]} | taken
+        cut = sorted(int(digest, 16) for digest in self.cut)
+        for own in trained:
+            if not (files := [file for file in own.files if file.address not in taken]):
+                covering = taken[own.files[0].address]
+                raise UsageError(f"{covering} covers every file of {own.key}, so nothing is left to train on.")
+            sets[own.key] = dataclasses.replace(own, files=files, max_tokens=self.max_tokens, cut=cut)
+        return {key: dataclasses.replace(own, end_token=end_token) for key, own in sets.items()}
+
+    def find_template(self, model: str | None, tokenizer: "Tokenizer | None", markers: Markers) -> ChatTemplate:
+        """Returns `data.chat_template`, or else the template of the `model` that the tokenizer comes from."""
+        return template.find_template(
+            self.chat_template, template.folder_of(model) if model else None, tokenizer, markers
+        )
+
+    def _packer(self, file: Path | None, markers: Markers) -> Packer:
+        model = self.tokenizer if file and self.tokenizer != tokenizing.BPE else None
+        found = self.find_template(model, tokenizing.read_tokenizer(file) if file else None, markers)
+        dated = dataclasses.replace(found, day=self.day or datetime.date.today())
+        return self.PACKER(dated, file, markers, self.chat_loss == "all", self.seq_len)
+
+    def _tokenizer_file(self, entries: Mapping[str, Entry]) -> Path | None:
+        examples = {bool(entry.about["largest"]): key for key, entry in entries.items()}
+        if self.tokenizer is None and len(examples) > 1:
+            raise UsageError(f"{examples[True]} has token ids and {examples[False]} text. Name their data.tokenizer.")
+        if self.tokenizer is None or self.tokenizer == tokenizing.BYTES:
+            return None
+        if self.tokenizer != tokenizing.BPE:
+            return tokenizing.find_tokenizer(self.tokenizer)
+        trained_on = [entries[key] for key in self.trained]
+        if any(entry.about["largest"] for entry in trained_on):
+            raise UsageError(f"data.tokenizer={self.tokenizer} is trained on text, and the data holds token files.")
+        return trained_bpe(trained_on, self.bpe_size)
+
+    def load(self) -> Corpus:
+        markers = self.special_tokens(self.tokenizer, self.start_token, self.end_token)
+        recorder = Recorder(self.record, self.VERSION)
+        return self._load(self.file_sets(recorder, markers.end), markers, recorder)
+
+    def _load(self, sets: Mapping[str, FileSet], markers: Markers, recorder: Recorder) -> Corpus:
+        entries = read_all(sets, self.trained_before)
+        file, packer = self._tokenizer_file(entries), None
+        prepared = {}
+        for key, own in sets.items():
+            if not entries[key].has_chats:
+                prepared[key] = prepare(own, entries[key], self.tokenizer, file, markers)
+                continue
+            packer = packer or self._packer(file, markers)
+            try:
+                prepared[key] = packer.prepare(own, entries[key])
+            except NoneHeldOutFits:
+                again = dataclasses.replace(own, holds_shortest=own.holds_shortest + 1)
+                return self._load({**sets, key: again}, markers, recorder)
+        parts = [prepared[key] for key in self.trained]
+        main = [prepared.get(_validation_of(key), prepared[key]) for key in self.trained]
+        main = [prepared[VAL_PATH]] if VAL_PATH in prepared else main
+        mixed = _sources(self.trained, parts)
+        shares = [str(source.share) for source in mixed]
+        return Corpus(
+            train=Joined([part.train for part in parts]) if self.mix else parts[0].train,
+            sources=mixed,
+            held_out=_joined([part.held_out for part in main], self.seq_len),
+            val_sets={name: prepared[f"data.val_sets.{name}"].held_out for name in self.val_sets or {}},
+            files=sum(entry.about["files_read"] for entry in entries.values()),
+            documents=sum(entry.about["documents"] for entry in entries.values()),
+            vocab_size=max(part.vocab_size for part in prepared.values()),
+            tokenizer_file=file,
+            markers=markers,
+            sha256=hash_of([part.sha256 for part in (*parts, *main)], shares) if self.mix else parts[0].sha256,
+            history=history_of(list(entries.values())),
+            trained_before=self.trained_before,
+            record=recorder.record(used for own in sets.values() for used in own.all_files),
+            chats=packer.summary(prepared) if packer else None,
+        )
 
 
-def _prepare_all(
-    requests: Mapping[str, Request], trained_before: Path | None, encoding: _Encoding
-) -> tuple[dict[str, Entry], Path | None, dict[str, Prepared], Chats | None]:
-    """Returns each source as it was read, the tokenizer's file, each source as tokens, and what the chats share."""
-    tokenizer, bpe_size, markers, chat_template, scores_all, seq_len, day = encoding
-    entries = splitting.read(requests, trained_before)
-    examples = {bool(entry.about["largest"]): key for key, entry in entries.items()}
-    if tokenizer is None and len(examples) > 1:
-        raise UsageError(f"{examples[True]} has token ids and {examples[False]} text. Name their data.tokenizer.")
-    file = _tokenizer_file(tokenizer, bpe_size, [entries[key] for key, own in requests.items() if own.files])
-    prepared, found = {}, None
-    for key, request in requests.items():
-        if not entries[key].has_chats:
-            prepared[key] = _prepare(request, entries[key], tokenizer, file, markers)
-            continue
-        found = found or chat_rows.with_template(chat_template, tokenizer, file, markers, day, request.reading.rules)
-        try:
-            prepared[key], found = chat_rows.prepare(request, entries[key], file, found, scores_all, seq_len)
-        except chat_rows.NoneHeldOutFits:
-            again = {**requests, key: dataclasses.replace(request, holds_shortest=request.holds_shortest + 1)}
-            return _prepare_all(again, trained_before, encoding)
-    return entries, file, prepared, found
+def _validation_of(key: str) -> str:
+    return f"the validation split of {key}"
 
 
-def _tokenizer_file(name: str | None, bpe_size: int, trained_on: Sequence[Entry]) -> Path | None:
-    if name is None or name == tokenizing.BYTES:
-        return None
-    if name != tokenizing.BPE:
-        return tokenizing.find_tokenizer(name)
-    if any(entry.about["largest"] for entry in trained_on):
-        raise UsageError(f"data.tokenizer={name} is trained on text, and the data holds token files.")
-    return preparing.trained_bpe(trained_on, bpe_size)
-
-
-def _prepare(request: Request, read: Entry, name: str | None, file: Path | None, markers: Markers) -> Prepared:
-    entry = read
-    vocab_size = tokenizing.vocab_size(tokenizing.read_tokenizer(file)) if file else tokenizing.BYTE_IDS
-    text_bytes: int | None = read.size("held_out")
-    if copying.are_tokens([*request.files, *request.held_out_files], request.reading):
-        holder, largest = max(read.about["largest"].items(), key=lambda item: item[1])
-        if request.files and request.reading.rules.marks_documents:
-            _warn_of_absent_markers(request.key, read.tokens("train"), markers)
-        if name is None:
-            vocab_size, text_bytes = largest + 1, None
-        elif largest >= vocab_size:
-            raise UsageError(
-                f"{holder} holds the id {largest}, beyond the {vocab_size:,} of data.tokenizer={name}. "
-                f"If the tokenizer is right and the file has no header: {token_files.SAY_THE_WIDTH}"
-            )
-        else:
-            text_bytes = preparing.held_out_bytes(read, file, markers) if file else len(read.tokens("held_out"))
-    elif file is not None:
-        entry = preparing.tokenised(read, file, markers, request)
-    elif markers != Markers():
-        raise UsageError("Bytes have no start or end token: a document ends in a newline. Name a data.tokenizer.")
-    train, sha256 = entry.tokens("train"), entry.about["sha256"]
-    if request.max_tokens and len(train) > request.max_tokens:
-        train, sha256 = train[: request.max_tokens], hash_of(sha256, request.max_tokens)
-    tokens = entry.tokens("held_out")
-    held_out = HeldOut(tokens, text_bytes, len(tokens) - _count(tokens, markers.start), read.about["held_out_sha256"])
-    return Prepared(train, held_out, vocab_size, sha256)
-
-
-def _warn_of_absent_markers(key: str, tokens: np.ndarray, markers: Markers) -> None:
-    """Evaluation and generation would rest on a token that training never shows."""
-    sample = tokens[:_COUNTED_AT_ONCE]
-    for name, id_ in markers.as_keys().items():
-        if id_ is not None and id_ not in sample:
-            warn(
-                f"data.{name} is {id_}, and the first {len(sample):,} tokens of {key} hold none. "
-                "Set it to what marks their documents, or to null."
-            )
-
-
-def _count(tokens: np.ndarray, id_: int | None) -> int:
-    if id_ is None:
-        return 0
-    firsts = range(0, len(tokens), _COUNTED_AT_ONCE)
-    return sum(int(np.count_nonzero(tokens[first : first + _COUNTED_AT_ONCE] == id_)) for first in firsts)
-
-
-def _sources(trained: Named, parts: Sequence[Prepared]) -> list[Source]:
+def _sources(trained: Mapping[str, Part], parts: Sequence[Prepared]) -> list[Source]:
     weights = [Fraction(str(keys.get("weight", 1))) for keys in trained.values()]
     found, first = [], 0
     for key, weight, part in zip(trained, weights, parts, strict=True):
@@ -205,7 +251,7 @@ def _sources(trained: Named, parts: Sequence[Prepared]) -> list[Source]:
 
 
 def _end_to_end(parts: Sequence[HeldOut], seq_len: int) -> Joined:
-    """Chats come after any text, with each row at the start of a window."""
+    """Joins held-out tokens. Chats come after any text, with each row at the start of a window."""
     texts = [part.tokens for part in parts if not part.has_chats]
     rows = [np.asarray(part.tokens)[:-1] for part in parts if part.has_chats]
     if not rows:

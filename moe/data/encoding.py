@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Integer
 
 from moe.data.markers import Markers
+from moe.data.store import Pieces
 from moe.errors import warn
 
 if TYPE_CHECKING:
@@ -27,11 +28,9 @@ _IDS_AT_ONCE = 1 << 16
 _LAST_GAP = re.compile(r".*\S(?= \S)", re.DOTALL)
 _LAST_WORD_END = re.compile(r".*\w(?=\W)", re.DOTALL)  # For text without spaces.
 
-Pieces = Iterable[tuple[bytes, bool]]  # Each with whether it ends its document.
-
 
 class Passage(NamedTuple):
-    """It is tokenised after its `lead`, whose ids are then dropped, so that it is not taken for the start of a text."""
+    """A part of a document. It is tokenised after `lead`, whose ids are dropped, so that it does not begin a text."""
 
     text: str
     ends: bool
@@ -51,7 +50,7 @@ def _plain_cut(text: str, start: int) -> _Cut:
 
 
 def _word_ends(text: str, start: int, end: int) -> Iterator[int]:
-    """A few, the last first."""
+    """Yields a few places where a word ends, the last first."""
     for pattern in (_LAST_GAP, _LAST_WORD_END):
         before = end
         for _ in range(_TRIES):
@@ -62,7 +61,7 @@ def _word_ends(text: str, start: int, end: int) -> Iterator[int]:
 
 
 def _exact_cut(tokenizer: "Tokenizer", text: str, start: int) -> _Cut | None:
-    """One that no token reaches across, as a trial of the text around it shows. None if it takes more text."""
+    """Returns a cut that no token reaches across, as a trial shows, or None if it takes more text to find one."""
 
     def ids(part: str) -> list[int]:
         return tokenizer.encode(part, add_special_tokens=False).ids
@@ -82,7 +81,7 @@ def _exact_cut(tokenizer: "Tokenizer", text: str, start: int) -> _Cut | None:
 
 
 def passages(pieces: Pieces, tokenizer: "Tokenizer | None" = None) -> Iterator[Passage]:
-    """With a tokenizer, their ids add up to those of the whole document."""
+    """Cuts documents into passages. With a tokenizer, their ids add up to those of the whole document."""
     # The cut before a held-out end may go through a character, whose halves are left out.
     decoder = codecs.getincrementaldecoder("utf-8")("ignore")
     text, last = "", _Cut(0)
@@ -113,7 +112,7 @@ def _batches(runs: Iterable[Passage]) -> Iterator[list[Passage]]:
 
 
 def encode(tokenizer: "Tokenizer", markers: Markers, runs: Iterable[Passage]) -> Iterator[tuple[list[int], bool]]:
-    """Each passage's ids, and whether it ends its document. An end token takes the place of the last newline."""
+    """Yields each passage's ids, and whether it ends its document. An end token replaces the last newline."""
     start, end = ([] if id_ is None else [id_] for id_ in markers)
     begins = True
     for batch in _batches(runs):
@@ -129,7 +128,7 @@ def encode(tokenizer: "Tokenizer", markers: Markers, runs: Iterable[Passage]) ->
 
 
 def count_bytes(tokenizer: "Tokenizer", markers: Markers, tokens: Integer[np.ndarray, " n"]) -> int:
-    """Those of the documents that these ids spell, each end among them."""
+    """Returns the size of the text that these ids spell, with one byte for each end token."""
 
     def size(ids: list[int]) -> int:
         # Half a character decodes to a replacement, which is longer.

@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Int, Shaped, UInt64
 
 from moe.data.cache import About, cached, content_hash
-from moe.data.sides import Table
+from moe.data.splits import Index
 from moe.errors import UsageError
 
 # A digest of a document or of its opening, and how many of its first bytes or ids were trained on. Sorted by key.
@@ -29,9 +29,9 @@ def read(path: Path) -> History:
     return history
 
 
-def telling_openings(tables: Sequence[Table]) -> UInt64[np.ndarray, " openings"]:
-    """Returns those that identify a text. One that different texts share, as they do a licence, does not."""
-    digests, openings = (np.concatenate([own[name][own["opening"] > 0] for own in tables]) for name in _DIGESTS)
+def telling_openings(indexes: Sequence[Index]) -> UInt64[np.ndarray, " openings"]:
+    """Returns the openings that identify a text. One that different texts share, as they do a licence, does not."""
+    digests, openings = (np.concatenate([own[name][own["opening"] > 0] for own in indexes]) for name in _DIGESTS)
     distinct, counts = np.unique(openings[np.unique(digests, return_index=True)[1]], return_counts=True)
     return distinct[counts == 1]
 
@@ -42,13 +42,13 @@ def _entries(keys: np.ndarray, trained: Int[np.ndarray, " n"] | int) -> History:
     return entries
 
 
-def of_table(table: Table, telling: UInt64[np.ndarray, " openings"], *, are_chats: bool) -> History:
-    """Returns the entries of a source's training side, unsorted."""
-    is_trained = table["trained"] > 0
+def of_index(index: Index, telling: UInt64[np.ndarray, " openings"], *, are_chats: bool) -> History:
+    """Returns the entries of a source's training split, unsorted."""
+    is_trained = index["trained"] > 0
     if are_chats:
-        return _entries(table["opening"][is_trained], _ALL)
-    by_opening = table[is_trained & np.isin(table["opening"], telling)]
-    whole = _entries(table["digest"][is_trained], table["trained"][is_trained])
+        return _entries(index["opening"][is_trained], _ALL)
+    by_opening = index[is_trained & np.isin(index["opening"], telling)]
+    whole = _entries(index["digest"][is_trained], index["trained"][is_trained])
     return np.concatenate([whole, _entries(by_opening["opening"], by_opening["trained"])])
 
 
@@ -70,14 +70,14 @@ def merged(files: Sequence[Path]) -> Path | None:
     return kept(list(map(content_hash, files)), map(read, files))
 
 
-def trained_lengths(history: History, table: Table, *, are_chats: bool) -> Int[np.ndarray, " documents"]:
-    """Returns how much of each document's beginning was trained on."""
-    if not len(history):
-        return np.zeros(len(table), np.int64)
+def trained_lengths(file: Path, index: Index, *, are_chats: bool) -> Int[np.ndarray, " documents"]:
+    """Returns how much of each document's beginning the history in `file` has trained on."""
+    if not len(history := read(file)):
+        return np.zeros(len(index), np.int64)
 
     def look_up(keys: np.ndarray) -> Int[np.ndarray, " documents"]:
         found = history.take(np.searchsorted(history["key"], keys), mode="clip")
         return np.where(found["key"] == keys, found["trained"], 0)
 
-    by_opening = look_up(table["opening"]) * (are_chats or np.isin(table["opening"], telling_openings([table])))
-    return np.minimum(np.maximum(look_up(table["digest"]), by_opening), table["size"])
+    by_opening = look_up(index["opening"]) * (are_chats or np.isin(index["opening"], telling_openings([index])))
+    return np.minimum(np.maximum(look_up(index["digest"]), by_opening), index["size"])

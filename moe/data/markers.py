@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from moe.data import tokenizer as tokenizing
-from moe.data.versions import NEWEST, RULES, Rules
+from moe.data.versions import end_by_spelling
 from moe.errors import UsageError, warn
 from moe.files import read_json
 
@@ -26,6 +26,8 @@ DECLARING_FILES = ("config.json", "generation_config.json", *_BY_NAME)
 
 
 class Markers(NamedTuple):
+    """The special tokens that start and end a document."""
+
     start: int | None = None
     end: int | None = None
 
@@ -38,21 +40,15 @@ class Markers(NamedTuple):
         return {"start_token": self.start, "end_token": self.end}
 
 
-def of_version_1(tokenizer: "Tokenizer | None") -> Markers:
-    """Those runs had no start token, and found the end by its spelling."""
-    ids = [tokenizer.token_to_id(token) for token in _USUAL_ENDS] if tokenizer else []
-    return Markers(end=next((id_ for id_ in ids if id_ is not None), None))
-
-
 def _usual_end(tokenizer: "Tokenizer") -> int | None:
-    """A special token comes first. As an ordinary one, `</s>` is an HTML tag."""
+    """Returns a token that usually ends documents, a special one first. As an ordinary one, `</s>` is an HTML tag."""
     special = {token.content for token in tokenizer.get_added_tokens_decoder().values() if token.special}
     usual = [token for token in _USUAL_ENDS if token in special] + [token for token in _USUAL_ENDS if token != "</s>"]
     return next((id_ for id_ in map(tokenizer.token_to_id, usual) if id_ is not None), None)
 
 
 def added_by(tokenizer: "Tokenizer") -> tuple[list[int], list[int]]:
-    """What its own template puts before and after a text."""
+    """Returns the ids that a tokenizer puts before a text, and those that it puts after one."""
     encoding = tokenizer.encode("a")
     of_text = [place for place, sequence in enumerate(encoding.sequence_ids) if sequence is not None]
     if not of_text:
@@ -73,7 +69,7 @@ def _stated(folder: Path, names: Sequence[str], key: str) -> Iterator[object]:
 
 
 def named_ids(folder: Path, kind: str, tokenizer: "Tokenizer") -> list[int]:
-    """Those that the tokenizer's own files name. `kind` is bos or eos."""
+    """Returns the ids that the tokenizer's own files name as `kind`, which is bos or eos."""
     tokens = _stated(folder, _BY_NAME, f"{kind}_token")
     spelled = [token.get("content") if isinstance(token, dict) else token for token in tokens]
     ids = [tokenizer.token_to_id(token) for token in spelled if isinstance(token, str)]
@@ -81,7 +77,7 @@ def named_ids(folder: Path, kind: str, tokenizer: "Tokenizer") -> list[int]:
 
 
 def declared_ids(folder: Path, kind: str, tokenizer: "Tokenizer | None") -> list[int]:
-    """The model's come first, then the tokenizer's."""
+    """Returns the ids that the model's files declare as `kind`, and then those that the tokenizer's name."""
     found = list(_stated(folder, _BY_ID, f"{kind}_token_id"))
     if tokenizer:
         found += named_ids(folder, kind, tokenizer)
@@ -89,31 +85,37 @@ def declared_ids(folder: Path, kind: str, tokenizer: "Tokenizer | None") -> list
     return list(dict.fromkeys(id_ for id_ in found if isinstance(id_, int) and 0 <= id_ < size))
 
 
-def of_folder(folder: Path, tokenizer: "Tokenizer | None", rules: Rules = RULES[NEWEST]) -> Markers:
-    """That of a run, of a model, or of a tokenizer alone."""
+_FindEnd = Callable[["Tokenizer"], int | None]
+
+
+def of_folder(folder: Path, tokenizer: "Tokenizer | None", usual_end: _FindEnd = _usual_end) -> Markers:
+    """Returns the tokens that the folder of a run, a model or a tokenizer declares."""
     if (folder / "run.json").is_file():
-        recorded = read_json(folder / "run.json").get("documents")
-        return Markers(recorded["start_token"], recorded["end_token"]) if recorded else of_version_1(tokenizer)
+        if recorded := read_json(folder / "run.json").get("documents"):
+            return Markers(recorded["start_token"], recorded["end_token"])
+        return Markers(end=end_by_spelling(tokenizer))
     starts, ends = (declared_ids(folder, kind, tokenizer) for kind in ("bos", "eos"))
-    return of_declarations(starts, ends, tokenizer, rules)
+    return of_declarations(starts, ends, tokenizer, usual_end)
 
 
 def of_declarations(
-    starts: list[int], ends: list[int], tokenizer: "Tokenizer | None", rules: Rules = RULES[NEWEST]
+    starts: list[int], ends: list[int], tokenizer: "Tokenizer | None", usual_end: _FindEnd = _usual_end
 ) -> Markers:
     before, after = added_by(tokenizer) if tokenizer else ([], [])
     start = next(iter([*before[:1], *starts]), None)
     end = next(iter([*ends, *after[-1:]]), None)
-    if end is None and tokenizer:
-        end = _usual_end(tokenizer) if rules.reads_exactly else of_version_1(tokenizer).end
-        if end is not None:
-            spelled = tokenizer.id_to_token(end)
-            warn(f"Nothing beside this tokenizer says what ends a document, so {spelled} does. data.end_token chooses.")
+    if end is None and tokenizer and (end := usual_end(tokenizer)) is not None:
+        spelled = tokenizer.id_to_token(end)
+        warn(f"Nothing beside this tokenizer says what ends a document, so {spelled} does. data.end_token chooses.")
     return Markers(None if start == end else start, end)
 
 
+def _declared_beside(name: str, tokenizer: "Tokenizer") -> Markers:
+    return of_folder(tokenizing.folder_with(name, DECLARING_FILES), tokenizer)
+
+
 def chosen(start: Choice, end: Choice, declared: Callable[[], Markers], tokenizer: "Tokenizer | None") -> Markers:
-    """With the overrides `data.start_token` and `data.end_token`."""
+    """Returns the tokens that `data.start_token` and `data.end_token` choose, and the declared ones for `auto`."""
     own = declared() if AUTO in (start, end) else Markers()
 
     def id_of(key: str, choice: Choice, default: int | None) -> int | None:
@@ -128,18 +130,17 @@ def chosen(start: Choice, end: Choice, declared: Callable[[], Markers], tokenize
     return Markers(None if start == end else start, end)
 
 
-def of_tokenizer(name: str | None, start: Choice = AUTO, end: Choice = AUTO, rules: Rules = RULES[NEWEST]) -> Markers:
-    """For `data.tokenizer=name`."""
+def of_tokenizer(
+    name: str | None,
+    start: Choice = AUTO,
+    end: Choice = AUTO,
+    declared: Callable[[str, "Tokenizer"], Markers] = _declared_beside,
+) -> Markers:
+    """Returns the start and end tokens for `data.tokenizer=name`."""
     if name is None or name == tokenizing.BYTES:
         return chosen(start, end, Markers, None)
     if name == tokenizing.BPE:  # It is yet to be trained, and its one special token comes first.
         start, end = (0 if choice == tokenizing.BPE_END else choice for choice in (start, end))
         return chosen(start, end, lambda: Markers(end=0), None)
     tokenizer = tokenizing.read_tokenizer(tokenizing.find_tokenizer(name))
-    if not rules.marks_documents:
-        return chosen(start, end, lambda: of_version_1(tokenizer), tokenizer)
-
-    def declared() -> Markers:
-        return of_folder(tokenizing.folder_with(name, DECLARING_FILES), tokenizer, rules)
-
-    return chosen(start, end, declared, tokenizer)
+    return chosen(start, end, lambda: declared(name, tokenizer), tokenizer)

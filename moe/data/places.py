@@ -2,40 +2,48 @@
 
 import contextlib
 import dataclasses
+import functools
 import hashlib
 import json
 import re
 import shutil
 import tempfile
 import urllib.parse
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path, PurePosixPath
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO, TypeVar, cast
 
 from moe.data.cache import content_hash
+from moe.decompression import uncompressed
 from moe.errors import RunError, UsageError, first_line
 from moe.files import is_url, open_file, writing_temporary_files
 
 if TYPE_CHECKING:
     from fsspec import AbstractFileSystem
 
+T = TypeVar("T")
+
 # What the file systems for the web, the hub, S3 and GCS tell of a file's version.
 _VERSION_FIELDS = ("ETag", "Content-MD5", "Digest", "Last-Modified", "blob_id", "md5Hash", "generation", "etag")
 _BLOCK = 64 << 20
-_LFS_POINTER = b"version https://git-lfs"
 
 
-class Broken(UsageError):
-    """A file is not what it was meant to be, as opposed to holding something other than text."""
-
-
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class DataFile:
-    """`version` is what a server says of a remote one, if it also tells the size that a whole download has."""
+    """A local or remote file, with what has been decided about how to read it.
+
+    Attributes:
+      place: Its path or URL.
+      version: What a server says of it, if that also tells the size of a whole download.
+      decisions: The answers that `decide` has given, as JSON.
+      is_recorded: The decisions come from a run's record.
+    """
 
     place: str
     size: int
     version: str | None = None
+    decisions: dict[str, object] = dataclasses.field(default_factory=dict, compare=False)
+    is_recorded: bool = dataclasses.field(default=False, compare=False)
     _downloads: set[str] = dataclasses.field(default_factory=set, compare=False, repr=False)  # Their hashes.
 
     @classmethod
@@ -54,12 +62,24 @@ class DataFile:
         return PurePosixPath(urllib.parse.urlsplit(self.place).path).name if self.is_remote else Path(self.place).name
 
     @property
+    def ending(self) -> str:
+        """The end of its name in lower case, such as `.jsonl.zst`."""
+        plain = uncompressed(self.name)
+        return self.name[len(plain) - len(PurePosixPath(plain).suffix) :].lower()
+
+    @property
     def address(self) -> str:
-        """Equal for two ways to name one file."""
+        """A place that is the same for all ways to name the file."""
         return self.place if self.is_remote else str(Path(self.place).resolve())
 
+    def decide(self, question: str, guess: Callable[[], T]) -> T:
+        """Returns the answer that was recorded or given before, or else guesses. All guesses come through here."""
+        if question not in self.decisions:
+            self.decisions[question] = guess()
+        return cast(T, self.decisions[question])
+
     def with_suffix(self, suffix: str) -> "DataFile | None":
-        """The file beside it that has this ending, if there is one."""
+        """Returns the file beside it that has this ending, if there is one."""
         if not self.is_remote:
             beside = Path(self.place).with_suffix(suffix)
             return DataFile.local(beside) if beside.is_file() else None
@@ -70,8 +90,9 @@ class DataFile:
             except FileNotFoundError:
                 return None
 
-    def identity(self) -> str:
-        """Changes with the content. A remote file is fetched for it only if its server names no version."""
+    @functools.cached_property
+    def digest(self) -> str:
+        """A hash that changes with the content. A remote file is fetched for it only if its server names no version."""
         if not self.is_remote:
             return content_hash(Path(self.place))
         if self.version:
@@ -81,7 +102,7 @@ class DataFile:
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[BinaryIO]:
-        """A remote file is held in `TMPDIR`, as not every server lets a reader seek. Nameless, it outlives no kill."""
+        """Opens it. A remote file is fetched into a nameless temporary one, as not every server lets a reader seek."""
         with tempfile.TemporaryFile() if self.is_remote else open_file(Path(self.place)) as file:
             if self.is_remote:
                 self._fetch(file)
@@ -105,13 +126,6 @@ class DataFile:
             if len(self._downloads) > 1:
                 raise UsageError(f"{self} was cut short or changed on the way: two downloads differ. Try again.")
         target.seek(0)
-
-
-def check_not_a_pointer(file: BinaryIO, source: DataFile) -> None:
-    is_pointer = source.size < 1024 and file.read(len(_LFS_POINTER)) == _LFS_POINTER
-    file.seek(0)
-    if is_pointer:
-        raise Broken(f"{source} is a Git LFS pointer, and not the data. Fetch that with `git lfs pull`.")
 
 
 def _is_on_the_web(url: str) -> bool:
@@ -143,7 +157,7 @@ def _described(system: "AbstractFileSystem", path: str, listed: Mapping[str, obj
 
 
 def list_url(url: str) -> tuple[list[DataFile], bool]:
-    """The files at a URL, by name, and whether it is a folder."""
+    """Returns the files at a URL, sorted by name, and whether it is a folder."""
     with _reaching(url) as (system, path):
         system.invalidate_cache()
         # On the web, a question mark begins a query.

@@ -23,7 +23,7 @@ class Writer:
             self._start, self.documents = self.size, self.documents + 1
 
     def write_text(self, pieces: Iterable[str]) -> None:
-        """One document, without blank lines around it and with one newline after it. A blank one is left out."""
+        """Writes a document without blank lines around it and with one newline after it. A blank one is left out."""
         blank, end = True, self.size
         for piece in pieces:
             piece = piece.lstrip("\n") if self.size == self._start else piece
@@ -43,7 +43,7 @@ class Writer:
 
 
 def lengths(stem: Path) -> Iterator[int]:
-    """Yields that of each document, in bytes."""
+    """Yields the length of each document, in bytes."""
     with stem.with_suffix(".lengths").open("rb") as file:
         while length := int.from_bytes(file.read(8), "little"):
             yield length
@@ -57,7 +57,7 @@ def pieces(stem: Path) -> Pieces:
 
 
 def one_document(pieces: Pieces) -> Pieces:
-    """The next."""
+    """Yields the pieces of the next document."""
     for piece, ends in pieces:
         yield piece, ends
         if ends:

@@ -6,12 +6,14 @@ import dataclasses
 import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypedDict
 
-from moe.data import chat_records, kinds
-from moe.data.kinds import Reading
+from moe.data.conversations import has_shape
 from moe.data.places import DataFile
 from moe.errors import UsageError, note, suggest
+
+if TYPE_CHECKING:
+    from moe.data.readers import Reading
 
 MAX_ABOVE_HEADER = 100  # Lines that are not blank.
 _OF_A_QUOTED_CELL = re.compile(r'"?[^"]*(?:""[^"]*)*"?')  # All of one, or one of its lines.
@@ -28,26 +30,46 @@ def no_column(where: object, column: str, found: Iterable[str]) -> NoText:
     return NoText(f"{where} has no {column!r}. Set data.column. {suggest(column, names)}")
 
 
+class Dialect(TypedDict):
+    header_line: int
+    delimiter: str
+    names: list[str]
+    has_spaces: bool  # After each delimiter.
+    quotes_are_text: bool
+
+
+def delimiters_of(source: DataFile) -> str:
+    """Returns the delimiters that spreadsheets write, the likeliest first."""
+    return "\t,;" if source.ending.startswith(".tsv") else ",;\t"
+
+
+def filled(lines: Iterable[str]) -> Iterator[tuple[int, str]]:
+    """Yields the lines that hold any text, each after its number."""
+    return ((number, line) for number, line in enumerate(lines, 1) if line.strip(' ,;"\t\n'))
+
+
+def names_in(line: str, delimiter: str, reading: "Reading", *, has_spaces: bool) -> list[str]:
+    """Returns the cells of a header. Case is ignored, unless one is exactly the column."""
+    names = [name.strip() for name in next(csv.reader([line], delimiter=delimiter, skipinitialspace=has_spaces))]
+    if reading.column in names:
+        return names
+    known = {name.casefold(): name for name in (*reading.CHAT_FIELDS, reading.column)}
+    return [known.get(name.casefold(), name) for name in names]
+
+
 class _Header(NamedTuple):
     number: int
     line: str
     delimiter: str
     names: list[str]
-    has_spaces: bool  # After each delimiter.
+    has_spaces: bool
     is_first: bool = True  # Of the lines that are not blank.
 
     @classmethod
-    def of(cls, number: int, line: str, delimiter: str, reading: Reading) -> "_Header":
-        def cells(**options: bool) -> list[str]:
-            return next(csv.reader([line], delimiter=delimiter, **options))  # type: ignore[arg-type]
-
-        later = [cell for cell in cells()[1:] if cell]
-        has_spaces = reading.rules.reads_exactly and bool(later) and all(cell.startswith(" ") for cell in later)
-        names, column = [name.strip() for name in cells(skipinitialspace=has_spaces)], reading.column
-        if column not in names:
-            known = {name.casefold(): name for name in (*reading.chat_fields, column)}
-            names = [known.get(name.casefold(), name) for name in names]
-        return cls(number, line, delimiter, names, has_spaces)
+    def of(cls, number: int, line: str, delimiter: str, reading: "Reading") -> "_Header":
+        later = [cell for cell in next(csv.reader([line], delimiter=delimiter))[1:] if cell]
+        has_spaces = bool(later) and all(cell.startswith(" ") for cell in later)
+        return cls(number, line, delimiter, names_in(line, delimiter, reading, has_spaces=has_spaces), has_spaces)
 
     @property
     def width(self) -> int:
@@ -58,13 +80,17 @@ class _Header(NamedTuple):
         return self.names[0].startswith("#") and self.names[0] != "#"
 
 
-def _find_header(lines: Iterable[str], source: DataFile, reading: Reading) -> _Header | None:
-    """The row that names the column, under any of the delimiters that spreadsheets write. None in a blank file."""
-    delimiters = "\t,;" if kinds.uncompressed(source.name).lower().endswith(".tsv") else ",;\t"
-    filled = ((number, line) for number, line in enumerate(lines, 1) if line.strip(' ,;"\t\n'))
+def check_names(names: list[str], source: DataFile, column: str) -> None:
+    if names.count(column) > 1:
+        raise UsageError(f"{source} has two columns called {column!r}. Rename one.")
+
+
+def _find_header(lines: Iterable[str], source: DataFile, reading: "Reading") -> _Header | None:
+    """Returns the row that names the column, or None for a blank file."""
+    delimiters = delimiters_of(source)
     seen: list[_Header] = []
     found = None
-    for number, line in itertools.islice(filled, 1 + MAX_ABOVE_HEADER * reading.rules.reads_exactly):
+    for number, line in itertools.islice(filled(lines), 1 + MAX_ABOVE_HEADER):
         if stated := re.match(r'"?sep=(.)', line):  # Excel's.
             delimiters = stated[1] + delimiters
         readings = [_Header.of(number, line, delimiter, reading) for delimiter in delimiters]
@@ -81,19 +107,19 @@ def _find_header(lines: Iterable[str], source: DataFile, reading: Reading) -> _H
     if found is None and seen:
         likeliest = max(seen, key=lambda header: (not header.is_comment, header.width))
         raise no_column(source, reading.column, likeliest.names)
-    if found and found.names.count(reading.column) > 1:
-        raise UsageError(f"{source} has two columns called {reading.column!r}. Rename one.")
+    if found:
+        check_names(found.names, source, reading.column)
     return found and found._replace(is_first=not seen or seen[0].number >= found.number)
 
 
-def _header_of_text_or_chats(lines: Lines, source: DataFile, reading: Reading) -> _Header | None:
-    """A cell below the header of chats may happen to spell the column."""
+def _header_of_text_or_chats(lines: Lines, source: DataFile, reading: "Reading") -> _Header | None:
+    """Returns the header, and is not misled by a chat's cell that happens to spell the column."""
 
     def of_chats() -> Iterator[_Header]:
         for column, *_ in reading.chat_shapes:
             with contextlib.suppress(NoText):
                 own = _find_header(lines(), source, dataclasses.replace(reading, column=column))
-                if own and chat_records.has_shape(own.names, reading.chat_shapes):
+                if own and has_shape(own.names, reading.chat_shapes):
                     yield own
 
     try:
@@ -108,7 +134,7 @@ def _header_of_text_or_chats(lines: Lines, source: DataFile, reading: Reading) -
 
 
 def _quotes_are_text(lines: Iterable[str], header: _Header) -> bool:
-    """As in a plain TSV, where every line is a row. A spreadsheet quotes the cells that need it, and doubles quotes."""
+    """Tells a plain TSV from that of a spreadsheet, which quotes the cells that need it and doubles their quotes."""
     if header.delimiter != "\t" or '"' in header.line:
         return False
     width, quotes = len(header.names), 0
@@ -133,9 +159,24 @@ def _quotes_are_text(lines: Iterable[str], header: _Header) -> bool:
     return width > 1 if spans_lines else is_needless or has_bare_comma
 
 
+def guess_dialect(lines: Lines, source: DataFile, reading: "Reading") -> Dialect | None:
+    """Returns None for a blank file."""
+    if (header := _header_of_text_or_chats(lines, source, reading)) is None:
+        return None
+    if not header.is_first:
+        note(f"{source}: the header is line {header.number}, and the lines above it are left out.")
+    return Dialect(
+        header_line=header.number,
+        delimiter=header.delimiter,
+        names=header.names,
+        has_spaces=header.has_spaces,
+        quotes_are_text=_quotes_are_text(itertools.islice(lines(), header.number, None), header),
+    )
+
+
 @contextlib.contextmanager
 def _cells_up_to(limit: int) -> Iterator[None]:
-    """The limit is the whole process's, so it is put back."""
+    """Sets the limit on a cell's length for a while, since it holds for the whole process."""
     before = csv.field_size_limit(limit)
     try:
         yield
@@ -143,24 +184,22 @@ def _cells_up_to(limit: int) -> Iterator[None]:
         csv.field_size_limit(before)
 
 
-def rows(lines: Lines, source: DataFile, reading: Reading, limit: int) -> Iterator[tuple[str, dict[str, str | None]]]:
-    """Where each row is, and its cells by their names. An empty one is None."""
+def rows(lines: Lines, source: DataFile, reading: "Reading", limit: int) -> Iterator[tuple[str, dict[str, str | None]]]:
+    """Yields where each row is, and its cells by their names. An empty cell is None."""
     where = str(source)
     with _cells_up_to(limit):
         try:
-            if (header := _header_of_text_or_chats(lines, source, reading)) is None:
+            if (dialect := source.decide("table", lambda: reading.guess_dialect(lines, source))) is None:
                 return
-            if not header.is_first:
-                note(f"{source}: the header is line {header.number}, and the lines above it are left out.")
-            is_plain = reading.rules.reads_exactly and _quotes_are_text(_below(header, lines()), header)
+            names, above = dialect["names"], dialect["header_line"]
             reader = csv.reader(
-                _below(header, lines()),
-                delimiter=header.delimiter,
-                quoting=csv.QUOTE_NONE if is_plain else csv.QUOTE_MINIMAL,
-                skipinitialspace=header.has_spaces,
+                itertools.islice(lines(), above, None),
+                delimiter=dialect["delimiter"],
+                quoting=csv.QUOTE_NONE if dialect["quotes_are_text"] else csv.QUOTE_MINIMAL,
+                skipinitialspace=dialect["has_spaces"],
                 strict=True,
             )
-            names, where = header.names, f"{source}, line {header.number + 1}"
+            where = f"{source}, line {above + 1}"
             width = None  # That of the first row, which may have more empty cells at its end than the header.
             for row in reader:
                 if any(map(str.strip, row)):
@@ -168,11 +207,7 @@ def rows(lines: Lines, source: DataFile, reading: Reading, limit: int) -> Iterat
                     if len(row) not in (len(names), width) or any(map(str.strip, row[len(names) :])):
                         raise csv.Error(f"it has {len(row)} cells, and the header {len(names)}")
                     yield where, {name: cell or None for name, cell in zip(names, row, strict=False)}
-                where = f"{source}, line {header.number + reader.line_num + 1}"
+                where = f"{source}, line {above + reader.line_num + 1}"
         except csv.Error as error:
             advice = "Put text that holds a delimiter or a quote within quotes, and double its own."
             raise UsageError(f"{where} is no row of this table: {error}. {advice}") from error
-
-
-def _below(header: _Header, lines: Iterator[str]) -> Iterator[str]:
-    return itertools.islice(lines, header.number, None)

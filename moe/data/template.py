@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from moe.data import tokenizer as tokenizing
 from moe.data.conversations import Message
 from moe.data.markers import Markers
-from moe.data.versions import NEWEST, RULES, Rules
 from moe.errors import UsageError, import_extra
 from moe.files import read_json, read_text, write_json, write_text
 
@@ -23,6 +22,7 @@ if TYPE_CHECKING:
 
 FILES = ("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja", "chat_template.json")
 FOR_TOOLS = "additional_chat_templates/tool_use.jinja"
+_ALL_FILES = (*FILES, FOR_TOOLS)
 _MAX_BYTES = 1 << 20
 _TRAINING_TAGS = re.compile(r"(?<=\{%)(-?\s*)(end)?generation(?=\s*-?%\})")  # They only mark what is scored.
 _EXTRA = ("extra_special_tokens", "model_specific_special_tokens", "additional_special_tokens")
@@ -42,7 +42,7 @@ def _refuse(message: str) -> NoReturn:
 
 
 def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own would escape HTML."""
+    """Replaces Jinja's own filter, which would escape HTML."""
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
@@ -177,9 +177,9 @@ def _as_part(text: str) -> dict[str, str]:
     return {"type": "text", "text": text}
 
 
-def folder_of(name: str, rules: Rules = RULES[NEWEST]) -> Path:
+def folder_of(name: str, files: Sequence[str] = _ALL_FILES) -> Path:
     """Returns the folder of a tokenizer or a model, with the files that a template is made from."""
-    return tokenizing.folder_with(name, (*FILES, FOR_TOOLS) if rules.reads_chats_whole else FILES)
+    return tokenizing.folder_with(name, files)
 
 
 def _sources_in(folder: Path | None) -> tuple[str, str]:
@@ -197,7 +197,10 @@ def _sources_in(folder: Path | None) -> tuple[str, str]:
     return sources.get("default", ""), for_tools or sources.get("tool_use", "")
 
 
-def _named_sources(named: str, rules: Rules) -> tuple[str, str]:
+def find_sources(named: str | None, folder: Path | None, files: Sequence[str] = _ALL_FILES) -> tuple[str, str]:
+    """Returns the default template and that for tools, from `data.chat_template` or else from `folder`."""
+    if not named:
+        return _sources_in(folder)
     if "{{" in named:
         return named, ""
     path = Path(named).expanduser()
@@ -205,7 +208,7 @@ def _named_sources(named: str, rules: Rules) -> tuple[str, str]:
         sources = read_text(path, _MAX_BYTES), ""
     else:
         try:
-            sources = _sources_in(folder_of(named, rules))
+            sources = _sources_in(folder_of(named, files))
         except UsageError as error:
             raise UsageError(f"data.chat_template={named!r:.80} is no file, no model and no Jinja. {error}") from error
     if not any(sources):
@@ -218,24 +221,26 @@ def _spelled(tokens: Iterable[tuple[Any, object]]) -> dict[str, str]:
     return {name: token for name, token in found.items() if isinstance(token, str)}
 
 
+def _config_in(folder: Path | None) -> dict[str, Any]:
+    return _json(folder, "special_tokens_map.json") | _json(folder, "tokenizer_config.json")
+
+
+def named_tokens(folder: Path | None, tokenizer: "Tokenizer | None", markers: Markers) -> dict[str, str]:
+    """Returns the spelling of tokens such as `eos_token`, which a template may print."""
+    if (config := _config_in(folder)) or tokenizer is None:
+        return _spelled((name, token) for name, token in config.items() if name.endswith("_token"))
+    ids = {"bos_token": markers.start, "eos_token": markers.end}
+    return _spelled((name, tokenizer.id_to_token(id_)) for name, id_ in ids.items() if id_ is not None)
+
+
 def find_template(
-    named: str | None,
-    folder: Path | None,
-    tokenizer: "Tokenizer | None",
-    markers: Markers,
-    rules: Rules = RULES[NEWEST],
+    named: str | None, folder: Path | None, tokenizer: "Tokenizer | None", markers: Markers
 ) -> ChatTemplate:
     """Returns the template that `data.chat_template` has `named`, or else that in the tokenizer's `folder`."""
-    source, for_tools = _named_sources(named, rules) if named else _sources_in(folder)
-    config = _json(folder, "special_tokens_map.json") | _json(folder, "tokenizer_config.json")
-    tokens = _spelled((name, token) for name, token in config.items() if name.endswith("_token"))
-    if tokenizer and not config:
-        ids = {"bos_token": markers.start, "eos_token": markers.end}
-        tokens = _spelled((name, tokenizer.id_to_token(id_)) for name, id_ in ids.items() if id_ is not None)
-    if not rules.reads_chats_whole:
-        return ChatTemplate(source, tokens)
+    source, for_tools = find_sources(named, folder)
+    tokens = named_tokens(folder, tokenizer, markers)
     special: set[str] = set()
-    for extra in map(config.get, _EXTRA):
+    for extra in map(_config_in(folder).get, _EXTRA):
         if isinstance(extra, dict):
             tokens |= _spelled(extra.items())
         elif isinstance(extra, list):

@@ -27,7 +27,7 @@ def _library() -> Any:
 
 
 def find_tokenizer(name: str) -> Path:
-    """A `tokenizer.json`, a folder that holds one, or a model on the Hugging Face hub."""
+    """Returns the `tokenizer.json` that a file, a folder or a model on the Hugging Face hub stands for."""
     if (path := Path(name).expanduser()).exists():
         return path / "tokenizer.json" if path.is_dir() else path
     if path.suffix.lower() == ".json" or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
@@ -43,12 +43,12 @@ def find_tokenizer(name: str) -> Path:
 
 
 def folder_with(name: str, companions: Iterable[str]) -> Path:
-    """That of the tokenizer. From the hub, it gets those of the `companions` that the model has."""
+    """Returns the tokenizer's folder. From the hub, it gets those of the `companions` that the model has."""
     file = find_tokenizer(name)
     if not Path(name).expanduser().exists():
         for companion in companions:
-            # Offline, a cache may not know of a file that is absent. Only one that could change the markers matters.
-            if (error := _why_unknown(name, companion, file.parent.name)) and not _names_both_markers(file.parent):
+            # Offline, a cache may not know of a file that is absent. Only one that could change those tokens matters.
+            if (error := _why_unknown(name, companion, file.parent.name)) and not _names_start_and_end(file.parent):
                 raise UsageError(
                     f"The hub did not say whether {name} has a {companion}, which may name its start and end tokens: "
                     f"{type(error).__name__}, {first_line(error)} Try again, or set data.start_token and "
@@ -58,7 +58,7 @@ def folder_with(name: str, companions: Iterable[str]) -> Path:
 
 
 def _why_unknown(name: str, file: str, revision: str) -> Exception | None:
-    """None once the file is fetched, or known to be absent."""
+    """Fetches a file from the hub. Returns the error, unless it is there now or known to be absent."""
     hub, errors = (import_extra(module, "data.tokenizer") for module in ("huggingface_hub", "huggingface_hub.errors"))
     try:
         if hub.try_to_load_from_cache(name, file, revision=revision) is None:
@@ -72,7 +72,7 @@ def _why_unknown(name: str, file: str, revision: str) -> Exception | None:
     return None
 
 
-def _names_both_markers(folder: Path) -> bool:
+def _names_start_and_end(folder: Path) -> bool:
     config = read_json(folder / "config.json") if (folder / "config.json").is_file() else {}
     return all(config.get(f"{kind}_token_id") is not None for kind in ("bos", "eos"))
 
@@ -94,7 +94,7 @@ def parse_tokenizer(text: str, source: str) -> "Tokenizer":
 
 
 def are_alike(one: Path | None, other: Path | None) -> bool:
-    """However the files are laid out. None stands for bytes."""
+    """Tells whether two files hold one tokenizer, however they are laid out. None stands for bytes."""
     if one is None or other is None:
         return one == other
     return read_tokenizer(one).to_str() == read_tokenizer(other).to_str()
@@ -111,7 +111,7 @@ def size_of(name: str | None, bpe_size: int) -> int:
 
 
 def train_bpe(passages: Iterable[str], text_bytes: int, size: int) -> "Tokenizer":
-    """Byte-level, so that it can spell anything. It learns from an evenly spread sample, to keep memory flat."""
+    """Trains a byte-level BPE, which can spell anything, on an evenly spread sample, which keeps memory flat."""
     library = _library()
     byte_level = library.pre_tokenizers.ByteLevel
     tokenizer = library.Tokenizer(library.models.BPE())

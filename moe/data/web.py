@@ -79,7 +79,7 @@ class Web(HTTPFileSystem):
 
     @_retried
     async def _ls(self, url: str, detail: bool = True, **options: object) -> Sequence[str | dict[str, str | None]]:
-        """fsspec appends each link to the folder as it is written, and so takes `./` for a subfolder."""
+        """Lists a folder. fsspec's own appends each link as it is written, and so takes `./` for a subfolder."""
         if urlsplit(url).path.count("/") > _DEEPEST:
             raise ValueError(f"a link leads back to its own folder, so name the files. {_DEEPEST} folders deep: {url}")
         links = await super()._ls(url, detail=False, **options)
@@ -91,7 +91,7 @@ class Web(HTTPFileSystem):
     async def _walk(
         self, path: str, maxdepth: int | None = None, *, detail: bool = True, **options: object
     ) -> AsyncIterator[object]:
-        """fsspec would pass over a folder that it cannot list, and keep only one of en/a.txt and fr/a.txt."""
+        """Walks a folder. fsspec's own skips one that it cannot list, and keeps only one of en/a.txt and fr/a.txt."""
         entries: Sequence[Any] = await self._ls(path, **options)
         folders, files = ({own["name"]: own for own in entries if own["type"] == kind} for kind in _KINDS)
         yield (path, folders, files) if detail else (path, list(folders), list(files))
@@ -103,7 +103,7 @@ class Web(HTTPFileSystem):
 
     @_retried
     def download(self, url: str, target: BinaryIO, *, is_gzip: bool) -> None:
-        """Some servers call a gzip file's own compression its `Content-Encoding`."""
+        """Fetches a file. A gzip file stays compressed, even if the server calls that its `Content-Encoding`."""
         target.seek(0)
         target.truncate()
         self.get_file(url, target, auto_decompress=not is_gzip)

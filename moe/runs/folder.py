@@ -16,6 +16,7 @@ from moe.config.schema import Config, ResolvedConfig, changes, keys_with
 from moe.config.yaml_text import read_mapping, to_yaml
 from moe.data.corpus import Corpus
 from moe.data.markers import declared_ids
+from moe.data.record import Record
 from moe.data.tokenizer import read_tokenizer
 from moe.errors import UsageError, check_format
 from moe.files import read_json, with_null_for_nan, write_json, write_text
@@ -30,12 +31,14 @@ Row = dict[str, Any]  # Of metrics.jsonl, or the summary.
 FORMAT_VERSION = 2
 _BASE = "frozen_weights"
 _HISTORY, _TRAINED_BEFORE = "trained_on.npy", "trained_before.npy"
+_FILES = "files.json"
 _OUR_NAMES = (
     "config.yaml",
     "metrics.jsonl",
     "summary.json",
     "checkpoints",
     _BASE,
+    _FILES,
     _HISTORY,
     _TRAINED_BEFORE,
     hub.KEPT,
@@ -54,7 +57,7 @@ class Trunk(TypedDict):
 
 
 class Place(TypedDict):
-    """Of a source of data, as `sampler.Source` has them."""
+    """How far into one part of the data a run begins."""
 
     sha256: str
     share: str  # A fraction. It is 0 for a source that only an earlier run read.
@@ -94,7 +97,7 @@ class RunFolder:
         return self._manifest.exists() and self.checkpoints.exist()
 
     def lineage(self) -> Lineage:
-        """Empty where no run has begun."""
+        """Returns what the run descends from, or nothing where no run has begun."""
         manifest = self.manifest() if self._manifest.exists() else {}
         return cast(Lineage, {name: manifest[name] for name in Lineage.__annotations__ if name in manifest})
 
@@ -111,16 +114,20 @@ class RunFolder:
 
     @property
     def history(self) -> Path | None:
-        """What the run trains on. Those that were stored with `data.version` 3 or below may have no such file."""
+        """The file that lists the documents that the run trains on. An older run may have none."""
         return file if (file := self._root / _HISTORY).exists() else None
 
     @property
     def trained_before(self) -> Path | None:
         return file if (file := self._root / _TRAINED_BEFORE).exists() else None
 
+    def file_record(self) -> Record | None:
+        """Returns what was decided about the run's data files when it began, if it wrote that down."""
+        return Record.read(file) if (file := self._root / _FILES).exists() else None
+
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """The leader holds the lock for all. The system frees it when its holder dies, however it dies."""
+        """Locks the folder, in the leading process alone. The system frees it when its holder dies, however it dies."""
         with contextlib.ExitStack() as stack:
             if processes.is_leader():
                 self._lock(stack)
@@ -140,13 +147,18 @@ class RunFolder:
             raise UsageError(f"run_dir: cannot write to {self.path}: {error.strerror}.") from error
 
     def keys_of_given_optimizer(self) -> list[str]:
-        """They only describe one that was given in Python, and its hash is compared in their place."""
+        """Returns the keys that only describe an optimizer given in Python, whose hash is compared in their place."""
         described = ("name", "options", "weight_decay", "clip_norm", "b1", "b2", "b3", "eps")
         was_given = self._manifest.exists() and "optimizer" in self.lineage()
         return [f"optimizer.{key}" for key in described] if was_given else []
 
-    def is_resumed_by(self, config: Config, hashes: Mapping[str, str]) -> bool:
-        """Returns False for a new run, and refuses to continue one run as another. `hashes` are those of the data."""
+    def is_resumed_by(self, config: Config, hashes: Mapping[str, str], changed_files: Sequence[str] = ()) -> bool:
+        """Returns False for a new run, and refuses to continue one run as another.
+
+        Args:
+          hashes: Those of the data.
+          changed_files: `Record.changes`, which the message names if the hashes differ.
+        """
         manifest = self.manifest() if self._manifest.exists() else {}
         if not self.checkpoints.exist():
             if self._summary.exists():
@@ -167,7 +179,8 @@ class RunFolder:
         if (day := manifest.get("day")) and config.data.date not in (None, day):
             differences.append(f"its chat template printed the date {day}, and data.date is {config.data.date}")
         if not same_data:
-            differences.append("its data differs, or what is held out of it")
+            cause = f" ({', '.join(changed_files)})" if changed_files else ", or what is held out of it"
+            differences.append(f"its data differs{cause}")
         if differences:
             raise UsageError(
                 f"{self.path} holds another run: {'; '.join(differences)}. "
@@ -206,6 +219,9 @@ class RunFolder:
     def keep_inputs(self, source: Path | None, corpus: Corpus | None) -> None:
         """Copies what a new run needs of the model in `source`, which it starts from, and of its corpus."""
         if processes.is_leader():
+            (self._root / _FILES).unlink(missing_ok=True)
+            if corpus is not None:
+                write_text(self._root / _FILES, corpus.record.to_json())
             self._keep_history(corpus)
             self._keep_companions(source, corpus)
 
@@ -235,7 +251,7 @@ class RunFolder:
             corpus.chats.template.save(self._root, [id_ for id_ in dict.fromkeys(stops) if id_ is not None])
 
     def keep_base(self, run: Path, checkpoint: Path) -> None:
-        """The weights under a LoRA run's adapters, which their own run would prune. They make a run folder."""
+        """Copies the weights under LoRA's adapters, which their own run would prune, as a run folder in this one."""
         if not processes.is_leader() or run.resolve() == self.base.resolve():
             return
         if self.base.exists() and not (self.base / "run.json").exists():
@@ -274,13 +290,13 @@ class RunFolder:
             file.write(_line(row))
 
     def sync_rows(self) -> None:
-        """Before a checkpoint, so that not even a power cut loses the rows up to it."""
+        """Flushes the rows to disk, so that not even a power cut loses those before a checkpoint."""
         if processes.is_leader():
             with self._metrics.open("ab") as file:
                 os.fsync(file.fileno())
 
     def summary(self) -> Row | None:
-        """Only a run that has come to an end has one."""
+        """Returns the summary, or None until the run has come to an end."""
         return read_json(self._summary) if self._summary.exists() else None
 
     def write_summary(self, summary: Row) -> None:

@@ -1,4 +1,4 @@
-"""A run's corpus, with what it takes from the runs before it: what they trained on, and a chat template's date."""
+"""A run's corpus, with what it takes from the runs before it: what they trained on, and decided about their files."""
 
 import datetime
 from collections.abc import Iterator
@@ -6,7 +6,7 @@ from pathlib import Path
 
 import jax
 
-from moe.config.building import build_corpus
+from moe.config.building import build_corpus, build_loader
 from moe.config.schema import Config, DataConfig
 from moe.data import history
 from moe.data.corpus import Corpus
@@ -25,13 +25,13 @@ def _run_before(config: Config) -> RunFolder | None:
     return RunFolder(folder) if (folder / "run.json").exists() else None
 
 
-def _places(data: DataConfig) -> list[str]:
+def _paths(data: DataConfig) -> list[str]:
     named = [keys["path"] for keys in (*(data.mix or {}).values(), *(data.val_sets or {}).values())]
     return jax.tree.leaves([data.path, data.val_path, named])
 
 
 def _histories(run: RunFolder | None, seen: frozenset[Path] = frozenset()) -> Iterator[Path]:
-    """Yields those of a run and of all before it. A run that kept none has its data prepared again."""
+    """Yields the histories of a run and of all before it. A run that kept none has its data prepared again."""
     if run is None or run.path.resolve() in seen:
         return
     if run.history is not None:
@@ -39,7 +39,7 @@ def _histories(run: RunFolder | None, seen: frozenset[Path] = frozenset()) -> It
         return
     config = run.config()
     try:
-        if any(map(is_url, _places(config.data))):
+        if any(map(is_url, _paths(config.data))):
             raise UsageError("Its data is remote.")
         corpus = build_corpus(config)
         yield corpus.history
@@ -59,7 +59,13 @@ def corpus_of(config: Config, folder: RunFolder | None = None) -> Corpus:
     """Returns the corpus of the run in `folder`, by default the config's. One that has begun has all that it needs."""
     folder = folder or RunFolder(str(config.run_dir))
     has_begun = folder.checkpoints.exist()
-    dated_by = folder if has_begun else _run_before(config) if config.branch_from else None
-    day = processes.gather((dated_by and dated_by.lineage().get("day")) or str(datetime.date.today()))[0]
+    continued = folder if has_begun else _run_before(config) if config.branch_from else None
+    day = processes.gather((continued and continued.lineage().get("day")) or str(datetime.date.today()))[0]
     before = folder.trained_before if has_begun else trained_before(config)
-    return build_corpus(config, datetime.date.fromisoformat(day), before)
+    record = continued.file_record() if continued else None
+    return build_corpus(config, datetime.date.fromisoformat(day), before, record)
+
+
+def holds_chats(config: Config) -> bool:
+    """Tells whether a config trains on chats, from the first record of each part. It refuses to fetch any file."""
+    return build_loader(config).holds_chats()

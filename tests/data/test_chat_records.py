@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 import yaml
 
-from moe.data import readers, roles
+from moe.data import roles
 from moe.data.conversations import Conversation
 from moe.data.corpus import load_corpus
-from moe.data.kinds import Reading
 from moe.data.places import DataFile
+from moe.data.readers import Reading
 from moe.data.tokenizer import read_tokenizer
 from moe.errors import UsageError
 from tests.data.test_chats import PLAIN, scored_runs, turns, write
@@ -25,7 +25,7 @@ def read(path, records=None):
     if records is not None:
         write(path, records)
     with path.open("rb") as file:
-        return list(readers.records(file, DataFile.local(path), Reading()))
+        return list(Reading().records(file, DataFile.local(path)))
 
 
 def sharegpt(**speakers):

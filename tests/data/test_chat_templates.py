@@ -5,9 +5,9 @@ import tracemalloc
 
 import pytest
 
-from moe.data import chat_records, roles
+from moe.data import roles
 from moe.data.chats import ChatFormat
-from moe.data.conversations import Conversation
+from moe.data.conversations import Conversation, of_record
 from moe.data.markers import Markers
 from moe.data.template import ChatTemplate, find_template
 from moe.data.tokenizer import train_bpe
@@ -51,7 +51,7 @@ class Shown:
     def __init__(self, tokenizer, source, messages, scores_all=False, **fields):
         given = source if isinstance(source, ChatTemplate) else ChatTemplate(source, {})
         form = ChatFormat(given, tokenizer, Markers(end=END))
-        chat = chat_records.of_record({"messages": messages, **fields}, "", in_table=False)
+        chat = of_record({"messages": messages, **fields}, "", in_table=False)
         tokens = form.marked(chat, scores_all=scores_all, limit=10**6)
         self.ids = roles.ids_of(tokens).tolist()
         self.text = tokenizer.decode(self.ids, skip_special_tokens=False)

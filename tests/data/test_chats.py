@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from moe.data import chats, packing, roles
+from moe.data import chat_rows, chats, roles
 from moe.data.conversations import Conversation, checked_messages
 from moe.data.corpus import load_corpus
 from moe.data.markers import Markers
@@ -152,7 +152,7 @@ def test_no_result_of_a_tool_is_scored_where_calls_and_last_answers_have_closers
 @given(st.lists(st.integers(1, 20), max_size=30))
 def test_rows_hold_each_conversation_whole_and_once(lengths):
     given = [roles.marked(np.full(n, number), np.array([3] + [1] * (n - 1))) for number, n in enumerate(lengths)]
-    rows = np.reshape(list(packing.packed(given, 20)), (-1, 20)).astype(int)
+    rows = np.reshape(list(chat_rows.packed(given, 20)), (-1, 20)).astype(int)
     found = [
         row[(segments == segment) & roles.is_real(row)].tolist()
         for row, segments in zip(rows, roles.conversations(rows), strict=True)

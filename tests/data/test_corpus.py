@@ -20,7 +20,6 @@ from hypothesis import strategies as st
 
 from moe import decompression, files
 from moe.data import cache, copying, corpus, readers, store
-from moe.data.kinds import Reading
 from moe.data.places import DataFile
 from moe.data.sources import default_folder
 from moe.data.versions import RULES
@@ -149,10 +148,10 @@ def test_every_format_gives_the_same_documents(tmp_path, name, capsys):
         parts(tmp_path / name)
 
 
-def cells_of(tmp_path, name, content, **options):
+def cells_of(tmp_path, name, content, version=4):
     (tmp_path / name).write_text(content)
     with (source := DataFile.local(tmp_path / name)).opened() as file:
-        return list(readers.records(file, source, Reading(**options)))
+        return list(RULES[version].loader.READING().records(file, source))
 
 
 @pytest.mark.parametrize(
@@ -203,8 +202,8 @@ def test_the_header_is_the_row_that_names_the_column(tmp_path, content):
 
 
 def test_version_2_reads_tables_as_it_did(tmp_path):
-    assert cells_of(tmp_path, "a.tsv", 'id\ttext\n1\t"a\n2\tb"\n', rules=RULES[2]) == ["a\n2\tb"]
-    assert cells_of(tmp_path, "b.csv", "id, text\n1, a\n", rules=RULES[2]) == [" a"]
+    assert cells_of(tmp_path, "a.tsv", 'id\ttext\n1\t"a\n2\tb"\n', version=2) == ["a\n2\tb"]
+    assert cells_of(tmp_path, "b.csv", "id, text\n1, a\n", version=2) == [" a"]
     (tmp_path / "c.csv").write_text("A title\ntext\nc\n")
     (tmp_path / "d.csv").write_bytes(b"text\ncaf\xe9\n")
     assert text_in(tmp_path, version=2) == "a\n2\tb\n a\n"

@@ -6,7 +6,7 @@ import re
 import numpy as np
 import pytest
 
-from moe.data import history, sides, store
+from moe.data import history, splits, store
 from moe.data.corpus import load_corpus
 from moe.errors import UsageError
 from tests.data.test_sides import write
@@ -35,8 +35,8 @@ def books(folder, count=12):
 @pytest.mark.parametrize("seed", range(12))
 def test_no_generation_evaluates_on_what_one_before_it_trained_on(tmp_path, monkeypatch, seed):
     """Each takes other files, limits and fractions, and meanwhile the files grow and are cut short."""
-    monkeypatch.setattr(sides, "LONG", 9000)
-    monkeypatch.setattr(sides, "OPENING", 1000)
+    monkeypatch.setattr(splits, "LONG", 9000)
+    monkeypatch.setattr(splits, "OPENING", 1000)
     monkeypatch.setattr(store, "PIECE", 1500)
     monkeypatch.setattr("moe.files._CHUNK", 1500)
     random, files = np.random.default_rng(seed), sorted(books(tmp_path / "books").iterdir())
@@ -61,7 +61,7 @@ def test_no_generation_evaluates_on_what_one_before_it_trained_on(tmp_path, monk
 
 
 def test_the_same_data_is_split_as_before_and_not_read_again(tmp_path, capsys):
-    licence = "x" * 2 * sides.OPENING
+    licence = "x" * 2 * splits.OPENING
     path = write(tmp_path / "a.jsonl", [f"{licence} {number}" for number in range(100)])
     first = load_corpus(path, 0.1)
     second = load_corpus(path, 0.1, trained_before=first.history)
@@ -72,7 +72,7 @@ def test_the_same_data_is_split_as_before_and_not_read_again(tmp_path, capsys):
 
 
 def test_an_opening_that_a_held_out_file_shares_identifies_nothing(tmp_path):
-    train, val = (write(tmp_path / f"{name}.jsonl", ["x" * 2 * sides.OPENING + name]) for name in "ab")
+    train, val = (write(tmp_path / f"{name}.jsonl", ["x" * 2 * splits.OPENING + name]) for name in "ab")
     first = load_corpus(train, 0.1, val_path=val)
     assert load_corpus(train, 0.1, val_path=val, trained_before=first.history).hashes == first.hashes
 

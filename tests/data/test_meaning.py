@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from moe.data import documents, encoding, markers
 from moe.data import tokenizer as tokenizing
 from moe.data.corpus import load_corpus
-from moe.data.kinds import Reading
 from moe.data.markers import Markers
+from moe.data.readers import Reading
 from moe.data.sources import find_files
 from moe.data.versions import RULES
 from moe.errors import UsageError
@@ -89,7 +89,7 @@ def test_an_html_tag_ends_no_document(tmp_path, special, end):
     tokenizer.add_special_tokens(special)
     tokenizer.save(str(tmp_path / "tokenizer.json"))
     assert markers.of_tokenizer(str(tmp_path)).end == (end and tokenizer.token_to_id(end))
-    assert markers.of_tokenizer(str(tmp_path), rules=RULES[2]).end == tokenizer.token_to_id("</s>")
+    assert RULES[2].special_tokens(str(tmp_path), "auto", "auto").end == tokenizer.token_to_id("</s>")
 
 
 def test_a_hub_outage_is_not_taken_for_an_absent_file(tmp_path, monkeypatch):

@@ -10,9 +10,9 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from moe.data import sides, store
+from moe.data import splits, store
 from moe.data.corpus import load_corpus
-from moe.data.splits import splits_of
+from moe.data.sources import splits_of
 from moe.errors import UsageError
 
 
@@ -39,7 +39,7 @@ def is_chosen(text, fraction=0.1):
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.integers(0, 1000))
 def test_a_document_lies_on_one_side_in_any_corpus_in_any_order_and_however_often(tmp_path, monkeypatch, seed):
-    monkeypatch.setattr(sides, "_AT_ONCE", 37 if seed % 2 else 1000)
+    monkeypatch.setattr(splits, "_AT_ONCE", 37 if seed % 2 else 1000)
     monkeypatch.setattr(store, "PIECE", 3)
     texts = list(map(str, np.random.default_rng(seed).integers(100, 300, 150)))
     train, held_out = split(write(tmp_path / "a.jsonl", texts))
@@ -53,10 +53,10 @@ def test_where_chance_chooses_none_the_nearest_is_held_out(tmp_path):
     assert split(write(tmp_path / "a.jsonl", texts)) == ([text for text in texts if text != nearest], [nearest])
 
 
-@pytest.mark.parametrize("long", [sides.LONG, 500])
+@pytest.mark.parametrize("long", [splits.LONG, 500])
 @pytest.mark.parametrize("chosen", [False, True])
 def test_a_huge_document_among_small_ones_has_its_end_held_out(tmp_path, monkeypatch, chosen, long):
-    monkeypatch.setattr(sides, "LONG", long)
+    monkeypatch.setattr(splits, "LONG", long)
     huge = next(text for n in itertools.count() if is_chosen(text := f"{n:04} {long:07}" + " x" * 4993 + "x") == chosen)
     small = list(map(str, range(10, 30)))
     corpus = load_corpus(write(tmp_path / "a.jsonl", [*small, huge]), 0.1)

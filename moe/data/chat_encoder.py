@@ -1,4 +1,4 @@
-"""Tokenising a rendered chat so that only the template can write a marker, such as <|im_end|>."""
+"""Tokenising a rendered chat so that only the template can write a special token, such as <|im_end|>."""
 
 import json
 import re
@@ -16,22 +16,22 @@ if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
 SECRET = secrets.token_hex(8)  # In names that no message can spell. No token depends on it.
-NAME = re.compile(rf"n{SECRET}x\d+x")  # Of a marker that the template wrote.
+NAME = re.compile(rf"n{SECRET}x\d+x")  # Of a special token that the template wrote.
 
 _COUNTED_AT_ONCE = 1 << 16  # Characters.
 _COST_OF_A_CUT = 64  # Tokens. A cut adds no more than it takes to spell a name out.
 
 
-class Place(NamedTuple):
-    """Where a marker's name lies in a text."""
+class Span(NamedTuple):
+    """Where a special token's name lies in a text."""
 
     start: int
     end: int
     id: int
 
 
-class ChatMarkers:
-    """Tells the markers that a template writes from the same spelling in a message.
+class ChatEncoder:
+    """Tokenises a rendered chat, and tells the template's special tokens from the same spelling in a message.
 
     While the template runs, a message's are hidden. Then the template's get names that nobody can type, and only those
     names are tokens. Those in `declared` are special by the tokenizer's config, whatever `tokenizer.json` says.
@@ -42,24 +42,24 @@ class ChatMarkers:
         whole = json.loads(tokenizer.to_str()) if tokenizer else {"added_tokens": []}
         for own in whole["added_tokens"]:
             own["special"] |= own["content"] in declared
-        # Some models leave their markers ordinary tokens. The assistant may write those, as it does <think>.
-        markers = [own for own in whole["added_tokens"] if own["special"] or self._is_in(template, own["content"])]
-        for token in sorted(set(declared) - {own["content"] for own in markers}):
+        # Some models do not flag their special tokens. The assistant may write those, as it does <think>.
+        special = [own for own in whole["added_tokens"] if own["special"] or self._is_in(template, own["content"])]
+        for token in sorted(set(declared) - {own["content"] for own in special}):
             if tokenizer and (id_ := tokenizer.token_to_id(token)) is not None:
-                markers.append({"id": id_, "content": token, "special": True})
-        self.ids = {own["content"]: own["id"] for own in markers}
-        self._ordinary = {own["content"] for own in markers if not own["special"]}
+                special.append({"id": id_, "content": token, "special": True})
+        self.ids = {own["content"]: own["id"] for own in special}
+        self._ordinary = {own["content"] for own in special if not own["special"]}
         self._spellings = {id_: spelling for spelling, id_ in self.ids.items()}
         self.pattern = re.compile("|".join(map(re.escape, sorted(self.ids, key=len, reverse=True))) or "(?!)")
         self._tokenizer, self._own_ids = None, {}
         if tokenizer:
-            for own in markers:
+            for own in special:
                 own["special"] = True
             # A post-processor may trim the offsets.
             self._tokenizer = parse_tokenizer(json.dumps(whole | {"post_processor": None}), "The tokenizer")
             added = import_extra("tokenizers", "A chat").AddedToken
             flags = "lstrip", "rstrip", "normalized"
-            names = [added(self.name(own["id"]), **{flag: own.get(flag, False) for flag in flags}) for own in markers]
+            names = [added(self.name(own["id"]), **{flag: own.get(flag, False) for flag in flags}) for own in special]
             self._tokenizer.add_tokens(names)
             self._own_ids = {self._tokenizer.token_to_id(self.name(id_)): id_ for id_ in self._spellings}
 
@@ -68,11 +68,11 @@ class ChatMarkers:
         return bool(token.strip()) and token in template
 
     @staticmethod
-    def within(renamed: str, start: int = 0) -> list[Place]:
-        return [Place(*found.span(), int(found[0].split("x")[1])) for found in NAME.finditer(renamed, start)]
+    def within(renamed: str, start: int = 0) -> list[Span]:
+        return [Span(*found.span(), int(found[0].split("x")[1])) for found in NAME.finditer(renamed, start)]
 
     def last_in(self, renamed: str) -> int | None:
-        """Returns the marker that the text ends with, if any."""
+        """Returns the special token that the text ends with, if any."""
         return next((own.id for own in self.within(renamed)[-1:] if not renamed[own.end :].strip()), None)
 
     def name(self, id_: int) -> str:
@@ -102,7 +102,7 @@ class ChatMarkers:
         return False
 
     def encode(self, text: str) -> tuple[Int[np.ndarray, " n"], Int[np.ndarray, "n 2"]]:
-        """The ids of a `renamed` text, and where in it each begins and ends."""
+        """Returns the ids of a `renamed` text, and where in it each begins and ends."""
         if self._tokenizer is None:
             starts = np.repeat(np.arange(len(text)), [len(letter.encode()) for letter in text])
             return np.array(list(text.encode()), int), np.stack([starts, starts + 1], 1)
