@@ -80,4 +80,4 @@ def uncompressed(name: str) -> str:
 
 def decompressed(file: BinaryIO, name: str, readers: Readers = READERS) -> io.BufferedReader:
     reader = readers.get(PurePath(name).suffix.lower())
-    return io.BufferedReader(reader(file)) if reader else cast(io.BufferedReader, file)  # type: ignore[type-var]
+    return io.BufferedReader(reader(file)) if reader else cast(io.BufferedReader, file)  # type: ignore[arg-type]

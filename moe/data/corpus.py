@@ -168,7 +168,10 @@ class Loader:
                 covering = taken[own.files[0].address]
                 raise UsageError(f"{covering} covers every file of {own.key}, so nothing is left to train on.")
             sets[own.key] = dataclasses.replace(own, files=files, max_tokens=self.max_tokens, cut=cut)
-        return {key: dataclasses.replace(own, end_token=end_token) for key, own in sets.items()}
+        # Text has no use for the end token, and so is read once for all tokenizers.
+        return sets | {
+            key: dataclasses.replace(own, end_token=end_token) for key, own in sets.items() if own.are_tokens
+        }
 
     def find_template(self, model: str | None, tokenizer: "Tokenizer | None", markers: Markers) -> ChatTemplate:
         """Returns `data.chat_template`, or else the template of the `model` that the tokenizer comes from."""

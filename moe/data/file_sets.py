@@ -47,7 +47,7 @@ class Entry(NamedTuple):
     def size(self, part: str) -> int:
         return self.about["files"][f"{part}.bin"]["size"]
 
-    def index(self) -> splits.Index:
+    def read_index(self) -> splits.Index:
         return splits.read_index(self.folder)
 
 
@@ -97,7 +97,7 @@ class FileSet:
         """Returns the split documents: text as bytes, and token files as they are. The files get their decisions."""
         identities = [list(map(self.reading.identity, part)) for part in (self.files, self.held_out_files)]
         facts = [type(self).__name__, identities, repr(self.reading), self.fraction, self.max_tokens]
-        facts += [self.end_token if self.are_tokens else None, self.cut, self.left_out, self.holds_shortest]
+        facts += [self.end_token, self.cut, self.left_out, self.holds_shortest]
         facts.append(self.trained_before and content_hash(self.trained_before))
         # The same files may be in the cache as another run's record has them read.
         entries = (Entry(*cached([facts, variant], self._read)) for variant in itertools.count())
@@ -167,7 +167,7 @@ class FileSet:
         """Returns the digests of the documents that its `entry` trains on, and that one of the `others` holds out."""
 
         def find(_: Path) -> About:
-            return {"digests": splits.leaks(entry.index(), [other.index() for other in others])}
+            return {"digests": splits.leaks(entry.read_index(), [other.read_index() for other in others])}
 
         return cached(["leaks", entry.folder.name, sorted(other.folder.name for other in others)], find)[1]["digests"]
 
@@ -179,8 +179,8 @@ class FileSet:
         entry = self.read()
 
         def find(_: Path) -> About:
-            lengths = history.trained_lengths(trained_before, entry.index(), are_chats=entry.has_chats)
-            return {"documents": int(np.count_nonzero(lengths > entry.index()["trained"]))}
+            lengths = history.trained_lengths(trained_before, entry.read_index(), are_chats=entry.has_chats)
+            return {"documents": int(np.count_nonzero(lengths > entry.read_index()["trained"]))}
 
         _, about = cached(["trained before", entry.folder.name, content_hash(trained_before)], find)
         if not (count := about["documents"]):
@@ -238,8 +238,8 @@ def history_of(entries: Sequence[Entry]) -> Path:
     """Returns the file that lists the documents that these entries train on."""
 
     def parts() -> Iterator[history.History]:
-        telling = history.telling_openings([entry.index() for entry in entries])
+        telling = history.telling_openings([entry.read_index() for entry in entries])
         for entry in entries:
-            yield history.of_index(entry.index(), telling, are_chats=entry.has_chats)
+            yield history.of_index(entry.read_index(), telling, are_chats=entry.has_chats)
 
     return history.kept([entry.folder.name for entry in entries], parts())

@@ -79,9 +79,9 @@ def _digest(file: DataFile) -> str:
 def _changes(recorded: RecordedKey, found: _Found, finder: Finder) -> Iterator[str]:
     """Yields how the files differ from the recorded ones, in ways that could change the data."""
     before = {(own["path"], own["name"]): own for own in recorded["files"]}
-    for name, own in before.items():
-        if own["split"] and name not in found.named:
-            yield f"{own['name']} is gone"
+    for (path, name), own in before.items():
+        if own["split"] and (path, name) not in found.named:
+            yield f"{name} is gone"
     for (path, name), file in found.named.items():
         then = before.get((path, name))
         is_data = (then and then["split"]) or found.patterns[path] or finder.may_be_data(file)

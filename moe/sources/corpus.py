@@ -30,23 +30,29 @@ def _paths(data: DataConfig) -> list[str]:
     return jax.tree.leaves([data.path, data.val_path, named])
 
 
+def _history_made_again(run: RunFolder, config: Config) -> Iterator[Path]:
+    """Yields the history of a run that kept none, if its data can still be prepared."""
+    try:
+        if any(map(is_url, _paths(config.data))):
+            raise UsageError("Its data is remote.")
+        corpus = build_corpus(config, record=run.file_record())
+        yield corpus.history
+        if corpus.hashes != run.manifest().get("data"):
+            raise UsageError("Its data has changed.")
+    except UsageError as error:
+        warn(f"{run.path} has no list of what it trained on, so some of that may be held out here. {error}")
+
+
 def _histories(run: RunFolder | None, seen: frozenset[Path] = frozenset()) -> Iterator[Path]:
-    """Yields the histories of a run and of all before it. A run that kept none has its data prepared again."""
+    """Yields the histories of a run and of all before it. One that trained on no files passes them on."""
     if run is None or run.path.resolve() in seen:
         return
     if run.history is not None:
         yield from filter(None, (run.history, run.trained_before))
         return
     config = run.config()
-    try:
-        if any(map(is_url, _paths(config.data))):
-            raise UsageError("Its data is remote.")
-        corpus = build_corpus(config)
-        yield corpus.history
-        if corpus.hashes != run.manifest().get("data"):
-            raise UsageError("Its data has changed.")
-    except UsageError as error:
-        warn(f"{run.path} has no list of what it trained on, so some of that may be held out here. {error}")
+    if files := config.data.files_alone():
+        yield from _history_made_again(run, config.model_copy(update={"data": files}))
     yield from _histories(_run_before(config), seen | {run.path.resolve()})
 
 
