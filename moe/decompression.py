@@ -8,7 +8,7 @@ import lzma
 import sys
 from collections.abc import Callable, Mapping
 from pathlib import PurePath
-from typing import BinaryIO, Protocol, cast
+from typing import BinaryIO, cast
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -18,15 +18,7 @@ else:
 _LONGEST_WINDOW: dict[int, int] = {zstd.DecompressionParameter.window_log_max: 31}  # That of `zstd --long=31`.
 _AT_ONCE = 1 << 16
 
-
-class _Decompressor(Protocol):
-    @property
-    def eof(self) -> bool: ...
-    @property
-    def needs_input(self) -> bool: ...
-    @property
-    def unused_data(self) -> bytes: ...
-    def decompress(self, data: bytes, max_length: int) -> bytes: ...
+_Decompressor = lzma.LZMADecompressor | bz2.BZ2Decompressor | zstd.ZstdDecompressor
 
 
 class _Streams(io.RawIOBase):

@@ -76,6 +76,10 @@ def _digest(file: DataFile) -> str:
     return file.digest[:_DIGEST_LENGTH]
 
 
+def _is_same(recorded: RecordedFile, file: DataFile) -> bool:
+    return recorded["size"] == file.size and ("digest" not in recorded or recorded["digest"] == _digest(file))
+
+
 def _changes(recorded: RecordedKey, found: _Found, finder: Finder) -> Iterator[str]:
     """Yields how the files differ from the recorded ones, in ways that could change the data."""
     before = {(own["path"], own["name"]): own for own in recorded["files"]}
@@ -87,7 +91,7 @@ def _changes(recorded: RecordedKey, found: _Found, finder: Finder) -> Iterator[s
         is_data = (then and then["split"]) or found.patterns[path] or finder.may_be_data(file)
         if is_data and then is None:
             yield f"{file} is new"
-        elif is_data and then and (then["size"] != file.size or ("digest" in then and then["digest"] != _digest(file))):
+        elif is_data and then and not _is_same(then, file):
             yield f"{file} has changed"
 
 
@@ -97,7 +101,7 @@ def _lines(found: _Found, used: set[int]) -> Iterator[RecordedFile]:
     for split, files in found.by_split.items():
         for file in files:
             path, name = names[file.place]
-            del left_out[path, name]
+            left_out.pop((path, name), None)
             line = RecordedFile(path=path, name=name, size=file.size, split=split)
             yield {**line, "digest": _digest(file), "read_as": file.decisions} if id(file) in used else line
     for (path, name), file in left_out.items():
@@ -129,10 +133,11 @@ class Recorder:
         if recorded and not change and (recorded["settings"], recorded["patterns"]) == (settings, found.patterns):
             for own in recorded["files"]:
                 if own["split"]:
-                    found.by_split.setdefault(own["split"], []).append(named[own["path"], own["name"]])
+                    found.by_split.setdefault(own["split"], []).append(file := named[own["path"], own["name"]])
+                    file.decisions, file.is_recorded = dict(own.get("read_as", {})), "read_as" in own
         else:
             found.by_split.update(guess(listings))
-        self._recall(found)
+            self._recall(found)
         return found.by_split
 
     def _recall(self, found: _Found) -> None:

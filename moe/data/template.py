@@ -146,7 +146,8 @@ class ChatTemplate:
         """Renders for the model to go on with the last message, so without whatever would close that."""
         *earlier, last = messages
         content, rest = last.get("content", ""), f"{_CUT} "
-        marked = {**last, "content": content + rest if isinstance(content, str) else [*content, _as_part(rest)]}
+        longer = content + rest if isinstance(content, str) else [*content, {"type": "text", "text": rest}]
+        marked = {**last, "content": longer}
         whole = self.render([*earlier, marked], tools=tools, options=options, add_generation_prompt=False)
         text, cut, closing = whole.rpartition(_CUT)
         if not cut:
@@ -171,10 +172,6 @@ class ChatTemplate:
         usual = {name: token for name, token in self.tokens.items() if name.endswith("_token")}
         extra = {name: token for name, token in self.tokens.items() if name not in usual}
         write_json(folder / "tokenizer_config.json", usual | ({_EXTRA[0]: extra} if extra else {}) | config)
-
-
-def _as_part(text: str) -> dict[str, str]:
-    return {"type": "text", "text": text}
 
 
 def folder_of(name: str, files: Sequence[str] = _ALL_FILES) -> Path:
