@@ -2,8 +2,10 @@
 
 import json
 from pathlib import Path
+from typing import cast
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
@@ -30,7 +32,7 @@ class DPO:
     """`reference` is the run that training starts from, and `beta` how strongly the model is tied to it."""
 
     def __init__(self, reference: str, beta: float = 0.1) -> None:
-        self.reference = moe.load(reference)
+        self.reference = cast(moe.Transformer, moe.load(reference))
         self.beta = beta
 
     def __call__(self, model: moe.Transformer, batch: moe.Batch) -> tuple[Float[Array, ""], moe.Stats, dict]:
@@ -42,7 +44,7 @@ class DPO:
             return self.beta * ((before - losses) * is_answer).sum(1), stats
 
         ids, span = batch.extras["rejected"], batch.extras["rejected_span"]
-        place = np.arange(1, ids.shape[1])  # Of each target.
+        place = jnp.arange(1, ids.shape[1])  # Of each target.
         is_real = place < span[:, 1:]
         chosen, first = reward(batch.tokens, batch.targets, batch.mask, batch.weights > 0)
         rejected, second = reward(ids[:, :-1], ids[:, 1:], is_real, is_real & (place >= span[:, :1]))

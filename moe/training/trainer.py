@@ -114,8 +114,8 @@ def _on_its_mesh(config: ResolvedConfig) -> Iterator[Mesh]:
 def _begin(
     config: ResolvedConfig, parts: Parts, origin: Origin, cost: Cost, mesh: Mesh, callbacks: Sequence[Callback]
 ) -> Loop:
-    train, folder = config.train, origin.folder
-    resumes = folder.is_resumed_by(config, parts.data.hashes)
+    train, folder, corpus = config.train, origin.folder, parts.data.corpus
+    resumes = folder.is_resumed_by(config, parts.data.hashes, corpus.record.changes if corpus else ())
     _check_that_processes_agree(config, parts.data, resumes, origin.branched_at)
     step = parts.step(config, mesh, origin.branched_at)
     disk.check_room(config, folder.checkpoints, step.abstract_state.as_trees(), origin.branched_at)
