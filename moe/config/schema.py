@@ -142,9 +142,9 @@ class DataConfig(Section):
 
     @property
     def trained_on(self) -> dict[str, MixedSource]:
-        """The parts of the training data, each under its dotted key."""
+        """The parts of the training data under their dotted keys, in the order in which they take turns."""
         if self.mix:
-            return {f"data.mix.{name}": keys for name, keys in self.mix.items()}
+            return {f"data.mix.{name}": keys for name, keys in sorted(self.mix.items())}
         if self.source:
             return {"data.source": MixedSource(source=self.source, source_options=self.source_options)}
         return {"data.path": MixedSource(path=self.path) if self.path else MixedSource()}

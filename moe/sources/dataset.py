@@ -24,8 +24,8 @@ OpenData = Callable[[Config], Dataset]
 def check_keys(config: Config) -> None:
     """Refuses `data` keys that contradict each other."""
     data = config.data
-    if data.source and (other := "data.path" if data.path else "data.mix" if data.mix else None):
-        raise UsageError(f"data.source and {other} each give the data. Keep one, or name both in data.mix.")
+    if len(given := [f"data.{key}" for key in ("mix", "source", "path") if getattr(data, key)]) > 1:
+        raise UsageError(f"{given[0]} and {given[1]} both name the training data. Set one of them to null.")
     if data.source_options and not data.source:
         raise UsageError("data.source_options is set, but data.source is not.")
     if data.files_alone() is not None:

@@ -106,6 +106,12 @@ def test_without_a_validation_split_of_its_own_some_examples_are_held_out(train_
     assert run.summary["val_tokens"] == sum(16 - n % 5 for n in held_out)
 
 
+def test_the_parts_of_a_mix_take_turns_by_their_names_in_whatever_order_they_are_written(tmp_path):
+    mix = {name: {"source": NUMBERED, "source_options": {"first": first}} for name, first in (("b", 100), ("a", 0))}
+    _, numbers = train_and_watch(tmp_path, f"data.mix={json.dumps(mix)}", "train.steps=1")
+    assert [number // 100 for number in numbers] == [0, 1] * 4
+
+
 def test_a_source_mixes_with_files_and_serves_as_a_held_out_set(tmp_path):
     mix = {"prose": {"path": str(FIXTURES / "corpus.txt"), "weight": 3}, "mine": {"source": NUMBERED}}
     mix["mine"]["source_options"] = {"first": 1}
@@ -159,7 +165,7 @@ def test_a_faulty_example_is_named(train_on, examples, message, tmp_path):
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        ([SOURCE], "data.source and data.path each give the data"),
+        ([SOURCE], "data.source and data.path both name the training data"),
         (["data.source_options.count=3"], "data.source_options is set, but data.source is not"),
         (["data.path=null", SOURCE, "data.source_options.cuont=3"], "cuont is no option .* Did you mean 'count'"),
         (["data.path=null", SOURCE, "data.val_path=a.txt"], "data.val_path is for a run that trains on files"),
