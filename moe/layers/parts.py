@@ -98,7 +98,7 @@ def lay_out_experts(module: object, d_model: int, num_experts: int, make: Callab
             first = ("num_experts",) if name in by_expert else ()
             rest = variable.shape[len(first) :]
             whole = ["whole"] * (rest.index(d_model) if d_model in rest else len(rest))
-            variable.set_metadata(logical_axes=(*first, *whole, *["d_model"] * (d_model in rest)))
+            sharding.declare(variable, *first, *whole, *["d_model"] * (d_model in rest))
             sharding.check_layout(variable)
             variable.set_value(sharding.place(variable.get_value(), sharding.logical_axes(variable)))
 

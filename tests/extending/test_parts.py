@@ -13,7 +13,6 @@ from flax import nnx
 import moe
 from experiments.ideas.short_convolution import ShortConvolution
 from moe.evaluation.leaks import leak_of_model
-from moe.layers.experts.networks import MLP
 from moe.model.attention import Attention
 from tests.extending import mine
 from tests.training.small import train_small
@@ -52,7 +51,7 @@ def test_the_calls_of_subclasses_are_heard_also_where_the_tensor_axis_splits():
         def __call__(self, *inputs):
             return jnp.tanh(super().__call__(*inputs))
 
-    class Lifted(MLP):
+    class Lifted(moe.MLP):
         def __call__(self, x):
             return super().__call__(x) + 1
 
@@ -71,7 +70,7 @@ def test_the_calls_of_subclasses_are_heard_also_where_the_tensor_axis_splits():
 
 
 def test_a_replaced_network_is_tried_for_leaks_too():
-    class Pooled(MLP):
+    class Pooled(moe.MLP):
         def __call__(self, x):
             return super().__call__(x.mean(1, keepdims=True) + x)
 

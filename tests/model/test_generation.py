@@ -7,7 +7,6 @@ import moe
 from moe.evaluation.scoring import at_capacity
 from moe.model.generation import Sampling
 from moe.ops import cards
-from moe.routing.ledger import empty_ledger
 from tests.helpers import make_mesh, slow_if
 from tests.model.test_transformer import TOKENS, VARIANT, make_model
 
@@ -81,7 +80,7 @@ def test_past_the_group_length_a_new_group_begins():
     x = np.float32(np.random.default_rng(0).normal(size=(2, 140, 4)))
     want = layer(x.reshape(4, 70, 4))[0].reshape(x.shape)
     positions = np.tile(np.arange(140), (2, 1))
-    got, _ = jax.jit(moe.MoE.extend)(layer, x, empty_ledger([70, 70], [21, 21], 4), positions, positions)
+    got, _ = jax.jit(moe.MoE.extend)(layer, x, layer.empty_cache([70, 70]), positions, positions)
     np.testing.assert_allclose(got, want, atol=1e-5)
 
 

@@ -57,6 +57,17 @@ def test_from_a_ranking_on_text_to_an_export_that_trains_on(tmp_path):
     assert run.model().moe_layers[0].num_experts == 3
 
 
+def test_experts_that_layers_share_are_cut_once_and_alike():
+    model = make_model(2)
+    first, second = model.moe_layers
+    second.experts = first.experts
+    pruned = moe.prune_experts(model, [[6, 1, 3]] * 2).moe_layers
+    assert pruned[0].experts is pruned[1].experts
+    np.testing.assert_array_equal(pruned[1].experts.up.kernel[...], first.experts.up.kernel[...][np.array([6, 1, 3])])
+    with pytest.raises(moe.UsageError, match="share their experts"):
+        moe.prune_experts(model, [[0, 1], [2, 3]])
+
+
 @pytest.mark.parametrize(
     ("keep", "message"),
     [

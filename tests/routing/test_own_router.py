@@ -11,7 +11,7 @@ from flax import nnx
 
 import moe
 from experiments.ideas.relu_routing import ReLURouter
-from tests.helpers import make_mesh
+from tests.helpers import make_mesh, slow_if
 from tests.training.small import SMALL
 
 X = np.float32(np.random.default_rng(0).normal(size=(4, 6, 4)))
@@ -37,6 +37,17 @@ class Rotating(nnx.Module):
     def update_balance(self, stats):
         self.step[...] += 1
         self.seen[...] += stats.requested
+
+
+class Fed(Rotating):
+    def __call__(self, x, context):
+        routing = super().__call__(x, context)
+        return routing.replace(experts=(routing.experts + context.router_input[..., None]) % context.num_experts)
+
+
+class Feeding(moe.Block):
+    def __call__(self, x, context):
+        return x + context.feed_forward(self.feed_forward, x, router_input=jnp.ones_like(context.token_ids))
 
 
 class Guided(moe.TopKRouter):
@@ -126,18 +137,23 @@ def test_a_missing_or_misshapen_input_is_named():
         make_layer(Guided)(X, router_input=X[0])
 
 
-@pytest.mark.parametrize("router", [Positional, pytest.param(ReLURouter, marks=pytest.mark.slow)])
-def test_generation_is_right_whether_or_not_the_router_looks_at_earlier_tokens(router):
-    model = make_model(router, layers=1)
-    model.moe_layers[0].experts.down.kernel[...] *= 30
-    (new,) = moe.generate(model, [[1, 2, 3]], max_new_tokens=12, temperature=0)
+@pytest.mark.parametrize(("router", "mesh"), [(Positional, {}), slow_if(True, ReLURouter, {"expert": 2})])
+def test_generation_is_right_whether_or_not_the_router_looks_at_earlier_tokens(router, mesh):
+    def loud_model():
+        model = make_model(router, layers=1)
+        model.moe_layers[0].experts.down.kernel[...] *= 30
+        return model
+
+    with jax.set_mesh(make_mesh(True, **mesh) if mesh else None):
+        (new,) = moe.generate(loud_model(), [[1, 2, 3]], max_new_tokens=12, temperature=0)
+    model = loud_model()
     model.eval()
     assert model(np.array([[1, 2, 3, *new]]))[0][0, 2:-1].argmax(-1).tolist() == new
 
 
 @pytest.mark.slow
 def test_the_memory_holds_under_a_mesh_remat_scan_and_microbatches_and_resumes_exactly(tmp_path):
-    keys = [f"model.moe.router={__name__}:Rotating", "model.moe.top_k=1"]
+    keys = [f"model.moe.router={__name__}:Fed", f"model.block={__name__}:Feeding", "model.moe.top_k=1"]
     keys += ["model.num_layers=2", "model.remat=true", "model.scan_blocks=true", "train.steps=3"]
     keys += ["mesh.expert=2", "mesh.fsdp=2", "train.microbatches=2"]
 
@@ -149,8 +165,9 @@ def test_the_memory_holds_under_a_mesh_remat_scan_and_microbatches_and_resumes_e
     for callbacks in ([Stop()], []):
         run = moe.train(None, [*PLAIN, *keys, f"run_dir={tmp_path}"], callbacks=callbacks)
         assert len(run.metrics) == 3 - len(callbacks)
+    assert run.summary["causal"]
     routers = [layer.router for layer in moe.load(tmp_path, allow_import=True).moe_layers]
-    assert [router.seen[...].tolist() for router in routers] == [[128, 128, 128, 0], [0, 128, 128, 128]]
+    assert [router.seen[...].tolist() for router in routers] == [[0, 128, 128, 128], [128, 0, 128, 128]]
     assert all(router.offset[...] < 0.98 for router in routers)  # Only the router's own loss depends on it.
 
 
@@ -161,9 +178,9 @@ def test_relu_routing_reaches_its_sparsity(tmp_path):
         "model.d_model=16",
         "model.moe.num_experts=8",
         "model.moe.top_k=2",
-        "train.steps=120",
-        "checkpoint.every=120",
+        "train.steps=150",
     ]
+    keys += ["model.moe.router_options={first_weight: 0.01, growth: 1.05}", "checkpoint.every=150"]
     run = moe.train(config, [*PLAIN, *keys, f"run_dir={tmp_path}"])
     per_token = [sum(row["layers"]["requested"][0]) / (8 * 16) for row in run.metrics]
     assert per_token[0] > 3.5

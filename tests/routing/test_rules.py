@@ -10,7 +10,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import moe
-from moe.routing.paced import paced
 from tests.helpers import make_mesh
 from tests.layers.cases import D_MODEL, KEY, make_layer
 from tests.reference import Reference
@@ -103,7 +102,9 @@ def test_no_loop_takes_a_step_per_token(rule, lengths):
 def on_devices(group, count_padding, devices):
     options = {"sequences_per_group": group, "count_padding": count_padding, "capacity_pool": 2, "null_experts": 1}
     with jax.set_mesh(mesh := make_mesh(data=devices)):
-        return mesh, make_layer(drop=functools.partial(paced, reserve=0.1), top_k=3, capacity_factor=0.7, **options)
+        return mesh, make_layer(
+            drop=functools.partial(moe.drop_rule("paced"), reserve=0.1), top_k=3, capacity_factor=0.7, **options
+        )
 
 
 @settings(max_examples=10)
@@ -124,7 +125,7 @@ def test_a_group_that_spans_devices_keeps_what_it_does_on_one(group, count_paddi
 
 def test_a_smaller_reserve_drops_less_of_an_even_load():
     def drop_rate(reserve):
-        layer = moe.MoE(4, 4, 8, 2, 1.0, functools.partial(paced, reserve=reserve), rngs=nnx.Rngs(0))
+        layer = moe.MoE(4, 4, 8, 2, 1.0, functools.partial(moe.drop_rule("paced"), reserve=reserve), rngs=nnx.Rngs(0))
         layer.router.kernel.set_value(np.hstack([np.eye(4), -np.eye(4)], dtype=np.float32))
         return 1 - layer.route(np.float32(np.random.default_rng(0).normal(size=(1, 32768, 4)))).kept.mean()
 

@@ -10,7 +10,6 @@ import pytest
 from flax import nnx
 
 import moe
-from moe.routing.drop import drop_rule
 from tests.helpers import make_mesh
 
 X = np.float32(np.random.default_rng(0).normal(size=(4, 16, 4)))
@@ -113,7 +112,7 @@ def test_the_capacity_holds_against_a_subclass_of_expert_choice():
 
 
 def test_a_decorator_does_not_take_over_the_promises_of_the_rule_that_it_wraps():
-    @functools.wraps(drop_rule("position"))
+    @functools.wraps(moe.drop_rule("position"))
     def keep_all(routing, context):
         return routing
 
@@ -124,7 +123,7 @@ def test_a_decorator_does_not_take_over_the_promises_of_the_rule_that_it_wraps()
 @pytest.mark.parametrize("name", ["position", pytest.param("paced", marks=pytest.mark.slow)])
 def test_a_rule_that_calls_a_built_in_one_generates_with_a_capacity(name):
     def strong_only(routing, context):
-        return drop_rule(name)(routing.replace(kept=routing.kept & (routing.weights > floor)), context)
+        return moe.drop_rule(name)(routing.replace(kept=routing.kept & (routing.weights > floor)), context)
 
     floor = 0.3 if name == "position" else 0.0  # `paced` goes by the requests that the router made.
     strong_only.traits = moe.RuleTraits(generates=True)
@@ -141,7 +140,7 @@ def test_a_false_promise_to_generate_is_found_out():
     def highest(routing, context):
         return moe.keep_highest(routing, routing.weights, context)
 
-    highest.traits = drop_rule("position").traits
+    highest.traits = moe.drop_rule("position").traits
     with pytest.raises(moe.UsageError, match="drop=highest declares generates=True, but"):
         moe.generate(make_model(drop=highest), [[1]], capacity_factor=1.0, group_length=8)
 
@@ -161,4 +160,4 @@ def test_mistakes_in_a_declaration_are_named():
     with pytest.raises(moe.UsageError, match="leaks"):
         dataclasses.replace(rule.traits, leaks=False)
     with pytest.raises(moe.UsageError, match="positon"):
-        drop_rule("positon")
+        moe.drop_rule("positon")

@@ -134,7 +134,7 @@ class TensorTrainExperts(FeedForward):
         self.size_weight, self.full_size = size_weight, len(self.projections) * d_model * d_hidden
         self.target, self.steer_steps = self._checked_target(compression, steer_steps)
         zeros, axes = jnp.zeros(num_experts, jnp.int32), ("num_experts",)
-        self.steps = StepCount(sharding.place(zeros, axes), logical_axes=axes, starts_with_each_run=True)
+        self.steps = sharding.declare(StepCount(sharding.place(zeros, axes), starts_with_each_run=True), *axes)
 
     def _checked_target(self, compression: Any, steps: Any) -> tuple[int | None, tuple[int, int]]:
         if compression is None and steps is None:
