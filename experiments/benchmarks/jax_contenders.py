@@ -23,9 +23,9 @@ from moe.ops.attention import causal_attention
 from moe.ops.back_ends import Problem
 from moe.ops.sample import with_gradients
 from moe.ops.table import MOSAIC, TRITON
-from moe.training.costs import step_cost
+from moe.sources.dataset import without_files
+from moe.training.building import build
 from moe.training.resolving import resolve
-from moe.training.step import Step
 
 OURS = "ragged-moe"
 
@@ -135,15 +135,17 @@ def step(case: Case) -> tuple[Contender, int]:
     config = step_config(case)
     mesh = build_mesh(config.mesh, jax.devices())
     with jax.set_mesh(mesh):
-        trainer = Step(config, mesh)
-        state, batch = trainer.initialize(0), jax.device_put(case.windows()[None], trainer.batch_sharding)
+        parts = build(config, open_data=without_files)
+        trainer = parts.step(config, mesh)
+        state = trainer.initialize(0)
+        batch = trainer.placed(parts.data.collate([{"tokens": window} for window in case.windows()]))
         ((capacity, compiled),) = trainer.compiled.items()
 
     def call() -> None:
         nonlocal state
         state, _ = jax.block_until_ready(trainer(state, batch, capacity))
 
-    flops = step_cost(config, trainer.abstract_model, capacity).most_flops
+    flops = parts.cost(config, capacity).most_flops
     return _contender(call, compiled), flops
 
 

@@ -13,10 +13,7 @@ import numpy as np
 from jaxtyping import Array, Bool, PyTree
 
 from moe import sharding
-from moe.config.building import mesh_shape
 from moe.config.kernels import products_of
-from moe.config.models import abstract_model
-from moe.config.schema import Config
 from moe.diagnostics.timing import Name, interleaved
 from moe.errors import RunError, UsageError, first_line
 from moe.layers.experts.networks import Experts, implementation_of
@@ -205,12 +202,3 @@ def tune_experts(
             if problem not in done:  # A tuning is saved by widths, whatever the number of experts and rows.
                 done.add(problem)
                 yield from _tune(layer, op, problem, tokens, experts, CANDIDATES[:candidates])
-
-
-def tune_kernels(config: Config, candidates: Sequence[Tiles]) -> Iterator[BestTiles | Comparison | str]:
-    mesh = mesh_shape(config.mesh, max(jax.device_count(), config.mesh.fewest_devices), "gpu")
-    microbatch = config.train.batch_size // config.train.microbatches
-    model = abstract_model(config.model)
-    return tune_experts(
-        model, microbatch=microbatch, seq_len=config.train.seq_len, mesh=mesh, candidates=len(candidates)
-    )

@@ -16,7 +16,7 @@ from moe.layers import exchange
 from moe.layers.buffers import buffer_rows
 from moe.ops.dispatch import Choices
 from moe.ops.sample import astype, normal, with_gradients
-from moe.sharding import EXPERT_AXIS, name_of
+from moe.sharding import EXPERT_AXIS, declare, name_of
 
 _LOCAL_EXPERTS, _SLOTS, _WIDTH = 2, 2, 128
 _TRAINING_TOKENS, _EVALUATION_TOKENS = 128, 192  # On each device. They differ, and so then do the programs' buffers.
@@ -26,7 +26,7 @@ class _Multiples(nnx.Module):
     """Stand-in experts, each of which multiplies by a number."""
 
     def __init__(self, numbers: Float[Array, " experts"]) -> None:
-        self.numbers = nnx.Param(numbers, logical_axes=("num_experts",))
+        self.numbers = declare(nnx.Param(numbers), "num_experts")
 
     def __call__(self, x: Float[Array, "tokens d"], choices: Choices) -> Float[Array, "tokens d"]:
         gates = jnp.where(choices.kept, choices.gates.astype(jnp.float32), 0)

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 
 from moe import doctor, sharding
@@ -16,7 +17,6 @@ from moe.layers.finding import moe_layers
 from moe.layers.moe import MoE
 from moe.model import interface
 from moe.model.attention import Attention
-from moe.model.block import Block
 from moe.model.interface import Model
 from moe.model.norm import RMSNorm
 from moe.ops import cards, norm
@@ -58,18 +58,18 @@ def _of_attention(model: Model, seq_len: int, packed: Collection[bool]) -> Itera
 
 
 def _of_norms(model: Model) -> Iterator[Use]:
-    dtype = interface.dtype(model)
     for _, module in nnx.iter_modules(model):
         if isinstance(module, Attention):
-            width, back_end = module.head_dim, module.norm_back_end(dtype)
-        elif isinstance(module, Block) and isinstance(module.attention_norm, RMSNorm):
-            width = module.attention_norm.num_features
-            back_end = norm.choose(module.norms, dtype, width)
+            dtype, width, named = interface.dtype(model), module.head_dim, module.norms
+            back_end = module.norm_back_end(dtype)
+        elif isinstance(module, RMSNorm):
+            dtype, width, named = jnp.dtype(module.dtype or "float32").name, module.num_features, module.implementation
+            back_end = norm.choose(named, dtype, width)
         else:
             continue
         if back_end is not PLAIN_NORM:
             check = doctor.norm_check(back_end.name, dtype, width, turns=isinstance(module, Attention))
-            yield Use(NORMS, back_end.name, module.norms is not None, check)
+            yield Use(NORMS, back_end.name, named is not None, check)
 
 
 def _of_layer(layer: MoE, dtype: str) -> Iterator[Use]:

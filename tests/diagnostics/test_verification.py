@@ -90,6 +90,13 @@ def test_each_distinct_layer_is_checked_and_reported(checked):
     assert kernels_of(model, "cpu", seq_len=4, is_packed=False) == ("native", "native+separate", "native+tiled", None)
 
 
+def test_a_norm_anywhere_in_a_model_is_checked_in_its_own_type():
+    model = make_model()
+    model.extra = moe.RMSNorm(24, dtype="bfloat16", implementation="triton_interpret", rngs=nnx.Rngs(0))
+    norm, _ = (use.check for use in verification.uses(model))
+    assert (norm.name, norm.dtype) == ("norm triton_interpret, rows of 24", "bfloat16")
+
+
 def test_a_pass_holds_for_one_card_one_shape_and_one_software(checked, monkeypatch, tmp_path):
     def checks_anew(model):
         checked.clear()

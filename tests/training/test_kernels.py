@@ -1,17 +1,14 @@
 """What the trainer says that it runs on is what its program holds."""
 
-import jax
 import pytest
 
-from moe.config.building import build_mesh
 from moe.config.kernels import Kernels, kernels_of, runnable_here
 from moe.config.models import abstract_model
 from moe.errors import UsageError
 from moe.ops import native
 from moe.training import messages, preflight
-from moe.training.step import Step
 from tests.helpers import ON_GPU, exhaustive_if, has_mosaic, slow_if
-from tests.training.small import column, small_config, train
+from tests.training.small import column, small_config, small_step, train
 
 pytestmark = pytest.mark.skipif(ON_GPU, reason="is about the defaults on CPU")
 TENSOR_TRAIN = "model.moe.experts=tensor_train"
@@ -48,10 +45,9 @@ def chosen(platform, *overrides, is_packed=False):
 )
 def test_the_banner_names_the_kernels_in_the_step(overrides, line, native_calls):
     config = small_config("unused", *overrides)
-    with jax.set_mesh(mesh := build_mesh(config.mesh, jax.devices())):
-        step = Step(config, mesh)
+    with small_step(*overrides) as step:
         text = step.traced[1.0].lower().as_text()
-    assert messages.about_the_machine(config, mesh, chosen("cpu", *overrides))[2] == f"Kernels: {line}"
+    assert messages.about_the_machine(config, step.mesh, chosen("cpu", *overrides))[2] == f"Kernels: {line}"
     calls = ("attention_backward", "experts_backward", "matmul")
     assert {name for name in calls if f'kernel = "{name}"' in text} == native_calls
 

@@ -1,3 +1,0 @@
-from moe.ops.tuning import CANDIDATES
-
-__all__ = ["CANDIDATES"]
