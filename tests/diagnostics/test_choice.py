@@ -123,7 +123,7 @@ def test_the_winner_is_what_gets_compiled():
     ("keys", "products", "op"),
     [
         ((), ["up", "down", "hidden_grad", "input_grad", "inner_grad", "down_grad"], "experts"),
-        (("model.lora.rank=2",), ["matmul", "matmul_transposed", "outer"], "ragged_dot"),
+        (("model.moe.experts=tensor_train",), ["matmul", "matmul_transposed", "outer"], "ragged_dot"),
     ],
 )
 def test_tune_saves_what_it_timed(keys, products, op, capsys):
