@@ -25,12 +25,12 @@ def run(arguments: argparse.Namespace) -> int:
     changes = as_changes(arguments.words)
     check_key_names([(key, value) for key, value in changes if key.partition(".")[0] in Config.model_fields])
     from moe.study import runner
-    from moe.study.planning import plan_again, plan_here
-    from moe.study.sweeping import carry_out
+    from moe.study.jobs import plan_again, plan_here
+    from moe.study.sweeping import run_plan
 
     plan = plan_here(arguments.file, changes)
     if arguments.dry_run:
         print(runner.listing(runner.shard(plan.jobs, arguments.shard), plan.trunk_flops))
         return 0
     command = shlex.join(["moe", "sweep", arguments.file, *arguments.words])
-    return int(carry_out(plan, command, plan_again, arguments.shard) > 0)
+    return int(run_plan(plan, command, plan_again, arguments.shard) > 0)

@@ -46,7 +46,7 @@ p:has(img) + p { color: #555; font-size: 0.9rem }
 
 
 def _plain(text: str) -> str:
-    """An underscore inside a word means nothing to Markdown, and keys are full of them."""
+    """Escapes text for Markdown. An underscore inside a word, as in most keys, needs no escape."""
     text = html.escape(" ".join(text.split()), quote=False)
     text = re.sub(r"[\\`*\[\]|#$~]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", text)
     return re.sub(r"^(\d+(?=[.)](?: |$))|(?=[-+](?: |$)|---))", r"\1\\", text)  # Or it could begin a list.
@@ -69,7 +69,7 @@ def to_markdown(blocks: Sequence[Block], *, embeds_pictures: bool = False) -> st
 
 
 def to_html(title: str, blocks: Sequence[Block]) -> str:
-    """One file, which loads nothing and runs nothing."""
+    """Returns one page, which loads nothing and runs nothing."""
     body = MarkdownIt("commonmark", {"html": False}).enable("table").render(to_markdown(blocks, embeds_pictures=True))
     head = '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
     head += f"<title>{html.escape(title)}</title><style>{_STYLE}</style>"
@@ -77,19 +77,18 @@ def to_html(title: str, blocks: Sequence[Block]) -> str:
 
 
 def _csv_cell(value: object) -> object:
-    """A spreadsheet would run text that starts like a formula."""
+    """Quotes text that starts like a formula, which a spreadsheet would run."""
     if isinstance(value, str) and (value.lstrip().startswith(("=", "+", "-", "@")) or value.startswith(("\t", "\r"))):
         return f"'{value}"
     return value
 
 
 def _csv_line(values: Iterable[object]) -> str:
-    """`csv` quotes a carriage return only where its own lines end in one."""
-    text = io.StringIO()
+    text = io.StringIO()  # `csv` quotes a carriage return only where its own lines end in one.
     csv.writer(text).writerow(map(_csv_cell, values))
     return text.getvalue().removesuffix("\r\n") + "\n"
 
 
 def to_csv(rows: Sequence[Mapping[str, object]]) -> str:
-    """All rows have the same keys."""
+    """Returns the text of a CSV file. All rows must have the same keys."""
     return "".join(map(_csv_line, [rows[0], *(row.values() for row in rows)]))

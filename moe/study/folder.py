@@ -4,6 +4,7 @@ import dataclasses
 import datetime
 import math
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypedDict
 
@@ -11,16 +12,45 @@ import pydantic
 
 from moe.config.capacity import final_capacity
 from moe.config.overrides import Changes
-from moe.config.schema import DataConfig, ResolvedConfig
+from moe.config.schema import Config, DataConfig, ResolvedConfig
+from moe.data import tokenizer
 from moe.errors import UsageError, check_format
 from moe.files import read_json, write_json
 from moe.routing.capacity import Capacity, capacity_name
-from moe.study.sweep_file import Sweep
-from moe.study.sweep_keys import MARGIN, Cost, TaskOptions
+from moe.study.sweep_file import MARGIN, Cost, Sweep, TaskOptions
 from moe.study.tuning import Grid, Point, in_words
 
 FORMAT_VERSION = 2
 MOST_CRASHES = 2  # Of a run that the tuning added. One crash may be the machine's fault.
+
+
+class Measure(NamedTuple):
+    """The held-out figure by which runs are compared.
+
+    Attributes:
+      column: Its name in a run's rows.
+      data: The word for what it is measured on.
+    """
+
+    column: str
+    unit: str
+    data: str
+
+    def at(self, capacity: str) -> str:
+        """Returns its column in `results.csv` for an evaluation at this capacity."""
+        return f"{self.column}_at_{capacity}"
+
+    def basis(self, config: Config, hashes: Mapping[str, str]) -> tuple[str, ...]:
+        """Returns what two runs must share to be compared. A loss per token depends on the tokenizer too."""
+        held_out, name = hashes.get("held_out_sha256", hashes["sha256"]), config.data.tokenizer or tokenizer.BYTES
+        if self == BITS_PER_BYTE:
+            return (held_out,)
+        return held_out, hashes["sha256"] if name == tokenizer.BPE else name
+
+
+BITS_PER_BYTE = Measure("val_bits_per_byte", "bits per byte", "text")
+NATS_PER_TOKEN = Measure("val_loss", "nats per token", "data")  # For data that has no bytes.
+MEASURES = {measure.column: measure for measure in (BITS_PER_BYTE, NATS_PER_TOKEN)}
 
 
 def run_at(setting_folder: Path, seed: int) -> Path:
@@ -28,7 +58,7 @@ def run_at(setting_folder: Path, seed: int) -> Path:
 
 
 def read_result(run_dir: Path) -> dict[str, Any]:
-    """Its `status` is finished, diverged or crashed, or pending where there is none yet."""
+    """Returns a run's `result.json`. Its `status` is finished, diverged, crashed or, without that file, pending."""
     if not (path := run_dir / "result.json").exists():
         return {"status": "pending"}
     result = read_json(path)
@@ -41,19 +71,19 @@ def write_result(run_dir: Path, result: dict[str, Any]) -> None:
 
 
 def record_crash(run_dir: Path, error: str) -> None:
-    """A finished run that fails at a further capacity keeps what it has."""
+    """Notes a crash in the run's result. A finished run that fails at a further capacity stays finished."""
     result = read_result(run_dir)
     status = "finished" if result["status"] == "finished" else "crashed"
     write_result(run_dir, result | {"status": status, "error": error, "crashes": result.get("crashes", 0) + 1})
 
 
-def tuning_loss(run_dir: Path) -> float | None:
-    """Infinite if the run diverged, and None if it is still to do."""
+def tuning_loss(run_dir: Path, measure: Measure) -> float | None:
+    """Returns a tuning run's held-out loss: infinite if it diverged, and None if it is still to do."""
     result = read_result(run_dir)
     if result["status"] != "finished":
         return math.inf if result["status"] == "diverged" else None
     (figures,) = result["evaluations"].values()  # At its training capacity alone.
-    return figures["val_bits_per_byte"] if math.isfinite(figures["val_bits_per_byte"]) else math.inf
+    return figures[measure.column] if math.isfinite(figures[measure.column]) else math.inf
 
 
 class Tasks(pydantic.BaseModel):
@@ -94,8 +124,9 @@ class Job:
     """One run of a sweep.
 
     Attributes:
-      capacities: To evaluate at.
-      flops: Of its own steps, if every slot of its capacity is used.
+      capacities: Those to evaluate it at.
+      measure: Bits per byte, if its held-out data has bytes.
+      flops: The most that its own steps can cost, with every slot of its capacity in use.
       tuned: Its values of the tuned keys.
       tunes: Whether it tries these values, and is not reported.
       widens: Whether one of them lies beyond those that the sweep lists, so that the sweep can do without it.
@@ -107,6 +138,7 @@ class Job:
     config: ResolvedConfig
     capacities: list[Capacity]
     inputs: Inputs
+    measure: Measure
     parameters: int
     flops: int
     tuned: Point
@@ -175,6 +207,7 @@ class Manifest(pydantic.BaseModel):
     tunings: list[Tuning] = []
     tasks: str | None = None  # Their digest.
     branch_at: int | None = None
+    measure: Literal["val_bits_per_byte", "val_loss"] = "val_bits_per_byte"
     margin: float = MARGIN
     cost: Cost = "flops"
     data_version: int = 1  # The default of `data.version` in this folder.
@@ -197,7 +230,7 @@ class SweepFolder:
             raise UsageError(f"{self._manifest} is damaged. Running the sweep without it writes it again.") from error
 
     def data_version(self) -> int:
-        """A sweep goes on reading its data as it began to, or its old and new runs would not compare."""
+        """Returns the `data.version` that the sweep began with, so that its old and new runs compare."""
         return self.manifest().data_version if self._manifest.exists() else DataConfig().version
 
     def date(self) -> str | None:
@@ -209,7 +242,7 @@ class SweepFolder:
         return keys if (version := self.data_version()) == DataConfig().version else [*keys, ("data.version", version)]
 
     def setting_folder(self, kind: Literal["runs", "tuning"], name: str, fingerprint: str) -> Path:
-        """The fingerprint alone identifies it, so a renamed setting keeps its runs and a changed one does not."""
+        """Returns a setting's folder. Only the fingerprint identifies it, so a renamed setting keeps its runs."""
         slug = re.sub(r"[^a-z0-9.]+", "-", name.lower())[:48].strip("-.") or "setting"
         return min((self.path / kind).glob(f"*-{fingerprint}"), default=self.path / kind / f"{slug}-{fingerprint}")
 
@@ -229,6 +262,7 @@ class SweepFolder:
                 config=job.config.model_dump(mode="json", exclude={"run_dir", "seed"}),
                 awaits=list(job.tuned) if job.waits else [],
             )
+        has_bytes = all(job.measure == BITS_PER_BYTE for job in plan.jobs)
         manifest = Manifest(
             name=sweep.name,
             command=command,
@@ -238,6 +272,7 @@ class SweepFolder:
             sizes={size: settings for size, settings in by_size.items() if size},
             tunings=plan.tunings,
             tasks=reported[0].tasks.digest if reported[0].tasks else None,
+            measure="val_bits_per_byte" if has_bytes else "val_loss",
             data_version=self.data_version(),
             date=self.date(),
             **sweep.keys.model_dump(include={"seeds", "branch_at", "margin", "cost"}),

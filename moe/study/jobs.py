@@ -1,35 +1,46 @@
-"""The runs of a sweep, each checked before any starts."""
+"""Plans the runs of a sweep, and checks each before any starts."""
 
+import contextlib
 import dataclasses
 import functools
 import hashlib
-from collections.abc import Callable, Iterator, Sequence
+import pickle
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Container, Iterator, Sequence
 from pathlib import Path
 
 import jax
+from flax import nnx
 
 from moe import sharding
 from moe.config.building import build_corpus, mesh_shape
 from moe.config.capacity import final_capacity
+from moe.config.keys import Tree
+from moe.config.overrides import Changes
+from moe.config.parts import importing_late
 from moe.config.schema import Config, ResolvedConfig
 from moe.data import history
 from moe.data.corpus import Corpus
-from moe.data.dataset import Dataset
 from moe.data.tokenizer import are_alike
-from moe.errors import UsageError, warn
+from moe.errors import RunError, UsageError, warn
 from moe.evaluation import tasks
 from moe.evaluation.leaks import leak_of_run
 from moe.layers.finding import moe_layers
+from moe.model import weights
 from moe.model.cost import size
 from moe.model.interface import Model
 from moe.routing.capacity import Capacity
+from moe.runtime import hardware, setup
 from moe.sources import dataset
 from moe.sources.corpus import trained_before
-from moe.sources.dataset import OpenData
 from moe.sources.warm_start import WarmStart, check_tokenizer
-from moe.study import identity, tuning
+from moe.study import identity, runner, tuning
 from moe.study.folder import (
+    BITS_PER_BYTE,
     MOST_CRASHES,
+    NATS_PER_TOKEN,
     Job,
     Plan,
     SweepFolder,
@@ -40,44 +51,62 @@ from moe.study.folder import (
     run_at,
     tuning_loss,
 )
-from moe.study.sweep_file import Cell, Sweep
-from moe.study.sweep_keys import TUNING_SEED, SweepKeys
+from moe.study.sweep_file import TUNING_SEED, Cell, Sweep, SweepKeys, load_sweep
 from moe.study.tuning import Point
-from moe.training import branch
+from moe.training import branch, preflight
 from moe.training.building import Parts, build
 from moe.training.hooks import named_callbacks
 from moe.training.optimizer import build_optimizer
 from moe.training.schedule import jump_in_rate
 
 
-def _checked_parts(config: Config, cards: Sequence[str], open_data: OpenData, built: dict[str, Parts]) -> Parts:
-    """Builds a run as the trainer would, for the devices that it will get.
+class _Builder:
+    """Builds runs as the trainer would, for the devices that they will get.
 
-    `built` gains the parts, since most tuned values change only the optimizer.
+    Args:
+      history_before: Gives the history of the runs that a config descends from, none of which may be held out.
     """
-    platform = "gpu" if cards else "cpu"
-    devices = min(len(cards), config.mesh.fewest_devices) if cards else jax.device_count()
-    shape = mesh_shape(config.mesh, devices, platform)
-    named_callbacks(config)
-    keys = f"{shape} {config.model_dump_json(exclude={'optimizer'})}"
-    if parts := built.get(keys):
-        return parts._replace(optimizer=build_optimizer(config, parts.model.split(parts.model.abstract)[0]))
-    with jax.sharding.use_abstract_mesh(sharding.abstract_mesh(shape)):
-        parts = built[keys] = build(config, platform, open_data)
-    leak_of_run(config, parts.model.abstract)  # Calls the user's own parts.
-    return parts
 
+    def __init__(self, cards: Sequence[str], history_before: Callable[[Config], Path | None]) -> None:
+        self._cards = cards
+        self._platform = "gpu" if cards else "cpu"
+        self._built: dict[str, Parts] = {}
 
-def _opener(before: Callable[[Config], Path | None]) -> OpenData:
-    """Returns what opens each setting's data, given the history of the runs `before` it."""
+        def open_corpus(config: Config) -> Corpus:
+            return build_corpus(config, trained_before=history_before(config))
 
-    def open_corpus(config: Config) -> Corpus:
-        corpus = build_corpus(config, trained_before=before(config))
-        if corpus.held_out.text_bytes is None:
-            raise UsageError("The report compares bits per byte, so token files need their data.tokenizer.")
-        return corpus
+        self._open_data = dataset.remembering(functools.partial(dataset.open_data, open_corpus=open_corpus))
 
-    return dataset.remembering(functools.partial(dataset.open_data, open_corpus=open_corpus))
+    @contextlib.contextmanager
+    def _on_its_mesh(self, config: Config) -> Iterator[None]:
+        devices = min(len(self._cards), config.mesh.fewest_devices) if self._cards else jax.device_count()
+        mesh = sharding.abstract_mesh(mesh_shape(config.mesh, devices, self._platform))
+        with jax.sharding.use_abstract_mesh(mesh), importing_late(config):
+            yield
+
+    def parts(self, config: Config) -> Parts:
+        """Returns a config's parts. Most tuned values and many sizes need only another optimizer."""
+        named_callbacks(config)
+        key = config.model_dump_json(exclude={"optimizer": True, "train": {"steps"}})
+        with self._on_its_mesh(config):
+            if parts := self._built.get(key):
+                preflight.check_keys(config)
+                return parts._replace(optimizer=build_optimizer(config, parts.model.split(parts.model.abstract)[0]))
+            parts = self._built[key] = build(config, self._platform, self._open_data)
+        leak_of_run(config, parts.model.abstract)  # Calls the user's own parts.
+        return parts
+
+    def stored_arrays(self, config: Config, parts: Parts, trunk: Container[str] | None = None) -> dict[str, str]:
+        """Returns the type of each array in a run's checkpoint, but for those that a branch of `trunk` starts anew."""
+        params, _, buffers = parts.model.split(parts.model.abstract)
+        buffers = nnx.filter_state(buffers, nnx.Not(nnx.RngState))
+        if trunk is not None:
+            buffers = nnx.filter_state(buffers, nnx.Not(weights.new_beside(trunk)))
+        with self._on_its_mesh(config):
+            optimizer = jax.eval_shape(parts.optimizer.transformation.init, params)
+        arrays = jax.tree.leaves_with_path({**nnx.merge_state(params, buffers), "optimizer": optimizer})
+        name = functools.partial(jax.tree_util.keystr, simple=True, separator=".")
+        return {name(path).removesuffix(".value"): f"{x.dtype}{list(x.shape)}" for path, x in arrays if x.size}
 
 
 def _starting_weights(config: Config, parts: Parts, seeds: Sequence[int]) -> object:
@@ -127,30 +156,39 @@ class _SharedTrunk:
     def __init__(self, sweep: Sweep, config: ResolvedConfig, step: int, cards: Sequence[str]) -> None:
         self._config = config
         self._step = step
+        self._builder = _Builder(cards, trained_before)
         try:
             if step > config.train.steps:
                 raise UsageError(f"branch_at={step} is past its train.steps={config.train.steps}.")
             if config.branch_from and step <= (first := branch.find_trunk(config).step):
                 raise UsageError(f"branch_at={step} is not past step {first}, where its branch_from begins.")
-            parts = _checked_parts(config, cards, _opener(trained_before), {})
+            parts = self._builder.parts(config)
             start = _starting_weights(config, parts, sweep.keys.seeds)
         except UsageError as error:
             raise UsageError(f"The trunk: {error}") from error
         self._data = parts.data
+        self._arrays = self._builder.stored_arrays(config, parts)
         own = parts.data.corpus.history if parts.data.corpus else None
         self.history = history.merged(list(filter(None, (own, trained_before(config)))))
         self._inputs = identity.inputs_of(config, parts.data, start)
         self.fingerprint = identity.fingerprint(config, self._inputs, step)
         self.flops = parts.most_flops(config, _steps_before(config), step)
 
-    def check_branch(self, name: str, config: Config, data: Dataset) -> None:
+    def check_branch(self, name: str, config: Config, parts: Parts) -> None:
         branch.check_changes(self._config, config, self._step)
         if config.branch_from != self._config.branch_from:
             raise UsageError("It has a branch_from of its own, and branch_at gives all settings one trunk.")
         if jump := jump_in_rate(self._config, config, self._step):
             warn(f"Setting {name!r}: {jump}")
-        if not are_alike(self._data.tokenizer_file, data.tokenizer_file):
+        if not are_alike(self._data.tokenizer_file, parts.data.tokenizer_file):
             raise UsageError("Its tokenizer is not the trunk's. Name one tokenizer.json for both in data.tokenizer.")
+        theirs, own = self._arrays, self._builder.stored_arrays(config, parts, self._arrays)
+        if misfits := [array for array in theirs | own if theirs.get(array) != own.get(array)]:
+            array = misfits[0]
+            raise UsageError(
+                f"It cannot go on from the trunk's checkpoint: {array} is {theirs.get(array, 'absent')} there, and "
+                f"{own.get(array, 'absent')} here. Give the trunk the same arrays, or remove branch_at."
+            )
 
     def at_seed(self, folder: SweepFolder, seed: int) -> Trunk:
         return Trunk(_at_seed(self._config, folder.trunk_folder(self.fingerprint), seed), self._step, self._inputs)
@@ -159,26 +197,24 @@ class _SharedTrunk:
 class _Planner:
     def __init__(self, sweep: Sweep, cards: Sequence[str]) -> None:
         self._sweep = sweep
-        self._cards = cards
         self._folder = SweepFolder(sweep.run_dir)
         step = sweep.keys.branch_at
         self.trunk = _SharedTrunk(sweep, sweep.trunk, step, cards) if sweep.trunk and step else None
         self._tasks = _tasks(sweep.keys)
         self._checked: dict[str, tuple[Job, str]] = {}
-        self._built: dict[str, Parts] = {}
-        self._open_data = _opener(lambda config: self.trunk.history if self.trunk else trained_before(config))
+        self._builder = _Builder(cards, lambda config: self.trunk.history if self.trunk else trained_before(config))
         self._folders: dict[tuple[bool, str], Path] = {}
         self.warnings: dict[str, str] = {}  # Each with the first setting that earns it.
 
     def _check(self, cell: Cell, point: Point) -> tuple[Job, str]:
-        """A job that lacks its seed and folder, and its fingerprint."""
+        """Returns a checked job that lacks its seed and folder, and its fingerprint."""
         config, trunk = cell.config if point == tuning.middle(cell.grid) else cell.config_at(point), self.trunk
         try:
             if cell.grid and config.branch_from:
                 raise UsageError("branch_from goes on with one seed, and tune needs another. Use grid.")
-            parts = _checked_parts(config, self._cards, self._open_data, self._built)
+            parts = self._builder.parts(config)
             if trunk is not None:
-                trunk.check_branch(cell.setting, config, parts.data)
+                trunk.check_branch(cell.setting, config, parts)
             start = None if trunk else _starting_weights(config, parts, self._sweep.keys.seeds)
             inputs = identity.inputs_of(config, parts.data, start)
         except UsageError as error:
@@ -191,6 +227,7 @@ class _Planner:
             config=config,
             capacities=_capacities(config, parts.model.abstract, self._sweep),
             inputs=inputs,
+            measure=BITS_PER_BYTE if parts.data.held_out.bytes_per_target else NATS_PER_TOKEN,
             parameters=size(parts.model.abstract),
             flops=parts.most_flops(config, self._sweep.keys.branch_at or _steps_before(config), config.train.steps),
             tuned=point,
@@ -214,7 +251,7 @@ class _Planner:
         trunk = self.trunk.at_seed(self._folder, seed) if self.trunk else None
         return dataclasses.replace(job, config=config, trunk=trunk)
 
-    def _check_heirs(self, tuner: Cell, point: Point) -> None:
+    def _check_followers(self, tuner: Cell, point: Point) -> None:
         """Raises if a setting that takes its values from `tuner` refuses these."""
         for cell in self._sweep.cells:
             if cell.grid and (self._sweep.tuner_of(cell), cell.size) == (tuner.setting, tuner.size):
@@ -225,8 +262,8 @@ class _Planner:
         try:
             trial = self.job(cell, point, TUNING_SEED, tunes=True)
             # A value that has been tried stays, or a setting that is added later could change the others' values.
-            if tuning_loss(trial.run_dir) is None:
-                self._check_heirs(cell, point)
+            if tuning_loss(trial.run_dir, trial.measure) is None:
+                self._check_followers(cell, point)
         except UsageError as error:
             return f"which is refused. {error}"
         if trial.status() != "given up":
@@ -235,25 +272,34 @@ class _Planner:
         return f"which crashed {MOST_CRASHES} times: {cause}. To try it again, delete {trial.run_dir}."
 
     def search(self, cell: Cell) -> tuple[Tuning, list[Job]]:
-        """As far as the runs on disk take it."""
+        """Returns a setting's tuning as far as the runs on disk take it, with the jobs that it needs."""
         trial = functools.partial(self.job, cell, seed=TUNING_SEED, tunes=True)
         obstacles: dict[str, str] = {}
+
+        def loss_at(point: Point) -> float | None:
+            job = trial(point)
+            return tuning_loss(job.run_dir, job.measure)
 
         def is_allowed(point: Point) -> bool:
             if obstacle := self._obstacle(cell, point):
                 obstacles[tuning.in_words(point)] = obstacle
             return obstacle is None
 
-        grid, best = tuning.search(cell.grid, lambda point: tuning_loss(trial(point).run_dir), is_allowed)
+        grid, best = tuning.search(cell.grid, loss_at, is_allowed)
         for point in tuning.points(grid) if best is None else [best]:
             try:
-                self._check_heirs(cell, point)
+                self._check_followers(cell, point)
             except UsageError as error:
                 raise UsageError(
                     f"{error}\nThat setting takes its tuned values from {cell.setting!r}, which may choose "
                     f"{tuning.in_words(point)}. Give the setting a value of its own, or change the values under tune."
                 ) from error
         jobs = [trial(point) for point in tuning.points(grid)]
+        if len({job.measure.basis(job.config, job.inputs["data"]) for job in jobs}) > 1:
+            raise UsageError(
+                f"{cell}: the values under tune change the held-out data, so their losses cannot be compared. "
+                "To report each value, put the key under grid."
+            )
         found = Tuning(
             setting=cell.setting,
             size=cell.size,
@@ -265,7 +311,7 @@ class _Planner:
         return found, jobs
 
     def reported(self, tunings: Sequence[Tuning]) -> Iterator[Job]:
-        """Seed by seed, so that a machine that slows down, or a sweep cut short, treats all settings alike."""
+        """Yields the reported jobs seed by seed, so that a machine that slows down treats all settings alike."""
         sweep, found = self._sweep, {(own.setting, own.size): own.best for own in tunings}
         for seed in sweep.keys.seeds:
             for cell in sweep.cells:
@@ -276,7 +322,7 @@ class _Planner:
 
 
 def plan_jobs(sweep: Sweep, cards: Sequence[str], *, warns: bool = True) -> Plan:
-    """The runs that tune come first."""
+    """Returns the plan of a sweep, in which the runs that tune come first."""
     planner = _Planner(sweep, cards)
     searches = [planner.search(cell) for cell in sweep.cells if cell.grid and cell.setting in sweep.tuned_settings]
     tunings = [own for own, _ in searches]
@@ -284,3 +330,50 @@ def plan_jobs(sweep: Sweep, cards: Sequence[str], *, warns: bool = True) -> Plan
     for warning, name in planner.warnings.items() if warns else ():
         warn(f"From the setting {name!r} on: {warning}")
     return Plan(sweep, jobs, tunings, list(cards), planner.trunk.flops if planner.trunk else 0)
+
+
+def plan_here(source: str | Tree, changes: Changes) -> Plan:
+    """Plans a sweep in this process, which then keeps off the GPUs for good."""
+    setup.keep_off_the_gpus()
+    sweep = load_sweep(source, changes, lambda run_dir: SweepFolder(run_dir).kept_keys())
+    return plan_jobs(sweep, hardware.usable_cards())
+
+
+def plan_again(earlier: Plan) -> Plan:
+    """Plans a sweep again, with what tuning has found since."""
+    setup.keep_off_the_gpus()
+    plan = plan_jobs(earlier.sweep, earlier.cards, warns=False)
+    if {job.run_dir for job in earlier.jobs if job.tunes and not job.widens} - {job.run_dir for job in plan.jobs}:
+        raise RunError(
+            "The data, the code or the first weights have changed since the sweep began. Start it again, and it redoes "
+            "what that touches."
+        )
+    return plan
+
+
+def in_subprocess(planner: Callable[..., Plan], *arguments: object) -> Plan:
+    """Plans in another process, since planning starts JAX, which would take the GPUs from the runs.
+
+    That process also sees what the runs will: the user's files as they are now, and nothing of a notebook.
+    """
+    with tempfile.TemporaryDirectory(prefix="moe-") as scratch:
+        exchange = Path(scratch, "plan")
+        exchange.write_bytes(pickle.dumps((planner, arguments)))
+        command = [sys.executable, "-P", "-c", f"import {__name__}; {__name__}._main()", str(exchange)]
+        if code := subprocess.run(command, env=runner.environment(), check=False).returncode:
+            raise RunError(f"Checking the sweep failed with exit code {code}. Its own output says why.")
+        answer = pickle.loads(exchange.read_bytes())
+    if isinstance(answer, Exception):
+        raise answer
+    return answer
+
+
+def _main() -> None:
+    exchange = Path(sys.argv[1])
+    setup.for_a_command()
+    planner, arguments = pickle.loads(exchange.read_bytes())
+    try:
+        answer = planner(*arguments)
+    except (UsageError, RunError) as error:
+        answer = error
+    exchange.write_bytes(pickle.dumps(answer))

@@ -8,12 +8,11 @@ from moe.study.document import NONE, Block, Heading, Table
 from moe.study.figures import ladders
 from moe.study.figures.canvas import has_gaps
 from moe.study.ladder import Ladder, Tuned
-from moe.study.ranking import Verdict
-from moe.study.results import MEASURES
+from moe.study.results import EVALUATIONS
 from moe.study.scaling import Scaling, interval
 from moe.study.statistics import CONFIDENCE, Estimate
-from moe.study.sweep_keys import TUNING_SEED
-from moe.study.verdicts import caveats, grouped, names
+from moe.study.sweep_file import TUNING_SEED
+from moe.study.verdicts import Verdict, caveats, grouped, names
 
 _TRENDS = {
     "grows": "Its gap in loss grows with size.",
@@ -47,7 +46,7 @@ def _of_loss(verdicts: dict[str, Verdict], setting: str) -> str | None:
 
 def _headlines(title: str, scaling: Scaling) -> list[str]:
     ladder = scaling.ladder
-    verdicts = {str(size): Verdict(study, scaling.column) for size, study in ladder.studies.items()}
+    verdicts = {str(size): Verdict(study, scaling.capacity) for size, study in ladder.studies.items()}
     losses = {name: _of_loss(verdicts, name) for name in ladder.settings if name != ladder.baseline}
     if scaling.obstacle:
         known = [f"{names([name])}: {loss}" for name, loss in losses.items() if loss]
@@ -62,8 +61,8 @@ def _headlines(title: str, scaling: Scaling) -> list[str]:
     return [head, *lines] if lines else []
 
 
-def _measures(ladder: Ladder) -> dict[str, Scaling]:
-    return {title: Scaling(ladder, column) for column, title in ladder.measures.items()}
+def _scalings(ladder: Ladder) -> dict[str, Scaling]:
+    return {title: Scaling(ladder, capacity) for capacity, title in ladder.evaluations.items()}
 
 
 def _uncounted(ladder: Ladder) -> list[str]:
@@ -85,15 +84,15 @@ def _law(scaling: Scaling) -> str:
         return text
     without = "which leaves too few for a floor, " * (own.sizes == 3)
     return (
-        f"{text} Fitted without the largest size, {without}it predicts {own.predicted_loss:.4f} bits per byte there, "
-        f"against the measured {own.own.loss[-1]:.4f}."
+        f"{text} Fitted without the largest size, {without}it predicts {own.predicted_loss:.4f} "
+        f"{scaling.ladder.measure.unit} there, against the measured {own.own.loss[-1]:.4f}."
     )
 
 
 def findings(ladder: Ladder) -> list[str]:
-    measures = _measures(ladder)
-    lines = [line for title, scaling in measures.items() for line in _headlines(title, scaling)]
-    lines += [_law(scaling) for scaling in measures.values() if not scaling.obstacle][:1]
+    scalings = _scalings(ladder)
+    lines = [line for title, scaling in scalings.items() for line in _headlines(title, scaling)]
+    lines += [_law(scaling) for scaling in scalings.values() if not scaling.obstacle][:1]
     return lines + _uncounted(ladder) + caveats(list(ladder.studies.values()))
 
 
@@ -138,7 +137,7 @@ def tuning_blocks(ladder: Ladder) -> list[Block]:
         f"By the held-out loss at the training capacity, at seed {TUNING_SEED}, whose runs are in no other figure. A "
         "setting that is not listed takes the baseline's values, unless it has its own. It might do better with "
         "others.",
-        *figures.draw(ladder, ladders.tuning_losses),
+        *figures.draw(ladder, ladder.measure, ladders.tuning_losses),
     ]
 
 
@@ -170,10 +169,13 @@ def _table(scaling: Scaling) -> Table:
 
 
 def scaling_blocks(ladder: Ladder) -> list[Block]:
-    blocks: list[Block] = [Heading("Scaling"), *figures.draw(ladder, ladders.scaling_law, ladders.gap_by_size)]
+    blocks: list[Block] = [
+        Heading("Scaling"),
+        *figures.draw(ladder, ladder.measure, ladders.scaling_law, ladders.gap_by_size),
+    ]
     if len(ladder.settings) > 1 and not any(has_gaps(study, study.settings) for study in ladder.studies.values()):
         blocks.append("No gap can be plotted yet: no setting has finished a size and a seed that the baseline has too.")
-    tables = {title: _table(scaling) for title, scaling in _measures(ladder).items() if not scaling.obstacle}
+    tables = {title: _table(scaling) for title, scaling in _scalings(ladder).items() if not scaling.obstacle}
     for title, table in tables.items():
         blocks += [Heading(title, 3), table] if table.rows else []
     if any(table.rows for table in tables.values()):
@@ -186,8 +188,8 @@ def scaling_blocks(ladder: Ladder) -> list[Block]:
 
 
 def scaling_table(ladder: Ladder) -> list[Row]:
-    """What `scaling.csv` holds."""
-    at_training, dropless = (Scaling(ladder, column) for column in MEASURES)
+    """Returns the rows of `scaling.csv`."""
+    at_training, dropless = (Scaling(ladder, capacity) for capacity in EVALUATIONS)
     return [
         {"setting": name, **at_training.row(name), "cost": ladder.cost}
         | {f"dropless_{key}": value for key, value in dropless.row(name).items() if key.startswith("compute_")}

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import filelock
+from matplotlib.figure import Figure
 
 from moe.config.keys import flatten
 from moe.config.schema import Config
@@ -15,14 +16,13 @@ from moe.files import writable_path, write_text
 from moe.layers.load import EXCHANGE_DEVICES
 from moe.study import figures, ladder_report
 from moe.study.document import NONE, Block, Heading, Picture, Table, to_csv, to_html, to_markdown
-from moe.study.figures import drops, losses, trade_offs
+from moe.study.figures import drops, losses
 from moe.study.figures.canvas import MAX_SETTINGS, Canvas
 from moe.study.folder import SweepFolder
 from moe.study.ladder import Ladder, read_ladder
-from moe.study.ranking import Verdict
-from moe.study.results import MEASURES, Study
-from moe.study.statistics import CONFIDENCE, Estimate, estimate
-from moe.study.verdicts import answer, findings, names
+from moe.study.results import EVALUATIONS, Study
+from moe.study.statistics import CONFIDENCE, Estimate, differences, estimate
+from moe.study.verdicts import Verdict, capacity_advice, findings, names
 
 
 def _shown(value: Estimate, layout: str) -> str:
@@ -40,16 +40,16 @@ def _reading(verdict: Verdict, name: str) -> str:
 
 
 def _loss_table(study: Study) -> Table:
-    verdicts = {column: Verdict(study, column) for column in MEASURES}
+    verdicts = {capacity: Verdict(study, capacity) for capacity in EVALUATIONS}
 
-    def cells(name: str, column: str) -> list[str]:
-        loss = _shown(estimate(study.values(name, column)), ".4f")
-        gap = "baseline" if name == study.baseline else _shown(study.gap(name, column), "+.4f")
-        return [loss, gap, _reading(verdicts[column], name)]
+    def cells(name: str, capacity: str) -> list[str]:
+        loss = _shown(estimate(study.losses(name, capacity)), ".4f")
+        gap = "baseline" if name == study.baseline else _shown(study.gap(name, capacity), "+.4f")
+        return [loss, gap, _reading(verdicts[capacity], name)]
 
-    header = ["Setting", "Seeds", *(cell for title in MEASURES.values() for cell in (title, "Difference", "Reading"))]
+    header = ["Setting", "Seeds", *(cell for c in verdicts for cell in (EVALUATIONS[c], "Difference", "Reading"))]
     rows = [
-        [study.label(name), str(len(study.finished(name))), *(cell for c in MEASURES for cell in cells(name, c))]
+        [study.label(name), str(len(study.finished(name))), *(cell for c in verdicts for cell in cells(name, c))]
         for name in study.configs
     ]
     return Table(header, rows)
@@ -66,6 +66,10 @@ def _table(study: Study, columns: dict[str, tuple[str, Callable[[Estimate], str]
 
 def _mean(layout: str, unit: float = 1) -> Callable[[Estimate], str]:
     return lambda value: format(value.mean / unit, layout)
+
+
+def _plots(study: Study, *plots: Callable[[Canvas], Figure | None]) -> list[Picture]:
+    return figures.draw(Canvas(study), study.measure, *plots)
 
 
 def _costs(study: Study) -> list[Block]:
@@ -95,16 +99,15 @@ def _costs(study: Study) -> list[Block]:
         f"what a device would receive into, in one layer, on a mesh of expert={EXCHANGE_DEVICES} where each device "
         "has this run's microbatch; it is derived from capacity, not measured. A dropless setting's is a worst case, "
         "unless it has guests or transport=rounds, so a smaller one is no reason to drop tokens.",
-        *figures.draw(
-            Canvas(study), trade_offs.loss_by_flops, trade_offs.loss_by_time, trade_offs.loss_by_busiest_device
-        ),
+        *_plots(study, losses.loss_by_flops, losses.loss_by_time, losses.loss_by_busiest_device),
     ]
 
 
 def _benchmarks(study: Study) -> list[Block]:
     def cell(name: str, column: str) -> str:
         score = _shown(estimate(study.values(name, column)), ".4f")
-        return score if name == study.baseline else f"{score} ({_shown(study.gap(name, column), '+.4f')})"
+        gap = estimate(differences(study.values(name, column), study.values(study.baseline, column)))
+        return score if name == study.baseline else f"{score} ({_shown(gap, '+.4f')})"
 
     if not (columns := list(dict.fromkeys(column for run in study.finished() for column in run.scores))):
         return []
@@ -128,10 +131,11 @@ def _drops(study: Study) -> list[Block]:
     return [
         Heading("Drops and load"),
         _table(study, columns),
-        "For the final model on held-out text, at its training capacity; the last column is the mean over training. "
-        "Slots are per group. Load imbalance is the busiest expert's requests over the mean, averaged over layers.",
-        *figures.draw(
-            Canvas(study),
+        f"For the final model on held-out {study.measure.data}, at its training capacity; the last column is the "
+        "mean over training. Slots are per group. Load imbalance is the busiest expert's requests over the mean, "
+        "averaged over layers.",
+        *_plots(
+            study,
             drops.drops_over_training,
             drops.drops_by_layer,
             drops.drops_by_position,
@@ -180,13 +184,14 @@ def _study_blocks(study: Study) -> list[Block]:
     if study.settings:
         blocks += [
             Heading("Held-out loss"),
-            *figures.draw(Canvas(study), trade_offs.loss_by_factor, losses.loss_by_capacity),
+            *_plots(study, losses.loss_by_factor, losses.loss_by_capacity),
             _loss_table(study),
-            f"Bits per byte, as the mean over seeds ± its {CONFIDENCE:.0%} Student's t interval. Differences from "
-            f"{names([study.baseline])} are paired by seed. Each interval stands alone: of many differences that are "
-            "truly zero, about one in twenty reads as better or worse. They cover seed noise, not the choice of text. "
-            f"A setting is equivalent to the baseline if its whole interval lies within {study.margin:g} of zero.",
-            *figures.draw(Canvas(study), losses.capacity_matrix, losses.learning_curves),
+            f"{study.measure.unit.capitalize()}, as the mean over seeds ± its {CONFIDENCE:.0%} Student's t interval. "
+            f"Differences from {names([study.baseline])} are paired by seed. Each interval stands alone: of many "
+            "differences that are truly zero, about one in twenty reads as better or worse. They cover seed noise, not "
+            f"the choice of {study.measure.data}. A setting is equivalent to the baseline if its whole interval lies "
+            f"within {study.margin:g} of zero.",
+            *_plots(study, losses.capacity_matrix, losses.learning_curves),
             *_benchmarks(study),
             *_costs(study),
             *(_drops(study) if study.with_experts else []),
@@ -196,7 +201,7 @@ def _study_blocks(study: Study) -> list[Block]:
         rows = [[row["setting"], str(row["seed"]), row["status"], row["error"] or ""] for row in unfinished]
         blocks += [Heading("Unfinished runs"), Table(["Setting", "Seed", "Status", "Cause"], rows, numeric=False)]
     blocks += _reproduction(study)
-    if advice := answer(study):
+    if advice := capacity_advice(study):
         blocks += [Heading("Which capacity to use"), *advice]
     return blocks
 
@@ -246,5 +251,5 @@ def write_report(run_dir: str | Path, out: str | Path | None = None) -> str:
             write_text(out / "report.html", to_html(ladder.name, blocks))
     except OSError as error:
         raise UsageError(f"Cannot write the report to {out}: {error.strerror}.") from error
-    advice = [] if ladder.has_sizes else answer(ladder.studies[None])
+    advice = [] if ladder.has_sizes else capacity_advice(ladder.studies[None])
     return "\n".join([*_findings(ladder), *advice, f"The report is {out / 'report.html'}"])

@@ -3,8 +3,9 @@
 import dataclasses
 import functools
 import math
+import statistics
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -14,30 +15,34 @@ from moe.config.schema import Config
 from moe.errors import UsageError
 from moe.layers.load import EXCHANGE_DEVICES, FIGURES, DeviceLoad
 from moe.routing.capacity import DROPLESS, capacity_name
-from moe.runs.folder import RunFolder
-from moe.study.folder import read_result
+from moe.runs.folder import Row, RunFolder
+from moe.study.folder import BITS_PER_BYTE, Measure, read_result
 from moe.study.statistics import BySeed, Estimate, differences, estimate
 
-AT_TRAINING = "val_bits_per_byte_at_training_capacity"
+AT_TRAINING = "training_capacity"  # In place of a capacity's name: the one that each run ends its training at.
+EVALUATIONS = {AT_TRAINING: "At the training capacity", DROPLESS: "Evaluated dropless"}
 _TOTALS = ("train_drop_rate", "expert_flops_per_token", *FIGURES, "flops")
-
-
-def loss_at(capacity: str) -> str:
-    return f"val_bits_per_byte_at_{capacity}"
-
-
-MEASURES = {AT_TRAINING: "At the training capacity", loss_at(DROPLESS): "Evaluated dropless"}
 
 
 @dataclasses.dataclass(frozen=True)
 class Run:
+    """A run's files, and the figures that follow from them.
+
+    Attributes:
+      history: The rows of `metrics.jsonl`, which for a branch begin with its trunk's.
+      scores: Those of benchmarks, by task/metric.
+      stages: The `first` step, `last` step and `batch_size` of each trunk that it goes on from.
+    """
+
     setting: str
     seed: int
     config: Config
-    result: dict[str, Any] = dataclasses.field(default_factory=lambda: {"status": "pending"})
-    summary: dict[str, Any] = dataclasses.field(default_factory=dict)
-    history: list[dict[str, Any]] = dataclasses.field(default_factory=list)  # The rows of metrics.jsonl.
-    scores: dict[str, float] = dataclasses.field(default_factory=dict)  # By task/metric.
+    result: Row = dataclasses.field(default_factory=lambda: {"status": "pending"})
+    summary: Row = dataclasses.field(default_factory=dict)
+    history: Sequence[Row] = ()
+    scores: dict[str, float] = dataclasses.field(default_factory=dict)
+    stages: Sequence[Row] = ()
+    measure: Measure = BITS_PER_BYTE
 
     @property
     def finished(self) -> bool:
@@ -48,24 +53,34 @@ class Run:
         return capacity_name(final_capacity(self.config))
 
     @property
-    def held_out(self) -> dict[str, Any]:
+    def held_out(self) -> Row:
         """The evaluation at the training capacity."""
         return self.result["evaluations"][self.capacity]
 
     @property
-    def held_out_sha256(self) -> str:
-        return self.summary["data"].get("held_out_sha256", self.summary["data"]["sha256"])
+    def basis(self) -> tuple[str, ...]:
+        return self.measure.basis(self.config, self.summary["data"])
 
     @property
     def exchange_bytes(self) -> int | None:
-        """Older results count a row for each assignment. No more rows than tokens arrive, which bounds them."""
+        """The stored size of the receive buffer, cut to a row per token. Older results count one per assignment."""
         model, stored = self.config.model, self.result.get("exchange_bytes")
-        tokens = EXCHANGE_DEVICES * self.step_tokens // self.config.train.microbatches
+        tokens = EXCHANGE_DEVICES * self._tokens_in(self.config.train.steps) // self.config.train.microbatches
         return stored and min(stored, tokens * model.d_model * jnp.dtype(model.dtype).itemsize)
 
-    @property
-    def step_tokens(self) -> int:
-        return self.config.train.batch_size * self.config.train.seq_len
+    def _tokens_in(self, step: int) -> int:
+        sizes = (stage["batch_size"] for stage in self.stages if step <= stage["last"])
+        return next(sizes, self.config.train.batch_size) * self.config.train.seq_len
+
+    def _seconds(self) -> float:
+        """Returns the tokens over the median speed, stage by stage, since a branch may be faster than its trunk."""
+        seconds, tokens_left, own_speed = 0.0, self.summary["tokens"], self.summary["tokens_per_second"]
+        for stage in self.stages:
+            tokens = (stage["last"] - stage["first"]) * self._tokens_in(stage["last"])
+            speeds = [row["tokens_per_second"] for row in self.history if stage["first"] < row["step"] <= stage["last"]]
+            seconds += tokens / statistics.median(speeds or [own_speed])
+            tokens_left -= tokens
+        return seconds + tokens_left / own_speed
 
     @property
     def spent(self) -> dict[str, float]:
@@ -79,13 +94,14 @@ class Run:
         return found
 
     def _logged_means(self) -> dict[str, float]:
-        def figures(row: dict[str, Any]) -> dict[str, float]:
+        def figures(row: Row) -> dict[str, float]:
             requested, kept = (np.array(row["layers"][name]) for name in ("requested", "kept"))
             # Rows from before there were guests have the counts alone.
             load = DeviceLoad.of(requested, kept, self.config.mesh.expert, guests=0).figures()
+            flops = kept.sum() * self.result["flops_per_assignment"]
             return {
                 "train_drop_rate": row["drop_rate"],
-                "expert_flops_per_token": kept.sum() * self.result["flops_per_assignment"] / self.step_tokens,
+                "expert_flops_per_token": flops / self._tokens_in(row.get("step", 0)),
                 **{name: row.get(name, value) for name, value in load.items()},
             }
 
@@ -94,29 +110,29 @@ class Run:
         return {name: float(np.mean(own)) for name, own in values.items() if own}
 
     @functools.cached_property
-    def row(self) -> dict[str, Any]:
-        """What `results.csv` holds. A figure that does not apply is left out."""
+    def row(self) -> Row:
+        """The run's row of `results.csv`. A figure that does not apply is left out."""
         result, summary, has_experts = self.result, self.summary, self.config.model.moe is not None
         row = {"setting": self.setting, "seed": self.seed, "status": result["status"]}
         if not self.finished:
             return row | {"error": result.get("error")}
         row |= {name: summary[name] for name in ("val_bits_per_byte", "val_loss", "val_tokens")}
-        row[AT_TRAINING] = self.held_out["val_bits_per_byte"]
-        row |= {loss_at(name): figures["val_bits_per_byte"] for name, figures in result["evaluations"].items()}
+        evaluations = {AT_TRAINING: self.held_out, **result["evaluations"]}
+        row |= {self.measure.at(name): figures[self.measure.column] for name, figures in evaluations.items()}
         row |= self.scores
         if has_experts:
-            load = np.array(self.held_out["requested"])
+            imbalances = [max(counts) / max(np.mean(counts), 1e-9) for counts in self.held_out["requested"]]
             row |= {
                 "capacity_factor": self.capacity,
                 "slots_per_expert": result.get("slots_per_expert"),
                 "drop_rate": self.held_out["val_drop_rate"],
                 "token_drop_rate": self.held_out["val_token_drop_rate"],
-                "load_imbalance": float(np.mean(load.max(1) / np.maximum(load.mean(1), 1e-9))),
+                "load_imbalance": float(np.mean(imbalances)),
                 "exchange_bytes": self.exchange_bytes,
             }
         row |= self.spent
         if summary["tokens_per_second"]:
-            row["seconds"] = summary["tokens"] / summary["tokens_per_second"]
+            row["seconds"] = self._seconds()
         sizes = ("tokens_per_second", "compiled_bytes", "parameters", "active_parameters", "tokens", "epochs")
         row |= {name: summary[name] for name in sizes}
         row |= {
@@ -131,6 +147,8 @@ class Run:
 
 @dataclasses.dataclass(frozen=True)
 class Study:
+    """The runs of all settings and seeds at one size."""
+
     command: str
     baseline: str
     seeds: list[int]
@@ -138,14 +156,15 @@ class Study:
     configs: dict[str, Config]
     runs: list[Run]
     branch_at: int | None
-    margin: float  # In bits per byte.
+    measure: Measure
+    margin: float  # In the measure's unit.
 
     def finished(self, setting: str | None = None) -> list[Run]:
         return [run for run in self.runs if run.finished and setting in (None, run.setting)]
 
     @functools.cached_property
     def settings(self) -> list[str]:
-        """Those with a finished run."""
+        """The settings that have a finished run."""
         return list(dict.fromkeys(run.setting for run in self.finished()))
 
     @property
@@ -155,9 +174,15 @@ class Study:
     def values(self, setting: str, column: str) -> BySeed:
         return {run.seed: run.row[column] for run in self.finished(setting) if run.row.get(column) is not None}
 
-    def gap(self, setting: str, column: str) -> Estimate:
-        """From the baseline, paired by seed."""
-        return estimate(differences(self.values(setting, column), self.values(self.baseline, column)))
+    def mean(self, setting: str, column: str) -> float:
+        return estimate(self.values(setting, column)).mean
+
+    def losses(self, setting: str, capacity: str) -> BySeed:
+        return self.values(setting, self.measure.at(capacity))
+
+    def gap(self, setting: str, capacity: str) -> Estimate:
+        """Returns the setting's loss minus the baseline's, paired by seed."""
+        return estimate(differences(self.losses(setting, capacity), self.losses(self.baseline, capacity)))
 
     def leak(self, setting: str) -> str | None:
         return next((run.result["leak"] for run in self.finished(setting)), None)
@@ -166,16 +191,21 @@ class Study:
         return f"{setting} †" if self.leak(setting) else setting
 
 
-def read_run(setting: str, seed: int, config: Config, run_dir: Path, tasks: str | None) -> Run:
-    """`tasks` is the digest of the benchmarks whose scores count."""
+def read_run(pending: Run, run_dir: Path, tasks: str | None) -> Run:
+    """Returns the run with what its folder holds. `tasks` is the digest of the benchmarks whose scores count."""
     result, folder = read_result(run_dir), RunFolder(run_dir)
     try:
-        run = Run(
-            setting, seed, config, result, folder.summary() or {}, folder.rows(), result.get("tasks", {}).get(tasks, {})
+        run = dataclasses.replace(
+            pending,
+            result=result,
+            summary=folder.summary() or {},
+            history=folder.rows(),
+            scores=result.get("tasks", {}).get(tasks, {}),
+            stages=folder.lineage().get("trunk", {}).get("stages", ()),
         )
         if run.finished and not run.history:
             raise UsageError(f"{run_dir} has no rows in metrics.jsonl. Move it away, and the sweep redoes it.")
-        if not math.isfinite(run.row.get(AT_TRAINING, 0)):
+        if not math.isfinite(run.row.get(run.measure.at(AT_TRAINING), 0)):
             return dataclasses.replace(run, result={"status": "diverged", "error": "The held-out loss is not finite."})
     except (KeyError, TypeError) as error:
         raise UsageError(f"{run_dir} is incomplete ({error!r}). Move it away, and the sweep redoes it.") from error

@@ -25,7 +25,7 @@ SETTLED = ("finished", "diverged", "given up")  # A crash may have been the mach
 
 
 def shard(jobs: Sequence[Job], which: str | None) -> list[Job]:
-    """Shards 0 and n are the same, so a job array may count from either 0 or 1.
+    """Returns the jobs of shard I/N. Shards 0 and N are the same, so a job array may count from either 0 or 1.
 
     Every shard has all runs that tune, so none depends on another that may not have started.
     """
@@ -40,13 +40,13 @@ def shard(jobs: Sequence[Job], which: str | None) -> list[Job]:
 
 
 def _distinct(jobs: Sequence[Job], key: Callable[[Job], Hashable]) -> list[Job]:
-    """Settings with equal configs share their runs."""
+    """Returns the first job with each key, since settings with equal configs share their runs."""
     first = {key(job): job for job in reversed(jobs)}
     return [job for job in jobs if first[key(job)] is job]
 
 
 def listing(jobs: Sequence[Job], trunk_flops: int) -> str:
-    """For a dry run. A trunk counts once, with the FLOPs of one that has not begun."""
+    """Returns the table that a dry run prints. A trunk counts once, with the FLOPs of one that has not begun."""
     statuses = [job.status() for job in jobs]
     rows = [("Run", "Parameters", "Steps", "FLOPs", "Status", "Folder")]
     for job, status in zip(jobs, statuses, strict=True):
@@ -69,12 +69,12 @@ def listing(jobs: Sequence[Job], trunk_flops: int) -> str:
 
 
 def environment() -> dict[str, str]:
-    """For a process that is to see the very modules that this one does."""
+    """Returns the variables under which another process imports the same modules as this one."""
     return os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
 
 
 def order(job: Job) -> bytes:
-    """The line that tells a worker what to do."""
+    """Returns the line that tells a worker what to do."""
     trunk = job.trunk and {
         "config": job.trunk.config.model_dump(mode="json"),
         "step": job.trunk.step,
@@ -119,7 +119,7 @@ class _Worker:
             self._orders.flush()
 
     def is_done(self) -> bool:
-        """With its job, or for good."""
+        """Returns whether the worker has finished its job or has exited."""
         if not select.select([self._answers], [], [], 0)[0]:
             return self._process.poll() is not None
         if not os.read(self._answers.fileno(), 1):
@@ -138,7 +138,8 @@ class _Worker:
             return True, f"crashed. {error} See {log}"
         if result["status"] == "diverged":
             return False, result["error"]
-        return False, f"{result['evaluations'][job.own_capacity]['val_bits_per_byte']:.4f} bits per byte"
+        loss = result["evaluations"][job.own_capacity][job.measure.column]
+        return False, f"{loss:.4f} {job.measure.unit}"
 
     def close(self) -> None:
         with contextlib.suppress(BrokenPipeError):
@@ -154,7 +155,7 @@ class _Task(NamedTuple):
 
 
 def _worker_for(job: Job, cards: list[str], idle: list[_Worker]) -> _Worker:
-    """Takes it out of `idle`, and ends any other there that holds memory on these cards."""
+    """Returns a worker from `idle` or a new one, and ends any other idle one that holds memory on these cards."""
     for worker in [worker for worker in idle if not cards or set(cards) & set(worker.cards)]:
         idle.remove(worker)
         if worker.can_take(job, cards):
@@ -164,7 +165,7 @@ def _worker_for(job: Job, cards: list[str], idle: list[_Worker]) -> _Worker:
 
 
 def _claim(job: Job) -> filelock.BaseFileLock | None:
-    """None if another sweep has the job, or has done it since this one began."""
+    """Returns the job's lock, or None if another sweep has the job or has done it since this one began."""
     job.run_dir.mkdir(parents=True, exist_ok=True)
     claim = filelock.FileLock(job.run_dir / ".claim", timeout=0)
     with contextlib.suppress(filelock.Timeout):
@@ -176,7 +177,7 @@ def _claim(job: Job) -> filelock.BaseFileLock | None:
 
 
 def _next_job(waiting: Sequence[Job], active: Sequence[Job], free: Sequence[str], cards: Sequence[str]) -> Job | None:
-    """The first that need not wait for a trunk, if there is room for it."""
+    """Returns the first job that need not wait for a trunk, if enough cards are free for it."""
     growing = {job.trunk.run_dir for job in active if job.trunk and not job.trunk.checkpoint.exists()}
     ready = (job for job in waiting if job.trunk is None or job.trunk.run_dir not in growing)
     if (job := next(ready, None)) is None:

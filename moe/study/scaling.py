@@ -1,25 +1,109 @@
-"""What a ladder shows: each setting's compute multiplier, and how its gap to the baseline goes with size."""
+"""Fits a scaling law to a ladder's baseline, and finds each setting's compute multiplier from it."""
 
 import dataclasses
 import functools
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import Float
+from scipy import optimize
 
 from moe.runs.folder import Row
-from moe.study import laws
 from moe.study.ladder import Ladder
-from moe.study.laws import Law, Rungs
-from moe.study.ranking import FEWEST_SEEDS, flaw
 from moe.study.statistics import Estimate, estimate, jackknife
+from moe.study.verdicts import FEWEST_SEEDS, flaw
 
+_EXPONENTS = 1e-3, 3.0  # Published ones lie near 0.05 to 0.5.
+
+Curve = Float[np.ndarray, " sizes"]
 FEWEST_SIZES = 3
 COSTS = {"flops": "FLOPs", "seconds": "seconds"}
 
 
+class Law(NamedTuple):
+    """`loss = floor + excess * (cost / unit) ** -exponent`"""
+
+    floor: float
+    excess: float
+    exponent: float
+    unit: float
+
+    def loss(self, cost: Curve) -> Curve:
+        return self.floor + self.excess * (cost / self.unit) ** -self.exponent
+
+    def log_cost(self, loss: Curve) -> Curve:
+        """Returns the log of the cost at which the law reaches each loss, or NaN where it never does."""
+        with np.errstate(all="ignore"):
+            return math.log(self.unit) + np.log(self.excess / (loss - self.floor)) / self.exponent
+
+
+def fit_law(costs: Curve, losses: Curve) -> Law:
+    """Fits by least squares, with no negative floor. Two sizes cannot tell a floor, and get none."""
+    unit = float(costs.max())
+
+    def linear_part(log_exponent: float) -> tuple[Float[np.ndarray, " 2"], float]:
+        columns = np.full(len(costs), len(costs) > 2), (costs / unit) ** -math.exp(log_exponent)
+        return optimize.nnls(np.stack(columns, axis=1), losses)
+
+    best = optimize.minimize_scalar(
+        lambda log_exponent: linear_part(log_exponent)[1] ** 2, bounds=np.log(_EXPONENTS), options={"xatol": 1e-8}
+    )
+    floor, excess = linear_part(best.x)[0]
+    return Law(float(floor), float(excess), math.exp(best.x), unit)
+
+
+class Rungs(NamedTuple):
+    """A setting's runs, from the smallest size up. A size that it leaves out holds NaN."""
+
+    costs: Float[np.ndarray, "sizes seeds"]
+    losses: Float[np.ndarray, "sizes seeds"]
+
+    def at(self, sizes: slice = slice(None), seeds: slice | list[int] = slice(None)) -> "Rungs":
+        return Rungs(self.costs[sizes, seeds], self.losses[sizes, seeds])
+
+    @property
+    def has_run(self) -> Curve:
+        return ~np.isnan(self.losses[:, 0])
+
+    @property
+    def cost(self) -> Curve:
+        return self.costs.mean(1)
+
+    @property
+    def loss(self) -> Curve:
+        return self.losses.mean(1)
+
+    def law(self) -> Law:
+        return fit_law(self.cost, self.loss)
+
+
+def log_multipliers(baseline: Rungs, own: Rungs) -> Curve:
+    """Returns, at each size of `own`, the log of what the baseline needs for its loss over what it spent.
+
+    The law only carries the baseline from its measured run to the setting's loss. So whatever a seed or a size does to
+    both, and the law misses, cancels.
+    """
+    law = baseline.law()
+    further = law.log_cost(own.loss) - law.log_cost(baseline.loss)
+    return (further + np.log(baseline.cost / own.cost))[own.has_run]
+
+
+def predicted_loss(baseline: Rungs, own: Rungs) -> float:
+    """Predicts the loss of `own` at the largest size, from the law and the mean multiplier of the smaller sizes."""
+    smaller = baseline.at(slice(-1))
+    multiplier = np.exp(log_multipliers(smaller, own.at(slice(-1))).mean())
+    return float(smaller.law().loss(own.cost * multiplier)[-1])
+
+
+def gap_slopes(baseline: Rungs, own: Rungs) -> Float[np.ndarray, " seeds"]:
+    """Returns how much the gap in loss changes with ten times the baseline's cost."""
+    return np.polyfit(np.log10(baseline.cost[own.has_run]), (own.losses - baseline.losses)[own.has_run], 1)[0]
+
+
 def interval(log_multiplier: Estimate) -> tuple[float, float, float]:
-    """The multiplier, with its lower and upper end."""
+    """Returns the multiplier, and the lower and upper end of its interval."""
     mean, margin, _ = log_multiplier
     with np.errstate(over="ignore"):
         value, low, high = np.exp([mean, mean - margin, mean + margin]).tolist()
@@ -28,7 +112,7 @@ def interval(log_multiplier: Estimate) -> tuple[float, float, float]:
 
 @dataclasses.dataclass(frozen=True)
 class Comparison:
-    """Of a setting with the baseline, at the seeds that both have at every one of their sizes."""
+    """A setting's runs beside the baseline's, at the seeds that both have at every one of their sizes."""
 
     baseline: Rungs
     own: Rungs
@@ -41,20 +125,20 @@ class Comparison:
     def sizes(self) -> int:
         return int(self.own.has_run.sum())
 
-    def _over_seeds(self, pick: Callable[[laws.Curve], float]) -> Estimate:
+    def _over_seeds(self, pick: Callable[[Curve], float]) -> Estimate:
         def statistic(seeds: list[int]) -> float:
-            return float(pick(laws.log_multipliers(self.baseline.at(seeds=seeds), self.own.at(seeds=seeds))))
+            return float(pick(log_multipliers(self.baseline.at(seeds=seeds), self.own.at(seeds=seeds))))
 
         return jackknife(statistic, self.seeds)
 
     @functools.cached_property
     def log_multiplier(self) -> Estimate:
-        """The mean over sizes."""
+        """The log of the compute multiplier, averaged over sizes."""
         return self._over_seeds(np.mean)
 
     @functools.cached_property
     def log_multipliers(self) -> list[Estimate]:
-        """At each of the setting's sizes."""
+        """The log of the compute multiplier at each of the setting's sizes."""
         return [self._over_seeds(lambda values, size=size: values[size]) for size in range(self.sizes)]  # type: ignore[misc]
 
     @property
@@ -63,11 +147,11 @@ class Comparison:
 
     @property
     def gap_slope(self) -> Estimate | None:
-        return estimate(dict(enumerate(laws.gap_slopes(self.baseline, self.own)))) if self.sizes > 1 else None
+        return estimate(dict(enumerate(gap_slopes(self.baseline, self.own)))) if self.sizes > 1 else None
 
     @property
     def trend(self) -> str | None:
-        """Of the gap's magnitude, whether it is a lead or a deficit."""
+        """How the gap's magnitude changes with size, whether it is a lead or a deficit."""
         if self.gap_slope is None:
             return None
         first, *_, last = self.gaps
@@ -79,40 +163,41 @@ class Comparison:
 
     @property
     def predicted_loss(self) -> float | None:
-        """At the largest size, by a fit without it."""
+        """The loss at the largest size, as a fit without that size predicts it."""
         if not self.own.has_run[-1] or self.sizes < 2:
             return None
-        loss = laws.predicted_loss(self.baseline, self.own)
+        loss = predicted_loss(self.baseline, self.own)
         return loss if math.isfinite(loss) else None
 
 
 class Scaling:
-    """A ladder under one measure of loss.
+    """A ladder's losses at one capacity of evaluation, against what the runs cost.
 
     Attributes:
       sizes: Those at which the baseline has enough seeds, by rising cost.
     """
 
-    def __init__(self, ladder: Ladder, column: str) -> None:
+    def __init__(self, ladder: Ladder, capacity: str) -> None:
         self.ladder = ladder
-        self.column = column
+        self.capacity = capacity
+        self._column = ladder.measure.at(capacity)
         self.unit = COSTS[ladder.cost]
         sizes = [size for size in ladder.studies if len(self._seeds(ladder.baseline, size)) >= FEWEST_SEEDS]
         self.sizes = sorted(sizes, key=lambda size: self.cost(ladder.baseline, size))
 
     def _seeds(self, setting: str, size: str | None) -> set[int]:
         study = self.ladder.studies[size]
-        return study.values(setting, self.column).keys() & study.values(setting, self.ladder.cost).keys()
+        return study.values(setting, self._column).keys() & study.values(setting, self.ladder.cost).keys()
 
     def cost(self, setting: str, size: str | None) -> float:
-        return estimate(self.ladder.studies[size].values(setting, self.ladder.cost)).mean
+        return self.ladder.studies[size].mean(setting, self.ladder.cost)
 
     def _rungs(self, setting: str, sizes: list[str | None], seeds: list[int]) -> Rungs:
         def table(column: str) -> np.ndarray:
             found = {size: self.ladder.studies[size].values(setting, column) for size in sizes}
             return np.array([[found[size][s] if size in found else np.nan for s in seeds] for size in self.sizes])
 
-        return Rungs(table(self.ladder.cost), table(self.column))
+        return Rungs(table(self.ladder.cost), table(self._column))
 
     def _paired(self, setting: str) -> Comparison | None:
         baseline = self.ladder.baseline
@@ -126,11 +211,11 @@ class Scaling:
         return Comparison(self._rungs(baseline, self.sizes, seeds), self._rungs(setting, sizes, seeds))
 
     def _flaw(self, setting: str) -> str | None:
-        return flaw(list(self.ladder.studies.values()), setting, self.column)
+        return flaw(list(self.ladder.studies.values()), setting, self.capacity)
 
     @functools.cached_property
     def obstacle(self) -> str | None:
-        """Why nothing is fitted, if so."""
+        """The reason that no law can be fitted, or None."""
         runs, paired = self.ladder.finished(), self._paired(self.ladder.baseline)
         if reason := self._flaw(self.ladder.baseline):
             return f"the baseline {reason}"
@@ -138,7 +223,7 @@ class Scaling:
             return (
                 f"a law needs the baseline at {FEWEST_SIZES} sizes or more, with the same {FEWEST_SEEDS} seeds or more"
             )
-        if len({run.held_out_sha256 for run in runs}) > 1:
+        if len({run.basis for run in runs}) > 1:
             return "the runs are held out on different data"
         if self.ladder.cost == "seconds" and len({run.row["hardware"] for run in runs}) > 1:
             return "the runs were timed on different hardware"
@@ -150,7 +235,7 @@ class Scaling:
 
     @functools.cached_property
     def comparisons(self) -> dict[str, Comparison]:
-        """Of the settings that can be judged, the baseline among them."""
+        """The comparison of each setting that can be judged, the baseline included."""
         fair = [] if self.obstacle else [name for name in self.ladder.settings if not self._flaw(name)]
         return {name: paired for name in fair if (paired := self._paired(name))}
 
@@ -159,7 +244,7 @@ class Scaling:
         return self.comparisons[self.ladder.baseline].baseline.law()
 
     def why_not(self, setting: str) -> str | None:
-        """Why it has no multiplier, if so."""
+        """Returns the reason that a setting has no multiplier, or None."""
         if self.obstacle:
             return self.obstacle
         if setting not in self.comparisons:
@@ -176,7 +261,7 @@ class Scaling:
         return f"needs {'fewer' if value.mean > 0 else 'more'} {self.unit}"
 
     def row(self, setting: str) -> Row:
-        """What `scaling.csv` holds. A figure that does not apply is None."""
+        """Returns the setting's row of `scaling.csv`. A figure that does not apply is None."""
         found, reason = self.comparisons.get(setting), self.why_not(setting)
         is_known = found is not None and reason is None
         whole, largest = (found.log_multiplier, found.log_multipliers[-1]) if found and is_known else (None, None)

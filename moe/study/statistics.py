@@ -1,4 +1,4 @@
-"""What the seeds allow us to say. Values come as a mapping from seed to value."""
+"""Confidence intervals over seeds. Values come as a mapping from seed to value."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -24,7 +24,7 @@ class Estimate(NamedTuple):
 
 
 def estimate(values: BySeed) -> Estimate:
-    """Student's interval for the mean."""
+    """Returns the mean with Student's interval."""
     sample, count = list(values.values()), len(values)
     if count < 2:
         return Estimate(sample[0] if sample else math.nan, math.inf, count)
@@ -33,7 +33,7 @@ def estimate(values: BySeed) -> Estimate:
 
 
 def jackknife(statistic: Callable[[list[int]], float], seeds: int) -> Estimate:
-    """For any smooth statistic of whole seeds, given by their places. Of a mean, it is Student's interval."""
+    """Estimates a smooth statistic of the seeds at some indices. For a mean, this gives Student's interval."""
     places = list(range(seeds))
     without = {left_out: statistic([place for place in places if place != left_out]) for left_out in places}
     is_bounded = all(map(math.isfinite, without.values()))
@@ -41,7 +41,7 @@ def jackknife(statistic: Callable[[list[int]], float], seeds: int) -> Estimate:
 
 
 def differences(values: BySeed, baseline: BySeed) -> BySeed:
-    """At the seeds that both have. What a seed does to both cancels."""
+    """Returns the differences at the seeds that both have, so that what a seed does to both cancels."""
     return {seed: value - baseline[seed] for seed, value in values.items() if seed in baseline}
 
 

@@ -11,8 +11,8 @@ from moe.errors import UsageError, counted, warn
 from moe.runs.folder import Row
 from moe.study import runner
 from moe.study.folder import Plan, SweepFolder
+from moe.study.jobs import in_subprocess, plan_again, plan_here
 from moe.study.ladder import read_ladder
-from moe.study.planning import apart, plan_again, plan_here
 from moe.study.report import write_report
 
 
@@ -37,13 +37,15 @@ def sweep(sweep: FileOrMapping, overrides: Overrides = None) -> list[Row]:
     source = as_tree(sweep) if isinstance(sweep, Mapping) else os.fspath(sweep)
     # Not dotted yet, since the sweep's own keys are replaced whole.
     changes = list(as_tree(overrides).items()) if isinstance(overrides, Mapping) else as_changes(overrides)
-    plan = apart(plan_here, source, changes)
-    if crashes := carry_out(plan, f"moe.sweep({source!r}, {dict(changes)!r})", functools.partial(apart, plan_again)):
+    plan = in_subprocess(plan_here, source, changes)
+    if crashes := run_plan(
+        plan, f"moe.sweep({source!r}, {dict(changes)!r})", functools.partial(in_subprocess, plan_again)
+    ):
         warn(f"{counted(crashes, 'run')} crashed, as the lines above say. The same call tries again.")
     return read_ladder(SweepFolder(plan.sweep.run_dir)).table()
 
 
-def carry_out(plan: Plan, command: str, next_plan: Callable[[Plan], Plan], shard: str | None = None) -> int:
+def run_plan(plan: Plan, command: str, next_plan: Callable[[Plan], Plan], shard: str | None = None) -> int:
     """Does what is left of a shard, and plans again for as long as tuning decides more. Returns how many crashed."""
     crashes = 0
     crashed: set[Path] = set()

@@ -34,7 +34,7 @@ def in_words(point: Point) -> str:
 
 
 def _beyond(values: list[int | float], best: float) -> int | float:
-    """The next value past the edge that `best` is on, at the ratio of the last two, or else at their distance."""
+    """Returns the next value past the edge that `best` is on, at the ratio of the last two or their distance."""
     last, before = values[:2] if best == values[0] else values[:-3:-1]
     value = last * last / before if min(last, before) > 0 else 2 * last - before
     if value >= 1 and all(isinstance(own, int) for own in values):
@@ -44,7 +44,7 @@ def _beyond(values: list[int | float], best: float) -> int | float:
 
 
 def _best(grid: Grid, losses: list[float]) -> Point:
-    """Of equal losses the most central, since a key without effect needs no wider grid."""
+    """Returns the point of lowest loss. Ties go to the most central, so that a key without effect widens no grid."""
 
     def distance(point: Point) -> float:
         return sum(abs(grid[key].index(value) - (len(grid[key]) - 1) / 2) for key, value in point.items())
@@ -55,7 +55,7 @@ def _best(grid: Grid, losses: list[float]) -> Point:
 
 
 def search(given: Grid, loss_at: Callable[[Point], float | None], is_allowed: Callable[[Point], bool]) -> Search:
-    """Goes as far as the losses that are known allow. The same losses always lead the same way.
+    """Searches as far as the known losses allow. The same losses always lead the same way.
 
     Args:
       loss_at: Infinite if the run diverged, and None if it is still to do.

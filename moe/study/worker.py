@@ -2,10 +2,14 @@
 
 import functools
 import gc
+import importlib.metadata
 import json
 import os
+import platform
 import queue
+import re
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -16,54 +20,94 @@ import filelock
 import jax
 import jax.numpy as jnp
 
+import moe
 from moe.config.building import build_mesh
 from moe.config.capacity import final_capacity
 from moe.config.keys import Tree
 from moe.config.models import abstract_model
 from moe.config.parts import imported_by_run, importing_late
 from moe.config.schema import Config, ResolvedConfig
-from moe.errors import Diverged, RunError, Stopped, UsageError, plain_warnings
+from moe.errors import Diverged, RunError, Stopped, UsageError, counted, plain_warnings
 from moe.evaluation import tasks
 from moe.evaluation.held_out import held_out_row, score_held_out
 from moe.evaluation.leaks import leak_when_evaluated
 from moe.evaluation.scoring import at_capacity
 from moe.evaluation.subject import on_disk
-from moe.layers.finding import moe_layers
+from moe.layers.finding import moe_layers, set_capacity
 from moe.layers.load import EXCHANGE_DEVICES
-from moe.routing.capacity import Capacity, capacity_name, loosest
+from moe.layers.moe import MoE
+from moe.routing.capacity import Capacity, capacity_name
 from moe.runs.folder import Row, RunFolder
 from moe.runtime import compilation_cache, setup
 from moe.sources.dataset import OpenData, remembering
 from moe.sources.opening import load
 from moe.study import identity
 from moe.study.folder import Inputs, Tasks, Trunk, read_result, write_result
-from moe.study.provenance import provenance
 from moe.training.building import build
 from moe.training.callbacks import Callback, Event
 from moe.training.trainer import train_resolved
 
+_PACKAGES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
 _MOST_RUNS = 32  # In one process, since JAX keeps every program that it has compiled.
 _COUNTS = ("requested", "kept", "dropped", "requested_by_position", "dropped_by_position")
 
 
-def sizes(config: Config) -> dict[str, int]:
-    """Slots per expert and group, and one layer's receive buffer if eight devices each had this run's batch.
+def _commit() -> str:
+    package = Path(moe.__file__).parent
 
-    Both are for the loosest layer, at the end of training.
+    def git(*words: str) -> str:
+        return subprocess.run(["git", *words], cwd=package, capture_output=True, text=True, check=True).stdout.strip()
+
+    try:
+        git("ls-files", "--error-unmatch", "__init__.py")  # An installed copy may lie inside some other checkout.
+        commit = git("rev-parse", "--short=12", "HEAD")
+        return f"{commit} with changes" if git("status", "--porcelain", ".") else commit
+    except (OSError, subprocess.CalledProcessError):
+        return "unknown: not run from a checkout"
+
+
+def _hardware() -> str:
+    if jax.default_backend() != "cpu":
+        return f"{jax.device_count()} x {jax.devices()[0].device_kind}"
+    cpuinfo = Path("/proc/cpuinfo")
+    named = re.search(r"model name\s*: (.+)", cpuinfo.read_text()) if cpuinfo.exists() else None
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    name = named[1] if named else platform.processor() or platform.machine()
+    return f"{counted(cores or 1, 'core')} of {name}"
+
+
+def _provenance() -> dict[str, str]:
+    """Returns the code, the packages and the hardware that a result comes from."""
+    versions = [f"ragged-moe {moe.__version__}", f"Python {platform.python_version()}"]
+    versions += [f"{name} {importlib.metadata.version(name)}" for name in _PACKAGES]
+    return {"commit": _commit(), "versions": ", ".join(versions), "hardware": _hardware()}
+
+
+def sizes(config: Config) -> dict[str, int]:
+    """Returns the slots per expert and group, and a layer's receive buffer if eight devices each had this batch.
+
+    Each is the largest of any layer, at the end of training.
     """
     if config.model.moe is None:
         return {}
-    layer = moe_layers(abstract_model(config.model))[0]
-    batch = config.train.batch_size // config.train.microbatches
-    seq = config.train.seq_len
-    group = layer.group_size(batch)
-    factor = loosest(final_capacity(config))
-    capacity = layer.capacity(group * seq, factor)
-    found = {} if factor is None else {"slots_per_expert": capacity}
-    if layer.num_experts % EXCHANGE_DEVICES == 0:
-        rows = layer.buffers(batch=batch, seq=seq, group=group, capacity=capacity, peers=EXCHANGE_DEVICES)
-        row_bytes = layer.d_model * jnp.dtype(config.model.dtype).itemsize
-        found["exchange_bytes"] = rows.receive.tokens * row_bytes
+    model = abstract_model(config.model)
+    set_capacity(model, final_capacity(config))
+    layers = moe_layers(model)
+    batch, seq = config.train.batch_size // config.train.microbatches, config.train.seq_len
+
+    def slots(layer: MoE) -> int:
+        return layer.capacity(layer.group_size(batch) * seq, layer.capacity_factor)
+
+    def buffer_bytes(layer: MoE) -> int:
+        group = layer.group_size(batch)
+        rows = layer.buffers(batch=batch, seq=seq, group=group, capacity=slots(layer), peers=EXCHANGE_DEVICES)
+        return rows.receive.tokens * layer.d_model * jnp.dtype(config.model.dtype).itemsize
+
+    found = {}
+    if all(layer.capacity_factor is not None for layer in layers):
+        found["slots_per_expert"] = max(map(slots, layers))
+    if all(layer.num_experts % EXCHANGE_DEVICES == 0 for layer in layers):
+        found["exchange_bytes"] = max(map(buffer_bytes, layers))
     return found
 
 
@@ -77,7 +121,7 @@ class _StopAt(Callback):
 
 
 def _on_its_trunk(config: ResolvedConfig, trunk: Trunk) -> ResolvedConfig:
-    """The first run to need the trunk trains it, on its own devices, and any other waits."""
+    """Returns the config as a branch of the trunk. The first run to need that trains it, and any other waits."""
     if RunFolder(str(config.run_dir)).checkpoints.exist():
         return config.model_copy(update={"branch_from": None})
     trunk.run_dir.mkdir(parents=True, exist_ok=True)
@@ -105,7 +149,7 @@ def _summary(config: ResolvedConfig, inputs: Inputs, trunk: Trunk | None, open_d
 
 
 def _task_scores(config: Config, asked: Tasks, capacities: Sequence[Capacity]) -> dict[str, float]:
-    """At `eval_capacity_factor`, as the run's own held-out loss is."""
+    """Returns the benchmarks' scores at `eval_capacity_factor`, where the run's own held-out loss is taken."""
     capacity: Capacity = config.model.moe.eval_capacity_factor if config.model.moe else None
     if capacity is None and None not in capacities:  # Expert choice has no dropless form.
         capacity = final_capacity(config)
@@ -123,7 +167,7 @@ def work(
     asked: Tasks | None = None,
 ) -> None:
     run_dir = Path(str(config.run_dir))
-    result: Tree = {"provenance": provenance(), **sizes(config), "evaluations": {}} | read_result(run_dir)
+    result: Tree = {"provenance": _provenance(), **sizes(config), "evaluations": {}} | read_result(run_dir)
     result.pop("error", None)
     open_data = remembering()
     try:
@@ -155,7 +199,7 @@ def work(
 
 
 def _take_orders(orders: queue.SimpleQueue[bytes], is_idle: threading.Event) -> None:
-    """When the sweep ends, so does this process. A run under way saves its step first."""
+    """Queues the sweep's orders, and ends this process when the sweep ends. A run under way saves its step first."""
     with open(sys.stdin.fileno(), "rb", buffering=0, closefd=False) as lines:  # A buffer's lock would hold up the exit.
         for line in lines:
             is_idle.clear()
@@ -175,7 +219,7 @@ def _write_output_to(path: str) -> None:
 
 
 def _carry_out(order: Tree) -> bool:
-    """Returns whether the next run would find this process as good as new. A user's code may have changed anything."""
+    """Does a run, and returns whether the process is fit for another. A user's code may have changed anything."""
     config = ResolvedConfig(Config.model_validate(order["config"]))
     trunk = None
     if shared := order["trunk"]:

@@ -13,9 +13,8 @@ import pytest
 import yaml
 
 from moe import cli
-from moe.study import figures, jobs, runner
+from moe.study import figures, runner
 from moe.study.folder import write_result
-from tests.study.unchecked import parts_of
 from tests.training.small import FIXTURES
 
 RATE = "optimizer.learning_rate"
@@ -73,7 +72,6 @@ class Trainer:
 def trainer(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copy(FIXTURES / "corpus.txt", tmp_path)
-    monkeypatch.setattr(jobs, "_checked_parts", parts_of)
     monkeypatch.setattr(runner, "run", trainer := Trainer())
     return trainer
 
@@ -258,6 +256,7 @@ def test_data_that_changes_between_tuning_and_the_runs_is_refused(sweep, trainer
 def test_a_dry_run_counts_parameters_steps_and_flops(sweep, trainer):
     model = {"d_model": 8, "num_heads": 1, "num_layers": 1, "moe": {"num_experts": 4, "d_hidden": 8}}
     overrides = {"data.path": "corpus.txt", "train": {"seq_len": 8, "batch_size": 2}, "model": model}
+    overrides["mesh.data"] = 1
     settings = {"free": {"model.moe.capacity_factor": None}, "late": {"train.capacity_schedule": {0: None, 50: 0.5}}}
     keys = {"overrides": overrides, "settings": settings, "sizes": {"s": SIZES["s"]}, "tune": {RATE: [1, 2]}}
     _, *rows, whole, _, count = sweep("--dry-run", **keys).splitlines()

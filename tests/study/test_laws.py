@@ -5,8 +5,7 @@ import math
 import numpy as np
 import pytest
 
-from moe.study.laws import Rungs, fit_law
-from moe.study.scaling import Comparison, interval
+from moe.study.scaling import Comparison, Rungs, fit_law, interval
 from moe.study.statistics import estimate, jackknife
 
 COSTS = np.array([1e11, 6e11, 3.6e12, 2e13])

@@ -7,11 +7,14 @@ import shutil
 from html.parser import HTMLParser
 
 import pytest
+from matplotlib.figure import Figure
+from matplotlib.text import Text
 
 from moe import cli
 from moe.study import figures
 from moe.study.document import to_csv
-from moe.study.figures import trade_offs
+from moe.study.figures import drops
+from moe.study.figures import losses as loss_plots
 from moe.study.figures.canvas import Canvas
 from moe.study.folder import SweepFolder
 from moe.study.ladder import read_ladder
@@ -183,7 +186,7 @@ def test_a_grid_has_a_line_per_rule_and_its_answer_is_the_tightest_causal_settin
 
     assert "To serve at the training capacity: use “paced1.0”" in write_report(folder)
     study = read_ladder(SweepFolder(folder)).studies[None]
-    axes = trade_offs.loss_by_factor(Canvas(study)).axes[0]
+    axes = loss_plots.loss_by_factor(Canvas(study)).axes[0]
     lines = {bars.get_label(): bars.lines[0].get_xydata().round(3).tolist() for bars in axes.containers}
     assert lines == {
         "drop=position": [[0.5, 0.3], [1, 0.1], [2, 0]],
@@ -199,6 +202,35 @@ def test_a_grid_has_a_line_per_rule_and_its_answer_is_the_tightest_causal_settin
 def test_another_objective_is_named_and_its_code_not_imported(folder, no_plots):
     edit(folder / "sweep.json", lambda sweep: sweep["settings"]["tight"]["config"]["train"].update(objective="no:such"))
     assert "For “tight”, the training loss is that of another objective" in write_report(folder)
+
+
+def test_without_bytes_every_figure_is_in_nats_per_token(folder, monkeypatch):
+    edit(folder / "sweep.json", lambda manifest: manifest.update(measure="val_loss"))
+    for path in folder.glob("runs/*/*/*.json*"):
+        path.write_text(re.sub(r'("val_bits_per_byte": )[\d.]+', r"\1null", path.read_text()))
+    labels = []
+    monkeypatch.setattr(Figure, "savefig", lambda own, *_, **__: labels.extend(t.get_text() for t in own.findobj(Text)))
+    assert "nats per token" in write_report(folder)
+    assert "held-out nats per token" in labels
+    assert not re.search("(?i)bits|per.byte", " ".join(labels) + (folder / "report.md").read_text(encoding="utf-8"))
+    row, tight = table(folder)[1], json.loads(result(folder, "tight", 1).read_text())
+    assert float(row["val_loss_at_training_capacity"]) == tight["evaluations"]["0.5"]["val_loss"]
+    assert {name: cell for name, cell in row.items() if "bits" in name} == {"val_bits_per_byte": ""}
+
+    edit(folder / "sweep.json", lambda m: m["settings"]["tight"]["config"]["data"].update(tokenizer="bpe"))
+    monkeypatch.setattr(figures, "draw", lambda *_: [])
+    assert "cannot be ranked" in write_report(folder)
+
+
+def test_layers_may_differ_in_their_number_of_experts(folder):
+    counts = {"requested": [[2, 6], [4, 1, 3, 0]], "kept": [[2, 4], [2, 1, 2, 0]], "dropped": [[0, 2], [2, 0, 1, 0]]}
+    for seed in (0, 1):
+        edit(result(folder, "tight", seed), lambda r: r["evaluations"]["0.5"].update(counts))
+    ladder = read_ladder(SweepFolder(folder))
+    assert ladder.table()[0]["load_imbalance"] == (6 / 4 + 4 / 2) / 2
+    canvas = Canvas(ladder.studies[None])
+    assert drops.drops_by_layer(canvas).axes[0].lines[0].get_ydata().tolist() == [2 / 8, 3 / 8]
+    assert drops.expert_load(canvas).axes[1].lines[0].get_ydata().tolist() == [1, (0.5 + 1) / 2, 0.5, 0]
 
 
 def test_other_data_is_not_ranked(folder, no_plots):

@@ -13,18 +13,18 @@ from moe.study import jobs as planning
 from moe.study import runner
 from moe.study.folder import read_result
 from moe.study.sweep_file import load_sweep
-from tests.study.unchecked import parts_of
 from tests.training.small import FIXTURES
 
 
 @pytest.fixture
 def plan(tmp_path, monkeypatch):
     monkeypatch.setattr(runner, "WORKER", [sys.executable, "-P", str(Path(__file__).with_name("fake_worker.py"))])
-    monkeypatch.setattr(planning, "_checked_parts", parts_of)
     shutil.copy(FIXTURES / "corpus.txt", tmp_path)
 
     def plan(settings, seeds="[0]", more=""):
-        (tmp_path / "s.yaml").write_text(f"settings: {{{settings}}}\nseeds: {seeds}\n{more}")
+        (tmp_path / "s.yaml").write_text(
+            f"base: {{model.num_layers: 1}}\nsettings: {{{settings}}}\nseeds: {seeds}\n{more}"
+        )
         changes = {"data.path": str(tmp_path / "corpus.txt"), "train.seq_len": 8, "run_dir": str(tmp_path / "out")}
         return planning.plan_jobs(load_sweep(tmp_path / "s.yaml", list(changes.items())), []).jobs
 
@@ -45,7 +45,7 @@ def test_only_what_is_new_or_changed_runs(plan, tmp_path):
     assert statuses(plan("a: {train.steps: 5}")) == ["pending"]
     assert statuses(plan("renamed: {train.steps: 900}")) == ["finished"]
     assert statuses(plan("a: {}, b: {model.moe.capacity_factor: 2}")) == ["to evaluate", "pending"]
-    jobs = plan("a: {}, b: {model.num_layers: 3}", "[0, 1]")
+    jobs = plan("a: {}, b: {model.num_layers: 2}", "[0, 1]")
     assert runner.listing(jobs, 0).endswith("4 runs, 3 still to do")
     runner.run(jobs, [])
     assert [len(calls(job)) for job in jobs] == [1, 1, 1, 1]
@@ -155,7 +155,7 @@ def test_a_trunk_is_part_of_what_identifies_a_run(plan):
 @pytest.mark.parametrize(
     ("settings", "more", "message"),
     [
-        ("a: {model.moe.top_k: 1}", "branch_at: 5", "Setting 'a': A branch cannot change this: model.moe.top_k"),
+        ("a: {model.d_model: 8}", "branch_at: 5", "Setting 'a': A branch cannot change this: model.d_model"),
         ("a: {train.steps: 5}", "branch_at: 5", "begins after step 5"),
         ("a: {}", "branch_at: 901", "branch_at=901 is past"),
         ("a: {}", "trunk: {train.steps: 5}", "trunk needs branch_at"),

@@ -15,8 +15,8 @@ from moe.study.figures.canvas import Canvas
 from moe.study.figures.losses import loss_by_capacity
 from moe.study.folder import SweepFolder
 from moe.study.ladder import read_ladder
-from moe.study.ranking import Verdict
 from moe.study.results import AT_TRAINING, Run
+from moe.study.verdicts import Verdict
 from tests.training.small import FIXTURES
 
 STORED = FIXTURES / "sweep_v1"

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import moe
-from moe.config.building import build_corpus
+from moe.sources.dataset import open_data
 from moe.study import identity, worker
 from moe.study.folder import read_result
 from moe.training.resolving import resolve
@@ -23,13 +23,14 @@ def small_config(*arguments):
 
 
 def work(config, capacities):
-    worker.work(config, capacities, identity.inputs_of(config, build_corpus(config), None))
+    worker.work(config, capacities, identity.inputs_of(config, open_data(config), None))
 
 
-def test_each_capacity_is_evaluated_on_the_same_tokens_without_training_again(tmp_path, monkeypatch):
+def test_each_capacity_is_evaluated_on_the_same_tokens_without_training_again(tmp_path):
     work(small_config(tmp_path), [None])
-    monkeypatch.setattr(worker, "train_resolved", None)
+    written = (tmp_path / "summary.json").stat().st_mtime_ns
     work(small_config(tmp_path), [0.5, None])
+    assert (tmp_path / "summary.json").stat().st_mtime_ns == written
     evaluations, model = read_result(tmp_path)["evaluations"], moe.load(tmp_path)
     text = np.frombuffer((FIXTURES / "corpus.txt").read_bytes() + b"\n", np.uint8)[-150:].astype(int)
     for name, factor in (("0.5", 0.5), ("dropless", None)):
@@ -48,7 +49,7 @@ def test_a_worker_trains_on_what_was_hashed_or_not_at_all(tmp_path, monkeypatch,
     shutil.copy(FIXTURES / "corpus.txt", "text.txt")
     Path("later_rule.py").write_text("def rule(routing, context): return routing\n")
     config = small_config("run", "data.path=text.txt", "model.moe.drop=later_rule:rule")
-    inputs = identity.inputs_of(config, build_corpus(config), None)
+    inputs = identity.inputs_of(config, open_data(config), None)
     Path(edited).write_text(Path(edited).read_text() + "# More.")
     with pytest.raises(moe.RunError, match="changed since the sweep began"):
         worker.work(config, [None], inputs)

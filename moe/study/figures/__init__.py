@@ -9,8 +9,9 @@ from matplotlib.figure import Figure
 
 from moe.plots import make_legible
 from moe.study.document import Picture
+from moe.study.folder import Measure
 
-Subject = TypeVar("Subject")
+T = TypeVar("T")
 
 _STYLE: Any = {
     "text.parse_math": False,  # Names from users stay text.
@@ -23,14 +24,15 @@ _STYLE: Any = {
 }
 
 
-def draw(subject: Subject, *plots: Callable[[Subject], Figure | None]) -> list[Picture]:
-    """As far as there is anything to show in them. A plot's docstring is its caption."""
+def draw(results: T, measure: Measure, *plots: Callable[[T], Figure | None]) -> list[Picture]:
+    """Returns the plots that have anything to show. A plot's docstring is its caption, with `measure` filled in."""
     pictures = []
     with matplotlib.rc_context(_STYLE):
         for plot in plots:
-            if (figure := plot(subject)) is not None:
+            if (figure := plot(results)) is not None:
                 make_legible(figure)
                 png = io.BytesIO()
                 figure.savefig(png, dpi=110, format="png")
-                pictures.append(Picture(plot.__name__, " ".join((plot.__doc__ or "").split()), png.getvalue()))
+                caption = " ".join((plot.__doc__ or "").format(**measure._asdict()).split())
+                pictures.append(Picture(plot.__name__, caption, png.getvalue()))
     return pictures

@@ -1,25 +1,63 @@
 """What the plots share. A setting has one colour in all of them, and a line is the mean over its seeds."""
 
+import json
 import textwrap
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from jaxtyping import Float
 from matplotlib.axes import Axes
 from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from matplotlib.typing import ColorType
 
-from moe.study.grid import series_of
+from moe.config.capacity import capacities
+from moe.config.keys import flatten
 from moe.study.results import AT_TRAINING, Run, Study
 from moe.study.statistics import Estimate
 
 MAX_SETTINGS = 20
 MARKERS = "sD^vPX*h<>"
-BITS = "held-out bits per byte"
 
-Curve = Callable[[Run], tuple[Any, Any]]
+Points = tuple[Float[np.ndarray, " points"], Float[np.ndarray, " points"]]
+Curve = Callable[[Run], Points]
+
+
+class Series(NamedTuple):
+    """Settings that differ in nothing but their capacity factor."""
+
+    label: str  # What sets it apart from the others, such as drop=paced.
+    settings: dict[float, str]  # By rising factor.
+    leaks: bool
+
+
+def series_of(study: Study, settings: Sequence[str]) -> list[Series]:
+    """Returns the series with two factors or more, each of which holds in all layers and to the end."""
+    found: dict[str, dict[float, str]] = {}
+    for name in settings:
+        config = study.configs[name]
+        factor, *later = capacities(config, study.branch_at or 0)
+        if isinstance(factor, float) and not later:
+            keys = flatten(config) | {"model.moe.capacity_factor": None, "train.capacity_schedule": None}
+            if config.train.flops:  # The steps then follow from the factor.
+                keys["train.steps"] = None
+            found.setdefault(json.dumps(keys, default=str), {}).setdefault(factor, name)
+    lines = [(json.loads(keys), dict(sorted(names.items()))) for keys, names in found.items() if len(names) > 1]
+
+    def series(own: dict[str, object], names: dict[float, str]) -> Series:
+        apart = {key: value for key, value in own.items() if any(other[key] != value for other, _ in lines)}
+        words = (f"{key.rpartition('.')[2]}={_text(value)}" for key, value in apart.items())
+        leaks = any(map(study.leak, names.values()))
+        label = ", ".join(words) or "with a capacity"
+        return Series(f"{label} †" if leaks else label, names, leaks)
+
+    return [series(*line) for line in lines]
+
+
+def _text(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value)
 
 
 def wrapped(text: str, width: int) -> str:
@@ -62,21 +100,22 @@ def has_gaps(study: Study, settings: Iterable[str]) -> bool:
     return any(study.gap(name, AT_TRAINING).seeds for name in settings if name != study.baseline)
 
 
-def logged(run: Run, name: str) -> tuple[np.ndarray, np.ndarray]:
-    """NaN stands for a value that was not finite, so that all seeds have the same steps."""
+def logged(run: Run, name: str) -> Points:
+    """Returns the steps and values of a metric. One that was not finite is NaN, so all seeds have the same steps."""
     train = run.config.train
     every = (train.eval_every or train.steps) if name.startswith("val_") else 1
     rows = [row for row in run.history if row["step"] % every == 0 or row["step"] == train.steps]
     return np.array([row["step"] for row in rows]), np.array([row.get(name) for row in rows], float)
 
 
-def smoothed(steps: np.ndarray, values: np.ndarray, points: int = 40) -> tuple[list[float], list[float]]:
+def smoothed(curve: Points, points: int = 40) -> Points:
+    steps, values = curve
     parts = np.array_split(np.arange(len(steps)), min(points, len(steps)))
-    return [steps[part].mean() for part in parts], [values[part].mean() for part in parts]
+    return np.array([steps[part].mean() for part in parts]), np.array([values[part].mean() for part in parts])
 
 
 class Canvas:
-    """The settings of one series share a hue, which is the darker the tighter their capacity."""
+    """The settings that a study's plots show, and their styles. A series has one hue, darker at tighter capacity."""
 
     def __init__(self, study: Study) -> None:
         self.study = study
@@ -87,7 +126,8 @@ class Canvas:
         self.others = [name for name in self.settings if name not in in_series]
         layers = [config.model.moe for config in study.configs.values() if config.model.moe]
         is_dropless = all(moe.eval_capacity_factor is None for moe in layers)
-        self.logged_bits = f"{BITS}, evaluated dropless" if is_dropless else BITS
+        self.loss_label = f"held-out {study.measure.unit}"
+        self.logged_loss_label = self.loss_label + ", evaluated dropless" * is_dropless
 
     def style(self, name: str) -> dict[str, Any]:
         for index, series in enumerate(self.series):

@@ -1,5 +1,8 @@
 """Where the drops fall, and the experts' load."""
 
+import functools
+import itertools
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -7,13 +10,33 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
 from moe import plots
-from moe.study.figures.canvas import Canvas, Curve, logged, panels, smoothed, wrapped
+from moe.study.figures.canvas import Canvas, Curve, Points, logged, panels, smoothed, wrapped
 from moe.study.results import Run
 
 
-def _share(run: Run, part: str, whole: str, axis: int) -> tuple[np.ndarray, np.ndarray]:
-    share = np.sum(run.held_out[part], axis) / np.maximum(np.sum(run.held_out[whole], axis), 1)
-    return np.arange(len(share)), share
+def _share(dropped: Iterable[Sequence[int]], requested: Iterable[Sequence[int]]) -> Points:
+    shares = [sum(part) / max(sum(whole), 1) for part, whole in zip(dropped, requested, strict=True)]
+    return np.arange(len(shares)), np.array(shares)
+
+
+def _by_layer(run: Run) -> Points:
+    return _share(run.held_out["dropped"], run.held_out["requested"])
+
+
+def _by_position(run: Run) -> Points:
+    return _share(
+        np.transpose(run.held_out["dropped_by_position"]), np.transpose(run.held_out["requested_by_position"])
+    )
+
+
+def _by_rank(name: str, run: Run) -> Points:
+    """Returns a count by expert, busiest first and over an even share. Each rank is a mean over the layers with it."""
+    layers = [
+        np.array(counts)[np.argsort(-np.array(requested))] / max(np.mean(requested), 1e-9)
+        for counts, requested in zip(run.held_out[name], run.held_out["requested"], strict=True)
+    ]
+    loads = np.nanmean(list(itertools.zip_longest(*layers, fillvalue=np.nan)), axis=1)
+    return np.arange(len(loads)) + 1, loads
 
 
 def _drops(canvas: Canvas, xlabel: str, curve: Curve, **style: Any) -> Figure | None:
@@ -30,35 +53,28 @@ def _drops(canvas: Canvas, xlabel: str, curve: Curve, **style: Any) -> Figure | 
 
 def drops_over_training(canvas: Canvas) -> Figure | None:
     """Drops in the training batches."""
-    return _drops(canvas, "step", lambda run: smoothed(*logged(run, "drop_rate")))
+    return _drops(canvas, "step", lambda run: smoothed(logged(run, "drop_rate")))
 
 
 def drops_by_layer(canvas: Canvas) -> Figure | None:
-    """Drops by layer, on held-out text at the training capacity."""
-    return _drops(canvas, "MoE layer", lambda run: _share(run, "dropped", "requested", 1), marker="o")
+    """Drops by layer, on held-out {data} at the training capacity."""
+    return _drops(canvas, "MoE layer", _by_layer, marker="o")
 
 
 def drops_by_position(canvas: Canvas) -> Figure | None:
-    """Drops by position, on held-out text at the training capacity."""
-    counts = "dropped_by_position", "requested_by_position"
-    return _drops(canvas, "position in the sequence", lambda run: _share(run, *counts, 0))
+    """Drops by position, on held-out {data} at the training capacity."""
+    return _drops(canvas, "position in the sequence", _by_position)
 
 
 def expert_load(canvas: Canvas) -> Figure | None:
-    """What each expert is asked for and what it keeps, on held-out text at the training capacity. Experts are
+    """What each expert is asked for and what it keeps, on held-out {data} at the training capacity. Experts are
     ranked by requests within each layer and seed, then averaged."""
-
-    def ranked(run: Run, name: str) -> tuple[Any, Any]:
-        requested = np.array(run.held_out["requested"])
-        load = np.take_along_axis(np.array(run.held_out[name]), np.argsort(-requested, 1), 1)
-        return np.arange(load.shape[1]) + 1, (load / np.maximum(requested.mean(1, keepdims=True), 1e-9)).mean(0)
-
     if not canvas.with_experts:
         return None
     names = "requested", "kept"
     figure, axes = panels(*(("expert, busiest first", f"{name}, over an even share") for name in names))
     for ax, name in zip(axes, names, strict=True):
-        canvas.lines(ax, canvas.with_experts, lambda run, name=name: ranked(run, name), marker="o")  # type: ignore[misc]
+        canvas.lines(ax, canvas.with_experts, functools.partial(_by_rank, name), marker="o")
         ax.set_ylim(0, 1.05 * axes[0].dataLim.y1)
     return canvas.legend(figure, canvas.with_experts)
 

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from moe.study import tuning
-from moe.study.figures.canvas import BITS, MARKERS, MAX_SETTINGS, error_bars, has_gaps, panels, wrapped
+from moe.study.figures.canvas import MARKERS, MAX_SETTINGS, error_bars, has_gaps, panels, wrapped
 from moe.study.ladder import Ladder, Tuned
 from moe.study.results import AT_TRAINING
 from moe.study.scaling import COSTS, Scaling, interval
@@ -21,7 +21,7 @@ _ROOM = 1.3  # An axis of cost goes at least this factor past the sizes.
 
 
 def _styles(ladder: Ladder) -> dict[str, dict[str, Any]]:
-    """For the settings that have a run to show."""
+    """Returns a colour and marker for the baseline, and for each setting that has a run to show."""
     shown = [name for name in ladder.settings if any(run.setting == name for run in ladder.finished())][:MAX_SETTINGS]
     styles = {name: {"color": f"C{i % 10}", "marker": MARKERS[(i + i // 10) % 10]} for i, name in enumerate(shown)}
     styles.pop(ladder.baseline, None)
@@ -33,8 +33,8 @@ def _label(ladder: Ladder, name: str) -> str:
     return wrapped(f"{name} †" if leaks else name, 28)
 
 
-def _apart(costs: Sequence[float], index: int, count: int) -> np.ndarray:
-    """Shifted a little, so that the intervals at one size do not hide each other."""
+def _shifted(costs: Sequence[float], index: int, count: int) -> np.ndarray:
+    """Returns the costs shifted a little, so that the intervals at one size do not hide each other."""
     return np.array(costs) * 1.03 ** (index - (count - 1) / 2)
 
 
@@ -63,11 +63,13 @@ def scaling_law(ladder: Ladder) -> Figure | None:
     if not (marks := _costs(ladder, ladder.baseline, *ladder.settings)):
         return None
     scaling, styles = Scaling(ladder, AT_TRAINING), _styles(ladder)
-    labels = (f"{scaling.unit} of training", BITS), (f"size, and the baseline's {scaling.unit}", "compute multiplier")
-    figure, (left, *right) = panels(*labels[: 1 + any(not scaling.why_not(name) for name in list(styles)[1:])])
+    labels = [(f"{scaling.unit} of training", f"held-out {ladder.measure.unit}")]
+    if any(not scaling.why_not(name) for name in list(styles)[1:]):
+        labels.append((f"size, and the baseline's {scaling.unit}", "compute multiplier"))
+    figure, (left, *right) = panels(*labels)
     for name, style in styles.items():
         sizes = [size for size, study in ladder.studies.items() if study.values(name, ladder.cost)]
-        losses = [estimate(ladder.studies[size].values(name, AT_TRAINING)) for size in sizes]
+        losses = [estimate(ladder.studies[size].losses(name, AT_TRAINING)) for size in sizes]
         costs = [scaling.cost(name, size) for size in sizes]
         if sizes:
             error_bars(left, costs, losses, label=_label(ladder, name), linestyle="none", **style)
@@ -90,7 +92,7 @@ def _multipliers(ax: Axes, scaling: Scaling, styles: dict[str, dict[str, Any]]) 
     for index, name in enumerate(names):
         own = scaling.comparisons[name]
         value, low, high = np.clip([interval(each) for each in own.log_multipliers], 1e-9, 1e9).T
-        costs = _apart(own.baseline.cost[own.own.has_run], index, len(names))
+        costs = _shifted(own.baseline.cost[own.own.has_run], index, len(names))
         ax.errorbar(costs, value, [value - low, high - value], markersize=5, capsize=3, **styles[name])
         found += value.tolist()
     ax.axhline(1, color="black", linewidth=0.8, zorder=1)
@@ -115,15 +117,15 @@ def gap_by_size(ladder: Ladder) -> Figure | None:
     if not styles:
         return None
     xlabel = f"size, and the baseline's {COSTS[ladder.cost]}"
-    labels = (xlabel, wrapped(f"bits per byte above {ladder.baseline}", 40)), (xlabel, "")
-    figure, axes = panels(*labels[: len(ladder.measures)])
+    labels = (xlabel, wrapped(f"{ladder.measure.unit} above {ladder.baseline}", 40)), (xlabel, "")
+    figure, axes = panels(*labels[: len(ladder.evaluations)])
     for ax in axes[1:]:
         ax.sharey(axes[0])
     margin = next(iter(ladder.studies.values())).margin
-    for ax, (column, title) in zip(axes, ladder.measures.items(), strict=True):
+    for ax, (capacity, title) in zip(axes, ladder.evaluations.items(), strict=True):
         for index, (name, style) in enumerate(styles):
-            gaps = {size: gap for size in costs if (gap := ladder.studies[size].gap(name, column)).seeds}
-            places = _apart([costs[size] for size in gaps], index, len(styles))
+            gaps = {size: gap for size in costs if (gap := ladder.studies[size].gap(name, capacity)).seeds}
+            places = _shifted([costs[size] for size in gaps], index, len(styles))
             error_bars(ax, places.tolist(), list(gaps.values()), label=_label(ladder, name), **style)
         ax.axhline(0, color="black", linewidth=0.8, zorder=1)
         ax.axhspan(-margin, margin, color="#dddddd", zorder=0)
@@ -134,7 +136,7 @@ def gap_by_size(ladder: Ladder) -> Figure | None:
 
 
 def _profile(tuned: Tuned, key: str) -> tuple[list[float], list[float]]:
-    """The lowest loss at each value of one key, above the lowest of all."""
+    """Returns the lowest loss at each value of one key, above the lowest of all."""
     trials = zip(tuning.points(tuned.search.grid), tuned.losses, strict=True)
     known = [(point[key], loss) for point, loss in trials if loss is not None and math.isfinite(loss)]
     values = sorted({value for value, _ in known})
@@ -149,7 +151,7 @@ def tuning_losses(ladder: Ladder) -> Figure | None:
     keys = list(dict.fromkeys(key for tuned in tunings for key in tuned.search.grid))
     if not keys:
         return None
-    figure, axes = panels(*((key, "bits per byte above the best") for key in keys))
+    figure, axes = panels(*((key, f"{ladder.measure.unit} above the best") for key in keys))
     names, sizes = list(dict.fromkeys(tuned.setting for tuned in tunings)), list(ladder.studies)
     handles = {}
     for ax, key in zip(axes, keys, strict=True):
