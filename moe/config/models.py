@@ -112,7 +112,7 @@ def _lay_out(model: Model) -> None:
     """Marks plain Flax matrices to be split under FSDP, whatever their annotations. Those of a router stay whole."""
     in_layers = {id(node) for layer in moe_layers(model) for _, node in nnx.iter_graph(layer)}
     for _, node in nnx.iter_graph(model):
-        if isinstance(node, nnx.Variable) and node.has_metadata("out_sharding"):
+        if isinstance(node, nnx.Variable) and node.has_metadata("out_sharding") and not sharding.logical_axes(node):
             node.del_metadata("out_sharding")
         if isinstance(node, nnx.Param) and id(node) not in in_layers:
             sharding.split_over_fsdp(node)
