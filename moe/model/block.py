@@ -234,10 +234,6 @@ class Block(nnx.Module):
         self.feed_forward = feed_forward()
         self.residual_scale = residual_scale
 
-    @property
-    def norms(self) -> str | None:
-        return getattr(self.attention_norm, "implementation", None)
-
     def __call__(self, x: Hidden, context: BlockContext) -> Hidden:
         x, normed = add_and_normalize(self.attention_norm, x, None)
         update = scaled(context.mix(self.attention, normed), self.residual_scale)

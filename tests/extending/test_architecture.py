@@ -62,7 +62,7 @@ def test_a_branch_on_another_mesh_goes_on_as_the_run_did(run, tmp_path):
 
 
 def test_plain_matrices_are_made_split_under_fsdp():
-    with small_step(*NET, "mesh.fsdp=4") as step:
+    with small_step(*NET, "model.vocab_size=256", "mesh.fsdp=4") as step:
         params = step.initialize(0).params
     shards = [x[...].addressable_shards[0].data.shape for x in (params["embed"]["embedding"], params["head"]["kernel"])]
     assert shards == [(64, 8), (8, 64)]
