@@ -91,7 +91,6 @@ def build(
       optimizer: In place of the config's.
     """
     platform, train = platform or jax.default_backend(), config.train
-    preflight.check_keys(config)
     with parts.importing_late(config):
         model = _model(config, platform)
         objective = build_objective(train.objective, train.objective_options)

@@ -94,8 +94,11 @@ def _backward(
         new, square = apply_gradient(old, _in_block(index, block_grad), square)
         return new, square, x_grad
 
-    def skip_block(_: PullBack, old: nnx.State, x_grad: Hidden, square: Scalar) -> tuple[nnx.State, Scalar, Hidden]:
-        return nothing if descend is None else old, square, x_grad
+    def skip_block(
+        pull_back: PullBack, old: nnx.State, x_grad: Hidden, square: Scalar
+    ) -> tuple[nnx.State, Scalar, Hidden]:
+        _, shapes = jax.eval_shape(pull_back, (x_grad, scale))  # A block may take another tree than it hands on.
+        return nothing if descend is None else old, square, optax.tree.zeros_like(shapes)
 
     square = jnp.where(finite, 0.0, jnp.nan)
     readout_grad, x_grad = pull_backs.readout(scale)

@@ -24,7 +24,7 @@ from moe.runs import checkpoint
 from moe.runtime import compilation_cache, hardware, processes
 from moe.sources import dataset
 from moe.sources.run import Run
-from moe.training import disk, messages, summary
+from moe.training import disk, messages, preflight, summary
 from moe.training.building import Parts, build
 from moe.training.callbacks import Callback
 from moe.training.hooks import Hooks, checked_callbacks, named_callbacks
@@ -82,6 +82,7 @@ def train_resolved(
     """Trains a resolved config. `check` sees where the run comes from, before anything is written."""
     callbacks = [*named_callbacks(config), *callbacks]
     with _on_its_mesh(config) as mesh:
+        preflight.check_keys(config)
         check_continuation(config, optimizer is not None)
         parts = build(config, open_data=open_data, optimizer=optimizer)
         check(origin := Origin(config, parts))

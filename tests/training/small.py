@@ -39,7 +39,7 @@ def small_config(run_dir, *overrides):
 @contextlib.contextmanager
 def small_step(*overrides, has_chats=False, devices=None):
     """The trainer's step, under its mesh."""
-    config = small_config("unused", "init_from=unused", *overrides)
+    config = small_config("unused", *overrides)
     with jax.set_mesh(mesh := build_mesh(config.mesh, devices or jax.devices())):
         yield build(config, open_data=lambda config: without_files(config, has_chats)).step(config, mesh)
 

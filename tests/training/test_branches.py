@@ -120,7 +120,8 @@ def test_a_cooldown_that_should_have_begun_earlier_is_warned_of():
     [
         ({"data.bpe_size": 300}, "data.bpe_size was 4096"),
         ({"seed": 1}, "cannot change this: seed was 0 and is 1"),
-        ({"train.batch_size": 4}, "train.batch_size was 8"),
+        ({"train.seq_len": 8}, "train.seq_len was 16"),
+        ({"train.batch_size": 4, "data.version": 2}, "Under data.version=2 .* a branch cannot change that"),
         ({"optimizer.name": "sgd"}, "optimizer.name was 'adamw'.*use init_from"),
         ({"train.steps": 4}, "begins after step 4, and ends at train.steps=4"),
     ],

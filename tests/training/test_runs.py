@@ -70,13 +70,15 @@ def test_the_held_out_loss_is_that_of_the_loaded_model_on_the_last_twentieth(fin
     assert (summary["val_tokens"], summary["causal"], stats.drop_rate) == (144, True, 0)
 
 
-def test_the_best_step_is_saved_and_loaded_though_it_was_skipped(finished, tmp_path, poison, monkeypatch):
+def test_the_best_step_is_saved_and_loaded_though_it_was_skipped(tmp_path, monkeypatch):
     evaluate = Loop.evaluate
     monkeypatch.setattr(Loop, "evaluate", lambda loop, **k: evaluate(loop, **k) | {"val_loss": 1 + abs(loop.step - 3)})
-    poison(3)
-    train(small_config(tmp_path, "train.eval_every=1", "checkpoint.keep=1"))
-    assert RunFolder(tmp_path).checkpoints.steps() == [3, 6]
-    chex.assert_trees_all_close(weights(tmp_path, step="best"), weights(finished, step=2), atol=1e-5 * ON_GPU, rtol=0)
+    keys = *sources.KEYS, f"data.source={sources.NUMBERED}", "data.source_options.count=96"
+    clean, numbers = sources.train_and_watch(tmp_path / "clean", *keys, "checkpoint.keep=null")
+    spoilt, run_dir = f"data.source_options.spoilt={numbers[16:24]}", tmp_path / "run"
+    train(small_config(run_dir, *keys, spoilt, "train.eval_every=1", "checkpoint.keep=1"))
+    assert RunFolder(run_dir).checkpoints.steps() == [3, 6]
+    chex.assert_trees_all_close(weights(run_dir, step="best"), weights(clean, step=2), atol=1e-5 * ON_GPU, rtol=0)
 
 
 def test_resuming_is_exact(finished, interrupted):
