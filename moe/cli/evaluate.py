@@ -77,14 +77,15 @@ def run(arguments: argparse.Namespace) -> int:
         if not data:
             raise UsageError("moe eval needs DATA, which is a file, a folder or a pattern, or else --tasks.")
     from moe.cli import tasks
-    from moe.evaluation import documents, subject
+    from moe.evaluation import documents
     from moe.runtime import processes
+    from moe.sources.opening import open_model
 
     setup.keep_freed_memory()
     shared.use_cache()
     words = [word for text in arguments.capacity_factors for word in text.split(",")]
     factors = [shared.capacity_factor("--capacity-factors", word, "a list such as 0.5,1.25,none") for word in words]
-    model = subject.on_disk(arguments.model, overrides, allow_import=arguments.allow_import)
+    model = open_model(arguments.model, overrides=overrides, allow_import=arguments.allow_import)
     if arguments.tasks:
         tasks.run(arguments, model, factors)
         return 0

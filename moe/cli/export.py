@@ -25,18 +25,17 @@ def run(arguments: argparse.Namespace) -> int:
     import jax
     from flax import nnx
 
-    from moe.config.models import abstract_model
     from moe.hf import matching, writing
     from moe.model.lora import merge_lora
     from moe.runtime import processes
-    from moe.sources.named import NamedModel
+    from moe.sources.opening import open_model
 
     folder = writing.check_target(arguments.folder)
-    named = NamedModel(arguments.model, arguments.words, allow_import=arguments.allow_import)
-    with jax.set_mesh(named.mesh):
-        matching.matching_config(abstract_model(named.config.model))  # Before the weights are read.
-        model = merge_lora(named.open())  # Before the weights are rounded.
+    opened = open_model(arguments.model, overrides=arguments.words, allow_import=arguments.allow_import)
+    with jax.set_mesh(opened.mesh):
+        matching.matching_config(opened.abstract)  # Before the weights are read.
+        model = merge_lora(opened.load())  # Before the weights are rounded.
         nnx.update(model, jax.tree.map(lambda array: array.astype(arguments.dtype), nnx.state(model, nnx.Param)))
-        writing.save(model, folder, like=named.folder)
+        writing.save(model, folder, like=opened.source.folder if opened.source else None)
     processes.say(f"Wrote a {read_json(folder / 'config.json')['model_type']} model to {arguments.folder}")
     return 0

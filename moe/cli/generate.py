@@ -73,21 +73,24 @@ def run(arguments: argparse.Namespace) -> int:
     check_key_names(as_changes(arguments.words))
     if arguments.system is not None and not arguments.chat:
         raise UsageError("--system needs --chat.")
-    from moe.evaluation import generating, prompt_files, subject
+    from moe.evaluation import generating
     from moe.runtime import processes
+    from moe.sources.opening import open_model
 
     setup.keep_freed_memory()
     shared.use_cache()
     factor = shared.capacity_factor("--capacity-factor", arguments.capacity_factor, "a number or none")
     options = generating.Options(**{name: getattr(arguments, name) for name in _OPTIONS}, capacity_factor=factor)
-    model = subject.on_disk(arguments.model, arguments.words, allow_import=arguments.allow_import)
-    if model.unused_capacity:
-        raise UsageError(f"{model.unused_capacity} does not apply to generation. Give --capacity-factor in its place.")
+    model = open_model(arguments.model, overrides=arguments.words, allow_import=arguments.allow_import)
+    if model.capacity_override:
+        raise UsageError(
+            f"{model.capacity_override} does not apply to generation. Give --capacity-factor in its place."
+        )
     if factor is not None and options.group_length is None and model.trained_length is None:
         raise UsageError("--capacity-factor needs --group-length, the number of tokens that share the slots.")
     given: list[str | Conversation] = list(arguments.prompt)
     if arguments.prompts:
-        given += prompt_files.read_prompts(arguments.prompts.expanduser(), model.data.column)
+        given += generating.read_prompts(arguments.prompts.expanduser(), model.config.data.column)
     given = given or [""]
     asked = [_as_question(own) if arguments.chat and isinstance(own, str) else own for own in given]
     openings = [own if isinstance(own, str) else "".join(f"{m['content']}\n" for m in own.messages) for own in asked]

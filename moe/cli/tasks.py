@@ -17,11 +17,11 @@ from moe.routing.capacity import Capacity, capacity_name, loosest
 from moe.runtime import processes
 
 if TYPE_CHECKING:
-    from moe.evaluation.subject import Subject
     from moe.evaluation.tasks import Score
+    from moe.sources.opening import OpenedModel
 
 
-def run(arguments: argparse.Namespace, model: "Subject", capacities: Sequence[Capacity]) -> None:
+def run(arguments: argparse.Namespace, model: "OpenedModel", capacities: Sequence[Capacity]) -> None:
     from moe.evaluation import tasks
 
     plot = writable_path("--plot", arguments.plot or shared.TASKS_PLOT)
@@ -33,14 +33,14 @@ def run(arguments: argparse.Namespace, model: "Subject", capacities: Sequence[Ca
         scores = tasks.scores(model, names, capacities, **options)
     results = with_null_for_nan({"model": model.name, "results": scores})
     processes.say(json.dumps(results) if arguments.json else _table(scores))
-    if moe_layers(model.outline) and scores and processes.is_leader():
+    if moe_layers(model.abstract) and scores and processes.is_leader():
         _draw(scores, plot)
         if not arguments.json:
             processes.say(f"The plot is {plot}")
 
 
 def _by_metric(scores: "Sequence[Score]") -> "dict[tuple[str, str], list[Score]]":
-    """Each from the tightest capacity to the loosest."""
+    """Groups the scores by task and metric, each from the tightest capacity to the loosest."""
     found: dict[tuple[str, str], list[Score]] = {}
     for score in sorted(scores, key=lambda score: loosest(score["capacity_factor"]) or math.inf):
         found.setdefault((score["task"], score["metric"]), []).append(score)

@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import os
 import tempfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -18,10 +17,18 @@ from moe.config.overrides import Overrides, as_tree
 from moe.data import chats, copying, documents, roles, sources
 from moe.data.batch import Batch, count_tokens
 from moe.data.places import DataFile
-from moe.errors import RunError, UsageError, check_counts, first_of, warn
+from moe.errors import RunError, UsageError, first_of, warn
+from moe.evaluation.checks import (
+    MAX_BATCH_TOKENS,
+    check_kernels,
+    checked_capacities,
+    checked_length,
+    checked_paths,
+    load_checked,
+    warn_of_leaks,
+)
 from moe.evaluation.leaks import keeps_documents_apart
 from moe.evaluation.scoring import Score, at_capacity, score
-from moe.evaluation.subject import Place, Subject, checked_capacities, subject_of
 from moe.files import progress_pace, writing_temporary_files
 from moe.layers.load import FIGURES
 from moe.model import interface
@@ -29,11 +36,11 @@ from moe.model.interface import Model
 from moe.routing.capacity import Capacity
 from moe.runs.folder import Row
 from moe.runtime import processes
+from moe.sources.opening import OpenedModel, PathLike, open_model
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
-MAX_BATCH_TOKENS = 1 << 22
 _BY_EXPERT = ("requested", "kept", "dropped", "tokens_dropped")
 
 
@@ -51,18 +58,18 @@ class Report(TypedDict):
 
 
 def evaluate(
-    model: Place | Model,
-    data: Place | Sequence[Place],
+    model: PathLike | Model,
+    data: PathLike | Sequence[PathLike],
     *,
     capacity_factors: Iterable[Capacity] = (),
-    tokenizer: "Place | Tokenizer | None" = None,
+    tokenizer: "PathLike | Tokenizer | None" = None,
     seq_len: int | None = None,
     batch_size: int = 8,
     by_file: bool = False,
     overrides: Overrides = None,
     allow_import: bool = False,
 ) -> list[Row]:
-    """A row for each capacity, with the loss, the bits per byte and the routing on all of `data`.
+    """Measures the loss, the bits per byte and the routing on all of `data`, at each capacity.
 
     Args:
       model: A run, a step in its checkpoints, a Hugging Face folder or hub id, or a model in memory.
@@ -83,46 +90,33 @@ def evaluate(
       rows = moe.evaluate("runs/tiny", "README.md", capacity_factors=[1.0, None])
       print([row["bits_per_byte"] for row in rows])
     """
-    subject = subject_of(model, tokenizer, overrides, allow_import=allow_import)
-    places = checked_places(data)
+    opened = open_model(model, tokenizer, overrides, allow_import=allow_import)
+    paths = checked_paths(data)
     if isinstance(capacity_factors, str) or not isinstance(capacity_factors, Iterable | None):
         raise UsageError(f"capacity_factors must be a list such as [0.5, 1.25, None], got {capacity_factors!r}.")
     asked = [] if capacity_factors is None else list(capacity_factors)
     asked = as_tree({"capacity_factors": asked})["capacity_factors"]
-    return report(subject, places, asked, seq_len, batch_size, by_file)["results"]  # type: ignore[arg-type]
+    return report(opened, paths, asked, seq_len, batch_size, by_file)["results"]  # type: ignore[arg-type]
 
 
-def checked_places(data: object) -> list[str]:
-    places = data if isinstance(data, list | tuple) else [data]
-    if not places or not all(isinstance(place, str | os.PathLike) for place in places):
-        raise UsageError(f"data must be a file, a folder or a pattern, or a list of them; got {data!r:.60}.")
-    return [os.fspath(place) for place in places]  # type: ignore[arg-type]
-
-
-def checked_length(subject: Subject, seq_len: int | None, batch_size: int) -> int:
-    seq_len = subject.seq_len if seq_len is None else seq_len
-    check_counts(seq_len=seq_len, batch_size=batch_size)
-    if seq_len * batch_size > MAX_BATCH_TOKENS:
-        raise UsageError(f"seq_len times batch_size is past the limit of {MAX_BATCH_TOKENS:,} tokens.")
-    return seq_len
-
-
-class Opened(NamedTuple):
+class Loaded(NamedTuple):
     model: Model
     parts: dict[int, documents.Documents]  # By the number of each group of files that is not blank.
     batches: Callable[[documents.Documents], Iterator[Batch]]
 
 
 @contextlib.contextmanager
-def opened(subject: Subject, groups: Sequence[Sequence[DataFile]], seq_len: int, batch_size: int) -> Iterator[Opened]:
-    """Under the model's mesh. The files are read before the weights are."""
-    if not copying.are_tokens([file for group in groups for file in group], subject.reading):
-        subject.check_reads_text()
-    subject.verify_kernels(seq_len, packed=[False, True])
-    with writing_temporary_files(), tempfile.TemporaryDirectory(prefix="moe-") as scratch, jax.set_mesh(subject.mesh):
+def loaded(
+    opened: OpenedModel, groups: Sequence[Sequence[DataFile]], seq_len: int, batch_size: int
+) -> Iterator[Loaded]:
+    """Reads the files and then the weights, and yields both under the model's mesh."""
+    if not copying.are_tokens([file for group in groups for file in group], opened.reading):
+        opened.check_reads_text()
+    check_kernels(opened, seq_len, packed=[False, True])
+    with writing_temporary_files(), tempfile.TemporaryDirectory(prefix="moe-") as scratch, jax.set_mesh(opened.mesh):
         _check_that_processes_agree(len(groups))
-        parts = dict(_read_each(subject, groups, Path(scratch), seq_len))
-        model = subject.opened(seq_len)
+        parts = dict(_read_each(opened, groups, Path(scratch), seq_len))
+        model = load_checked(opened, seq_len)
         packs = keeps_documents_apart(model, seq_len)
         rows = max(
             documents.count_rows(found, at_most=batch_size, seq_len=seq_len, packs=packs) for found in parts.values()
@@ -134,30 +128,30 @@ def opened(subject: Subject, groups: Sequence[Sequence[DataFile]], seq_len: int,
                 documents.batches(found, batch_size=batch_size, seq_len=seq_len, packs=packs), found.targets
             )
 
-        yield Opened(model, parts, batches)
+        yield Loaded(model, parts, batches)
 
 
 def report(
-    subject: Subject, data: list[str], asked: Sequence[Capacity], seq_len: int | None, batch_size: int, by_file: bool
+    opened: OpenedModel, data: list[str], asked: Sequence[Capacity], seq_len: int | None, batch_size: int, by_file: bool
 ) -> Report:
-    seq_len = checked_length(subject, seq_len, batch_size)
-    capacities = checked_capacities(subject.outline, asked)
-    files = sources.find_files("DATA", data, subject.reading)
-    subject.warn_of_leaks(capacities)
+    seq_len = checked_length(opened, seq_len, batch_size)
+    capacities = checked_capacities(opened.abstract, asked)
+    files = sources.find_files("DATA", data, opened.reading)
+    warn_of_leaks(opened, capacities)
     results: list[Row] = []
     groups = [[file] for file in files] if by_file else [files]
-    with opened(subject, groups, seq_len, batch_size) as (model, parts, batches):
+    with loaded(opened, groups, seq_len, batch_size) as (model, parts, batches):
         models = [at_capacity(model, capacity) for capacity in capacities]
         for number, found in parts.items():
             scores = score(models, batches(found))
             origin = {"file": str(files[number])} if by_file else {}
             results += [origin | _row(*pair, found.text_bytes) for pair in zip(capacities, scores, strict=True)]
     if not all(math.isfinite(result["loss"]) for result in results):
-        raise RunError(f"The loss of {subject.name} is not finite.")
+        raise RunError(f"The loss of {opened.name} is not finite.")
     sizes = [found.text_bytes for found in parts.values() if found.text_bytes is not None]
     tallies = [found.tally for found in parts.values() if found.tally is not None]
     return Report(
-        model=subject.name,
+        model=opened.name,
         data=data,
         documents=sum(len(found.lengths) for found in parts.values()),
         too_long=sum(tally["too_long"] for tally in tallies) if tallies else None,
@@ -165,25 +159,25 @@ def report(
         bytes=sum(sizes) if sizes else None,
         seq_len=seq_len,
         start_token=next(iter(parts.values())).before,
-        end_token=subject.text.markers.end,
+        end_token=opened.text.markers.end,
         results=results,
     )
 
 
 def _check_that_processes_agree(facts: object) -> None:
-    """Before the first batch, since with different numbers of them they would wait for each other for good."""
+    """Refuses processes whose data differs. With different numbers of batches they would wait for good."""
     if len(set(map(str, processes.gather(facts)))) > 1:
         raise UsageError("The processes read different data.")
 
 
 def _read_each(
-    subject: Subject, groups: Sequence[Sequence[DataFile]], scratch: Path, seq_len: int
+    opened: OpenedModel, groups: Sequence[Sequence[DataFile]], scratch: Path, seq_len: int
 ) -> Iterator[tuple[int, documents.Documents]]:
-    """Each group that is not blank, after its number."""
+    """Yields the number and the documents of each group of files that is not blank."""
     blank = 0
     for number, group in enumerate(groups):
         try:
-            yield number, _read(subject, group, scratch / str(number), seq_len)
+            yield number, _read(opened, group, scratch / str(number), seq_len)
         except documents.Blank as error:
             blank += 1
             if blank == len(groups):
@@ -191,20 +185,20 @@ def _read_each(
             warn(str(error))
 
 
-def _read(subject: Subject, files: Sequence[DataFile], scratch: Path, seq_len: int) -> documents.Documents:
+def _read(opened: OpenedModel, files: Sequence[DataFile], scratch: Path, seq_len: int) -> documents.Documents:
     def usable_chats(stored: Path, tally: chats.Tally) -> Iterator[roles.Marked]:
-        yield from subject.chat_format().usable(
-            stored, tally, scores_all=subject.data.chat_loss == "all", limit=seq_len
+        yield from opened.chat_format.usable(
+            stored, tally, scores_all=opened.config.data.chat_loss == "all", limit=seq_len
         )
         chats.report(first_of(files), tally, f"the window of {seq_len:,} tokens, which seq_len sets", documents.Blank)
 
     scratch.mkdir()
-    text = subject.text
-    found = documents.read_documents(files, subject.reading, text.tokenizer, text.markers, scratch, usable_chats)
+    text = opened.text
+    found = documents.read_documents(files, opened.reading, text.tokenizer, text.markers, scratch, usable_chats)
     if text.reads_bytes and found.text_bytes is None:
         found = found._replace(text_bytes=found.scored)
     largest = max(int(found.tokens().max()) if found.tally is None else _largest_id(found), found.before or 0)
-    if largest >= (vocab_size := interface.vocab_size(subject.outline)):
+    if largest >= (vocab_size := interface.vocab_size(opened.abstract)):
         raise UsageError(f"The data has the token id {largest}, outside the vocabulary of {vocab_size}.")
     if jax.process_count() > 1:
         _check_that_processes_agree([zlib.crc32(array.data) for array in (found.tokens(), found.lengths)])
@@ -221,9 +215,9 @@ def _largest_id(found: documents.Documents) -> int:
 def _with_progress(batches: Iterable[Batch], tokens: int) -> Iterator[Batch]:
     hidden = not processes.is_leader()
     with tqdm(total=tokens, unit=" tokens", delay=2, mininterval=progress_pace(), disable=hidden) as bar:
-        for rows in batches:
-            yield rows
-            bar.update(count_tokens(rows))
+        for batch in batches:
+            yield batch
+            bar.update(count_tokens(batch))
 
 
 def _row(capacity: Capacity, result: Score, text_bytes: int | None) -> Row:

@@ -2,25 +2,31 @@
 
 import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict, cast
 
 import jax
 
 from moe.config.overrides import Overrides
+from moe.data import kinds, readers
 from moe.data.conversations import Conversation, Message, checked_messages
+from moe.data.kinds import Reading
+from moe.data.places import DataFile
 from moe.doctor.verification import verify_kernels
 from moe.errors import UsageError, check_counts, warn
-from moe.evaluation.subject import Place, Subject, subject_of
+from moe.files import open_file, read_text
 from moe.layers.finding import moe_layers
 from moe.model import interface
 from moe.model.generation import Prompt, Sampling, checked_ids, continuations, for_decoding
 from moe.model.interface import Model
 from moe.routing.capacity import Capacity
+from moe.sources.opening import OpenedModel, PathLike, open_model
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
 MAX_GROUP_LENGTH = 1 << 22
+MAX_PROMPT_BYTES = 256 << 20
 
 Given = str | Sequence[Message] | Sequence[int]
 Asked = Given | Conversation  # That of a file may have tools and options.
@@ -34,7 +40,7 @@ class Completion(TypedDict):
 
 
 class Options(NamedTuple):
-    """As `generate` describes them."""
+    """The options of `generate`, which describes them."""
 
     max_new_tokens: int
     temperature: float
@@ -50,7 +56,7 @@ class Options(NamedTuple):
 
 
 def generate(
-    model: Place | Model,
+    model: PathLike | Model,
     prompts: Sequence[Given],
     *,
     max_new_tokens: int = 64,
@@ -65,11 +71,11 @@ def generate(
     capacity_factor: Capacity = None,
     group_length: int | None = None,
     log_probs: bool = False,
-    tokenizer: "Place | Tokenizer | None" = None,
+    tokenizer: "PathLike | Tokenizer | None" = None,
     overrides: Overrides = None,
     allow_import: bool = False,
 ) -> list[Any]:
-    """What the model goes on with after each prompt, in order.
+    """Continues each prompt, and returns the continuations in order.
 
     A prompt's draws follow from `seed` and its index, whatever the batch size and the mesh.
 
@@ -95,10 +101,10 @@ def generate(
     Example:
       (text,) = moe.generate("runs/tiny", ["Fellow citizens"], max_new_tokens=8, temperature=0)
     """
-    subject = subject_of(model, tokenizer, overrides, allow_import=allow_import)
+    opened = open_model(model, tokenizer, overrides, allow_import=allow_import)
     sampling = temperature, top_k, top_p, repetition_penalty, seed
     options = Options(max_new_tokens, *sampling, batch_size, capacity_factor, group_length, stop_tokens, vocab_size)
-    results = complete(subject, prompts, options)
+    results = complete(opened, prompts, options)
     return results if log_probs else [result["completion"] for result in results]
 
 
@@ -108,29 +114,29 @@ def _is_chat(prompt: Asked) -> bool:
     return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
 
 
-def _encoded(subject: Subject, prompt: Asked, index: int) -> Any:
+def _encoded(opened: OpenedModel, prompt: Asked, index: int) -> Sequence[int]:
     if not isinstance(prompt, str) and not _is_chat(prompt):
-        return prompt
-    subject.check_reads_text()
+        return cast(Sequence[int], prompt)
+    opened.check_reads_text()
     if isinstance(prompt, Conversation):
-        return subject.chat_format().prompt(prompt)
+        return opened.chat_format.prompt(prompt)
     if not isinstance(prompt, str):
-        return subject.chat_format().prompt(Conversation(checked_messages(prompt, f"Prompt {index}")))
-    if ids := subject.text.prompt_ids(prompt):
+        return opened.chat_format.prompt(Conversation(checked_messages(prompt, f"Prompt {index}")))
+    if ids := opened.text.prompt_ids(prompt):
         return ids
-    if subject.text.before_a_document is None:
-        raise UsageError(f"{subject.name} has no start token, so it needs a prompt that is not empty.")
-    return [subject.text.before_a_document]
+    if opened.text.before_a_document is None:
+        raise UsageError(f"{opened.name} has no start token, so it needs a prompt that is not empty.")
+    return [opened.text.before_a_document]
 
 
-def _group_length(subject: Subject, options: Options) -> int:
-    if subject.unused_capacity:
-        raise UsageError(f"{subject.unused_capacity} does not apply to generation. Give a capacity factor of its own.")
+def _group_length(opened: OpenedModel, options: Options) -> int:
+    if opened.capacity_override:
+        raise UsageError(f"{opened.capacity_override} does not apply to generation. Give a capacity factor of its own.")
     if options.capacity_factor is None:
         if options.group_length is not None:
             raise UsageError("group_length needs a capacity_factor. Without one, generation is dropless.")
         return 1
-    if (length := subject.trained_length if options.group_length is None else options.group_length) is None:
+    if (length := opened.trained_length if options.group_length is None else options.group_length) is None:
         raise UsageError("capacity_factor needs group_length, the number of tokens that share the slots.")
     check_counts(group_length=length)
     if length > MAX_GROUP_LENGTH:
@@ -138,8 +144,8 @@ def _group_length(subject: Subject, options: Options) -> int:
     return length
 
 
-def _sampling(subject: Subject, options: Options, ids_in_all: int) -> Sampling:
-    text, penalty = subject.text, options.repetition_penalty
+def _sampling(opened: OpenedModel, options: Options, ids_in_all: int) -> Sampling:
+    text, penalty = opened.text, options.repetition_penalty
     check_counts(0, seed=options.seed)
     if options.seed >= 2**32:
         raise UsageError("seed must be below 2**32.")
@@ -149,10 +155,10 @@ def _sampling(subject: Subject, options: Options, ids_in_all: int) -> Sampling:
     return Sampling.checked(options.temperature, options.top_k, options.top_p, size, penalty)
 
 
-def _decoder(subject: Subject, capacity: Capacity) -> Model:
-    model = subject.open()
+def _decoder(opened: OpenedModel, capacity: Capacity) -> Model:
+    model = opened.load()
     # The caller can set the capacity of a model in memory, and is asked to.
-    layers = moe_layers(model) if model is not subject.outline and capacity is None else []
+    layers = moe_layers(model) if opened.source and capacity is None else []
     if factor := next(filter(None, (layer.eval_capacity_factor for layer in layers)), None):
         warn(f"Generation is dropless by default, so model.moe.eval_capacity_factor={factor} does not apply.")
     for layer in layers:
@@ -161,18 +167,18 @@ def _decoder(subject: Subject, capacity: Capacity) -> Model:
 
 
 def complete(
-    subject: Subject, prompts: Sequence[Asked], options: Options, on_text: Callable[[str], None] | None = None
+    opened: OpenedModel, prompts: Sequence[Asked], options: Options, on_text: Callable[[str], None] | None = None
 ) -> list[Completion]:
-    """`on_text` gets a prompt's new text so far, after each token."""
+    """Continues each prompt. After each token, `on_text` gets that prompt's new text so far."""
     if isinstance(prompts, str) or _is_chat(prompts):  # type: ignore[arg-type]
         raise UsageError("prompts must be a list of texts, chats or lists of ids. Put a single one in a list.")
     prompts = list(prompts)
     check_counts(max_new_tokens=options.max_new_tokens, batch_size=options.batch_size)
-    text, group_length = subject.text, _group_length(subject, options)
-    with jax.set_mesh(subject.mesh):
-        ids_in_all = interface.vocab_size(subject.outline)
-    sampling = _sampling(subject, options, ids_in_all)
-    encoded = checked_ids([_encoded(subject, prompt, index) for index, prompt in enumerate(prompts)], ids_in_all)
+    text, group_length = opened.text, _group_length(opened, options)
+    with jax.set_mesh(opened.mesh):
+        ids_in_all = interface.vocab_size(opened.abstract)
+    sampling = _sampling(opened, options, ids_in_all)
+    encoded = checked_ids([_encoded(opened, prompt, index) for index, prompt in enumerate(prompts)], ids_in_all)
     needed = max(map(len, encoded), default=0) + options.max_new_tokens
     if text.context and needed > text.context:
         warn(f"The text may reach {needed:,} tokens, and the model was trained on {text.context:,}.")
@@ -181,7 +187,7 @@ def complete(
     def stops(index: int) -> list[int]:
         if options.stop_tokens is not None:
             return [int(token) for token in options.stop_tokens]
-        return [*text.stop_tokens, *(subject.chat_format().end_tokens if _is_chat(prompts[index]) else ())]
+        return [*text.stop_tokens, *(opened.chat_format.end_tokens if _is_chat(prompts[index]) else ())]
 
     def shown(index: int, new: list[int]) -> str:
         return text.continuation(encoded[index].tolist(), new[:-1] if new[-1] in stops(index) else new)
@@ -191,8 +197,8 @@ def complete(
             on_text(shown(index, new))
         return new[-1] in stops(index)
 
-    with jax.set_mesh(subject.mesh):
-        model = _decoder(subject, options.capacity_factor)
+    with jax.set_mesh(opened.mesh):
+        model = _decoder(opened, options.capacity_factor)
         verify_kernels(model)
         checked = [
             Prompt(ids, group_length, functools.partial(is_complete, index)) for index, ids in enumerate(encoded)
@@ -209,3 +215,32 @@ def complete(
         )
         for index, given in enumerate(prompts)
     ]
+
+
+def _before_the_answer(chat: Conversation, path: Path) -> Conversation:
+    messages = list(chat.messages)
+    if messages and messages[-1]["role"] == "assistant":
+        messages.pop()
+    if not messages:
+        raise UsageError(f"{path} has a chat without a prompt.")
+    return chat._replace(messages=messages)
+
+
+def read_prompts(path: Path, column: str) -> list[str | Conversation]:
+    """Returns the records of a file that has records, or else each line that is not blank."""
+    reading = Reading(column)
+    prompts: list[str | Conversation]
+    if reading.kind(path.name) not in (kinds.TEXT, kinds.TOKENS):
+        with open_file(path) as file:
+            source = DataFile.local(path)
+            if source.size > MAX_PROMPT_BYTES:
+                raise UsageError(f"{path} is larger than the limit of {MAX_PROMPT_BYTES:,} bytes.")
+            found = list(readers.records(file, source, reading))
+        if None in found:  # Skipping it would shift every later completion.
+            raise UsageError(f"{path}: record {found.index(None) + 1} has no prompt in {column!r}.")
+        prompts = [own if isinstance(own, str) else _before_the_answer(own, path) for own in found if own is not None]
+    else:
+        prompts = [line for line in read_text(path, MAX_PROMPT_BYTES).split("\n") if line.strip()]
+    if not prompts:
+        raise UsageError(f"{path} holds no prompt.")
+    return prompts

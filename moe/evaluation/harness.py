@@ -21,17 +21,17 @@ from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from moe.data.conversations import Message
 from moe.errors import UsageError, warn
 from moe.evaluation import likelihood
-from moe.evaluation.subject import Subject
 from moe.model import generation, interface
 from moe.model.interface import Model
 from moe.routing.capacity import Capacity
 from moe.runtime import processes
+from moe.sources.opening import OpenedModel
 
 _MAX_GEN_TOKS = 256  # The harness's own default.
 
 
 def _drawn_seed() -> int:
-    """From each generator that the harness seeds. All processes take the first one's."""
+    """Returns a seed that depends on each generator that the harness seeds, and is the same in all processes."""
     draws = [random.getrandbits(32), int(np.random.randint(2**32, dtype=np.uint32))]
     if torch := sys.modules.get("torch"):
         draws.append(int(torch.randint(2**32, ())))
@@ -41,12 +41,12 @@ def _drawn_seed() -> int:
 class HarnessModel(TemplateLM):
     """Answers requests as the harness's `hf` back end does, at one capacity."""
 
-    def __init__(self, subject: Subject, model: Model, capacity: Capacity, max_length: int, batch_size: int) -> None:
+    def __init__(self, opened: OpenedModel, model: Model, capacity: Capacity, max_length: int, batch_size: int) -> None:
         super().__init__()
         self.max_length = max_length
         self.batch_size = batch_size
-        self._subject = subject
-        self._text = subject.text
+        self._opened = opened
+        self._text = opened.text
         self._capacity = capacity
         self._model = likelihood.for_requests(model, capacity)
         self._vocab_size = interface.vocab_size(model)
@@ -61,18 +61,18 @@ class HarnessModel(TemplateLM):
         if self._text.empty_prompt is not None:
             return self._text.empty_prompt
         if self._text.before_a_document is None:
-            raise UsageError(f"{self._subject.name} has no start token, so it cannot score a text without a context.")
+            raise UsageError(f"{self._opened.name} has no start token, so it cannot score a text without a context.")
         return self._text.before_a_document
 
     @property
     def tokenizer_name(self) -> str:
-        return self._subject.name.replace("/", "__")
+        return self._opened.name.replace("/", "__")
 
     def chat_template(self, chat_template: bool | str = False) -> str | None:
-        return self._subject.chat_format().template.source_for() if chat_template else None
+        return self._opened.chat_format.template.source_for() if chat_template else None
 
     def apply_chat_template(self, chat_history: Sequence[Message], add_generation_prompt: bool = True) -> str:
-        template = self._subject.chat_format().template
+        template = self._opened.chat_format.template
         render = template.render if add_generation_prompt else template.render_unfinished
         try:
             return render(chat_history)
@@ -90,7 +90,7 @@ class HarnessModel(TemplateLM):
         return ids
 
     def _encode_pair(self, context: str, continuation: str) -> tuple[list[int], list[int]]:
-        """Where a token spans the join, it is scored. The harness would leave the text in it free."""
+        """Splits the ids so that a token which spans the join is scored. The harness would leave it unscored."""
         head, whole = self.tok_encode(context.rstrip()), self.tok_encode(context + continuation)
         shared = sum(itertools.takewhile(bool, map(operator.eq, head, whole)))
         if shared == len(whole):
@@ -106,7 +106,7 @@ class HarnessModel(TemplateLM):
                 )
             tokens = (context or [self.prefix_token_id]) + continuation
             requests.append(likelihood.Request(tokens[-self.max_length - 1 :], len(continuation)))
-        with jax.set_mesh(self._subject.mesh):
+        with jax.set_mesh(self._opened.mesh):
             yield from likelihood.likelihoods(self._model, requests, self.batch_size)
 
     def _loglikelihood_tokens(
@@ -174,7 +174,7 @@ class HarnessModel(TemplateLM):
         drawable = self._text.drawable_ids or self._vocab_size
         sampling = generation.Sampling.checked(temperature, top_k, top_p, drawable, penalty)
         seed = _drawn_seed() if temperature else 0
-        with jax.set_mesh(self._subject.mesh):
+        with jax.set_mesh(self._opened.mesh):
             model = generation.for_decoding(self._model, self._capacity)
             for index, new in generation.continuations(model, prompts, count, sampling, seed, self.batch_size):
                 answer = self._decode(self._text.without_stop(new.tokens))

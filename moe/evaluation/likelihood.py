@@ -49,7 +49,7 @@ def _scores(
         step = min(_LOGITS_AT_ONCE, max(tokens.shape[1] // 4, 1))
 
         def add(part: Array, totals: tuple[Array, Array]) -> tuple[Array, Array]:
-            """Logits are made only where they are scored, from the end back."""
+            """Adds a stretch of positions. Logits are made only where they are scored, from the end back."""
             back = part * step + jnp.arange(step)
             counts = back < scored[:, None]
             places = jnp.maximum(lengths[:, None] - 1 - back, 0)
@@ -66,7 +66,7 @@ def _scores(
 
 
 def likelihoods(model: Model, requests: Sequence[Request], batch_size: int) -> Iterator[tuple[int, Likelihood]]:
-    """Each with its index, as they are done. From a model that `for_requests` gave, on the current mesh."""
+    """Yields each request's index and likelihood when it is done. `model` comes from `for_requests`."""
 
     def width(index: int) -> int:
         return interface.padded_length(model, len(requests[index].tokens) - 1, SHORTEST)

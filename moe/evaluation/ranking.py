@@ -11,16 +11,16 @@ from moe.doctor.verification import verify_kernels
 from moe.errors import UsageError
 from moe.evaluation.documents import evaluate
 from moe.evaluation.scoring import at_capacity
-from moe.evaluation.subject import Place
 from moe.layers.finding import moe_layers
 from moe.model.interface import Model, token_losses
 from moe.model.pruning import group_size
+from moe.sources.opening import PathLike
 
 
 def rank_experts(
-    model: Model, data: Place | Sequence[Place] | Int[ArrayLike, "batch seq"], **options: Any
+    model: Model, data: PathLike | Sequence[PathLike] | Int[ArrayLike, "batch seq"], **options: Any
 ) -> list[list[int]]:
-    """For each MoE layer, its experts from the most requested to the least, when nothing is dropped.
+    """Orders each MoE layer's experts from the most requested to the least, when nothing is dropped.
 
     The first so many of each list are a `keep` for `prune_experts`. To that end, a router's `expert_groups` take turns.
 

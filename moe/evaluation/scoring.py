@@ -24,7 +24,7 @@ _COUNTS = ("requested", "kept", "dropped", "tokens_dropped", "requested_by_posit
 
 
 class Score:
-    """Sums in 64 bits on the host, where the order of the terms no longer shows.
+    """A model's loss and routing so far. It sums in 64 bits on the host, where the order of the terms no longer shows.
 
     Attributes:
       tokens: Those that were scored. Start tokens are routed too.
@@ -77,7 +77,7 @@ class Score:
 
 
 def for_evaluation(model: Model) -> Model:
-    """A copy at the model's evaluation capacity. It forgets the training one, which would only cost a compile."""
+    """Returns a copy at its evaluation capacity. It forgets the training one, which would only cost a compile."""
     model = _evaluating(model)
     for layer in moe_layers(model):
         layer.set_capacity(layer.factor_in_force)
@@ -85,7 +85,7 @@ def for_evaluation(model: Model) -> Model:
 
 
 def at_capacity(model: Model, capacity: Capacity) -> Model:
-    """A copy in evaluation mode."""
+    """Returns a copy in evaluation mode, at this capacity."""
     model = _evaluating(model)
     set_capacity(model, capacity)
     return model
@@ -100,7 +100,7 @@ def _evaluating(model: Model) -> Model:
 
 
 def for_batch(model: Model, number: Int[Array, ""]) -> Model:
-    """A copy with a fresh random draw for each batch."""
+    """Returns a copy whose random draws are those of this batch."""
     model = nnx.clone(model)
     for layer in moe_layers(model):
         if layer.noise is not None:
@@ -117,13 +117,13 @@ def _losses(model: Model, batch: Batch, number: Int[Array, ""]) -> tuple[Float[A
     return sharding.with_auto_axes(losses, jax.P())(model, batch, number)
 
 
-def placed(rows: Arrays) -> Arrays:
+def placed(batch: Arrays) -> Arrays:
     """Hands each device its part of a batch that every process has on its host."""
     mesh = jax.sharding.get_mesh()
     if mesh.empty:
-        return rows
+        return batch
     layout = jax.NamedSharding(mesh, sharding.spec("batch"))
-    return jax.tree.map(lambda x: jax.make_array_from_callback(x.shape, layout, x.__getitem__), rows)
+    return jax.tree.map(lambda x: jax.make_array_from_callback(x.shape, layout, x.__getitem__), batch)
 
 
 def score(models: Sequence[Model], batches: Iterable[Batch]) -> list[Score]:

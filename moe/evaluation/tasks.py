@@ -8,15 +8,19 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypedDict
 
-import jax
-
 from moe.config.capacity import as_written
 from moe.config.overrides import Overrides
 from moe.errors import RunError, UsageError, check_counts, first_line, import_extra, is_out_of_memory, suggest
 from moe.evaluation import likelihood
-from moe.evaluation.subject import Place, Subject, checked_capacities, subject_of
+from moe.evaluation.checks import (
+    check_kernels,
+    checked_capacities,
+    load_checked,
+    warn_of_leaks,
+)
 from moe.model.interface import Model
 from moe.routing.capacity import Capacity
+from moe.sources.opening import OpenedModel, PathLike, open_model
 
 if TYPE_CHECKING:
     from lm_eval.api.task import Task
@@ -35,32 +39,31 @@ class Score(TypedDict):
 
 
 def _adapters(
-    subject: Subject, capacities: Sequence[Capacity], seq_len: int | None, batch_size: int
+    opened: OpenedModel, capacities: Sequence[Capacity], seq_len: int | None, batch_size: int
 ) -> "list[HarnessModel]":
     import_extra("lm_eval", "A benchmark", extra="eval")
     from moe.evaluation.harness import HarnessModel
 
-    seq_len = (subject.text.context or subject.seq_len) if seq_len is None else seq_len
+    seq_len = (opened.text.context or opened.seq_len) if seq_len is None else seq_len
     check_counts(seq_len=seq_len, batch_size=batch_size)
-    subject.check_reads_text()
-    subject.verify_kernels(likelihood.SHORTEST, packed=[False])
-    subject.warn_of_leaks(capacities)
-    with jax.set_mesh(subject.mesh):
-        model = subject.opened(seq_len)
-    return [HarnessModel(subject, model, capacity, seq_len, batch_size) for capacity in capacities]
+    opened.check_reads_text()
+    check_kernels(opened, likelihood.SHORTEST, packed=[False])
+    warn_of_leaks(opened, capacities)
+    model = load_checked(opened, seq_len)
+    return [HarnessModel(opened, model, capacity, seq_len, batch_size) for capacity in capacities]
 
 
 def lm_eval_model(
-    model: Place | Model,
+    model: PathLike | Model,
     *,
     capacity_factor: Capacity = None,
-    tokenizer: "Place | Tokenizer | None" = None,
+    tokenizer: "PathLike | Tokenizer | None" = None,
     seq_len: int | None = None,
     batch_size: int = 8,
     overrides: Overrides = None,
     allow_import: bool = False,
 ) -> "HarnessModel":
-    """The model as `lm_eval.simple_evaluate` takes it, at one capacity. The other arguments are those of `evaluate`.
+    """Wraps a model for `lm_eval.simple_evaluate`, at one capacity. The other arguments are those of `evaluate`.
 
     Each request is a group of its own, so its score depends on no other, and on no padding.
 
@@ -70,12 +73,12 @@ def lm_eval_model(
     Example:
       adapter = moe.lm_eval_model("runs/tiny", capacity_factor=1.0)  # For lm_eval.simple_evaluate.
     """
-    subject = subject_of(model, tokenizer, overrides, allow_import=allow_import)
-    if subject.unused_capacity:
+    opened = open_model(model, tokenizer, overrides, allow_import=allow_import)
+    if opened.capacity_override:
         raise UsageError(
-            f"{subject.unused_capacity} does not apply to a benchmark. Give capacity_factor= in its place."
+            f"{opened.capacity_override} does not apply to a benchmark. Give capacity_factor= in its place."
         )
-    return _adapters(subject, checked_capacities(subject.outline, [capacity_factor]), seq_len, batch_size)[0]
+    return _adapters(opened, checked_capacities(opened.abstract, [capacity_factor]), seq_len, batch_size)[0]
 
 
 def _task_manager(names: Sequence[str], include_path: str | Path | None) -> "TaskManager":
@@ -107,7 +110,7 @@ def _loaded(manager: "TaskManager", names: Sequence[str]) -> "dict[str, Task]":
 
 
 def digest(names: Sequence[str], include_path: str | Path | None) -> str:
-    """Of the tasks' definitions and documents, wherever their files lie."""
+    """Returns a digest of the tasks' definitions and documents, wherever their files lie."""
     found = hashlib.sha256(repr(sorted(names)).encode())
     for _, task in sorted(_loaded(_task_manager(names, include_path), names).items()):
         definition = repr(task.dump_config() | {"metadata": None})
@@ -118,7 +121,7 @@ def digest(names: Sequence[str], include_path: str | Path | None) -> str:
 
 
 def scores(
-    subject: Subject,
+    opened: OpenedModel,
     names: Sequence[str],
     asked: Sequence[Capacity],
     *,
@@ -131,15 +134,15 @@ def scores(
 ) -> list[Score]:
     check_counts(limit=1 if limit is None else limit)
     check_counts(0, num_fewshot=num_fewshot or 0)
-    capacities = checked_capacities(subject.outline, asked)
+    capacities = checked_capacities(opened.abstract, asked)
     if chat:
-        subject.chat_format().template.source_for()  # Refuses a model that has none.
+        opened.chat_format.template.source_for()  # Refuses a model that has none.
     manager = _task_manager(names, include_path)
     _loaded(manager, names)  # Before the weights are read.
     harness = import_extra("lm_eval", "A benchmark", extra="eval")
     os.environ.setdefault("DISABLE_MULTIPROC", "1")  # The harness would fork, which JAX's threads do not survive.
     found: list[Score] = []
-    for capacity, adapter in zip(capacities, _adapters(subject, capacities, seq_len, batch_size), strict=True):
+    for capacity, adapter in zip(capacities, _adapters(opened, capacities, seq_len, batch_size), strict=True):
         try:
             results = harness.simple_evaluate(
                 adapter,
@@ -160,7 +163,7 @@ def scores(
 
 
 def _rows(results: dict[str, Any], capacity: Capacity) -> list[Score]:
-    """A group, such as mmlu, stands for its tasks if it has a score of its own."""
+    """Returns each task's scores. A group, such as mmlu, stands for its tasks if it has a score of its own."""
 
     def metrics(task: str) -> list[str]:
         figures = results["results"].get(task, {})

@@ -28,16 +28,36 @@ MORE_TEMPLATES = "additional_chat_templates"
 TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 LASTING_KEYS = (*TOKEN_IDS, "max_position_embeddings", "router_aux_loss_coef", "model_type")
 KEPT = "pretrained.json"  # Holds them in a folder that has no config.json.
+MAX_CONFIG_BYTES = 1 << 20
+
+# With no merges and no letters, every character falls back to its bytes, and a byte's id is its value.
+BYTE_TOKENIZER = {
+    "version": "1.0",
+    "added_tokens": [],
+    "model": {
+        "type": "BPE",
+        "vocab": {f"<0x{n:02X}>": n for n in range(256)},
+        "merges": [],
+        "byte_fallback": True,
+    },
+    "decoder": {"type": "Sequence", "decoders": [{"type": "ByteFallback"}, {"type": "Fuse"}]},
+}
 
 
 def is_hub_id(name: str) -> bool:
-    """A path under `runs`, or under a folder that exists, is none. So a mistyped one is not sent anywhere."""
+    """Returns whether `name` is a hub id. A mistyped path under `runs` or any existing folder is none."""
     owner = Path(name).parent
     return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name)) and not owner.exists() and owner.name != "runs"
 
 
+def has_byte_tokenizer(folder: Path) -> bool:
+    """Returns whether the folder is the export of a byte-level run."""
+    file = folder / "tokenizer.json"
+    return file.exists() and file.stat().st_size < 1 << 14 and read_json(file) == BYTE_TOKENIZER
+
+
 def lasting_keys(folder: Path) -> dict[str, Any]:
-    """Those of a config that no weight depends on, and that an export of a model trained on from it goes by."""
+    """Returns the keys of a published config that no weight depends on, and that later exports keep."""
     config = next((read_json(folder / name) for name in ("config.json", KEPT) if (folder / name).is_file()), {})
     return {key: config[key] for key in LASTING_KEYS if key in config}
 
@@ -48,7 +68,7 @@ def declared_context(folder: Path) -> int | None:
 
 
 def repetition_penalty(folder: Path) -> float:
-    """Older models have it in their config."""
+    """Returns the penalty in a model's generation config, or for an older model in its config."""
     files = [folder / name for name in ("generation_config.json", "config.json") if (folder / name).is_file()]
     return (read_json(files[0]).get("repetition_penalty") if files else None) or 1
 
@@ -73,7 +93,7 @@ def _download(name: str, revision: str | None, files: list[str]) -> Path:
 
 
 def find_folder(name: str | os.PathLike[str], revision: str | None = None) -> Path:
-    """From the hub, it fetches only the small files."""
+    """Returns a model's folder. From the hub it fetches only the small files."""
     if is_hub_id(os.fspath(name)):
         folder = _download(os.fspath(name), revision, ["config.json", INDEX, *COMPANIONS, f"{MORE_TEMPLATES}/*.jinja"])
     elif not (folder := Path(name).expanduser()).is_dir():

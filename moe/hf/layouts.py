@@ -28,7 +28,7 @@ def _linears(**names: str) -> Layouts:
 
 
 def _experts(block: str, gate: str, up: str, down: str) -> Layouts:
-    """As published, a tensor per expert; or as `transformers` holds them, stacked with gate and up joined."""
+    """Returns two layouts: a tensor per expert as published, and the stacks that `transformers` holds."""
     stacked = {"gate": ("gate_up_proj", "first"), "up": ("gate_up_proj", "second"), "down": ("down_proj", "whole")}
     names = {"router.kernel": [Stored(f"{module}.gate.weight", True) for module in dict.fromkeys((block, "mlp"))]}
     for (ours, (joined, part)), single in zip(stacked.items(), (gate, up, down), strict=True):

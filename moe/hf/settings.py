@@ -1,4 +1,4 @@
-"""Between a `config.json` and our settings, which are the `model` keys of a training config, dotted."""
+"""Converts between a `config.json` and our settings, which are the `model` keys of a training config, dotted."""
 
 import functools
 from typing import Any
@@ -35,7 +35,7 @@ def _check_supported(config: Keys, family: Family) -> None:
 
 
 def fp8_block(config: Keys) -> tuple[int, int] | None:
-    """The outputs and inputs that share a scale, if the weights are in block-scaled FP8."""
+    """Returns how many outputs and inputs share a scale, if the weights are in block-scaled FP8."""
     quantization = config.get("quantization_config") or {}
     if quantization.get("quant_method") != "fp8":
         return None
@@ -48,7 +48,7 @@ def fp8_block(config: Keys) -> tuple[int, int] | None:
 
 
 def _named(config: Keys, family: Family) -> Settings:
-    """The settings that are a key of the config by another name."""
+    """Returns the settings that are a key of the config by another name."""
     settings: Settings = {}
 
     def names_of(ours: str) -> list[str]:
@@ -84,7 +84,7 @@ def from_config(config: Keys) -> Settings:
 
 
 def to_config(settings: Settings, model_type: str) -> dict[str, Any]:
-    """From what `describe` gives. Whatever the family cannot say is left out."""
+    """Returns the `config.json` of what `describe` gave. Whatever the family cannot say is left out."""
     family = FAMILIES[model_type]
     config: dict[str, Any] = {"architectures": [family.architecture], "model_type": model_type} | family.stated
     config |= {theirs: settings[ours] for theirs, ours in family.keys.items() if ours in settings}
@@ -112,7 +112,7 @@ def build(settings: Settings, rngs: nnx.Rngs) -> Transformer:
     return Transformer(**arguments, rngs=rngs)
 
 
-def outline(settings: Settings) -> Transformer:
-    """The model with shapes for weights, whatever mesh is set."""
+def abstract_model(settings: Settings) -> Transformer:
+    """Returns the model with shapes for weights, whatever mesh is set."""
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
         return nnx.eval_shape(lambda: build(settings, nnx.Rngs(0)))

@@ -32,7 +32,7 @@ def _count(config: Keys, key: str, least: int = 1) -> int:
 
 
 def _read_rope(config: Keys, *, may_be_partial: bool) -> Settings:
-    """Published files have `rope_theta` and `rope_scaling`; `transformers` 5 joins them as `rope_parameters`."""
+    """Reads `rope_theta` and `rope_scaling`, or the `rope_parameters` that `transformers` 5 joins them in."""
     rope = config.get("rope_scaling") or config.get("rope_parameters")
     rope = config.get("default_rope", {}) if rope is None else rope
     if not isinstance(rope, dict):
@@ -91,7 +91,7 @@ SWITCHED_WINDOW = Spelling(
 
 
 def windows_by_layer(slides: Callable[[Keys, int], bool], *, is_switched: bool = True) -> Spelling:
-    """Without `layer_types`, `slides` says which blocks have the window."""
+    """Returns the format of sliding windows. Without `layer_types`, `slides` says which blocks have the window."""
 
     def read(config: Keys) -> Settings:
         window = _window(config) if is_switched else config["sliding_window"]
@@ -103,7 +103,7 @@ def windows_by_layer(slides: Callable[[Keys, int], bool], *, is_switched: bool =
         return {"sliding_window": [window if kind == "sliding_attention" else None for kind in kinds[: len(blocks)]]}
 
     def bound(windows: list[int | None]) -> int:
-        """That which tells a reader without `layer_types` the same, if any does."""
+        """Returns the value that tells a reader without `layer_types` the same, if any does."""
 
         def fits(count: int) -> bool:
             return all(slides({"max_window_layers": count}, block) == bool(own) for block, own in enumerate(windows))
@@ -213,7 +213,7 @@ SECOND_NAMES = Spelling(lambda config: {}, _write_second_names)  # Which `transf
 
 
 def _required(holds: Callable[[Settings], bool], rule: str) -> Spelling:
-    """What `transformers` demands of a family, and our models do not."""
+    """Returns a check of what `transformers` demands of a family, and our models do not."""
 
     def write(settings: Settings) -> Keys:
         if not holds(settings):

@@ -1,23 +1,27 @@
-"""Our arrays out of safetensors files, whatever their layout there. An expert's part is read by itself."""
+"""Reads our arrays from safetensors files, whatever their layout there. An expert's part is read by itself."""
 
+import json
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Float, UInt8
 
 from moe.errors import UsageError, import_extra
 from moe.hf.families import Family
 from moe.hf.layouts import Stored
-from moe.hf.quantised import MXFP4_BLOCK, from_e8m0, from_fp8, from_mxfp4, mapped_bytes
 
 Shapes = Mapping[str, tuple[int, ...]]
 
 _FLOATS = ("F16", "BF16", "F32", "F64")
 _FP8, _FP8_SCALES = "F8_E4M3", "_scale_inv"
 _EXPONENTS = ("F8_E8M0", "U8")  # Scales that are powers of two, in a byte each.
+MXFP4_BLOCK = 32
+_E2M1 = np.arange(16, dtype=np.uint8).view(jnp.float4_e2m1fn).astype(np.float32)
 
 
 def layouts(family: Family, name: str) -> list[Stored]:
@@ -29,13 +33,13 @@ def layouts(family: Family, name: str) -> list[Stored]:
 
 
 def outputs(stored: Stored, width: int) -> slice:
-    """Where our `width` outputs lie among the stored ones."""
+    """Returns where our `width` outputs lie among the stored ones."""
     parts = {"first": slice(width), "second": slice(width, None), "even": slice(0, None, 2), "odd": slice(1, None, 2)}
     return parts.get(stored.part, slice(None))
 
 
 def stored_shapes(stored: Stored, shape: Sequence[int]) -> Iterator[tuple[str, tuple[int, ...]]]:
-    """The tensors that hold an array of `shape`."""
+    """Yields the tensors that hold an array of `shape`."""
     *rest, width = shape
     width *= 1 if stored.part == "whole" else 2
     shape = (*rest[:-1], width, rest[-1]) if stored.transposed else (*rest, width)
@@ -49,7 +53,7 @@ def stored_shapes(stored: Stored, shape: Sequence[int]) -> Iterator[tuple[str, t
 
 
 def placeholders(family: Family, shapes: Shapes) -> dict[str, tuple[int, ...]]:
-    """A family with shared experts has their arrays even in a model without any. They are empty, but for the gate."""
+    """Returns the shapes of the empty shared experts that some families store for a model without any."""
     found: dict[str, tuple[int, ...]] = {}
     for layer in (name.removesuffix("router.kernel") for name in shapes if name.endswith(".router.kernel")):
         d_model, _ = shapes[f"{layer}router.kernel"]
@@ -62,7 +66,7 @@ def placeholders(family: Family, shapes: Shapes) -> dict[str, tuple[int, ...]]:
 
 
 class Tensors:
-    """Making it checks, from the files' headers alone, that they hold the arrays of `shapes` and nothing else."""
+    """A model's safetensors files. Their headers must show the arrays of `shapes`, and nothing else."""
 
     def __init__(
         self, files: Sequence[Path], family: Family, shapes: Shapes, fp8_block: tuple[int, int] | None
@@ -122,7 +126,7 @@ class Tensors:
             raise UsageError(f"{self._where}: {name} has the type {header.get_dtype()}, which is not supported.")
 
     def _can_skip(self, name: str, family: Family) -> bool:
-        """Older files store the rotary frequencies, and some store a tied head as a second copy."""
+        """Returns whether a tensor repeats what we have: rotary frequencies, or a second copy of a tied head."""
         if name == family.weights["head.kernel"][0].name:
             return np.array_equal(self._tensor(name), self._tensor(self._layouts["embed.embedding"].name))
         block = re.match(r"model\.layers\.(\d+)\.", name)
@@ -130,7 +134,7 @@ class Tensors:
         return bool(is_ahead) or name.endswith(".rotary_emb.inv_freq")
 
     def _predicts_ahead(self, block: int) -> bool:
-        """Such a block lies past the model's own, and first projects a token's embedding and its hidden state."""
+        """Returns whether a block is one for multi-token prediction, which lie past the model's own."""
         is_past = f"blocks.{block}.attention_norm.scale" not in self._shapes
         return is_past and f"model.layers.{block}.eh_proj.weight" in self._files
 
@@ -157,8 +161,37 @@ class Tensors:
         return (array.T if stored.transposed else array)[..., outputs(stored, self._shapes[name][-1])]
 
     def read(self, name: str, dtype: Any, index: tuple[slice, ...]) -> np.ndarray:
-        """The part `index` of our array `name`."""
+        """Returns the part `index` of our array `name`."""
         if ".experts." not in name:
             return np.array(self._one(name, None)[index], dtype, order="C")
         experts = range(self._shapes[name][0])[index[0]]
         return np.stack([self._one(name, expert)[index[1:]].astype(dtype) for expert in experts])
+
+
+def from_mxfp4(
+    blocks: UInt8[np.ndarray, "rows n 16"], scales: UInt8[np.ndarray, "rows n"]
+) -> Float[np.ndarray, "rows _"]:
+    """Unpacks MXFP4: two values to a byte, the low half first, and for each 32 an exponent that is stored plus 127."""
+    values = _E2M1[np.stack([blocks & 15, blocks >> 4], -1)].reshape(*scales.shape, MXFP4_BLOCK)
+    return np.ldexp(values, scales[..., None].astype(np.int32) - 127).reshape(len(values), -1)
+
+
+def from_fp8(
+    values: UInt8[np.ndarray, "rows columns"], scales: Float[np.ndarray, "_ _"], block: tuple[int, int]
+) -> Float[np.ndarray, "rows columns"]:
+    """Unpacks FP8, in which each block shares a scale. Those at the edges may be cut short."""
+    rows, columns = (np.arange(size) // step for size, step in zip(values.shape, block, strict=True))
+    return values.view(jnp.float8_e4m3fn).astype(np.float32) * scales.astype(np.float32)[np.ix_(rows, columns)]
+
+
+def from_e8m0(exponents: UInt8[np.ndarray, "..."]) -> Float[np.ndarray, "..."]:
+    return exponents.view(jnp.float8_e8m0fnu).astype(np.float32)
+
+
+def mapped_bytes(path: Path, name: str) -> UInt8[np.ndarray, "..."]:
+    """Maps a tensor of one-byte values into memory. `safetensors` has checked the file, but gives NumPy no FP8."""
+    with path.open("rb") as file:
+        header_size = int.from_bytes(file.read(8), "little")
+        entry = json.loads(file.read(header_size))[name]
+    start = 8 + header_size + entry["data_offsets"][0]
+    return np.memmap(path, np.uint8, "r", start, tuple(entry["shape"]))

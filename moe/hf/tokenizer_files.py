@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from moe.data import markers as marking
-from moe.data.tokenizer import BYTE_IDS, read_tokenizer
+from moe.data.tokenizer import read_tokenizer
 from moe.errors import import_extra
 from moe.files import read_json, write_json
 from moe.hf import hub
@@ -16,32 +16,13 @@ if TYPE_CHECKING:
 _AS_IT_IS = {"tokenizer_class": "PreTrainedTokenizerFast"}  # Another class would rebuild it in its family's style.
 
 
-# With no merges and no letters, every character falls back to its bytes, and a byte's id is its value.
-_BYTES = {
-    "version": "1.0",
-    "added_tokens": [],
-    "model": {
-        "type": "BPE",
-        "vocab": {f"<0x{n:02X}>": n for n in range(BYTE_IDS)},
-        "merges": [],
-        "byte_fallback": True,
-    },
-    "decoder": {"type": "Sequence", "decoders": [{"type": "ByteFallback"}, {"type": "Fuse"}]},
-}
-
-
-def stands_for_bytes(file: Path) -> bool:
-    """Whether it is what the export of a byte-level run has for a tokenizer."""
-    return file.stat().st_size < 1 << 14 and read_json(file) == _BYTES
-
-
 def keep_as_it_is(export: Path) -> None:
     if (export / "tokenizer.json").exists():
         _update(export / "tokenizer_config.json", _AS_IT_IS)
 
 
 def allow_length(export: Path, context: int) -> None:
-    """Or the tokenizer would truncate to a context that has since been extended."""
+    """Raises the tokenizer's limit, which would truncate to a context that has since been extended."""
     file = export / "tokenizer_config.json"
     limit = read_json(file).get("model_max_length") if file.exists() else None
     if isinstance(limit, int) and limit < context:
@@ -49,11 +30,11 @@ def allow_length(export: Path, context: int) -> None:
 
 
 def write_those_of_run(run: Path, export: Path, *, reads_bytes: bool) -> dict[str, object]:
-    """Into the export's copies of the run's files. Returns the keys for `config.json`."""
+    """Writes a run's special tokens into the export's copies of its files. Returns the keys for `config.json`."""
     file = run / "tokenizer.json"
     tokenizer = read_tokenizer(file) if file.exists() else None
     if reads_bytes and tokenizer is None:
-        write_json(export / "tokenizer.json", _BYTES)
+        write_json(export / "tokenizer.json", hub.BYTE_TOKENIZER)
     keep_as_it_is(export)  # As the run read it.
     markers = marking.of_folder(run, tokenizer)
     if markers.before is None:

@@ -19,7 +19,6 @@ from moe.files import read_text, writable_path, write_json
 from moe.hf import hub, settings, tokenizer_files
 from moe.hf.families import Family
 from moe.hf.matching import arrays_for, matching_config
-from moe.hf.reading import MAX_CONFIG_BYTES
 from moe.hf.tensors import layouts, outputs, placeholders
 from moe.model.lora import merge_lora
 from moe.model.rotary import longest_context
@@ -75,11 +74,11 @@ def _write_weights(tensors: Iterator[tuple[str, np.ndarray]], folder: Path) -> N
 
 
 def _run_keys(source: Path | None) -> dict[str, Any]:
-    """The config of `source`, if it is a run."""
+    """Returns the config of `source`, if it is a run."""
     if source is None or not (source / "run.json").exists():
         return {}
     try:
-        return dict(yaml.safe_load(read_text(source / "config.yaml", MAX_CONFIG_BYTES)))
+        return dict(yaml.safe_load(read_text(source / "config.yaml", hub.MAX_CONFIG_BYTES)))
     except (yaml.YAMLError, TypeError, ValueError) as error:
         raise UsageError(f"{source / 'config.yaml'} is damaged: {error}") from error
 
@@ -91,8 +90,8 @@ def _reads_bytes(run: dict[str, Any]) -> bool:
 
 
 @contextlib.contextmanager
-def _drafted(folder: Path) -> Iterator[Path]:
-    """A folder that becomes `folder` once it is whole. It has one name, so it clears away what a killed export left."""
+def drafted(folder: Path) -> Iterator[Path]:
+    """Yields a folder that becomes `folder` once it is whole. It clears away what a killed writer left."""
     scratch = folder.with_name(f".{folder.name}.draft")
     scratch.mkdir(parents=True, exist_ok=True)
     try:
@@ -109,12 +108,12 @@ def _drafted(folder: Path) -> Iterator[Path]:
             shutil.rmtree(scratch, ignore_errors=True)
 
 
-def check_target(folder: str | os.PathLike[str]) -> Path:
-    folder = writable_path("folder", folder).resolve()
+def check_target(folder: str | os.PathLike[str], argument: str = "folder") -> Path:
+    folder = writable_path(argument, folder).resolve()
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UsageError(f"{folder} exists and is not empty. Choose a new folder.")
     if jax.process_count() > 1:
-        raise UsageError("moe.hf.save runs in one process. Load the run there with moe.load, and save it.")
+        raise UsageError("A model is saved in one process. Load the run there with moe.load, and save it.")
     return folder
 
 
@@ -164,7 +163,7 @@ def save(model: nnx.Module, folder: str | os.PathLike[str], *, like: str | os.Pa
         )
     library = import_extra("safetensors", "Saving a model")
     try:
-        with _drafted(folder) as draft:
+        with drafted(folder) as draft:
             if source is not None:
                 hub.copy_companions(source, draft)
             if source is not None and run:

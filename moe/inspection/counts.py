@@ -14,7 +14,7 @@ _RARE = 5  # A token that is seen less often is in no ranking.
 
 
 class Choices(NamedTuple):
-    """Of every MoE layer, for some tokens. `asked` differs from `experts` where an assignment was rerouted."""
+    """The routing of some tokens in every MoE layer. `asked` differs from `experts` after rerouting."""
 
     asked: Int[np.ndarray, "layers *tokens slots"]
     experts: Int[np.ndarray, "layers *tokens slots"]
@@ -99,15 +99,15 @@ class Inspection:
     def requested(self) -> Int[np.ndarray, "layers experts"]:
         return self.requested_by_set.sum(0)
 
-    def _add(self, set_number: int, rows: Batch, batch: Choices) -> None:
-        is_real = np.asarray(rows.mask)
-        is_dropped = batch.requested & ~batch.kept
-        self.requested_by_position += batch.requested.sum((1, 3))
+    def _add(self, set_number: int, batch: Batch, routed: Choices) -> None:
+        is_real = np.asarray(batch.mask)
+        is_dropped = routed.requested & ~routed.kept
+        self.requested_by_position += routed.requested.sum((1, 3))
         self.dropped_by_position += is_dropped.sum((1, 3))
         self.tokens_by_position += is_real.sum(0)
-        self.tokens_dropped_by_position += (is_real & ~batch.kept.any(3) & ~batch.null.all(3)).sum(1)
+        self.tokens_dropped_by_position += (is_real & ~routed.kept.any(3) & ~routed.null.all(3)).sum(1)
 
-        ids, choices, is_dropped = rows.tokens[is_real], batch.at(is_real), is_dropped[:, is_real]
+        ids, choices, is_dropped = batch.tokens[is_real], routed.at(is_real), is_dropped[:, is_real]
         layers, experts = self.dropped.shape
         np.add.at(self.seen, ids, 1)
         self.null += choices.null.sum((1, 2))
@@ -123,7 +123,7 @@ class Inspection:
             self.together[layer] += (wanted.T.astype(float) @ wanted.astype(float)).astype(np.int64)
 
     def _ranked(self, ids: np.ndarray, part: np.ndarray, whole: np.ndarray, count: int) -> list[RankedToken]:
-        """Of equal shares, the one that rests on more sightings comes first."""
+        """Returns the tokens of the highest shares. Of equal ones, the one seen more often comes first."""
         shares = part / np.maximum(whole, 1)
         best = np.argsort(-shares * self.seen[ids] / (self.seen[ids] + _RARE), kind="stable")[:count]
         return [
@@ -133,12 +133,12 @@ class Inspection:
         ]
 
     def specialities(self, layer: int, expert: int, count: int = 10) -> list[RankedToken]:
-        """The tokens that most surely ask for this expert, with the share of their sightings that do."""
+        """Returns the tokens that most surely ask for this expert, with the share of their sightings that do."""
         ids = np.flatnonzero(self.seen >= _RARE)
         return self._ranked(ids, self.requested_by_token[layer, ids, expert], self.seen[ids], count)
 
     def most_dropped(self, layer: int, count: int = 20) -> list[RankedToken]:
-        """The tokens that lose the largest share of their assignments."""
+        """Returns the tokens that lose the largest share of their assignments."""
         ids = np.flatnonzero(self.seen >= _RARE)
         return self._ranked(ids, self.dropped_by_token[layer, ids], self.requested_by_token[layer, ids].sum(1), count)
 

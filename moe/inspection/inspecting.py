@@ -20,11 +20,17 @@ from moe.data.batch import Batch, count_tokens
 from moe.data.places import DataFile
 from moe.errors import UsageError, warn
 from moe.evaluation import documents
+from moe.evaluation.checks import (
+    check_kernels,
+    checked_capacities,
+    checked_length,
+    checked_paths,
+    load_checked,
+    warn_of_leaks,
+)
 from moe.evaluation.scoring import at_capacity, for_batch, placed
-from moe.evaluation.subject import Place, Subject, checked_capacities, on_disk, subject_of
-from moe.inspection import excerpts, spelling
 from moe.inspection.counts import Choices, Inspection
-from moe.inspection.sets import TokenSet, of_documents, of_held_out
+from moe.inspection.excerpts import TokenSet, decode_token, excerpts_of, set_of_documents, set_of_held_out
 from moe.layers import parts
 from moe.layers.finding import moe_layers
 from moe.model import interface
@@ -34,7 +40,8 @@ from moe.routing.types import Routing
 from moe.runs.record import Damaged
 from moe.sources.corpus import corpus_of
 from moe.sources.dataset import held_out_windows, open_data
-from moe.sources.source import RunSource, find_source
+from moe.sources.opening import OpenedModel, PathLike, open_model
+from moe.sources.source import RunSource
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -43,16 +50,16 @@ MOST_SETS = 24
 _SHOWN_TOKENS, _SHOWN_ASSIGNMENTS = 2048, 200_000  # In all excerpts, which are most of a page.
 _COMPARED_TOKENS, _COMPARED_STEPS = 16_384, 12
 
-Data = Place | Sequence[Place] | Mapping[str, Place | Sequence[Place]]
+Data = PathLike | Sequence[PathLike] | Mapping[str, PathLike | Sequence[PathLike]]
 Sets = dict[str, TokenSet]
 
 
 def inspect(
-    model: Place | Model,
+    model: PathLike | Model,
     data: Data | None = None,
     *,
     capacity_factor: Capacity | Literal["own"] = "own",
-    tokenizer: "Place | Tokenizer | None" = None,
+    tokenizer: "PathLike | Tokenizer | None" = None,
     seq_len: int | None = None,
     batch_size: int = 8,
     overrides: Overrides = None,
@@ -73,34 +80,33 @@ def inspect(
     Example:
       moe.inspect("runs/tiny", capacity_factor=0.75, overrides={"model.moe.drop": "paced"}).save("routing.html")
     """
-    subject = subject_of(model, tokenizer, overrides, allow_import=allow_import)
-    capacity = _checked_capacity(subject, capacity_factor)
-    source = None if isinstance(model, Model) else find_source(subject.name)
-    run = source if isinstance(source, RunSource) else None
-    seq_len = documents.checked_length(subject, seq_len, batch_size)
-    subject.warn_of_leaks([capacity])
+    opened = open_model(model, tokenizer, overrides, allow_import=allow_import)
+    capacity = _checked_capacity(opened, capacity_factor)
+    run = opened.source if isinstance(opened.source, RunSource) else None
+    seq_len = checked_length(opened, seq_len, batch_size)
+    warn_of_leaks(opened, [capacity])
     if data is None:
         is_trusted = allow_import or getattr(model, "allow_import", False)
-        opening = _held_out(subject, run, seq_len, batch_size, is_trusted)
+        opening = _held_out(opened, run, seq_len, batch_size, is_trusted)
     else:
-        opening = _files(subject, data, seq_len, batch_size)
-    with opening as (opened, sets):
-        routed = at_capacity(opened, capacity)
-        found = _counted(subject, routed, sets, capacity, seq_len)
+        opening = _files(opened, data, seq_len, batch_size)
+    with opening as (loaded, sets):
+        routed = at_capacity(loaded, capacity)
+        found = _counted(opened, routed, sets, capacity, seq_len)
         if run is not None and len(steps := _compared_steps(run)) > 1:
             last = list(_routed(routed, _first_batches(sets)))
-            del opened, routed
+            del loaded, routed
             for step in steps:
                 _compare(found, run, step, last, capacity, overrides)
     return found
 
 
-def _checked_capacity(subject: Subject, asked: Capacity | Literal["own"]) -> Capacity:
-    if not (layers := moe_layers(subject.outline)):
-        raise UsageError(f"{subject.name} is dense, so it has no routing to inspect.")
-    if not parts.is_in_force(subject.outline, "route", "hidden_states"):
+def _checked_capacity(opened: OpenedModel, asked: Capacity | Literal["own"]) -> Capacity:
+    if not (layers := moe_layers(opened.abstract)):
+        raise UsageError(f"{opened.name} is dense, so it has no routing to inspect.")
+    if not parts.is_in_force(opened.abstract, "route", "hidden_states"):
         raise UsageError(
-            f"To be inspected, {type(subject.outline).__name__} needs route(tokens, mask, *, segment_ids) of its own, "
+            f"To be inspected, {type(opened.abstract).__name__} needs route(tokens, mask, *, segment_ids) of its own, "
             "which gives each MoE layer's routing."
         )
     is_own = isinstance(asked, str) and asked == "own"
@@ -109,19 +115,19 @@ def _checked_capacity(subject: Subject, asked: Capacity | Literal["own"]) -> Cap
         if is_own
         else as_tree({"capacity_factor": asked})["capacity_factor"]
     )
-    return checked_capacities(subject.outline, [capacity])[0]
+    return checked_capacities(opened.abstract, [capacity])[0]
 
 
-def _file_sets(subject: Subject, data: Data) -> dict[str, list[DataFile]]:
-    """A set for each file, or with many files for each place that was named."""
+def _file_sets(opened: OpenedModel, data: Data) -> dict[str, list[DataFile]]:
+    """Returns a set for each file, or with many files for each path that was named."""
 
     def find(given: object) -> list[DataFile]:
-        return sources.find_files("DATA", documents.checked_places(given), subject.reading)
+        return sources.find_files("DATA", checked_paths(given), opened.reading)
 
     if isinstance(data, Mapping):
         sets = {str(name): find(places) for name, places in data.items()}
     else:
-        sets = {place: find(place) for place in documents.checked_places(data)}
+        sets = {place: find(place) for place in checked_paths(data)}
         files = list({file.address: file for own in sets.values() for file in own}.values())
         if len(files) <= MOST_SETS:
             folder = os.path.dirname(os.path.commonprefix([file.place for file in files]))  # noqa: PTH120, RUF071
@@ -134,25 +140,25 @@ def _file_sets(subject: Subject, data: Data) -> dict[str, list[DataFile]]:
 
 
 @contextlib.contextmanager
-def _files(subject: Subject, data: Data, seq_len: int, batch_size: int) -> Iterator[tuple[Model, Sets]]:
-    names, groups = zip(*_file_sets(subject, data).items(), strict=True)
-    with documents.opened(subject, groups, seq_len, batch_size) as (model, found, batches):
-        yield model, {names[number]: of_documents(own, batches) for number, own in found.items()}
+def _files(opened: OpenedModel, data: Data, seq_len: int, batch_size: int) -> Iterator[tuple[Model, Sets]]:
+    names, groups = zip(*_file_sets(opened, data).items(), strict=True)
+    with documents.loaded(opened, groups, seq_len, batch_size) as (model, found, batches):
+        yield model, {names[number]: set_of_documents(own, batches) for number, own in found.items()}
 
 
 @contextlib.contextmanager
 def _held_out(
-    subject: Subject, run: RunSource | None, seq_len: int, batch_size: int, allow_import: bool
+    opened: OpenedModel, run: RunSource | None, seq_len: int, batch_size: int, allow_import: bool
 ) -> Iterator[tuple[Model, Sets]]:
-    if run is None:
-        raise UsageError(f"{subject.name} is no run, so it has no held-out text. Name the data to inspect it on.")
+    if run is None or run.trained_length is None:
+        raise UsageError(f"{opened.name} is no run, so it has no held-out text. Name the data to inspect it on.")
     if (functions := list(run.config.data.functions.values())) and not allow_import:
         raise UsageError(
-            f"{subject.name} names code to import for its data: {functions[0]['source']}. "
+            f"{opened.name} names code to import for its data: {functions[0]['source']}. "
             "If you trust it, add --allow-import, or in Python pass allow_import=True."
         )
-    with jax.set_mesh(subject.mesh), importing_late(run.config):
-        batch_size += -batch_size % interface.batch_unit(subject.outline)
+    with jax.set_mesh(opened.mesh), importing_late(run.config):
+        batch_size += -batch_size % interface.batch_unit(opened.abstract)
         data = open_data(run.config, functools.partial(corpus_of, folder=run.run))
         if data.held_out.sha256 != run.run.manifest()["data"]["held_out_sha256"]:
             raise UsageError(f"The held-out data of {run.folder} is no longer what it was. Name the data to inspect.")
@@ -162,9 +168,12 @@ def _held_out(
                 raise UsageError("A run's held-out chats and examples have its own length. For another, name the data.")
             texts = zip(sets, (corpus.held_out, *corpus.val_sets.values()), strict=True)
             sets = {name: held_out_windows(run.config, own, seq_len) for name, own in texts}
-        subject.verify_kernels(seq_len, packed=[False, True])
+        check_kernels(opened, seq_len, packed=[False, True])
         most_tokens = run.config.train.eval_tokens
-        yield subject.opened(seq_len), {name: of_held_out(own, batch_size, most_tokens) for name, own in sets.items()}
+        yield (
+            load_checked(opened, seq_len),
+            {name: set_of_held_out(own, batch_size, most_tokens) for name, own in sets.items()},
+        )
 
 
 def _fields(routing: Routing) -> tuple[Array | None, ...]:
@@ -188,23 +197,23 @@ def _routed(model: Model, batches: Iterable[Batch]) -> Iterator[tuple[Batch, Cho
         yield batch, jax.device_get(_choices(model, placed(batch._replace(extras={})), np.uint32(number)))
 
 
-def _counted(subject: Subject, model: Model, sets: Sets, capacity: Capacity, seq_len: int) -> Inspection:
+def _counted(opened: OpenedModel, model: Model, sets: Sets, capacity: Capacity, seq_len: int) -> Inspection:
     layers = moe_layers(model)
-    facts = {"Model": subject.name, "Capacity factor": capacity_name(capacity)}
+    facts = {"Model": opened.name, "Capacity factor": capacity_name(capacity)}
     if capacity is not None and not layers[0].router_traits.experts_choose:
         facts["Drop rule"] = getattr(layers[0].drop, "__name__", type(layers[0].drop).__name__)
     shape = len(layers), layers[0].num_experts, interface.vocab_size(model), seq_len
-    found = Inspection(facts, list(sets), functools.cache(functools.partial(spelling.of_id, subject.text)), shape)
+    found = Inspection(facts, list(sets), functools.cache(functools.partial(decode_token, opened.text)), shape)
     shown = min(_SHOWN_TOKENS, _SHOWN_ASSIGNMENTS // sum(layer.slots_per_token for layer in layers))
     shown = max(1, shown // len(sets))
     for number, (name, token_set) in enumerate(sets.items()):
         first: list[tuple[Batch, Choices]] = []
-        for rows, choices in _routed(model, token_set.batches()):
-            found._add(number, rows, choices)
+        for batch, choices in _routed(model, token_set.batches()):
+            found._add(number, batch, choices)
             if sum(count_tokens(own) for own, _ in first) < shown:
-                first.append((rows, choices))
+                first.append((batch, choices))
         if first:
-            found.excerpts += excerpts.of_set(name, token_set, first, subject.text, shown)
+            found.excerpts += excerpts_of(name, token_set, first, opened.text, shown)
         else:
             warn(f"The set {name!r} is shorter than one window of {seq_len:,} tokens, so none of it is counted.")
     if not found.excerpts:
@@ -213,7 +222,7 @@ def _counted(subject: Subject, model: Model, sets: Sets, capacity: Capacity, seq
 
 
 def _compared_steps(run: RunSource) -> list[int]:
-    """Evenly spread from the first, and then the run's own. If that is damaged, an earlier one was inspected."""
+    """Returns earlier steps that are evenly spread, and then the one that is inspected."""
     earlier = [step for step in run.run.checkpoints.steps() if step < run.step]
     return [*earlier[:: max(1, -(-len(earlier) // _COMPARED_STEPS))], run.step]
 
@@ -228,21 +237,21 @@ def _compare(
 ) -> None:
     try:
         # Its code has been allowed, or the model would not have opened.
-        model = on_disk(str(run.run.checkpoints.path(step)), overrides, allow_import=True).open()
+        model = open_model(run.run.checkpoints.path(step), overrides=overrides, allow_import=True).load()
     except Damaged as error:
         warn(f"Step {step} is left out of the comparison of checkpoints. {error}")
         found.damaged_steps.append(step)
     else:
-        routed = _routed(at_capacity(model, capacity), [rows for rows, _ in last])
+        routed = _routed(at_capacity(model, capacity), [batch for batch, _ in last])
         found.agreement[step] = _agreement(routed, last, found)
 
 
 def _first_batches(sets: Sets) -> list[Batch]:
-    """The sets take turns."""
+    """Returns the batches that checkpoints are compared on. The sets take turns."""
     turns = itertools.chain.from_iterable(itertools.zip_longest(*(own.batches() for own in sets.values())))
     first: list[Batch] = []
-    for rows in filter(None, turns):
-        first.append(rows)
+    for batch in filter(None, turns):
+        first.append(batch)
         if sum(count_tokens(own) for own in first) >= _COMPARED_TOKENS:
             break
     return first
@@ -253,8 +262,8 @@ def _agreement(
 ) -> Float[np.ndarray, " layers"]:
     layers, experts = found.dropped.shape
     shared, total = np.zeros((2, layers))
-    for (rows, theirs), (_, ours) in zip(earlier, last, strict=True):
-        theirs, ours = (own.at(rows.mask) for own in (theirs, ours))
+    for (batch, theirs), (_, ours) in zip(earlier, last, strict=True):
+        theirs, ours = (own.at(batch.mask) for own in (theirs, ours))
         for layer in range(layers):
             wanted = ours.wanted(layer, experts)
             shared[layer] += (theirs.wanted(layer, experts) & wanted).sum()

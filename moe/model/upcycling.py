@@ -1,5 +1,6 @@
-"""Sparse upcycling (Komatsuzaki et al., arXiv 2212.05055): experts start as copies of the dense network."""
+"""Sparse upcycling (Komatsuzaki et al., arXiv 2212.05055): experts start as copies of trained networks."""
 
+import dataclasses
 import functools
 import inspect
 import math
@@ -13,53 +14,141 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from moe import sharding
-from moe.errors import UsageError, check_counts, warn
+from moe.errors import UsageError, check_counts, counted, first_line, warn
 from moe.layers.experts.networks import MLP
 from moe.layers.moe import MoE
-from moe.model import weights
+from moe.model import interface, weights
 from moe.model.lora import merge_lora
 from moe.model.transformer import Transformer
 from moe.routing.routers import ROUTERS
 from moe.routing.routers.linear import LinearRouter
 from moe.routing.routers.sinkhorn import SinkhornRouter
 from moe.routing.routers.top_k import TopKRouter
+from moe.routing.traits import behaves_as, name_of
 
 Part = str | Callable[..., object]
+Shape = tuple[int, ...]
+
 _ROUNDING = 1e-4
+_SPREAD = 0.1  # Of the weights by which the copies of an expert differ, relative to their size.
 
 
-def count_parts(dense_width: int, d_hidden: int, num_experts: int, top_k: int) -> int:
-    """Into how many experts of `d_hidden` the dense network is cut."""
-    parts, rest = divmod(dense_width, d_hidden)
-    if rest or num_experts % parts:
-        raise UsageError(
-            f"To upcycle, d_hidden={d_hidden} must divide the dense network's {dense_width}, and the number of parts "
-            f"must divide num_experts={num_experts}."
-        )
-    if top_k % parts:
-        warn(f"top_k={top_k} is no multiple of the network's {parts} parts, so the model starts with other logits.")
-    return parts
+@dataclasses.dataclass(frozen=True)
+class Upcycling:
+    """How a layer's experts come from trained networks: a dense one, or fewer experts.
+
+    Each network is cut into `parts` along its hidden units, and then copied. Its experts are neighbours, so they stay
+    in one of a router's `expert_groups`. An array is named as in its layer, such as `experts.up.kernel`.
+
+    Attributes:
+      originals: How many experts there were, or None for a dense network.
+      gain: What the experts' outputs are multiplied by, so that their gates add up as the original's did.
+      bias_gain: The same for the selection bias, so that it stays in proportion to the scores.
+    """
+
+    originals: int | None
+    copies: int
+    parts: int
+    gain: float = 1.0
+    bias_gain: float = 1.0
+
+    @classmethod
+    def checked(cls, layer: MoE, down: Shape, top_k: int = 1) -> "Upcycling":
+        """Returns how `layer` comes from networks with this shape of `down.kernel`, of which a token had `top_k`."""
+        originals, width = down[0] if len(down) == 3 else None, down[-2]
+        parts, rest = divmod(width, layer.d_hidden)
+        if rest or layer.num_experts % parts:
+            raise UsageError(
+                f"To upcycle, d_hidden={layer.d_hidden} must divide the source's {width}, and the number of parts "
+                f"must divide num_experts={layer.num_experts}."
+            )
+        copies, rest = divmod(layer.num_experts, parts * (originals or 1))
+        if originals is None:
+            if layer.top_k % parts:
+                warn(f"top_k={layer.top_k} is no multiple of the {parts} parts, so the model starts with other logits.")
+            return cls(None, copies, parts)
+        if rest:
+            raise UsageError(
+                f"num_experts={layer.num_experts} must be a multiple of {parts * originals}, so that each of the "
+                f"source's {originals} experts has as many copies. For fewer experts, see moe.prune_experts."
+            )
+        if not layer.router_traits.prune:
+            raise UsageError(
+                f"The router {name_of(layer.router)} cannot be given more experts. If they are the last axis of its "
+                "arrays, set its `traits = moe.RouterTraits(prune=True)`."
+            )
+        each = copies * parts
+        if layer.top_k != top_k * each:
+            warn(
+                f"The {each} experts that come from one start with equal scores. So at top_k={layer.top_k} a token "
+                f"first gets those of its {counted(-(-layer.top_k // each), 'best expert')}, where it had {top_k}, and "
+                f"the model starts with other logits. top_k={top_k * each} keeps them."
+            )
+        is_softmax = getattr(layer.router, "score", None) == "softmax"
+        return cls(originals, copies, parts, 1 if _shares_gates(layer) else 1 / each, 1 / each if is_softmax else 1)
+
+    def __str__(self) -> str:
+        part = f"one of {self.parts} parts of " if self.parts > 1 else ""
+        original = f"one of the source's {self.originals}" if self.originals else "its block's dense network"
+        return f"Each expert is a copy of {part}{original}"
+
+    def source_shape(self, name: str, shape: Shape) -> Shape:
+        """Returns the shape of the array that one of `shape` is made from."""
+        if name.startswith("router."):
+            return (*shape[:-1], shape[-1] // (self.copies * self.parts))
+        network = list(shape[1:])
+        if (axis := _hidden_axis(name)) is not None:
+            network[axis] *= self.parts
+        return (self.originals, *network) if self.originals else tuple(network)
+
+    def copied(self, name: str, source: Array, like: Array | jax.ShapeDtypeStruct) -> Array:
+        """Returns the layer's array, with the shape and the sharding of `like`. A device makes only its own shard."""
+        copy = functools.partial(self._router if name.startswith("router.") else self._experts, name, like.shape)
+        if not sharding.is_split():
+            return copy(source)
+        layout = like.sharding
+        return jax.jit(sharding.with_auto_axes(copy, layout.spec), out_shardings=layout)(source)  # type: ignore[union-attr]
+
+    def _router(self, name: str, shape: Shape, source: Float[Array, "... originals"]) -> Float[Array, "... experts"]:
+        columns = source.repeat(shape[-1] // source.shape[-1], -1)
+        return self.bias_gain * columns if name == "router.selection_bias" else columns
+
+    def _experts(self, name: str, shape: Shape, source: Float[Array, "..."]) -> Float[Array, "experts ..."]:
+        networks = source if self.originals else source[None]
+        if name == "experts.down.kernel":
+            networks *= self.parts  # Gates that sum to one average the parts, where the network adds them up.
+        if name.startswith("experts.down."):
+            networks *= self.gain
+        axis = _hidden_axis(name)
+        cut = jnp.stack([networks] if axis is None else jnp.split(networks, self.parts, axis), 1)
+        copies = jnp.broadcast_to(cut[:, None], (len(networks), self.copies, self.parts, *shape[1:]))
+        if self.originals and name == "experts.down.kernel":
+            # Equal copies under equal gates would get equal gradients for good. These differences cancel in their sum.
+            noise = _SPREAD * jax.random.normal(jax.random.key(0), copies.shape, copies.dtype)
+            copies *= 1 + noise - noise.mean(1, keepdims=True)
+        return copies.reshape(shape)
+
+    def fit_new_router(self, layer: MoE) -> None:
+        """Makes the copies of a dense network give what it did, under a router that was never trained."""
+        if self.parts > 1 and isinstance(router := layer.router, LinearRouter):
+            # At first the parts of a copy score alike, and so are picked together (He et al., arXiv 2410.07524).
+            kernel = router.kernel[...]
+            router.kernel[...] = jax.device_put(kernel[:, :: self.parts].repeat(self.parts, 1), kernel.sharding)
+        if abs((total := _sum_of_gates(layer)) - 1) > _ROUNDING:
+            for variable in jax.tree.leaves(layer.experts.down, is_leaf=sharding.is_variable):
+                variable[...] /= total
 
 
-def hidden_axis(name: str) -> int | None:
-    """Of an array of a dense network."""
-    return {("down", "kernel"): 0, ("down", "bias"): None}.get(tuple(name.split(".")[-2:]), -1)  # type: ignore[arg-type]
+def _hidden_axis(name: str) -> int | None:
+    return {"experts.down.kernel": -2, "experts.down.bias": None}.get(name, -1)
 
 
-def _stacked(dense: Float[Array, "..."], axis: int | None, shape: tuple[int, ...]) -> Float[Array, "experts ..."]:
-    if axis is None or dense.shape == shape[1:]:
-        return jnp.broadcast_to(dense, shape)
-    parts = dense.shape[axis] // shape[1:][axis]
-    # Gates that sum to one average the parts, where the dense network adds them up.
-    cut = jnp.stack(jnp.split(dense * parts if axis == 0 else dense, parts, axis))
-    return jnp.broadcast_to(cut, (shape[0] // parts, *cut.shape)).reshape(shape)
-
-
-def as_experts(name: str, dense: Float[Array, "..."], like: Any) -> Float[Array, "experts ..."]:
-    """With the shape and layout of `like`. Neighbouring experts hold the parts of one copy."""
-    if not sharding.is_split():
-        return _stacked(dense, hidden_axis(name), like.shape)
-    return jax.jit(_stacked, static_argnums=(1, 2), out_shardings=like.sharding)(dense, hidden_axis(name), like.shape)
+def _shares_gates(layer: MoE) -> bool:
+    """Returns whether copies share their original's gate, as under a softmax. Under a sigmoid each has all of it."""
+    router, traits = layer.router, layer.router_traits
+    if isinstance(router, TopKRouter) and router.score == "sigmoid":
+        return layer.top_k > 1 if router.normalize is None else router.normalize
+    return traits.experts_choose or not traits.slot_per_expert
 
 
 @jax.jit
@@ -98,21 +187,6 @@ def with_normalized_gates(router: Part) -> Part:
     return functools.partial(recipe, normalize=True) if is_open else router
 
 
-def match_dense(layer: MoE, parts: int) -> None:
-    """Makes a layer whose experts are copies give what their dense network did, in place."""
-    _route_parts_together(layer, parts)
-    if abs((total := _sum_of_gates(layer)) - 1) > _ROUNDING:
-        for variable in jax.tree.leaves(layer.experts.down, is_leaf=sharding.is_variable):
-            variable[...] /= total
-
-
-def _route_parts_together(layer: MoE, parts: int) -> None:
-    """At first the parts of a copy score alike, and so are picked together (He et al., arXiv 2410.07524)."""
-    if parts > 1 and isinstance(router := layer.router, LinearRouter):
-        kernel = router.kernel[...]
-        router.kernel[...] = jax.device_put(kernel[:, ::parts].repeat(parts, 1), kernel.sharding)
-
-
 def upcycle(
     model: Transformer,
     num_experts: int,
@@ -124,7 +198,7 @@ def upcycle(
     rngs: nnx.Rngs,
     **options: Any,
 ) -> Transformer:
-    """A copy of a dense model with experts in every `moe_every`-th block. While nothing drops, the logits are equal.
+    """Copies a dense model, with experts in every `moe_every`-th block. While nothing drops, the logits are equal.
 
     Any adapters are merged in first.
 
@@ -158,18 +232,34 @@ def upcycle(
         raise UsageError(f"upcycle copies the dense network, so it takes no {min(fixed)}=.")
     model = merge_lora(model)
     options["router"] = with_normalized_gates(options.get("router", "top_k"))
-    for block in list(model.blocks)[moe_every - 1 :: moe_every]:
-        dense = block.feed_forward
-        if type(dense) is not MLP:
-            raise UsageError(f"upcycle cannot make experts of a {type(dense).__name__}.")
+    for index, block in enumerate(list(model.blocks)[moe_every - 1 :: moe_every]):
+        dense = getattr(block, "feed_forward", None)
+        if dense is None:
+            raise UsageError(f"upcycle replaces a block's feed_forward, and {type(block).__name__} has none.")
+        if not behaves_as(dense, MLP) or dense.output_gate is not None:
+            raise UsageError(f"upcycle cannot make experts of this {type(dense).__name__}: it is no plain moe.MLP.")
         options |= {"use_bias": dense.up.bias is not None, "sequence_parallel": model.sequence_parallel}
         options |= {"activation": dense.activation.name, "activation_options": dict(dense.activation.options)}
         d_model, width = dense.up.kernel.shape
-        layer = MoE(d_model, d_hidden or width, num_experts, top_k, capacity_factor, **options, rngs=rngs)
-        parts = count_parts(width, layer.d_hidden, num_experts, top_k)
-        originals = weights.named(dense)
-        copies = {name: as_experts(name, originals[name], like) for name, like in weights.named(layer.experts).items()}
+        layer = MoE(d_model, d_hidden or width, num_experts, top_k, capacity_factor, **options, layer=index, rngs=rngs)
+        upcycling, originals = Upcycling.checked(layer, dense.down.kernel.shape), weights.named(dense)
+        stacks = weights.named(layer.experts)
+        copies = {name: upcycling.copied(f"experts.{name}", originals[name], like) for name, like in stacks.items()}
         weights.assign(layer.experts, copies)
-        match_dense(layer, parts)
+        upcycling.fit_new_router(layer)
         block.feed_forward = layer
+    _check_blocks_route(model)
     return model
+
+
+def _check_blocks_route(model: Transformer) -> None:
+    """Refuses a user's block that calls its network as only a dense one can be called."""
+    if (name := interface.own_code(model)) is None:
+        return
+    try:
+        interface.output_shapes(model, interface.batch_unit(model), 2 * sharding.shard_count("seq"))
+    except (TypeError, AttributeError, UsageError) as error:
+        raise UsageError(
+            f"{name} fails with experts in place of its dense network. A block must call that as "
+            f"context.feed_forward(self.feed_forward, x). {first_line(error)}"
+        ) from error

@@ -40,7 +40,7 @@ class Restored(NamedTuple):
 
 
 def orbax() -> ModuleType:
-    """It takes seconds to import, and many commands need no array."""
+    """Imports Orbax, which takes seconds that many commands need not spend."""
     return importlib.import_module("orbax.checkpoint").v1
 
 
@@ -49,7 +49,7 @@ def _is_key(x: _Leaf) -> bool:
 
 
 def _named(tree: PyTree) -> dict[str, _Leaf]:
-    """A variable's array has the variable's name. Where an optimizer masks the variable out, it holds none."""
+    """Returns the arrays under their variables' names. A variable that an optimizer masks out holds none."""
     named = {}
     for path, node in jax.tree.leaves_with_path(tree, is_leaf=sharding.is_variable):
         for inner, leaf in jax.tree.leaves_with_path(node):
@@ -58,7 +58,7 @@ def _named(tree: PyTree) -> dict[str, _Leaf]:
 
 
 def _to_stored(tree: PyTree) -> dict[str, _Leaf]:
-    """Random keys as their bits. Orbax takes no array without elements, and there is nothing to keep of one."""
+    """Returns the arrays as Orbax takes them: random keys as their bits, and none without elements."""
 
     def stored(x: _Leaf) -> _Leaf:
         if not _is_key(x):
@@ -81,7 +81,7 @@ def _from_stored(stored: Mapping[str, jax.Array], like: PyTree) -> PyTree:
 
 
 def _not_empty(stored: Mapping[str, dict[str, _Leaf]]) -> dict[str, dict[str, _Leaf]]:
-    """An optimizer may have no state, and Orbax refuses an empty tree."""
+    """Leaves out an optimizer without state, since Orbax refuses an empty tree."""
     return {tree: named for tree, named in stored.items() if named}
 
 
@@ -95,7 +95,7 @@ def _links() -> tempfile.TemporaryDirectory[str]:
 
 
 def _for_orbax(path: Path) -> Path:
-    """Orbax globs its paths unescaped, and under a name like `run[1]` writes a checkpoint that it cannot load."""
+    """Returns a link in place of a path like `run[1]`, which Orbax would take for a pattern."""
     if glob.escape(str(path)) == str(path):
         return path
     link = Path(_links().name, hashlib.sha256(bytes(path.parent)).hexdigest()[:16])
@@ -127,7 +127,7 @@ def save(path: Path, trees: Trees, progress: Progress) -> Callable[[], object]:
 
 
 def restore(path: Path, abstract: Trees) -> Restored:
-    """With the shardings of `abstract`, which may leave random streams out.
+    """Reads a checkpoint with the shardings of `abstract`, which may leave random streams out.
 
     If it asks for no optimizer, the weights are those to evaluate.
     """
@@ -179,7 +179,7 @@ def _misfits(saved: Mapping[str, StoredArray], wanted: Mapping[str, _Leaf]) -> l
 
 
 def _raise_everywhere(problem: str | None) -> None:
-    """Damage may show in one process's shards alone, and all must turn to the same step."""
+    """Raises any process's damage in all of them, so that all turn to the same step."""
     if problem := next(filter(None, processes.gather(problem)), None):
         raise Damaged(problem)
 

@@ -32,6 +32,6 @@ def _on_device(x: Shaped[Array, "..."]) -> tuple[UInt32[Array, ""], Bool[Array, 
 
 
 def checksum(x: Shaped[Array, "..."]) -> Checksum:
-    """Any change to one 32-bit word changes it. Other damage goes unseen once in 2**32 times."""
+    """Returns a sum that any change to one 32-bit word changes. Other damage goes unseen once in 2**32 times."""
     value, finite = jax.device_get(_on_device(x))
     return Checksum(int(value), bool(finite))

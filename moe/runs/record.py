@@ -68,7 +68,7 @@ def dtype_of(array: StoredArray) -> str:
 
 
 def without_random_streams(arrays: Mapping[str, StoredArray]) -> dict[str, StoredArray]:
-    """A stream is a pair of uint32 arrays, `key` and `count`. A user's weights may have either name too."""
+    """Leaves out each pair of uint32 arrays named `key` and `count`. A user's weights may have either name too."""
 
     def is_stream(name: str) -> bool:
         owner = name.rpartition(".")[0]

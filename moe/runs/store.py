@@ -4,12 +4,11 @@ import contextlib
 import itertools
 import re
 import shutil
-import warnings
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
-from moe.errors import Diverged, RunError, is_out_of_memory
+from moe.errors import Diverged, RunError, UsageError, is_out_of_memory, warn
 from moe.runs import checkpoint
 from moe.runs.checkpoint import Trees
 from moe.runs.record import Damaged, Progress, read_record
@@ -17,6 +16,7 @@ from moe.runtime import processes
 
 # Held-out losses are comparable where these agree. A checkpoint that does not note one agrees in it.
 _CONDITIONS = ("val_tokens", "eval_capacity")
+SAVED = "saved"  # In the progress of a checkpoint that no training wrote.
 
 
 class Found(NamedTuple):
@@ -32,7 +32,7 @@ class Best(NamedTuple):
 
 
 class Checkpoints:
-    """A save runs in the background; `wait` reports whether it worked. Only the leader moves or deletes."""
+    """A run's checkpoints. They are saved in the background, and only the leading process moves or deletes any."""
 
     def __init__(self, folder: Path, keep: int | None = None, keep_best: bool = False) -> None:
         self.folder = folder.resolve()
@@ -45,22 +45,31 @@ class Checkpoints:
         return self.folder / str(step)
 
     def steps(self) -> list[int]:
-        """Oldest first, whole or not. Orbax gives a folder its final name only when it is complete."""
+        """Returns the steps, oldest first, damaged or not. One that Orbax is still writing has another name."""
         return sorted(int(path.name) for path in self.folder.glob("*") if re.fullmatch("[1-9][0-9]*", path.name))
 
     def exist(self) -> bool:
         return bool(self.steps() or any(self.folder.glob("*.damaged*")))
 
     def progress(self) -> dict[int, Progress]:
-        """Of each step whose record can be read."""
+        """Returns the progress of each step whose record can be read."""
         found = {}
         for step in self.steps():
             with contextlib.suppress(Damaged):
                 found[step] = read_record(self.path(step))["progress"]
         return found
 
+    def check_resumable(self) -> None:
+        """Refuses what `moe.save` wrote, which has no optimizer to go on with."""
+        if any(progress.get(SAVED) for progress in self.progress().values()):
+            run = self.folder.parent
+            raise UsageError(
+                f"{run} holds a model that moe.save wrote, without an optimizer, so it can be neither resumed nor "
+                f"branched. Train it with init_from={run}, in a new run_dir."
+            )
+
     def best(self, like: Progress | None = None) -> Best | None:
-        """The lowest held-out loss among the steps that were evaluated as `like` was, by default the latest."""
+        """Returns the lowest held-out loss among the steps that were evaluated as `like`, by default the latest."""
         scored = {step: progress for step, progress in self.progress().items() if "val_loss" in progress}
         if not scored:
             return None
@@ -73,12 +82,12 @@ class Checkpoints:
         return min(comparable, default=None)
 
     def read(self, abstract: Trees, step: int | None) -> Trees:
-        """For readers, which may come while the run trains. They take no lock and move nothing."""
+        """Returns a step's arrays, by default the newest whole one's. It is safe while the run trains."""
         if step is not None:
             return checkpoint.restore(self.path(step), abstract).trees
         found = self.newest_whole(abstract)
         for why in found.damaged.values():
-            warnings.warn(f"{why}. Step {found.step} is loaded instead.", stacklevel=2)
+            warn(f"{why}. Step {found.step} is loaded instead.")
         return found.trees
 
     def newest_whole(self, abstract: Trees) -> Found:
@@ -119,7 +128,7 @@ class Checkpoints:
             self.wait()
 
     def wait(self) -> None:
-        """Older steps are deleted only once the newest is whole."""
+        """Waits for a save to be whole, and only then deletes older steps."""
         if self._pending is None:
             return
         step, response = self._pending
@@ -131,7 +140,7 @@ class Checkpoints:
         self.prune()
 
     def prune(self) -> None:
-        """While no save is under way. A step whose record is unreadable neither counts nor goes."""
+        """Deletes the steps that are not to be kept, but no unreadable one. No save may be under way."""
         if not processes.is_leader():
             return
         progress = self.progress()

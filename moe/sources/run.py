@@ -45,7 +45,7 @@ class Run:
         return self._folder.summary()
 
     def model(self, step: Step = None) -> Model:
-        """In evaluation mode, on the current mesh. `step` is a number or "best"; by default the newest."""
+        """Loads the model as `moe.load` does. `step` is a number or "best"; by default the newest."""
         return load(self.path, step=step, allow_import=self.allow_import)
 
     def __fspath__(self) -> str:

@@ -1,5 +1,6 @@
-"""What a model can come from: a run of ours, or a Hugging Face model. Both answer the same questions."""
+"""The two formats that a stored model comes in: a run's checkpoint, and a Hugging Face folder."""
 
+import abc
 import functools
 import os
 from collections.abc import Mapping
@@ -7,24 +8,64 @@ from pathlib import Path
 from typing import Literal
 
 import jax
+from jax.typing import DTypeLike
 from jaxtyping import PyTree
 
 from moe.config.capacity import as_of
 from moe.config.loading import to_config
-from moe.config.schema import ModelConfig
+from moe.config.schema import Config, ModelConfig
 from moe.data.cache import content_hash
 from moe.errors import UsageError
+from moe.files import read_json
 from moe.hf import hub, settings
-from moe.hf.reading import Pretrained
-from moe.hf.tokenizer_files import stands_for_bytes
+from moe.hf.tensors import Tensors
+from moe.model import weights
 from moe.model.rotary import longest_context
 from moe.runs import record
 from moe.runs.folder import RunFolder
 
 Step = int | Literal["best"] | None
+Shapes = dict[str, tuple[int, ...]]
 
 
-class RunSource:
+class Source(abc.ABC):
+    """A stored model, whose weights have not been read yet.
+
+    Attributes:
+      location: A name that finds these very weights again: with the step, or the commit on the hub.
+      trained_length: The `train.seq_len` of its run, or None if no run trained it.
+    """
+
+    folder: Path
+    location: str
+    config: Config
+    trained_length: int | None = None
+
+    @property
+    @abc.abstractmethod
+    def shapes(self) -> Shapes:
+        """The shape of each array, by its dotted name."""
+
+    @property
+    @abc.abstractmethod
+    def identity(self) -> object:
+        """Checksums of the weights, as JSON can hold them."""
+
+    @abc.abstractmethod
+    def read(self, targets: Mapping[str, jax.ShapeDtypeStruct]) -> dict[str, jax.Array]:
+        """Returns the arrays, each with the sharding of its target."""
+
+    @property
+    def tokenizer_file(self) -> Path | None:
+        file = self.folder / "tokenizer.json"
+        return file if file.exists() and not hub.has_byte_tokenizer(self.folder) else None
+
+    def context(self, model: ModelConfig) -> int | None:
+        """Returns the longest sequence that the weights are made for, under the rotary scaling of `model`."""
+        return longest_context(model.rope_scaling, declared_context(self.folder), self.trained_length)
+
+
+class RunSource(Source):
     """A run folder, or one step in its `checkpoints`. Unless a step is named, reading falls back past damage.
 
     Attributes:
@@ -45,6 +86,8 @@ class RunSource:
         self.step = self._named_step or max(checkpoints.progress() or checkpoints.steps())
         self.location = str(checkpoints.path(self.step))
         self.config = as_of(config, self.step)
+        if "data" in self.run.manifest():  # A published model that `moe.save` wrote has none.
+            self.trained_length = config.train.seq_len
 
     def _checked(self, step: Step) -> int | None:
         if step == "best" and (best := self.run.checkpoints.best()):
@@ -60,67 +103,81 @@ class RunSource:
         return record.read_record(Path(self.location))["arrays"]["model"]
 
     @property
-    def shapes(self) -> dict[str, tuple[int, ...]]:
-        weights = record.without_random_streams(self.identity)
-        return {name: record.shape_of(array) for name, array in weights.items()}
+    def shapes(self) -> Shapes:
+        arrays = record.without_random_streams(self.identity)
+        return {name: record.shape_of(array) for name, array in arrays.items()}
 
     def read(self, targets: PyTree[jax.ShapeDtypeStruct]) -> PyTree[jax.Array]:
         return self.run.checkpoints.read({"model": targets}, self._named_step)["model"]
 
 
-class PretrainedSource:
+class HFSource(Source):
+    """A Hugging Face folder or hub id. Making it checks the config, and the weights are fetched when first needed."""
+
     def __init__(self, name: str, revision: str | None = None) -> None:
-        self._model = Pretrained(name, revision)
-        self.config = to_config({"model": settings.nested(self._model.settings)}, lambda key: name)
-        self.folder = self._model.folder
-        self.shapes = self._model.shapes
+        self._name = name
+        self.folder = hub.find_folder(name, revision)
         self.location = f"{name}@{self.folder.name}" if hub.is_hub_id(name) else str(self.folder.resolve())
+        self._keys = read_json(self.folder / "config.json", hub.MAX_CONFIG_BYTES)
+        try:
+            self.settings = settings.from_config(self._keys)
+            self._abstract = settings.abstract_model(self.settings)
+        except (ValueError, TypeError, OverflowError) as error:
+            raise UsageError(f"{self.folder / 'config.json'}: {error}") from error
+        self.config = to_config({"model": settings.nested(self.settings)}, lambda key: name)
+
+    @functools.cached_property
+    def shapes(self) -> Shapes:
+        return {name: array.shape for name, array in weights.named(self._abstract).items()}
 
     @functools.cached_property
     def identity(self) -> list[str]:
-        return [content_hash(file) for file in self._model.files]
+        return [content_hash(file) for file in hub.weight_files(self._name, self.folder)]
 
-    def read(self, targets: Mapping[str, jax.ShapeDtypeStruct], dtype: str = "float32") -> dict[str, jax.Array]:
-        return self._model.read(targets, dtype)
+    def read(self, targets: Mapping[str, jax.ShapeDtypeStruct], dtype: DTypeLike = "float32") -> dict[str, jax.Array]:
+        """Returns the arrays, read one at a time. A process reads only the experts that its own devices hold."""
+        wanted = {name: target.shape for name, target in targets.items()}
+        for name in sorted(wanted | self.shapes):
+            if wanted.get(name) != self.shapes.get(name):
+                was, now = (list(shapes[name]) if name in shapes else "absent" for shapes in (self.shapes, wanted))
+                raise UsageError(f"{self._name} does not fit the config: {name} was {was} and is {now}.")
+        files = hub.weight_files(self._name, self.folder)
+        tensors = Tensors(files, settings.family_of(self._keys), self.shapes, settings.fp8_block(self._keys))
 
+        def place(name: str, target: jax.ShapeDtypeStruct) -> jax.Array:
+            # A selection bias tells experts apart by less than 16 bits can hold.
+            read = functools.partial(tensors.read, name, "float32" if name.endswith("selection_bias") else dtype)
+            if jax.sharding.get_abstract_mesh().empty:
+                # Tied to no device, like a model made here, so that it can be used under a mesh later.
+                return jax.device_put(read((slice(None),) * target.ndim))
+            return jax.make_array_from_callback(target.shape, target.sharding, read)
 
-Source = RunSource | PretrainedSource
+        return {name: jax.block_until_ready(place(name, target)) for name, target in targets.items()}
 
 
 def find_source(name: str) -> Source:
-    """A hub id may end in `@` and a revision."""
+    """Returns the run, step, folder or hub model of this name. A hub id may end in `@` and a revision."""
     hub_id, _, revision = name.partition("@")
     if hub.is_hub_id(hub_id):
-        return PretrainedSource(hub_id, revision or None)
+        return HFSource(hub_id, revision or None)
     path = Path(name).expanduser()
     if (path / "run.json").exists():
         return RunSource(path)
     if (path / "config.json").exists():
-        return PretrainedSource(name)
+        return HFSource(name)
     if path.parent.name == "checkpoints":
         return RunSource(path)
     raise UsageError(f"{path} is no run folder, no folder with a config.json, and no hub id such as owner/model.")
 
 
 def declared_context(folder: Path) -> int | None:
-    """That of a published model, or of the model that a run started from."""
+    """Returns the context of a published model, or of the model that a run started from."""
     return RunFolder(folder).lineage().get("context") or hub.declared_context(folder)
 
 
-def trained_length(source: Source) -> int | None:
-    return source.config.train.seq_len if isinstance(source, RunSource) else None
-
-
 def context_of(source: Source, model: ModelConfig) -> int | None:
-    return longest_context(model.rope_scaling, declared_context(source.folder), trained_length(source))
+    return source.context(model)
 
 
 def tokenizer_file(source: Source) -> Path | None:
-    file = source.folder / "tokenizer.json"
-    return file if file.exists() and not stands_for_bytes(file) else None
-
-
-def reads_bytes(source: Source) -> bool:
-    """Whether it is the export of a byte-level run."""
-    file = source.folder / "tokenizer.json"
-    return file.exists() and stands_for_bytes(file)
+    return source.tokenizer_file

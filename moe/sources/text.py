@@ -13,7 +13,7 @@ from moe.data.documents import NEWLINE
 from moe.data.markers import Markers
 from moe.errors import UsageError
 from moe.hf import hub
-from moe.sources.source import RunSource, Source, context_of, declared_context, reads_bytes, tokenizer_file
+from moe.sources.source import RunSource, Source, declared_context
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 @dataclasses.dataclass(frozen=True)
 class TextFormat:
-    """With neither a tokenizer nor bytes, a model reads only token files.
+    """How a model reads text. With neither a tokenizer nor bytes, it reads only token files.
 
     Attributes:
       stop_tokens: The end token, and any other that the model declares to end a text.
@@ -29,6 +29,8 @@ class TextFormat:
       empty_prompt: The id that lm-eval puts for no context, where that is not the one before a document.
       context: The longest sequence that it was made for.
       folder: Where all this was declared.
+      tokenizer_name: The file, folder or hub id that was given for a model in memory.
+      is_published: No run has padded its vocabulary, so it may draw any id, as in `transformers`.
     """
 
     tokenizer: "Tokenizer | None" = None
@@ -39,6 +41,8 @@ class TextFormat:
     empty_prompt: int | None = None
     context: int | None = None
     folder: Path | None = None
+    tokenizer_name: str | None = None
+    is_published: bool = False
 
     @property
     def reads_text(self) -> bool:
@@ -49,19 +53,18 @@ class TextFormat:
         return hub.repetition_penalty(self.folder) if self.folder else 1
 
     def without_stop(self, new: list[int]) -> list[int]:
-        """A tokenizer may not know that token for a special one."""
+        """Returns `new` without a last stop token, which the tokenizer may not know to be special."""
         return new[:-1] if new and new[-1] in self.stop_tokens else new
 
     @property
     def drawable_ids(self) -> int | None:
-        """A run's vocabulary is padded past its tokenizer's. A published model draws any id, as in `transformers`."""
+        """How many ids generation may draw from, or None for all."""
         if self.tokenizer is None:
             return tokenizing.BYTE_IDS
-        is_published = self.folder is not None and (self.folder / "config.json").is_file()
-        return None if is_published else tokenizing.vocab_size(self.tokenizer)
+        return None if self.is_published else tokenizing.vocab_size(self.tokenizer)
 
     def ids(self, text: str) -> list[int]:
-        """Of the text alone. Markers that it spells out, as a chat does, count as markers."""
+        """Returns the ids of the text alone. Special tokens that it spells out, as a chat does, count as such."""
         try:
             data = text.encode()
         except UnicodeEncodeError as error:
@@ -76,7 +79,7 @@ class TextFormat:
         return ids if ids[: len(prefix)] == prefix else prefix + ids  # A chat template spells the start token out.
 
     def continuation(self, prompt: list[int], new: list[int]) -> str:
-        """The text that `new` adds, with any markers in it."""
+        """Returns the text that `new` adds to the prompt, with any special tokens in it."""
         if not self.tokenizer:
             return bytes(new).decode(errors="replace")
         decode = functools.partial(self.tokenizer.decode, skip_special_tokens=False)
@@ -89,17 +92,19 @@ class TextFormat:
         return NEWLINE if self.reads_bytes else self.markers.before
 
 
-def of_source(source: Source, config: Config) -> TextFormat:
-    """`config` may name another tokenizer, and other start and end tokens."""
+def format_of_source(source: Source, config: Config) -> TextFormat:
+    """Returns how a stored model reads text. `config` may name another tokenizer, and other start and end tokens."""
     data, theirs = config.data, source.config.data
     is_run = isinstance(source, RunSource)
-    context = context_of(source, config.model)
+    context = source.context(config.model)
 
-    file = tokenizer_file(source)
+    file = source.tokenizer_file
     if data.tokenizer is not None:
         file = None if data.tokenizer == tokenizing.BYTES else tokenizing.find_tokenizer(data.tokenizer)
     has_byte_ids = config.model.vocab_size in (None, tokenizing.BYTE_IDS) and not isinstance(theirs.end_token, int)
-    was_bytes = (is_run and (has_byte_ids or theirs.tokenizer == tokenizing.BYTES)) or reads_bytes(source)
+    was_bytes = (is_run and (has_byte_ids or theirs.tokenizer == tokenizing.BYTES)) or hub.has_byte_tokenizer(
+        source.folder
+    )
     if not file and (data.tokenizer == tokenizing.BYTES or was_bytes):
         if {data.start_token, data.end_token} - {marking.AUTO, None}:
             raise UsageError("The model reads bytes, which have no start or end token: a document ends in a newline.")
@@ -107,19 +112,20 @@ def of_source(source: Source, config: Config) -> TextFormat:
     tokenizer = tokenizing.read_tokenizer(file) if file else None
 
     def declared() -> Markers:
-        if tokenizer_file(source) and not tokenizing.are_alike(file, tokenizer_file(source)):
+        if source.tokenizer_file and not tokenizing.are_alike(file, source.tokenizer_file):
             return marking.of_tokenizer(data.tokenizer)  # The source's ids would mean other tokens.
         own = marking.of_folder(source.folder, tokenizer)
         return marking.of_tokenizer(data.tokenizer) if own == Markers() and data.tokenizer else own
 
     markers = marking.chosen(data.start_token, data.end_token, declared, tokenizer)
-    found = TextFormat(tokenizer, markers=markers, context=context, folder=source.folder)
-    is_as_published = not is_run or (not theirs.rules.marks_documents and bool(hub.lasting_keys(source.folder)))
+    is_published = source.trained_length is None
+    found = TextFormat(tokenizer, markers=markers, context=context, folder=source.folder, is_published=is_published)
+    is_as_published = is_published or (not theirs.rules.marks_documents and bool(hub.lasting_keys(source.folder)))
     return _for_prompts(found, as_published=is_as_published and data.start_token == marking.AUTO)
 
 
 def _for_prompts(found: TextFormat, *, as_published: bool) -> TextFormat:
-    """No run of ours has taught a published model how a document begins, so there its tokenizer decides."""
+    """Adds the tokens that begin a prompt and end a text. For a model `as_published`, its tokenizer decides."""
     tokenizer, folder, (start, end) = found.tokenizer, found.folder, found.markers
     stops = [end, *(marking.declared_ids(folder, "eos", tokenizer) if folder else ())]
     stop_tokens = tuple(dict.fromkeys(id_ for id_ in stops if id_ is not None))
@@ -132,8 +138,8 @@ def _for_prompts(found: TextFormat, *, as_published: bool) -> TextFormat:
     )
 
 
-def of_tokenizer(given: "str | os.PathLike[str] | Tokenizer | None", data: DataConfig) -> TextFormat:
-    """For evaluating a model that is already in memory. A folder or a hub id also brings its start and end tokens."""
+def format_of_tokenizer(given: "str | os.PathLike[str] | Tokenizer | None", data: DataConfig) -> TextFormat:
+    """Returns how a model in memory reads text. A folder or a hub id also brings its start and end tokens."""
     found = _of_tokenizer(given, data)
     is_run = found.folder is not None and (found.folder / "run.json").exists()
     return _for_prompts(found, as_published=not is_run and data.start_token == marking.AUTO)
@@ -148,7 +154,8 @@ def _of_tokenizer(given: "str | os.PathLike[str] | Tokenizer | None", data: Data
         tokenizer = tokenizing.read_tokenizer(tokenizing.find_tokenizer(name))
         markers = marking.of_tokenizer(name, data.start_token, data.end_token)
         folder = tokenizing.folder_with(name, marking.DECLARING_FILES)
-        return TextFormat(tokenizer, markers=markers, context=declared_context(folder), folder=folder)
+        found = TextFormat(tokenizer, markers=markers, context=declared_context(folder), folder=folder)
+        return dataclasses.replace(found, tokenizer_name=name, is_published=(folder / "config.json").is_file())
     inner = getattr(given, "backend_tokenizer", given)  # That of `transformers` wraps one.
     if not hasattr(inner, "to_str"):
         raise UsageError(

@@ -1,19 +1,24 @@
 """Another model's weights, for a run that starts from them."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import jax
+import numpy as np
+from flax import nnx
 
+from moe import sharding
 from moe.config.keys import Policy, Tree, flatten
-from moe.config.schema import Config, keys_with
+from moe.config.overrides import with_keys
+from moe.config.schema import Config, ModelConfig, MoEConfig, keys_with
 from moe.data.tokenizer import are_alike
 from moe.errors import UsageError
 from moe.layers.finding import moe_layers
 from moe.model import weights
 from moe.model.interface import Model
-from moe.model.upcycling import as_experts, count_parts, hidden_axis, match_dense
-from moe.sources.source import RunSource, Source, find_source, tokenizer_file
+from moe.model.upcycling import Upcycling, with_normalized_gates
+from moe.sources.source import RunSource, Source, find_source
 
 
 def find_init_from(config: Config) -> Source:
@@ -24,101 +29,178 @@ def find_init_from(config: Config) -> Source:
 
 
 def supplied_keys(source: Config) -> Tree:
-    """The dotted keys that `init_from` supplies."""
+    """Returns the source's `model` keys, dotted, without those that only suit a machine."""
     keys = flatten(source.model, "model.")
     return {key: value for key, value in keys.items() if key not in keys_with(Policy.NOT_FROM_SOURCE)}
 
 
+def inherited_keys(source: Config, given: Config) -> Tree:
+    """Returns the `model` keys of a warm start where `given` sets none. With more experts, they keep the logits."""
+    keys = with_keys({}, supplied_keys(source).items())["model"]
+    asked = given.model.moe if "moe" in given.model.model_fields_set else None
+    if asked and source.model.moe is None:
+        keys["moe"] = _from_dense(source.model, asked.router)
+    elif asked and source.model.moe and "num_experts" in asked.model_fields_set:
+        keys["moe"] |= _with_more_experts(source.model.moe, asked.num_experts)
+    return keys
+
+
+def _from_dense(dense: ModelConfig, router: str) -> Tree:
+    return {
+        "d_hidden": dense.d_hidden or 4 * dense.d_model,
+        "use_bias": dense.dense_bias,
+        "activation": dense.activation,
+        "activation_options": dense.activation_options,
+        # Copies add up to the dense network only while none is dropped, and under gates that sum to one.
+        "capacity_factor": None,
+        "router": router,
+        "router_options": getattr(with_normalized_gates(router), "keywords", {}),
+    }
+
+
+def _with_more_experts(before: MoEConfig, num_experts: int | Sequence[int]) -> Tree:
+    """Returns the keys under which a token picks all copies of the experts that it had, with the same gates."""
+    if len({np.size(sizes) for sizes in (num_experts, before.num_experts, before.top_k)} - {1}) > 1:
+        return {}  # The model refuses a list of the wrong length.
+    factor, rest = np.divmod(num_experts, before.num_experts)
+    if np.any(rest) or np.all(factor == 1):
+        return {}
+    options, most = dict(before.router_options), int(np.max(factor))
+    can_normalize = before.router in ("top_k", "sinkhorn") and options.get("score") != "softmax_after_top_k"
+    if can_normalize and options.get("normalize") is None and np.all(np.equal(before.top_k, 1)):
+        options["normalize"] = False  # As it is by default at top_k=1 alone.
+    if before.router == "top_k" and options.get("expert_groups"):
+        options["scores_per_group"] = most * options.get("scores_per_group", 2)
+    return {
+        "top_k": (factor * before.top_k).tolist(),
+        "null_experts": most * before.null_experts,
+        "router_options": options,
+    }
+
+
 def check_tokenizer(key: str, source: Source, file: Path | None) -> None:
-    """`file` is that of the new run."""
-    theirs = tokenizer_file(source)
+    """Refuses a source whose tokenizer is not the one in `file`."""
+    theirs = source.tokenizer_file
     is_known = theirs is not None or isinstance(source, RunSource)
     if is_known and not are_alike(theirs, file):
         raise UsageError(f"{key}: {source.folder} has another tokenizer. Set data.tokenizer={theirs or 'bytes'}.")
 
 
-class WarmStart:
-    """The weights of `init_from`, for `model`. Making it checks that they fit.
+class _Copied(NamedTuple):
+    upcycling: Upcycling
+    name: str  # Within its layer.
 
-    Attributes:
-      changes: In words, the keys in which the source differs.
-      upcycles: The source is dense, and each expert starts as a copy of its block's network, or of one of its `parts`.
-    """
+
+class WarmStart:
+    """The weights of `init_from`, for `model`. Making it checks that they fit, and reads none."""
 
     def __init__(self, config: Config, model: Model, tokenizer: Path | None) -> None:
+        self._name = config.init_from
         self.source = find_init_from(config)
         if config.model.lora.rank:  # Adapters need the very weights that they record, and no other step may stand in.
             self.source = find_source(self.source.location)
+        if self.source.config.model.lora.rank:
+            raise UsageError(f"init_from: {self._name} holds only adapters. Merge them in with moe.save first.")
         theirs, ours = supplied_keys(self.source.config), flatten(config)
         self.changes = [f"{key} was {value!r}" for key, value in theirs.items() if ours.get(key, value) != value]
-        self.upcycles = self.source.config.model.moe is None and config.model.moe is not None
-        if self.source.config.model.lora.rank:
-            raise UsageError(
-                f"init_from: {config.init_from} holds only adapters. Merge them in with moe.hf.save first."
-            )
-        if self.upcycles and config.model.lora.rank:
+        self._targets = weights.targets(model)
+        self._layers: dict[int, Upcycling] = {}
+        self._copied: dict[str, _Copied] = {}
+        self._origins = {name: name for name in self._targets if ".adapter." not in name}
+        self._plan_copies(model)
+        if self._layers and config.model.lora.rank:
             raise UsageError(
                 "model.lora would freeze the new routers of an upcycled model. Upcycle in a run of its own."
             )
-        self.parts = 1
-        if self.upcycles and (moe := config.model.moe):
-            dense = self.source.config.model
-            self.parts = count_parts(dense.d_hidden or 4 * dense.d_model, moe.d_hidden, moe.num_experts, moe.top_k)
-        self._targets = weights.targets(model)
-        self._names = self._match({name: target.shape for name, target in self._targets.items()}, config)
+        self._check_shapes()
         check_tokenizer("init_from", self.source, tokenizer)
 
-    def _dense_shape(self, name: str, stack: tuple[int, ...]) -> tuple[int, ...]:
-        shape = list(stack[1:])
-        if (axis := hidden_axis(name)) is not None:
-            shape[axis] *= self.parts
-        return tuple(shape)
+    def __str__(self) -> str:
+        changes = f", where {', '.join(self.changes)}" if self.changes else ""
+        copies = dict.fromkeys(map(str, self._layers.values()))
+        return ". ".join([f"The weights come from {self._name}{changes}", *copies])
 
-    def _dense_target(self, name: str) -> jax.ShapeDtypeStruct:
-        stack = self._targets[name]
-        layout = jax.NamedSharding(stack.sharding.mesh, jax.P(*stack.sharding.spec[1:]))
-        return jax.ShapeDtypeStruct(self._dense_shape(name, stack.shape), stack.dtype, sharding=layout)
+    def _plan_copies(self, model: Model) -> None:
+        """Finds the layers that have more experts than the source's, or that were dense there."""
+        stored, before, layers = self.source.shapes, self.source.config.model.moe, moe_layers(model)
+        paths = {id(module): ".".join(map(str, path)) for path, module in nnx.iter_modules(model)}
+        variables = weights.variables(model)
+        top_ks = np.resize(before.top_k if before else 1, len(layers)).tolist()
 
-    def _match(self, shapes: Mapping[str, tuple[int, ...]], config: Config) -> dict[str, str]:
-        """The name in the source of each array that does not start fresh."""
-        stored = self.source.shapes
-        names, wrong = {}, []
-        for name, shape in shapes.items():
-            if ".adapter." in name or (self.upcycles and ".router." in name):
+        def arrays_of(part: object) -> dict[str, str]:
+            prefix = f"{paths.get(id(part))}."
+            return {name: name.removeprefix(prefix) for name in self._origins if name.startswith(prefix)}
+
+        for index, layer in enumerate(layers):
+            dense = paths[id(layer)]
+            down = stored.get(f"{paths[id(layer.experts)]}.down.kernel") or stored.get(f"{dense}.down.kernel")
+            if down is None or down[:-2] == (layer.num_experts,):
                 continue
-            if name not in stored and weights.can_start_afresh(name):
-                continue
-            theirs = name
-            if self.upcycles and ".experts." in name:
-                theirs, shape = name.replace(".experts.", "."), self._dense_shape(name, shape)
-            names[name] = theirs
-            if stored.get(theirs) != shape:
-                was = list(stored[theirs]) if theirs in stored else "absent"
-                wrong.append(f"{theirs} was {was} and is {list(shape)}")
-        wrong += [f"{name} has no place" for name in sorted(stored.keys() - names.values())]
+            upcycling = self._layers[index] = Upcycling.checked(layer, down, top_ks[index])
+            for name, inner in arrays_of(layer.experts).items():
+                if sharding.has_expert_axis(variables[name]):
+                    self._copied[name] = _Copied(upcycling, f"experts.{inner}")
+                    self._origins[name] = name if upcycling.originals else f"{dense}.{inner}"
+            for name, inner in arrays_of(layer.router).items():
+                if upcycling.originals is None:
+                    del self._origins[name]
+                elif (
+                    self._targets[name].shape[-1:] == (layer.choices,) and stored.get(name) != self._targets[name].shape
+                ):
+                    self._copied[name] = _Copied(upcycling, f"router.{inner}")
+
+    def _check_shapes(self) -> None:
+        stored, wrong = self.source.shapes, []
+        for name, origin in list(self._origins.items()):
+            if origin not in stored and weights.can_start_afresh(name):
+                del self._origins[name]
+            elif stored.get(origin) != (shape := self._source_target(name).shape):
+                was = list(stored[origin]) if origin in stored else "absent"
+                wrong.append(f"{origin} was {was} and is {list(shape)}")
+        wrong += [f"{name} has no place" for name in sorted(stored.keys() - self._origins.values())]
         if wrong:
             reasons = "; ".join([*self.changes, wrong[0]])
-            raise UsageError(f"init_from: the weights of {config.init_from} do not fit: {reasons}.")
-        return names
+            raise UsageError(f"init_from: the weights of {self._name} do not fit: {reasons}.")
+
+    def _source_target(self, name: str) -> jax.ShapeDtypeStruct:
+        """Returns the shape and the sharding in which to read what the array `name` is made from."""
+        target = self._targets[name]
+        if name not in self._copied:
+            return target
+        upcycling, inner = self._copied[name]
+        shape, spec = upcycling.source_shape(inner, target.shape), target.sharding.spec
+        if inner.startswith("router."):
+            spec = jax.P()
+        elif upcycling.originals is None:
+            spec = jax.P(*spec[1:])
+        elif upcycling.originals % sharding.shard_count("num_experts"):
+            spec = jax.P(None, *spec[1:])
+        return jax.ShapeDtypeStruct(shape, target.dtype, sharding=jax.NamedSharding(target.sharding.mesh, spec))
 
     def fill(self, model: Model) -> None:
-        """Replaces the arrays of `model` that the source has."""
+        """Replaces the arrays of `model` that come from the source."""
         for name, array in weights.named(model).items():
-            if name in self._names and isinstance(array, jax.Array):
-                array.delete()  # Or two copies would have to fit.
-        wanted = {
-            theirs: self._targets[name] if name == theirs else self._dense_target(name)
-            for name, theirs in self._names.items()
-        }
-        stored = self.source.read(wanted)
+            if name in self._origins and isinstance(array, jax.Array):
+                array.delete()  # Or two models would have to fit.
+        stored = self.source.read({origin: self._source_target(name) for name, origin in self._origins.items()})
         arrays, variables = {}, weights.variables(model)
-        for name, theirs in self._names.items():
-            array = stored.pop(theirs)
-            if name != theirs:
-                array = as_experts(name, array, self._targets[name])
+        for name, origin in self._origins.items():
+            array = stored.pop(origin)
+            if name in self._copied:
+                upcycling, inner = self._copied[name]
+                array = upcycling.copied(inner, array, self._targets[name])
             if getattr(variables[name], "starts_with_each_run", False):
                 array = 0 * array  # A count of steps, which a schedule goes by.
             arrays[name] = array
         weights.assign(model, arrays)
-        for layer in moe_layers(model) if self.upcycles else ():
-            match_dense(layer, self.parts)
+        for index, upcycling in self._layers.items():
+            if upcycling.originals is None:
+                upcycling.fit_new_router(moe_layers(model)[index])
+
+    @property
+    def upcycles(self) -> bool:
+        return any(upcycling.originals is None for upcycling in self._layers.values())
+
+    @property
+    def parts(self) -> int:
+        return max((upcycling.parts for upcycling in self._layers.values()), default=1)

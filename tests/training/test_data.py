@@ -8,12 +8,12 @@ import jax
 import matplotlib.pyplot as plt
 import numpy as np
 import pytest
+from moe.sources.named import NamedModel
 
 import moe
 from moe import cli, plots
 from moe.config.loading import load_config
 from moe.sources.dataset import plain_collator
-from moe.sources.named import NamedModel
 from moe.training import epochs
 from moe.training.resolving import resolve
 from tests.helpers import ON_GPU, slow_if

@@ -9,13 +9,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import yaml
+from moe.sources.named import NamedModel
 
 import moe
 from moe import cli
 from moe.config.loading import load_config
 from moe.runs.folder import RunFolder
 from moe.sources.corpus import corpus_of
-from moe.sources.named import NamedModel
 from moe.training import schedule
 from moe.training.resolving import resolve
 from tests.data.test_sides import is_chosen, write

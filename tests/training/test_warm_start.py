@@ -3,13 +3,13 @@ import shutil
 
 import numpy as np
 import pytest
+from moe.sources.opening import open_model
 from tokenizers import Tokenizer
 
 import moe
 from moe import cli
 from moe.config.loading import load_config
 from moe.data.tokenizer import train_bpe
-from moe.sources.named import NamedModel
 from moe.training.resolving import resolve
 from tests.hf import families
 from tests.training.small import FIXTURES, SMALL, column, train
@@ -40,7 +40,7 @@ def test_an_imported_model_is_upcycled_trained_on_packed_documents_and_exported(
     np.testing.assert_allclose(
         families.logits(out := families.read(tmp_path / "out")), families.logits(llama), atol=1e-4
     )
-    text = NamedModel(str(tmp_path / "run"), allow_import=False).text
+    text = open_model(tmp_path / "run").text
     assert (out.config.eos_token_id, text.markers, text.stop_tokens, text.context) == (2, (1, 2), (2,), 2048)
     assert (tmp_path / "out" / "tokenizer.json").exists()
 
