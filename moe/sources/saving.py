@@ -6,14 +6,15 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 
 from moe.config import parts
-from moe.config.keys import Policy, Tree
+from moe.config.keys import Tree
 from moe.config.loading import to_config
 from moe.config.models import abstract_model, model_factory
 from moe.config.overrides import Overrides, as_changes, with_keys
-from moe.config.schema import Config, ModelConfig, MoEConfig, keys_with
+from moe.config.schema import Config, ModelConfig, MoEConfig
 from moe.config.yaml_text import to_yaml
 from moe.data import history
 from moe.data.tokenizer import BYTES
@@ -35,8 +36,8 @@ from moe.sources.run import Run
 from moe.sources.source import RunSource, Source
 
 # The attributes of a module that say how or when it computes, and not what.
-_INCIDENTAL = {key.rpartition(".")[2] for key in keys_with(Policy.NOT_FROM_SOURCE)} - {"attention", "alpha", "rank"}
-_INCIDENTAL |= {"deterministic", "sequence_parallel", "dtype", "context", "trained_length", "number"}
+_INCIDENTAL = {"implementation", "norms", "transport", "guest_experts", "remat", "scan_blocks", "sequence_parallel"}
+_INCIDENTAL |= {"deterministic", "dtype", "context", "trained_length", "number"}
 _PLAIN = bool | int | float | str | None
 _OF_ITS_TRAINING = ("base", "trunk", "optimizer", "code")  # Entries of run.json that only a resume needs.
 
@@ -86,7 +87,7 @@ def save(
     rebuilt = weights.opened(
         model_factory(config.model, allow_import=True),
         arrays,
-        lambda targets: {name: jax.numpy.asarray(arrays[name], own.dtype) for name, own in targets.items()},
+        lambda targets: {name: jnp.asarray(arrays[name], own.dtype) for name, own in targets.items()},
     )
     step = opened.source.step if isinstance(opened.source, RunSource) else 1  # A run's place in its data goes by it.
     try:
@@ -158,9 +159,13 @@ def _layer_keys(layers: Sequence[MoE], like: MoEConfig | None) -> Tree:
         activation = first.experts.activation
         keys |= {"activation": activation.name, "activation_options": dict(activation.options)}
         keys["use_bias"] = first.experts.up.bias is not None
-    if isinstance(first.shared, MLP) and keys["shared_experts"] and keys["shared_d_hidden"] is None:
-        width = first.shared.up.kernel.shape[1] // keys["shared_experts"]
-        keys["shared_d_hidden"] = None if width == keys["d_hidden"] else width
+    if first.shared is None:
+        keys |= {"shared_experts": 0, "shared_d_hidden": None, "shared_gate": False}
+    elif isinstance(first.shared, MLP):
+        width = first.shared.up.kernel.shape[1]
+        if width != keys["shared_experts"] * (keys["shared_d_hidden"] or first.d_hidden):
+            keys |= {"shared_experts": 1, "shared_d_hidden": width}
+        keys["shared_gate"] = first.shared.output_gate is not None
     return keys
 
 
@@ -189,7 +194,9 @@ def _comparable(value: object) -> object:
         return _comparable(value.func) if not value.keywords else (_comparable(value.func), value.keywords)
     if isinstance(value, nnx.RngStream | nnx.Variable | jax.Array | jax.ShapeDtypeStruct):
         return None
-    if isinstance(value, _PLAIN | tuple):
+    if isinstance(value, tuple | list | dict):
+        return jax.tree.map(_comparable, value)
+    if isinstance(value, _PLAIN):
         return value
     return getattr(value, "__qualname__", type(value).__qualname__)
 

@@ -1,16 +1,22 @@
+import functools
 import json
 import shutil
 
 import numpy as np
 import pytest
-from moe.sources.opening import open_model
+from flax import nnx
 from tokenizers import Tokenizer
 
 import moe
 from moe import cli
 from moe.config.loading import load_config
+from moe.config.models import abstract_model
 from moe.data.tokenizer import train_bpe
+from moe.routing.routers import ROUTERS
+from moe.sources.opening import open_model
+from moe.sources.warm_start import WarmStart
 from moe.training.resolving import resolve
+from tests.helpers import exhaustive_if, slow_if
 from tests.hf import families
 from tests.training.small import FIXTURES, SMALL, column, train
 
@@ -82,3 +88,78 @@ def test_an_upcycled_run_has_no_capacity_unasked_and_normalises_its_router(words
     keys = f"init_from={FIXTURES / 'llama'}", "model.moe.router=sinkhorn", "model.moe.router_options.iterations=2"
     layer = resolve(load_config(None, [*keys, *words])).model.moe
     assert (layer.capacity_factor, layer.router_options) == (capacity, {"normalize": True, "iterations": 2})
+
+
+TOKENS = np.arange(64).reshape(4, 16) * 3
+STILL = "optimizer.learning_rate=1e-30", "train.steps=1"
+
+
+def with_random_router_biases(tmp_path, **layer):
+    """Returns a run with these `model.moe` keys, and its model."""
+    keys = {"num_experts": 4, "top_k": 2, "d_hidden": 8, "capacity_factor": None, "use_bias": True} | layer
+    router = functools.partial(ROUTERS[keys.pop("router", "top_k")], use_bias=True, **keys.pop("router_options", {}))
+    model = moe.load(FIXTURES / "run_v1")
+    (block,) = model.blocks
+    block.feed_forward = moe.MoE(model.embed.embedding.shape[1], **keys, router=router, rngs=nnx.Rngs(0))
+    for path, variable in nnx.to_flat_state(nnx.state(block.feed_forward)):
+        if path[-1].endswith("bias"):
+            drawn = np.random.default_rng(len(path[-1])).normal(0, 0.2, variable.shape)
+            nnx.update(block.feed_forward, nnx.from_flat_state({path: variable[...] + drawn.astype("float32")}))
+    return moe.save(model, tmp_path / "source", like=FIXTURES / "run_v1"), model
+
+
+def warm_start(source, *words):
+    keys = [word for word in TRAINING if word.partition("=")[0] not in {own.partition("=")[0] for own in words}]
+    return moe.train(None, [*keys, f"init_from={source.path}", f"run_dir={source.path.parent / 'run'}", *words])
+
+
+@pytest.mark.parametrize(
+    ("layer", "words"),
+    [
+        ({"top_k": 1, "null_experts": 1, "router_options": {"selection_bias": True}}, []),
+        slow_if(True, {"router_options": {"score": "sigmoid", "normalize": False}}, ["mesh.expert=8"]),
+        exhaustive_if(
+            True, {"router_options": {"expert_groups": 2, "top_groups": 1}}, ["mesh.expert=2", "mesh.fsdp=2"]
+        ),
+        exhaustive_if(True, {"router": "threshold"}, []),
+        exhaustive_if(True, {}, ["model.moe.d_hidden=4", "model.moe.top_k=4", "mesh.tensor=2"]),
+    ],
+)
+def test_twice_the_experts_start_with_the_logits_of_their_source(layer, words, tmp_path, capsys):
+    source, before = with_random_router_biases(tmp_path, **layer)
+    run = warm_start(source, "model.moe.num_experts=8", *STILL, *words)
+    said = capsys.readouterr()
+    assert "one of the source's 4" in said.out
+    assert "other logits" not in said.err
+    after = run.model()
+    if layer.get("router") == "threshold":  # The step has moved its thresholds.
+        after.moe_layers[0].router.selection_bias[...] = before.moe_layers[0].router.selection_bias[...].repeat(2)
+    assert (after.moe_layers[0].num_experts, after.moe_layers[0].top_k) == (8, 2 * before.moe_layers[0].top_k)
+    np.testing.assert_allclose(after(TOKENS)[0], before(TOKENS)[0], atol=1e-5)
+
+
+@pytest.mark.slow
+def test_the_copies_of_an_expert_come_apart_without_any_noise_or_drops(tmp_path):
+    source, _ = with_random_router_biases(tmp_path)
+    model = warm_start(source, "model.moe.num_experts=8", "train.steps=6").model()
+    (routing,) = model.route(TOKENS)
+    chosen = np.sort(routing.experts, -1)
+    assert (chosen[..., ::2] // 2 != chosen[..., 1::2] // 2).any()  # Some token has one copy without the other.
+
+
+def test_more_experts_that_cannot_keep_the_logits_are_refused_or_warned_of(tmp_path, capsys):
+    def check(source, *words):
+        config = resolve(load_config(None, [f"init_from={source.path}", *words]))
+        WarmStart(config, abstract_model(config.model), None)
+
+    source, _ = with_random_router_biases(tmp_path)
+    check(source, "model.moe.num_experts=8", "model.moe.top_k=2")
+    assert "first gets those of its 1 best expert, where it had 2" in capsys.readouterr().err
+    for words, message in [
+        (["model.moe.num_experts=6"], "must be a multiple of 4"),
+        (["model.moe.num_experts=2"], "see moe.prune_experts"),
+        (["model.moe.num_experts=8", "model.moe.router=hash"], "HashRouter cannot be given more experts"),
+        (["model.moe.num_experts=8", "model.lora.rank=2"], "Upcycle in a run of its own"),
+    ]:
+        with pytest.raises(moe.UsageError, match=message):
+            check(source, *words)
