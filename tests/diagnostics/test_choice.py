@@ -122,13 +122,21 @@ def test_the_winner_is_what_gets_compiled():
 @pytest.mark.parametrize(
     ("keys", "products", "op"),
     [
-        ((), ["up", "down", "hidden_grad", "input_grad", "inner_grad", "down_grad"], "experts"),
-        (("model.moe.experts=tensor_train",), ["matmul", "matmul_transposed", "outer"], "ragged_dot"),
+        (
+            [f"model.moe.implementation={TRITON}"],
+            ["up", "down", "hidden_grad", "input_grad", "inner_grad", "down_grad"],
+            "experts",
+        ),
+        (
+            ["model.moe.experts=tensor_train", f"model.moe.experts_options.implementation={TRITON}"],
+            ["matmul", "matmul_transposed", "outer"],
+            "ragged_dot",
+        ),
     ],
 )
 def test_tune_saves_what_it_timed(keys, products, op, capsys):
     assert ON_GPU or cli.main(["tune"]) == 2
-    assert cli.main(["tune", *SMALL, *keys, f"model.moe.implementation={TRITON}", "--candidates=0"]) == 0
+    assert cli.main(["tune", *SMALL, *keys, "--candidates=0"]) == 0
     tiles, fastest = read_tuning()
     assert [key.split("/")[1] for key in tiles] == products
     assert [(key.split("/")[1], name) for key, name in fastest.items()] == [(op, "triton")]
