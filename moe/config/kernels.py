@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from moe import sharding
-from moe.config.schema import Config, ModelConfig
+from moe.config.schema import ModelConfig
 from moe.errors import UsageError, warn
 from moe.layers.experts.networks import Experts, implementation_of, is_fused, traits_of
 from moe.layers.finding import moe_layers
@@ -84,11 +84,6 @@ def kernels_of(model: Model, platform: str, *, seq_len: int, is_packed: bool) ->
         if sharding.shard_count("num_experts") > 1:
             transports.append(transport_in_use(layer.transport))
     return Kernels(*map(_joined, (attention, experts, products, transports)))
-
-
-def chosen_kernels(config: Config, model: Model, platform: str, has_chats: bool = False) -> Kernels:
-    is_packed = has_chats or config.train.document_end is not None
-    return kernels_of(model, platform, seq_len=config.train.seq_len, is_packed=is_packed)
 
 
 def _cannot_run_here(op: Op, name: object) -> bool:
