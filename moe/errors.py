@@ -45,7 +45,9 @@ class UsageWarning(UserWarning):
     """Something will not do what it seems to, and the work goes on.
 
     Example:
-      warnings.filterwarnings("ignore", "The run reads", moe.UsageWarning)
+      import warnings
+
+      warnings.filterwarnings("ignore", "The run reads .* times over", moe.UsageWarning)
     """
 
 

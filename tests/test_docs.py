@@ -89,6 +89,7 @@ def test_every_public_name_shows_a_call_that_runs(small_clone, monkeypatch):
 
 def test_no_example_hides_from_those_tests():
     assert {kind for page in PAGES for kind in re.findall(r"```(\w+)", page.read_text())} == {
+        "json",
         "python",
         "sh",
         "text",
@@ -166,7 +167,7 @@ def test_the_api_page_has_the_signatures_of_the_code():
 
     page = re.sub(r"```python.*?```", "", (ROOT / "docs/api.md").read_text(), flags=re.DOTALL)
     made_for_you = {"Batch", "Callback", "CausalityReport", "Event", "Routing", "RoutingContext", "Stats"}
-    made_for_you |= {"Inspection", "RunError", "UsageError"}
+    made_for_you |= {"BlockContext", "Inspection", "RunError", "UsageError", "UsageWarning"}
     wanted = {name: value for name, value in public_objects().items() if name.removeprefix("moe.") not in made_for_you}
     for instance, kind in (("layer", moe.MoE), ("model", moe.Transformer)):
         methods = set(re.findall(rf"\| `{instance}\.(\w+)\(", page)) & vars(kind).keys()

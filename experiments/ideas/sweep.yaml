@@ -1,4 +1,4 @@
-# The four ideas beside configs/tiny.yaml, at half its length. Run `make train` first, for the teacher.
+# The ideas that train on text, beside configs/tiny.yaml, at half its length. Run `make train` first, for the teacher.
 base: ../../configs/tiny.yaml
 run_dir: runs/ideas
 seeds: [0, 1, 2]
@@ -20,3 +20,11 @@ settings:
     train.objective_options: {teacher: runs/tiny}
   latent experts:
     model.moe: {experts: "experiments.ideas.latent_experts:LatentExperts", experts_options: {d_latent: 48}, d_hidden: 192}
+  hyper-connections:
+    model.block: experiments.ideas.hyper_connections:HyperBlock
+    model.block_options: {streams: 4}
+  shared experts:
+    model.architecture: experiments.ideas.shared_experts:SharedExperts
+    model.moe.num_experts: 16
+  ReLU routing:
+    model.moe: {router: "experiments.ideas.relu_routing:ReLURouter", capacity_factor: null}
