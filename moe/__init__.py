@@ -37,8 +37,8 @@ if TYPE_CHECKING:
     from moe.routing.traits import RouterTraits, RuleTraits
     from moe.routing.types import Routing, RoutingContext
     from moe.sharding import axis_names
-    from moe.sources.opening import load
-    from moe.sources.run import Run
+    from moe.sources.opening import Run, load
+    from moe.sources.saving import save
     from moe.study.sweeping import sweep
     from moe.training.callbacks import Callback, Event
     from moe.training.trackers import MLflowCallback, WandbCallback
@@ -66,7 +66,7 @@ _HOMES = {
     "Routing": "moe.routing.types",
     "RoutingContext": "moe.routing.types",
     "RuleTraits": "moe.routing.traits",
-    "Run": "moe.sources.run",
+    "Run": "moe.sources.opening",
     "RunError": "moe.errors",
     "SinkhornRouter": "moe.routing.routers.sinkhorn",
     "Stats": "moe.routing.stats",
@@ -92,6 +92,7 @@ _HOMES = {
     "merge_lora": "moe.model.lora",
     "prune_experts": "moe.model.pruning",
     "rank_experts": "moe.evaluation.ranking",
+    "save": "moe.sources.saving",
     "stack_stats": "moe.routing.stats",
     "sweep": "moe.study.sweeping",
     "train": "moe.training.trainer",
@@ -149,6 +150,7 @@ __all__ = [
     "ops",
     "prune_experts",
     "rank_experts",
+    "save",
     "stack_stats",
     "sweep",
     "train",

@@ -1,7 +1,8 @@
 """A model's loss and routing over batches of tokens, at several capacities."""
 
 import collections
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeVar
 
 import jax
@@ -10,13 +11,16 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from moe import sharding
+from moe.config.schema import TrainConfig
 from moe.data.batch import Batch, count_tokens
+from moe.data.dataset import HeldOut
 from moe.layers.finding import guest_experts, moe_layers, set_capacity
 from moe.layers.load import DeviceLoad
 from moe.model import interface
 from moe.model.interface import Model
 from moe.routing.capacity import Capacity
 from moe.routing.stats import Stats
+from moe.runs.folder import Row
 
 Arrays = TypeVar("Arrays", bound=tuple)
 
@@ -135,3 +139,36 @@ def score(models: Sequence[Model], batches: Iterable[Batch]) -> list[Score]:
             losses, stats = jax.device_get(_losses(model, on_devices, np.uint32(number)))
             total.add(losses, stats, batch)
     return scores
+
+
+def score_held_out(models: Sequence[Model], held_out: HeldOut, train: TrainConfig) -> list[Score]:
+    return score(models, held_out.batches(train.batch_size // train.microbatches, train.eval_tokens))
+
+
+def _bits_per_byte(result: Score, held_out: HeldOut) -> float | None:
+    return held_out.bytes_per_target and result.loss / math.log(2) / held_out.bytes_per_target
+
+
+def held_out_row(result: Score, held_out: HeldOut) -> Row:
+    return {
+        "val_loss": result.loss,
+        "val_bits_per_byte": _bits_per_byte(result, held_out),
+        "val_drop_rate": result.drop_rate,
+        "val_tokens": result.tokens,
+    }
+
+
+def rows_of_sets(model: Model, sets: Mapping[str, HeldOut], train: TrainConfig) -> dict[str, Row]:
+    """Returns the figures of each set. The counts are by MoE layer, then by expert."""
+    rows = {}
+    for name, held_out in sets.items():
+        (result,) = score_held_out([model], held_out, train)
+        rows[name] = {
+            "loss": result.loss,
+            "bits_per_byte": _bits_per_byte(result, held_out),
+            "drop_rate": result.drop_rate,
+            "token_drop_rate": result.token_drop_rate,
+            "tokens": result.tokens,
+            **{count: result.counts[count].tolist() for count in ("requested", "kept", "dropped")},
+        }
+    return rows

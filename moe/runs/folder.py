@@ -30,16 +30,16 @@ Row = dict[str, Any]  # Of metrics.jsonl, or the summary.
 
 FORMAT_VERSION = 2
 _BASE = "frozen_weights"
-_HISTORY, _TRAINED_BEFORE = "trained_on.npy", "trained_before.npy"
-_FILES = "files.json"
+HISTORY, _TRAINED_BEFORE = "trained_on.npy", "trained_before.npy"
+FILES = "files.json"
 _OUR_NAMES = (
     "config.yaml",
     "metrics.jsonl",
     "summary.json",
     "checkpoints",
     _BASE,
-    _FILES,
-    _HISTORY,
+    FILES,
+    HISTORY,
     _TRAINED_BEFORE,
     hub.KEPT,
     hub.MORE_TEMPLATES,
@@ -115,7 +115,7 @@ class RunFolder:
     @property
     def history(self) -> Path | None:
         """The file that lists the documents that the run trains on. An older run may have none."""
-        return file if (file := self._root / _HISTORY).exists() else None
+        return file if (file := self._root / HISTORY).exists() else None
 
     @property
     def trained_before(self) -> Path | None:
@@ -123,7 +123,7 @@ class RunFolder:
 
     def file_record(self) -> Record | None:
         """Returns what was decided about the run's data files when it began, if it wrote that down."""
-        return Record.read(file) if (file := self._root / _FILES).exists() else None
+        return Record.read(file) if (file := self._root / FILES).exists() else None
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
@@ -219,15 +219,15 @@ class RunFolder:
     def keep_inputs(self, source: Path | None, corpus: Corpus | None) -> None:
         """Copies what a new run needs of the model in `source`, which it starts from, and of its corpus."""
         if processes.is_leader():
-            (self._root / _FILES).unlink(missing_ok=True)
+            (self._root / FILES).unlink(missing_ok=True)
             if corpus is not None:
-                write_text(self._root / _FILES, corpus.record.to_json())
+                write_text(self._root / FILES, corpus.record.to_json())
             self._keep_history(corpus)
             self._keep_companions(source, corpus)
 
     def _keep_history(self, corpus: Corpus | None) -> None:
         for name, file in {
-            _HISTORY: corpus and corpus.history,
+            HISTORY: corpus and corpus.history,
             _TRAINED_BEFORE: corpus and corpus.trained_before,
         }.items():
             (self._root / name).unlink(missing_ok=True)

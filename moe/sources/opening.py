@@ -5,6 +5,7 @@ import fnmatch
 import functools
 import os
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import jax
@@ -15,6 +16,7 @@ from jax.typing import DTypeLike
 from moe import sharding
 from moe.config import kernels
 from moe.config.building import build_mesh
+from moe.config.keys import Tree
 from moe.config.loading import to_config
 from moe.config.models import abstract_model, model_factory
 from moe.config.overrides import Changes, Overrides, as_changes, dotted, with_keys
@@ -31,10 +33,11 @@ from moe.model.interface import Model
 from moe.model.transformer import Transformer
 from moe.routing.capacity import check_capacity_factor
 from moe.routing.types import DropRule
+from moe.runs.folder import Row, RunFolder
 from moe.runtime import compilation_cache
-from moe.sources import lora_base
 from moe.sources.source import HFSource, RunSource, Source, Step, find_source
 from moe.sources.text import TextFormat, format_of_source, format_of_tokenizer
+from moe.sources.warm_start import find_lora_base
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -182,7 +185,7 @@ def _read_checkpoint(source: RunSource, config: Config, allow_import: bool) -> M
     model = nnx.eval_shape(lambda: make_model(nnx.Rngs(0)))
     trained, frozen, buffers = weights.split(model, config.model.lora.rank)
     if frozen:
-        lora_base.find(source.run, config, model).fill(model)
+        find_lora_base(source.run, config, model).fill(model)
     is_new = weights.new_beside(source.identity) if config.model != source.config.model else nnx.Nothing()
     stored = nnx.merge_state(trained, nnx.filter_state(buffers, nnx.Not(is_new)))
     nnx.update(model, source.read(sharding.placed(stored)))
@@ -247,3 +250,48 @@ def load_hf(
     model = weights.opened(make_model, source.shapes, functools.partial(source.read, dtype=dtype))
     model.context = source.context(source.config.model)
     return model
+
+
+class Run:
+    """What `moe.train` returns. Each use reads the folder anew, so it also follows a run that is still training.
+
+    It serves as a path, in `moe.load`, `moe.evaluate`, `init_from` and `branch_from`.
+
+    Args:
+      allow_import: Lets `model` import the code that the run names. That runs code.
+
+    Example:
+      run = moe.Run("runs/tiny")
+      losses = [row["loss"] for row in run.metrics]
+    """
+
+    def __init__(self, path: str | os.PathLike[str], *, allow_import: bool = False) -> None:
+        self.path = Path(path).expanduser().absolute()
+        self.allow_import = allow_import
+        self._folder = RunFolder(self.path)
+        self._folder.manifest()
+
+    @property
+    def config(self) -> Tree:
+        """Every key, nested as in YAML."""
+        return self._folder.config().model_dump(mode="json")
+
+    @property
+    def metrics(self) -> list[Row]:
+        """The rows of `metrics.jsonl`."""
+        return self._folder.rows()
+
+    @property
+    def summary(self) -> Row | None:
+        """What `summary.json` holds, or None until the run has come to an end."""
+        return self._folder.summary()
+
+    def model(self, step: Step = None) -> Model:
+        """Loads the model as `moe.load` does. `step` is a number or "best"; by default the newest."""
+        return load(self.path, step=step, allow_import=self.allow_import)
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    def __repr__(self) -> str:
+        return f"moe.Run({str(self.path)!r})"

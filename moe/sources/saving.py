@@ -29,10 +29,9 @@ from moe.model.interface import Model
 from moe.model.lora import merge_lora
 from moe.model.transformer import Transformer
 from moe.runs import checkpoint
-from moe.runs.folder import FORMAT_VERSION, RunFolder
+from moe.runs.folder import FILES, FORMAT_VERSION, HISTORY, RunFolder
 from moe.runs.store import SAVED
-from moe.sources.opening import OpenedModel, PathLike, open_model
-from moe.sources.run import Run
+from moe.sources.opening import OpenedModel, PathLike, Run, open_model
 from moe.sources.source import RunSource, Source
 
 # The attributes of a module that say how or when it computes, and not what.
@@ -120,10 +119,10 @@ def _write_files(draft: Path, config: Config, opened: OpenedModel, source: Sourc
         for file in filter(None, (source.run.history, source.run.trained_before)):
             shutil.copyfile(file, draft / file.name)
         if record := source.run.file_record():
-            write_text(draft / "files.json", record.to_json())
+            write_text(draft / FILES, record.to_json())
     else:
         manifest = {"format_version": FORMAT_VERSION, "documents": opened.text.markers.as_keys()}
-        shutil.copyfile(history.kept("nothing", []), draft / "trained_on.npy")
+        shutil.copyfile(history.kept("nothing", []), draft / HISTORY)
     write_json(draft / "run.json", manifest)
     write_text(draft / "config.yaml", to_yaml(config))
 

@@ -173,11 +173,3 @@ def find_source(name: str) -> Source:
 def declared_context(folder: Path) -> int | None:
     """Returns the context of a published model, or of the model that a run started from."""
     return RunFolder(folder).lineage().get("context") or hub.declared_context(folder)
-
-
-def context_of(source: Source, model: ModelConfig) -> int | None:
-    return source.context(model)
-
-
-def tokenizer_file(source: Source) -> Path | None:
-    return source.tokenizer_file

@@ -1,5 +1,7 @@
 """Another model's weights, for a run that starts from them."""
 
+import hashlib
+import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -18,6 +20,7 @@ from moe.layers.finding import moe_layers
 from moe.model import weights
 from moe.model.interface import Model
 from moe.model.upcycling import Upcycling, with_normalized_gates
+from moe.runs.folder import RunFolder
 from moe.sources.source import RunSource, Source, find_source
 
 
@@ -197,10 +200,30 @@ class WarmStart:
             if upcycling.originals is None:
                 upcycling.fit_new_router(moe_layers(model)[index])
 
-    @property
-    def upcycles(self) -> bool:
-        return any(upcycling.originals is None for upcycling in self._layers.values())
 
-    @property
-    def parts(self) -> int:
-        return max((upcycling.parts for upcycling in self._layers.values()), default=1)
+def describe_lora_base(base: WarmStart) -> dict[str, str]:
+    """Returns what `run.json` records of the frozen weights of a LoRA run, which its checkpoints leave out."""
+    digest = hashlib.sha256(json.dumps(base.source.identity, sort_keys=True).encode()).hexdigest()
+    return {"location": base.source.location, "sha256": digest}
+
+
+def find_lora_base(folder: RunFolder, config: Config, model: Model) -> WarmStart:
+    """Returns the frozen weights: from the run's copy, from where it found them, or from a changed `init_from`."""
+    recorded = folder.lineage().get("base", {})
+    locations = [config.init_from]
+    if config.init_from == folder.config().init_from:
+        own = str(folder.base) if folder.base.exists() else None
+        locations = [own, recorded.get("location"), config.init_from]
+    problems = []
+    for location in dict.fromkeys(filter(None, locations)):
+        try:
+            base = WarmStart(config.model_copy(update={"init_from": location}), model, folder.tokenizer_file)
+            if describe_lora_base(base)["sha256"] == recorded.get("sha256"):
+                return base
+            problems.append(f"{location} holds other weights now.")
+        except UsageError as error:
+            problems.append(str(error).removeprefix("init_from: "))
+    raise UsageError(
+        f"{folder.path} holds adapters, and the weights under them are not found. {' '.join(problems)} "
+        "If they have moved, set init_from to the new place: in the command, or in the run's config.yaml."
+    )

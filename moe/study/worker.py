@@ -29,10 +29,8 @@ from moe.config.parts import imported_by_run, importing_late
 from moe.config.schema import Config, ResolvedConfig
 from moe.errors import Diverged, RunError, Stopped, UsageError, counted, plain_warnings
 from moe.evaluation import tasks
-from moe.evaluation.held_out import held_out_row, score_held_out
 from moe.evaluation.leaks import leak_when_evaluated
-from moe.evaluation.scoring import at_capacity
-from moe.evaluation.subject import on_disk
+from moe.evaluation.scoring import at_capacity, held_out_row, score_held_out
 from moe.layers.finding import moe_layers, set_capacity
 from moe.layers.load import EXCHANGE_DEVICES
 from moe.layers.moe import MoE
@@ -40,7 +38,7 @@ from moe.routing.capacity import Capacity, capacity_name
 from moe.runs.folder import Row, RunFolder
 from moe.runtime import compilation_cache, setup
 from moe.sources.dataset import OpenData, remembering
-from moe.sources.opening import load
+from moe.sources.opening import load, open_model
 from moe.study import identity
 from moe.study.folder import Inputs, Tasks, Trunk, read_result, write_result
 from moe.training.building import build
@@ -154,8 +152,8 @@ def _task_scores(config: Config, asked: Tasks, capacities: Sequence[Capacity]) -
     if capacity is None and None not in capacities:  # Expert choice has no dropless form.
         capacity = final_capacity(config)
     with importing_late(config):
-        subject = on_disk(str(config.run_dir), None, allow_import=True)
-        scores = tasks.scores(subject, asked.names, [capacity], **dict(asked.options))
+        opened = open_model(str(config.run_dir), allow_import=True)
+        scores = tasks.scores(opened, asked.names, [capacity], **dict(asked.options))
     return {f"{score['task']}/{score['metric']}": score["value"] for score in scores}
 
 

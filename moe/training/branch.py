@@ -60,9 +60,11 @@ def ancestors_of(config: Config) -> list[Ancestor]:
 
 def find_trunk(config: Config) -> RunSource:
     try:
-        return RunSource(str(config.branch_from))
+        trunk = RunSource(str(config.branch_from))
+        trunk.run.checkpoints.check_resumable()
     except UsageError as error:
         raise UsageError(f"branch_from: {error}") from error
+    return trunk
 
 
 def check_changes(trunk: Config, branch: Config, step: int, also_free: Collection[str] = ()) -> None:

@@ -12,16 +12,14 @@ from moe.config.keys import Policy, Tree, flatten
 from moe.config.loading import to_config
 from moe.config.overrides import Changes, gives_length, with_keys
 from moe.config.parts import imported_by_run
-from moe.config.schema import Config, DataConfig, ModelConfig, keys_with
+from moe.config.schema import Config, DataConfig, keys_with
 from moe.data import markers
 from moe.data.markers import AUTO
 from moe.data.sources import default_folder
 from moe.data.tokenizer import BPE, BYTES, read_tokenizer
 from moe.errors import UsageError
-from moe.model.upcycling import with_normalized_gates
 from moe.runs.folder import RunFolder
-from moe.sources.source import tokenizer_file
-from moe.sources.warm_start import find_init_from, supplied_keys
+from moe.sources.warm_start import find_init_from, inherited_keys
 from moe.training.branch import find_trunk
 
 
@@ -32,12 +30,9 @@ def from_source(config: Config) -> Config:
         theirs, tokenizer, folder = own.config(), own.tokenizer_file, own.path
     else:
         source = find_init_from(config)
-        theirs, tokenizer, folder = source.config, tokenizer_file(source), source.folder
+        theirs, tokenizer, folder = source.config, source.tokenizer_file, source.folder
     given = config.model_dump(exclude_unset=True)
-    inherited = with_keys({}, supplied_keys(theirs).items())
-    if theirs.model.moe is None and given.get("model", {}).get("moe") is not None:
-        inherited["model"]["moe"] = _upcycled(theirs.model, given["model"]["moe"].get("router", "top_k"))
-    merged = _overlaid(inherited, given)
+    merged = _overlaid({"model": inherited_keys(theirs, config)}, given)
     if config.data.tokenizer is None and tokenizer:
         merged = with_keys(merged, [("data.tokenizer", str(tokenizer))])
     if not tokenizer and config.data.chat_template is None and (template := folder / "chat_template.jinja").is_file():
@@ -137,19 +132,6 @@ def _gives_capacity(config: Config) -> bool:
     moe = config.model.moe
     gives_factor = moe is not None and "capacity_factor" in moe.model_fields_set
     return gives_factor or "capacity_schedule" in config.train.model_fields_set
-
-
-def _upcycled(dense: ModelConfig, router: str) -> Tree:
-    return {
-        "d_hidden": dense.d_hidden or 4 * dense.d_model,
-        "use_bias": dense.dense_bias,
-        "activation": dense.activation,
-        "activation_options": dense.activation_options,
-        # Copies add up to the dense network only while none is dropped, and under gates that sum to one.
-        "capacity_factor": None,
-        "router": router,
-        "router_options": getattr(with_normalized_gates(router), "keywords", {}),
-    }
 
 
 def _overlaid(inherited: Tree, given: Tree) -> Tree:

@@ -13,8 +13,7 @@ from moe.config.schema import ResolvedConfig
 from moe.data import sampler
 from moe.data.batch import Batch
 from moe.errors import Diverged, Stopped, UsageError, warn
-from moe.evaluation.held_out import held_out_row, rows_of_sets, score_held_out
-from moe.evaluation.scoring import for_evaluation
+from moe.evaluation.scoring import for_evaluation, held_out_row, rows_of_sets, score_held_out
 from moe.layers.finding import guest_experts
 from moe.layers.load import DeviceLoad
 from moe.model import interface

@@ -16,9 +16,8 @@ from moe.runs import checkpoint
 from moe.runs.folder import Lineage, Place, Row, RunFolder
 from moe.runs.record import Progress
 from moe.runtime import processes
-from moe.sources import lora_base
-from moe.sources.source import RunSource, context_of, declared_context
-from moe.sources.warm_start import WarmStart, check_tokenizer
+from moe.sources.source import RunSource, declared_context
+from moe.sources.warm_start import WarmStart, check_tokenizer, describe_lora_base, find_lora_base
 from moe.training import branch, own_inputs
 from moe.training.building import Parts
 from moe.training.schedule import jump_in_rate
@@ -34,6 +33,7 @@ def check_continuation(config: ResolvedConfig, has_given_optimizer: bool) -> Non
     if is_new and not config.branch_from:
         return
     continued = branch.find_trunk(config).run if is_new else folder
+    continued.checkpoints.check_resumable()
     # Two optimizers may have states of one shape, so a checkpoint that fits proves nothing.
     was_given = "optimizer" in continued.lineage()
     if was_given and not has_given_optimizer:
@@ -78,7 +78,7 @@ class Origin:
         self.data = _placed(parts.data, self._places)
         self._inherited_context = None if is_new else declared_context(self.folder.path)
         if source is not None:
-            self._inherited_context = context_of(source, source.config.model)
+            self._inherited_context = source.context(source.config.model)
         self.context = longest_context(config.model.rope_scaling, self._inherited_context, config.train.seq_len)
 
     def tokens_up_to(self, step: int) -> int:
@@ -104,13 +104,7 @@ class Origin:
         processes.say(f"Starting {self.folder.path}")
         state = step.initialize(config.seed)
         if warm_start is not None:
-            message = f"The weights come from {config.init_from}"
-            if warm_start.changes:
-                message += f", where {', '.join(warm_start.changes)}"
-            if warm_start.upcycles:
-                part = f"one of {warm_start.parts} parts of " * (warm_start.parts > 1)
-                message += f". Each expert is a copy of {part}its block's dense network"
-            processes.say(message)
+            processes.say(str(warm_start))
             state = self._filled(step, state, warm_start)
         base = warm_start if config.model.lora.rank else None
         self._write(0, [], self._lineage(base), base)
@@ -187,7 +181,7 @@ class Origin:
         abstract = step.abstract_state
         if not abstract.frozen:
             return abstract, None
-        base = lora_base.find(folder, self._config, self._parts.model.abstract)
+        base = find_lora_base(folder, self._config, self._parts.model.abstract)
         return abstract._replace(frozen=self._filled(step, abstract, base).frozen), base
 
     def _write(self, done: int, rows: list[Row], lineage: Lineage, base: WarmStart | None) -> None:
@@ -204,7 +198,7 @@ class Origin:
         if corpus and corpus.chats and corpus.chats.template.is_dated:
             lineage["day"] = str(corpus.chats.template.day)
         if base is not None:
-            lineage["base"] = lora_base.describe(base)
+            lineage["base"] = describe_lora_base(base)
         if self._parts.optimizer.fingerprint is not None:
             lineage["optimizer"] = self._parts.optimizer.fingerprint
         return lineage

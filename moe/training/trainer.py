@@ -23,7 +23,7 @@ from moe.model.interface import Model
 from moe.runs import checkpoint
 from moe.runtime import compilation_cache, hardware, processes
 from moe.sources import dataset
-from moe.sources.run import Run
+from moe.sources.opening import Run
 from moe.training import disk, messages, preflight, summary
 from moe.training.building import Parts, build
 from moe.training.callbacks import Callback

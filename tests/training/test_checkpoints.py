@@ -17,8 +17,8 @@ from hypothesis import strategies as st
 import moe
 from moe.diagnostics.collectives import find_collectives
 from moe.errors import Diverged, RunError
-from moe.runs import checkpoint, checksums, record
-from moe.runs.checksums import checksum
+from moe.runs import checkpoint, record
+from moe.runs.checkpoint import checksum
 from moe.runs.store import Checkpoints
 from moe.runtime.setup import quiet_logs
 from tests.helpers import make_mesh
@@ -40,7 +40,7 @@ def test_a_checksum_is_the_same_on_any_mesh_and_gathers_nothing(explicit):
     with jax.set_mesh(mesh := make_mesh(explicit, expert=2, tensor=4)):
         split = jax.device_put(VALUES, jax.P("expert", None, "tensor"))
         assert checksum(split) == (plain_checksum(VALUES.view(np.uint32)), True)
-        found = find_collectives(checksums._on_device.lower(split).compile().as_text(), mesh.shape)
+        found = find_collectives(checkpoint._checksum_on_device.lower(split).compile().as_text(), mesh.shape)
     assert {c.kind for c in found} == {"all-reduce"}
     assert sum(c.bytes_sent for c in found) < 64
 

@@ -8,12 +8,12 @@ import jax
 import matplotlib.pyplot as plt
 import numpy as np
 import pytest
-from moe.sources.named import NamedModel
 
 import moe
 from moe import cli, plots
 from moe.config.loading import load_config
 from moe.sources.dataset import plain_collator
+from moe.sources.opening import open_model
 from moe.training import epochs
 from moe.training.resolving import resolve
 from tests.helpers import ON_GPU, slow_if
@@ -74,7 +74,7 @@ def test_packed_documents_begin_with_what_evaluation_puts_before_them(keys, want
 def tuned(tmp_path_factory):
     """A document is 8 tokens with its markers, so that the trainer's windows hold whole ones."""
     folder = tmp_path_factory.mktemp("tuned")
-    tokenizer = NamedModel(str(FIXTURES / "llama"), allow_import=False).text.tokenizer
+    tokenizer = open_model(str(FIXTURES / "llama")).text.tokenizer
     words = (FIXTURES / "corpus.txt").read_text().split()
     text = next(t for n in range(99) if len(tokenizer.encode(t := " ".join(words[n : n + 2])).ids) == 7)
     for name, count in (("train", 200), ("val", 21)):
@@ -100,7 +100,7 @@ def test_a_tuned_model_begins_and_stops_as_it_was_taught_here_and_in_transformer
     options = {"max_new_tokens": 20, "temperature": 0, "log_probs": True, "overrides": {"mesh.data": 1}}
     empty, spelled = moe.generate(run, ["", "<s>"], **options)
     assert (empty["completion"].strip(), empty["tokens"][-1], spelled["tokens"]) == (text, 3, empty["tokens"])
-    assert NamedModel(str(run.path), allow_import=False).text.continuation([1], [2]) == "</s>"
+    assert open_model(str(run.path)).text.continuation([1], [2]) == "</s>"
 
     transformers = pytest.importorskip("transformers")
     moe.hf.save(run.model(), tmp_path / "out", like=run)

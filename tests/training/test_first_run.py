@@ -142,7 +142,7 @@ def test_cards_without_peer_access_are_not_called_wrong(tmp_path, monkeypatch):
     [(NO_PEERS, "model.moe.transport=padded"), ("NCCL operation ncclGroupEnd() failed", "NCCL_P2P_DISABLE=1")],
 )
 def test_an_nccl_error_names_the_setting_that_avoids_it(command, error, setting, monkeypatch, capsys):
-    monkeypatch.setattr("moe.sources.named.find_source", raising(error))
+    monkeypatch.setattr("moe.sources.opening.find_source", raising(error))
     assert cli.main([command, "run", "data.column=a", *["data"] * (command == "eval")]) == 1
     said = capsys.readouterr().err
     assert setting in said

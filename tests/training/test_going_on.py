@@ -9,13 +9,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import yaml
-from moe.sources.named import NamedModel
 
 import moe
 from moe import cli
 from moe.config.loading import load_config
 from moe.runs.folder import RunFolder
 from moe.sources.corpus import corpus_of
+from moe.sources.opening import open_model
 from moe.training import schedule
 from moe.training.resolving import resolve
 from tests.data.test_sides import is_chosen, write
@@ -177,7 +177,7 @@ def test_a_selection_bias_starts_at_zero_on_a_model_that_had_none(tmp_path):
         keys = [*TRAINING, SMALL[0], key, f"init_from={tmp_path / source}", f"run_dir={tmp_path / 'new'}"]
         with pytest.raises(ZeroDivisionError):
             moe.train(None, keys, callbacks=[look := Look()])
-        named = NamedModel(str(tmp_path / source), [key, "mesh.data=1"], allow_import=False)
-        for model in (look.model, named.open()):
+        named = open_model(str(tmp_path / source), overrides=[key, "mesh.data=1"])
+        for model in (look.model, named.load()):
             assert model.moe_layers[0].router.selection_bias[...].tolist() == [0] * 4
             np.testing.assert_allclose(model(tokens)[0], plain(tokens)[0], atol=1e-5)

@@ -11,8 +11,7 @@ from flax import nnx
 import moe
 from moe.config.building import build_mesh
 from moe.diagnostics.plan import plan
-from moe.evaluation.held_out import score_held_out
-from moe.evaluation.scoring import for_evaluation
+from moe.evaluation.scoring import for_evaluation, score_held_out
 from moe.model import weights
 from moe.runs.folder import RunFolder
 from moe.runs.record import read_record
