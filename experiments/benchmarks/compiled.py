@@ -16,7 +16,7 @@ from experiments.benchmarks.cases import FINE_GRAINED, Case
 from moe import sharding
 from moe.config.loading import load_config
 from moe.diagnostics.deviceless import gpu_devices
-from moe.diagnostics.memory_traffic import bytes_moved
+from moe.diagnostics.hlo import bytes_moved
 from moe.diagnostics.plan import Plan, plan
 from moe.model.vocabulary import Head
 from moe.ops.sample import with_gradients

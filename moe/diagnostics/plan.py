@@ -9,12 +9,10 @@ import jax
 from moe.config.building import build_mesh
 from moe.config.parts import importing_late
 from moe.config.schema import Config
-from moe.diagnostics.collectives import Collective, find_collectives
 from moe.diagnostics.deviceless import gpu_devices
-from moe.diagnostics.memory_traffic import bytes_moved
+from moe.diagnostics.hlo import Collective, bytes_moved, find_collectives
 from moe.errors import UsageError, check_counts
-from moe.model import accounting
-from moe.model.cost import Cost
+from moe.model.cost import Cost, even_fill
 from moe.runtime.chips import CHIPS, Chip
 from moe.sources.dataset import OpenData
 from moe.training import messages
@@ -103,9 +101,7 @@ def plan(config: Config, chip: str, devices: int, open_data: OpenData = data_for
         step, kernels = parts.step(config, mesh), parts.kernels("cuda")
         memory = step.memory()
         capacity, train = step.costliest_capacity, config.train
-        fill = accounting.even_fill(
-            parts.model.abstract, capacity, train.batch_size // train.microbatches, train.seq_len
-        )
+        fill = even_fill(parts.model.abstract, capacity, train.batch_size // train.microbatches, train.seq_len)
     hlo = step.compiled[capacity].as_text() or ""
     calls = (line for line in hlo.splitlines() if " custom-call(" in line)
     cost = parts.cost(config, capacity)

@@ -19,7 +19,7 @@ from moe.layers.linear import Linear
 from moe.model.rotary import Rotary, Scaling
 from moe.ops import norm
 from moe.ops.attention import cached, causal_attention
-from moe.ops.attention.mask import positions_in_segments
+from moe.ops.attention.operands import positions_in_segments
 from moe.ops.back_ends import BackEnd
 from moe.ops.counting import PRODUCT, Label
 from moe.ops.table import ATTENTION, NORMS, PLAIN_NORM

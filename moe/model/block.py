@@ -19,7 +19,7 @@ from moe.layers.moe import MoE
 from moe.model import flops
 from moe.model.attention import BaseAttention
 from moe.model.norm import add_and_normalize
-from moe.ops.attention.mask import positions_in_segments
+from moe.ops.attention.operands import positions_in_segments
 from moe.ops.counting import PRODUCT, Label, counting
 from moe.routing.ledger import Ledger
 from moe.routing.stats import Stats

@@ -14,7 +14,7 @@ from moe.data.dataset import Dataset
 from moe.data.tokenizer import read_tokenizer
 from moe.files import printable
 from moe.layers.finding import set_capacity
-from moe.model import accounting
+from moe.model.cost import sizes
 from moe.model.generation import Prompt, Sampling, can_generate, continuations, for_decoding
 from moe.model.interface import Model
 from moe.runs.folder import Row
@@ -47,7 +47,7 @@ def summarise(config: Config, parts: Parts, origin: Origin, loop: Loop) -> Row:
         "parameters": cost.parameters,
         "active_parameters": cost.active_parameters,
         "trained_parameters": cost.trained_parameters,
-        **accounting.sizes(loop.model(), loop.state.optimizer),
+        **sizes(loop.model(), loop.state.optimizer),
         "compiled_bytes": sum(loop.train_step.memory()),
         "tokens": tokens,
         "epochs": tokens / data.tokens,

@@ -1,6 +1,6 @@
 import pytest
 
-from moe.diagnostics.memory_traffic import bytes_moved
+from moe.diagnostics.hlo import bytes_moved
 
 MIB = 2**20
 PROGRAM = """

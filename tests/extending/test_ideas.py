@@ -110,6 +110,14 @@ def test_hyper_connections_with_shared_experts_learn_resume_load_and_are_inspect
     moe.inspect(run).save(tmp_path / "routing.html")
 
 
+@pytest.mark.exhaustive
+def test_lomo_descends_through_a_widened_stream_as_sgd_does(tmp_path):
+    for folder, name in (("lomo", "lomo"), ("sgd", "optax:sgd")):
+        keys = "model.num_layers=2", "train.steps=3", f"optimizer.name={name}", f"run_dir={tmp_path / folder}"
+        moe.train(IDEAS / "hyper_connections.yaml", [*SMALL, *keys])
+    assert column(tmp_path / "lomo", "loss") == pytest.approx(column(tmp_path / "sgd", "loss"), abs=1e-5)
+
+
 def test_a_sweep_notices_an_edit_in_any_file_that_a_run_imports_or_names(tmp_path, monkeypatch):
     files = {
         "own_loss.py": "import numpy\nfrom own_kit import first\ndef loss(model, batch, table):\n    import own_late\n",

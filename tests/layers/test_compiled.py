@@ -11,8 +11,7 @@ import moe
 from experiments.benchmarks import compiled
 from experiments.benchmarks.cases import FINE_GRAINED
 from moe import sharding
-from moe.diagnostics.collectives import find_collectives
-from moe.diagnostics.hlo import Module, size_in_bytes
+from moe.diagnostics.hlo import Module, find_collectives, size_in_bytes
 from moe.ops.remat import recomputed
 from tests.helpers import compiling_for, exhaustive_if, needs_gpu_compiler
 

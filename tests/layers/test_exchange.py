@@ -16,7 +16,7 @@ import moe
 from moe import doctor
 from moe.layers import exchange, traffic
 from moe.layers.buffers import buffer_rows
-from moe.model.accounting import devices_per_token, even_fill
+from moe.model.cost import devices_per_token, even_fill
 from moe.ops.dispatch import Choices
 from moe.ops.table import TRANSPORTS
 from moe.sharding import EXPERT_AXIS

@@ -19,8 +19,8 @@ from moe.ops import fused, ragged_dot, selection
 from moe.ops.activations import Activation
 from moe.ops.attention import cached, causal_attention
 from moe.ops.attention import native as native_attention
-from moe.ops.attention.mask import Inputs as AttentionInputs
-from moe.ops.attention.mask import Visibility
+from moe.ops.attention.operands import Inputs as AttentionInputs
+from moe.ops.attention.operands import Visibility
 from moe.ops.cross_entropy import logit_terms
 from moe.ops.dispatch import Permutation
 from moe.ops.dot import native as native_dot

@@ -15,7 +15,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import moe
-from moe.diagnostics.collectives import find_collectives
+from moe.diagnostics.hlo import find_collectives
 from moe.errors import Diverged, RunError
 from moe.runs import checkpoint, record
 from moe.runs.checkpoint import checksum

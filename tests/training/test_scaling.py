@@ -7,7 +7,7 @@ import re
 import pytest
 
 from moe.config.loading import load_config
-from moe.diagnostics.collectives import find_collectives
+from moe.diagnostics.hlo import find_collectives
 from moe.diagnostics.plan import Floor, plan
 from moe.runtime.chips import CHIPS
 from tests.helpers import exhaustive_if, needs_gpu_compiler

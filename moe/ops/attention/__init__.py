@@ -1,6 +1,6 @@
 """Causal grouped-query attention.
 
-A back end other than cuDNN is a module with two functions, on the types of `mask.py`:
+A back end other than cuDNN is a module with two functions, on the types of `operands.py`:
 
     forward(inputs) -> Results
     backward(inputs, results, result_grads) -> Gradients
@@ -18,7 +18,7 @@ from jaxtyping import Array, Bool, Float, Int
 from moe.errors import UsageError
 from moe.ops import cards
 from moe.ops.attention import plain
-from moe.ops.attention.mask import Inputs, Results, Visibility, reach
+from moe.ops.attention.operands import Inputs, Results, Visibility, reach
 from moe.ops.back_ends import Problem
 from moe.ops.derivatives import with_kernels
 from moe.ops.precision import wide_type

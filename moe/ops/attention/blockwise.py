@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Int
 
-from moe.ops.attention.mask import MASKED, Gradients, Inputs, Results, Visibility, is_visible
+from moe.ops.attention.operands import MASKED, Gradients, Inputs, Results, Visibility, is_visible
 from moe.ops.precision import wide_dot, wide_type
 
 BLOCK = 256

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from moe.ops import native
-from moe.ops.attention.mask import MASKED, Results, is_visible
+from moe.ops.attention.operands import MASKED, Results, is_visible
 from moe.ops.native import shortcuts
 from moe.ops.precision import wide_dot, wide_type
 from moe.ops.varying import zeros_like

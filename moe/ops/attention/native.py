@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from moe.ops.attention.mask import Gradients, Inputs, Results
+from moe.ops.attention.operands import Gradients, Inputs, Results
 from moe.ops.native import call
 
 

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from moe.ops.attention.mask import MASKED, Inputs, Results, is_visible
+from moe.ops.attention.operands import MASKED, Inputs, Results, is_visible
 from moe.ops.precision import wide_dot
 
 _QUERIES_AT_ONCE = 256  # So that memory does not grow with the square of the length.

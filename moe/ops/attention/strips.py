@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from moe.ops.attention.mask import MASKED, Gradients, Inputs, Results, Visibility, is_visible
+from moe.ops.attention.operands import MASKED, Gradients, Inputs, Results, Visibility, is_visible
 from moe.ops.precision import wide_dot
 
 # Inside this file arrays are [kv_heads, rows, dim]. The queries that share a key head are consecutive rows.

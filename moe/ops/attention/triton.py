@@ -13,7 +13,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plgpu
 from jaxtyping import Array, PyTree
 
-from moe.ops.attention.mask import MASKED, Gradients, Inputs, Results, is_visible
+from moe.ops.attention.operands import MASKED, Gradients, Inputs, Results, is_visible
 from moe.ops.tiling import Carry
 from moe.ops.triton import Ref
 from moe.ops.varying import shaped_like
