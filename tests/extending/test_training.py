@@ -153,6 +153,7 @@ def test_the_config_of_a_given_optimizer_says_what_it_did(tmp_path):
         ),
     ],
 )
-def test_mistakes(keys, message):
-    with pytest.raises(moe.UsageError, match=message), small_step(*keys):
-        pass
+def test_mistakes(keys, message, tmp_path):
+    with pytest.raises(moe.UsageError, match=message):
+        train_small(tmp_path / "run", *keys)
+    assert not (tmp_path / "run").exists()

@@ -20,7 +20,7 @@ def numbered(split, seq_len, first=0, count=40, spoilt=()):
 def telling(model, batch):
     losses, stats = model.token_losses(batch.tokens, batch.targets, batch.mask, segment_ids=batch.segment_ids)
     loss = (losses * batch.weights).sum() / batch.weights.sum() * batch.extras["scale"].mean()
-    return loss, stats, {f"row {row}": number for row, number in enumerate(batch.extras["number"])}
+    return loss, stats, {f"row {row:02}": number for row, number in enumerate(batch.extras["number"])}
 
 
 def train_and_watch(run_dir, *overrides):

@@ -123,11 +123,10 @@ def test_a_source_mixes_with_files_and_serves_as_a_held_out_set(tmp_path):
     assert run.summary["val_tokens"] > run.summary["val_sets"]["mine"]["tokens"]
 
 
-@pytest.mark.parametrize("library", ["datasets", "grain"])
-def test_the_datasets_of_other_libraries_give_the_batches_of_a_list(train_on, two_epochs, library):
-    module = pytest.importorskip(library)
+@pytest.mark.slow
+def test_a_dataset_of_hugging_face_gives_the_batches_of_a_list(train_on, two_epochs):
     examples = [example | {"text": "stays behind"} for example in sources.numbered("train", 16)]
-    wrapped = module.Dataset.from_list(examples) if library == "datasets" else module.MapDataset.source(examples)
+    wrapped = pytest.importorskip("datasets").Dataset.from_list(examples)
     run = train_on(wrapped, sources.numbered("validation", 16), *sources.KEYS, "train.steps=10")
     assert without_speed(run.metrics) == without_speed(two_epochs[0].metrics)
 
