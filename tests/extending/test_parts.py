@@ -29,6 +29,7 @@ def hybrid(**settings):
     return moe.Transformer(32, 8, 2, 2, mixer=[ShortConvolution, None], **settings, rngs=nnx.Rngs(0))
 
 
+@pytest.mark.slow
 def test_a_mixer_gives_on_a_mesh_what_it_gives_on_one_device():
     def loss_and_gradient(model):
         return jax.device_get(jax.jit(jax.value_and_grad(lambda m: m.token_losses(TOKENS, TOKENS)[0].mean()))(model))

@@ -6,11 +6,16 @@ import numpy as np
 import pytest
 from flax import nnx
 
+from tests.helpers import slow_if
 from tests.layers.cases import CASES, EXPERTS, KEY, cotangent, make_inputs, make_layer, run_layer
 from tests.reference import Reference
 
+# Each router and each drop rule once. The other cases combine them with further options.
+QUICK = {"default", "dropless", "deepseek", "sinkhorn", "hash", "expert choice", "threshold"}
+QUICK |= {"first_choice", "priority", "random", "reroute, pools, null", "paced, pools, real tokens"}
 
-@pytest.mark.parametrize("name", CASES)
+
+@pytest.mark.parametrize("name", [slow_if(name not in QUICK, name) for name in CASES])
 def test_routing_values_gradients_and_counts(name):
     layer, (x, mask, token_ids) = make_layer(**CASES[name]), make_inputs()
     y, stats, routing, grads = run_layer(layer, np.where(mask[..., None], x, np.nan), mask, token_ids)

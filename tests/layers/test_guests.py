@@ -118,6 +118,7 @@ def test_values_and_gradients_are_the_plain_layers_whatever_a_blank_buffer_holds
     assert_same(got, want)
 
 
+@pytest.mark.slow
 def test_an_expert_with_three_hosts_through_the_real_collective():
     settings = {"router": all_to_expert_five, "capacity_factor": 2.0, "guest_experts": 1}
     want = run(settings)

@@ -10,7 +10,7 @@ from jax.sharding import PartitionSpec as P
 
 import moe
 from moe.ops import blank
-from tests.helpers import MOSAIC, has_mosaic, make_mesh, slow_if
+from tests.helpers import MOSAIC, exhaustive_if, has_mosaic, make_mesh, slow_if
 from tests.layers.cases import CASES, D_MODEL, make_inputs, make_layer, run_layer
 from tests.my_parts import LinearExperts
 from tests.real_collective import real_primitive
@@ -36,7 +36,14 @@ def assert_same(got, want):
 
 
 # The first six meet each kind of mesh once.
-@pytest.mark.parametrize("name", [slow_if(index >= 6, name) for index, name in enumerate(CASES)])
+# These differ from the default only in arithmetic that the mesh does not touch.
+ALIKE = {"top-3, tight", "softmax after top-k", "sigmoid, unnormalised", "relu, renormalised"}
+
+
+@pytest.mark.parametrize(
+    "name",
+    [exhaustive_if(True, name) if name in ALIKE else slow_if(index >= 2, name) for index, name in enumerate(CASES)],
+)
 def test_every_setting_is_the_same_on_a_mesh(name):
     want = on_one_device(name)
     index = list(CASES).index(name)
@@ -52,9 +59,9 @@ def test_every_setting_is_the_same_on_a_mesh(name):
     ("axes", "explicit"),
     [
         ({"expert": 8}, False),
-        ({"data": 4}, True),
-        ({"data": 4, "expert": 2}, True),
-        ({"expert": 2, "tensor": 2, "fsdp": 2}, False),
+        exhaustive_if(True, {"data": 4}, True),
+        slow_if(True, {"data": 4, "expert": 2}, True),
+        slow_if(True, {"expert": 2, "tensor": 2, "fsdp": 2}, False),
         ({"expert": 2, "tensor": 2, "fsdp": 2}, True),
         ({"x": 2}, True),
     ],
@@ -66,14 +73,14 @@ def test_every_mesh_shape(axes, explicit):
         assert_same(run(CASES["default"]), want)
 
 
-@pytest.mark.parametrize("name", ["default", "dropless", "expert choice, whole batch"])
+@pytest.mark.parametrize("name", ["default", slow_if(True, "dropless"), slow_if(True, "expert choice, whole batch")])
 def test_padded_transport(name):
     want = on_one_device(name)
     with jax.set_mesh(make_mesh(data=2, expert=4)):
         assert_same(run(CASES[name] | {"transport": "padded"}), want)
 
 
-@pytest.mark.parametrize(("name", "transport"), [("default", "ragged"), ("dropless", "rounds")])
+@pytest.mark.parametrize(("name", "transport"), [("default", "ragged"), slow_if(True, "dropless", "rounds")])
 def test_through_the_real_collective(name, transport):
     want = on_one_device(name)
     with real_primitive(), jax.set_mesh(make_mesh(data=2, expert=4)):
@@ -130,7 +137,8 @@ def all_to_expert_five(x, context):
 
 
 @pytest.mark.parametrize(
-    ("capacity_factor", "transport"), [(None, "ragged"), (1.0, "ragged"), (1.0, "padded"), (None, "rounds")]
+    ("capacity_factor", "transport"),
+    [(None, "ragged"), slow_if(True, 1.0, "ragged"), slow_if(True, 1.0, "padded"), (None, "rounds")],
 )
 def test_every_assignment_to_one_expert(capacity_factor, transport):
     settings = {"router": all_to_expert_five, "capacity_factor": capacity_factor, "transport": transport}
@@ -140,6 +148,7 @@ def test_every_assignment_to_one_expert(capacity_factor, transport):
         assert_same(run(settings), want)
 
 
+@pytest.mark.slow
 def test_a_users_experts_on_the_full_mesh_in_rounds():
     settings = {"experts": LinearExperts, "router": all_to_expert_five, "capacity_factor": None, "transport": "rounds"}
     want = run(settings)
@@ -207,6 +216,7 @@ def test_the_experts_alone_under_an_explicit_mesh_and_the_layer_outside_it():
         layer(make_inputs()[0])
 
 
+@pytest.mark.slow
 def test_aux_loss_gradient_is_the_same_on_one_and_four_devices():
     def gradient():
         return np.asarray(nnx.grad(lambda m: m(make_inputs()[0])[1].aux_loss)(make_layer()).router.kernel[...])

@@ -83,7 +83,7 @@ def test_the_layer(name, implementation):
     assert_same_under(name, by_layer, by_every_expert, layer, X)
 
 
-@pytest.mark.parametrize("name", ["jvp", "grad(grad)"])
+@pytest.mark.parametrize("name", ["jvp", slow_if(True, "grad(grad)")])
 def test_the_layer_on_a_mesh(name):
     with jax.set_mesh(make_mesh(fsdp=2, expert=2)):
         assert_same_under(name, by_layer, by_every_expert, make_layer(capacity_factor=None, use_bias=True), X)
@@ -111,7 +111,7 @@ def test_inside_a_users_shard_map_that_replicates_the_weights(implementation):
     chex.assert_trees_all_close(got, want, rtol=1e-4, atol=1e-6)
 
 
-@pytest.mark.parametrize("name", TRANSFORMATIONS)
+@pytest.mark.parametrize("name", [slow_if(index >= 3, name) for index, name in enumerate(TRANSFORMATIONS)])
 def test_attention(name):
     def through(attend, scale, x):
         heads = x.reshape(2, -1, 2, 3)

@@ -84,6 +84,7 @@ def test_past_the_group_length_a_new_group_begins():
     np.testing.assert_allclose(got, want, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_draws_follow_the_seed_and_not_the_batch_or_the_mesh():
     def draw(**options):
         return moe.generate(make_model(1), [[3], [4, 5, 6], [3]], max_new_tokens=8, top_p=0.9, **options)
