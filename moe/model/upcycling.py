@@ -44,6 +44,7 @@ class Upcycling:
       originals: How many experts there were, or None for a dense network.
       gain: What the experts' outputs are multiplied by, so that their gates add up as the original's did.
       bias_gain: The same for the selection bias, so that it stays in proportion to the scores.
+      warning: Why the layer starts with other outputs than the source's, if it does.
     """
 
     originals: int | None
@@ -51,6 +52,7 @@ class Upcycling:
     parts: int
     gain: float = 1.0
     bias_gain: float = 1.0
+    warning: str | None = None
 
     @classmethod
     def checked(cls, layer: MoE, down: Shape, top_k: int = 1) -> "Upcycling":
@@ -64,9 +66,8 @@ class Upcycling:
             )
         copies, rest = divmod(layer.num_experts, parts * (originals or 1))
         if originals is None:
-            if layer.top_k % parts:
-                warn(f"top_k={layer.top_k} is no multiple of the {parts} parts, so the model starts with other logits.")
-            return cls(None, copies, parts)
+            warning = f"top_k={layer.top_k} is no multiple of the {parts} parts, so the model starts with other logits."
+            return cls(None, copies, parts, warning=warning if layer.top_k % parts else None)
         if rest:
             raise UsageError(
                 f"num_experts={layer.num_experts} must be a multiple of {parts * originals}, so that each of the "
@@ -78,14 +79,14 @@ class Upcycling:
                 "arrays, set its `traits = moe.RouterTraits(prune=True)`."
             )
         each = copies * parts
-        if layer.top_k != top_k * each:
-            warn(
-                f"The {each} experts that come from one start with equal scores. So at top_k={layer.top_k} a token "
-                f"first gets those of its {counted(-(-layer.top_k // each), 'best expert')}, where it had {top_k}, and "
-                f"the model starts with other logits. top_k={top_k * each} keeps them."
-            )
-        is_softmax = getattr(layer.router, "score", None) == "softmax"
-        return cls(originals, copies, parts, 1 if _shares_gates(layer) else 1 / each, 1 / each if is_softmax else 1)
+        gain = 1 if _shares_gates(layer) else 1 / each
+        bias_gain = 1 / each if getattr(layer.router, "score", None) == "softmax" else 1
+        warning = (
+            f"The {each} experts that come from one start with equal scores. So at top_k={layer.top_k} a token first "
+            f"gets those of its {counted(math.ceil(layer.top_k / each), 'best expert')}, where it had {top_k}, and the "
+            f"model starts with other logits. top_k={top_k * each} keeps them."
+        )
+        return cls(originals, copies, parts, gain, bias_gain, None if layer.top_k == top_k * each else warning)
 
     def __str__(self) -> str:
         part = f"one of {self.parts} parts of " if self.parts > 1 else ""
@@ -97,7 +98,7 @@ class Upcycling:
         if name.startswith("router."):
             return (*shape[:-1], shape[-1] // (self.copies * self.parts))
         network = list(shape[1:])
-        if (axis := _hidden_axis(name)) is not None:
+        if network and (axis := _hidden_axis(name)) is not None:
             network[axis] *= self.parts
         return (self.originals, *network) if self.originals else tuple(network)
 
@@ -243,6 +244,8 @@ def upcycle(
         d_model, width = dense.up.kernel.shape
         layer = MoE(d_model, d_hidden or width, num_experts, top_k, capacity_factor, **options, layer=index, rngs=rngs)
         upcycling, originals = Upcycling.checked(layer, dense.down.kernel.shape), weights.named(dense)
+        if upcycling.warning and index == 0:
+            warn(upcycling.warning)
         stacks = weights.named(layer.experts)
         copies = {name: upcycling.copied(f"experts.{name}", originals[name], like) for name, like in stacks.items()}
         weights.assign(layer.experts, copies)

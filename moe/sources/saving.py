@@ -136,7 +136,7 @@ def _model_keys(model: Model, like: ModelConfig) -> Tree:
         dense = [depth for depth, block in enumerate(model.blocks) if not moe_layers(block)]
         every = like.moe_every
         was_dense = [depth for depth in range(len(model.blocks)) if (depth + 1) % every or depth in like.dense_layers]
-        if layers and like.block is None and (dense != was_dense or len(model.blocks) != like.num_layers):
+        if layers and not (like.block and like.moe) and (dense != was_dense or len(model.blocks) != like.num_layers):
             keys |= {"moe_every": 1, "dense_layers": dense}
     return keys
 

@@ -86,8 +86,7 @@ class RunSource(Source):
         self.step = self._named_step or max(checkpoints.progress() or checkpoints.steps())
         self.location = str(checkpoints.path(self.step))
         self.config = as_of(config, self.step)
-        if "data" in self.run.manifest():  # A published model that `moe.save` wrote has none.
-            self.trained_length = config.train.seq_len
+        self.trained_length = config.train.seq_len if is_trained_run(self.folder) else None
 
     def _checked(self, step: Step) -> int | None:
         if step == "best" and (best := self.run.checkpoints.best()):
@@ -168,6 +167,11 @@ def find_source(name: str) -> Source:
     if path.parent.name == "checkpoints":
         return RunSource(path)
     raise UsageError(f"{path} is no run folder, no folder with a config.json, and no hub id such as owner/model.")
+
+
+def is_trained_run(folder: Path) -> bool:
+    """Returns whether a folder is a run's, other than one that `moe.save` made of a published model."""
+    return (folder / "run.json").exists() and "data" in RunFolder(folder).manifest()
 
 
 def declared_context(folder: Path) -> int | None:

@@ -13,7 +13,7 @@ from moe.data.documents import NEWLINE
 from moe.data.markers import Markers
 from moe.errors import UsageError
 from moe.hf import hub
-from moe.sources.source import RunSource, Source, declared_context
+from moe.sources.source import RunSource, Source, declared_context, is_trained_run
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -141,8 +141,8 @@ def _for_prompts(found: TextFormat, *, as_published: bool) -> TextFormat:
 def format_of_tokenizer(given: "str | os.PathLike[str] | Tokenizer | None", data: DataConfig) -> TextFormat:
     """Returns how a model in memory reads text. A folder or a hub id also brings its start and end tokens."""
     found = _of_tokenizer(given, data)
-    is_run = found.folder is not None and (found.folder / "run.json").exists()
-    return _for_prompts(found, as_published=not is_run and data.start_token == marking.AUTO)
+    is_trained = found.folder is not None and is_trained_run(found.folder)
+    return _for_prompts(found, as_published=not is_trained and data.start_token == marking.AUTO)
 
 
 def _of_tokenizer(given: "str | os.PathLike[str] | Tokenizer | None", data: DataConfig) -> TextFormat:
@@ -154,8 +154,9 @@ def _of_tokenizer(given: "str | os.PathLike[str] | Tokenizer | None", data: Data
         tokenizer = tokenizing.read_tokenizer(tokenizing.find_tokenizer(name))
         markers = marking.of_tokenizer(name, data.start_token, data.end_token)
         folder = tokenizing.folder_with(name, marking.DECLARING_FILES)
+        is_published = bool(hub.lasting_keys(folder)) and not is_trained_run(folder)
         found = TextFormat(tokenizer, markers=markers, context=declared_context(folder), folder=folder)
-        return dataclasses.replace(found, tokenizer_name=name, is_published=(folder / "config.json").is_file())
+        return dataclasses.replace(found, tokenizer_name=name, is_published=is_published)
     inner = getattr(given, "backend_tokenizer", given)  # That of `transformers` wraps one.
     if not hasattr(inner, "to_str"):
         raise UsageError(

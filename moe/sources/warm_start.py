@@ -15,7 +15,7 @@ from moe.config.keys import Policy, Tree, flatten
 from moe.config.overrides import with_keys
 from moe.config.schema import Config, ModelConfig, MoEConfig, keys_with
 from moe.data.tokenizer import are_alike
-from moe.errors import UsageError
+from moe.errors import UsageError, warn
 from moe.layers.finding import moe_layers
 from moe.model import weights
 from moe.model.interface import Model
@@ -117,6 +117,8 @@ class WarmStart:
             )
         self._check_shapes()
         check_tokenizer("init_from", self.source, tokenizer)
+        if warning := next(filter(None, (upcycling.warning for upcycling in self._layers.values())), None):
+            warn(warning)
 
     def __str__(self) -> str:
         changes = f", where {', '.join(self.changes)}" if self.changes else ""

@@ -88,3 +88,27 @@ def test_training_on_from_a_saved_model_is_training_on_from_its_run(tmp_path):
     )
     assert [row["loss"] for row in through.metrics] == [row["loss"] for row in direct.metrics]
     assert (through.path / "trained_before.npy").read_bytes() == (first.path / "trained_on.npy").read_bytes()
+
+
+class Doubling(moe.Block):
+    def __call__(self, x, context):
+        return x + 2 * context.feed_forward(self.feed_forward, self.feed_forward_norm(x))
+
+
+class Bypassing(moe.Block):
+    def __call__(self, x, context):
+        return x + self.feed_forward(x)
+
+
+def test_a_users_block_is_upcycled_if_it_can_route_and_saved_under_its_name(tmp_path):
+    def upcycled(block):
+        dense = moe.Transformer(96, 8, 1, 2, d_hidden=8, block=block, rngs=nnx.Rngs(0))
+        return moe.upcycle(dense, 2, 1, rngs=nnx.Rngs(1))
+
+    with pytest.raises(moe.UsageError, match=r"Bypassing fails with experts.*context\.feed_forward"):
+        upcycled(Bypassing)
+    with pytest.raises(moe.UsageError, match="is 'Doubling', and not 'Block'"):
+        moe.save(model := upcycled(Doubling), tmp_path / "saved", like=LLAMA)
+    moe.save(model, tmp_path / "saved", like=LLAMA, overrides={"model.block": Doubling})
+    with pytest.raises(moe.UsageError, match="allow_import=True"):
+        moe.load(tmp_path / "saved")
