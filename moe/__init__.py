@@ -14,9 +14,8 @@ if TYPE_CHECKING:
     from moe.evaluation.tasks import lm_eval_model
     from moe.inspection.counts import Inspection
     from moe.inspection.inspecting import inspect
-    from moe.layers.experts.networks import MLP, Experts
+    from moe.layers.experts.networks import MLP, Experts, ExpertTraits
     from moe.layers.experts.tensor_train import TensorTrainExperts
-    from moe.layers.experts.traits import ExpertTraits
     from moe.layers.moe import MoE
     from moe.model.attention import Attention
     from moe.model.block import Block, BlockContext
@@ -28,11 +27,7 @@ if TYPE_CHECKING:
     from moe.optimizers.came import came
     from moe.routing.capacity import expert_capacity, keep_highest
     from moe.routing.drop import drop_rule
-    from moe.routing.routers.expert_choice import ExpertChoiceRouter
-    from moe.routing.routers.hashed import HashRouter
-    from moe.routing.routers.sinkhorn import SinkhornRouter
-    from moe.routing.routers.threshold import ThresholdRouter
-    from moe.routing.routers.top_k import TopKRouter
+    from moe.routing.routers import ExpertChoiceRouter, HashRouter, SinkhornRouter, ThresholdRouter, TopKRouter
     from moe.routing.stats import Stats, stack_stats
     from moe.routing.traits import RouterTraits, RuleTraits
     from moe.routing.types import Routing, RoutingContext
@@ -53,10 +48,10 @@ _HOMES = {
     "Callback": "moe.training.callbacks",
     "CausalityReport": "moe.causality",
     "Event": "moe.training.callbacks",
-    "ExpertChoiceRouter": "moe.routing.routers.expert_choice",
-    "ExpertTraits": "moe.layers.experts.traits",
+    "ExpertChoiceRouter": "moe.routing.routers",
+    "ExpertTraits": "moe.layers.experts.networks",
     "Experts": "moe.layers.experts.networks",
-    "HashRouter": "moe.routing.routers.hashed",
+    "HashRouter": "moe.routing.routers",
     "Inspection": "moe.inspection.counts",
     "MLP": "moe.layers.experts.networks",
     "MLflowCallback": "moe.training.trackers",
@@ -68,11 +63,11 @@ _HOMES = {
     "RuleTraits": "moe.routing.traits",
     "Run": "moe.sources.opening",
     "RunError": "moe.errors",
-    "SinkhornRouter": "moe.routing.routers.sinkhorn",
+    "SinkhornRouter": "moe.routing.routers",
     "Stats": "moe.routing.stats",
     "TensorTrainExperts": "moe.layers.experts.tensor_train",
-    "ThresholdRouter": "moe.routing.routers.threshold",
-    "TopKRouter": "moe.routing.routers.top_k",
+    "ThresholdRouter": "moe.routing.routers",
+    "TopKRouter": "moe.routing.routers",
     "Transformer": "moe.model.transformer",
     "UsageError": "moe.errors",
     "UsageWarning": "moe.errors",

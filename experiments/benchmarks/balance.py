@@ -20,7 +20,7 @@ import moe
 from experiments.benchmarks.report import hardware_name
 from moe import sharding
 from moe.diagnostics.timing import interleaved
-from moe.layers.load import DeviceLoad
+from moe.layers.loans import DeviceLoad
 from moe.runtime import hardware, processes, setup
 from moe.study.document import Table, to_markdown
 

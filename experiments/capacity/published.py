@@ -15,7 +15,7 @@ from tokenizers import Tokenizer
 import moe
 from moe.data.sources import default_folder
 from moe.data.tokenizer import find_tokenizer, read_tokenizer
-from moe.layers.load import EXCHANGE_DEVICES, FIGURES, DeviceLoad
+from moe.layers.loans import EXCHANGE_DEVICES, FIGURES, DeviceLoad
 from moe.runs.folder import Row
 from moe.runtime.setup import for_a_command, keep_freed_memory
 from moe.study.document import Table, to_csv, to_markdown

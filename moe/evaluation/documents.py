@@ -30,7 +30,7 @@ from moe.evaluation.checks import (
 from moe.evaluation.leaks import keeps_documents_apart
 from moe.evaluation.scoring import Score, at_capacity, score
 from moe.files import progress_pace, writing_temporary_files
-from moe.layers.load import FIGURES
+from moe.layers.loans import FIGURES
 from moe.model import interface
 from moe.model.interface import Model
 from moe.routing.capacity import Capacity

@@ -15,7 +15,7 @@ from moe.config.schema import TrainConfig
 from moe.data.batch import Batch, count_tokens
 from moe.data.dataset import HeldOut
 from moe.layers.finding import guest_experts, moe_layers, set_capacity
-from moe.layers.load import DeviceLoad
+from moe.layers.loans import DeviceLoad
 from moe.model import interface
 from moe.model.interface import Model
 from moe.routing.capacity import Capacity

@@ -22,8 +22,7 @@ from moe.model.interface import own_code
 from moe.model.rotary import Rotary
 from moe.model.transformer import Transformer
 from moe.ops.activations import Activation
-from moe.routing.routers.linear import LinearRouter
-from moe.routing.routers.top_k import TopKRouter
+from moe.routing.routers import LinearRouter, TopKRouter
 
 _PROJECTIONS = "up", "gate", "down"
 _ROUTER = "moe.router_options"

@@ -11,7 +11,7 @@ from moe.hf.families import FAMILIES, Family
 from moe.hf.spellings import Keys, Settings
 from moe.layers.moe import MoE
 from moe.model.transformer import Transformer
-from moe.routing.routers.top_k import TopKRouter
+from moe.routing.routers import TopKRouter
 
 MAX_LAYERS = 4096
 _MAY_BE_NULL = ("num_key_value_heads",)  # Beside the keys whose default is.

@@ -27,9 +27,7 @@ from moe.ops.table import TRANSPORTS, transport_in_use
 from moe.routing import drop as drop_rules
 from moe.routing.capacity import capacity_of_each, check_capacity_factor, expert_capacity
 from moe.routing.ledger import Ledger, empty_ledger
-from moe.routing.routers import ROUTERS
-from moe.routing.routers.linear import LinearRouter
-from moe.routing.routers.top_k import TopKRouter
+from moe.routing.routers import ROUTERS, LinearRouter, TopKRouter
 from moe.routing.stats import Stats, measure
 from moe.routing.traits import RouterTraits, RuleTraits, name_of, traits_in_force, uses_key
 from moe.routing.types import DropRule, Router, Routing, RoutingContext

@@ -20,10 +20,7 @@ from moe.layers.moe import MoE
 from moe.model import interface, weights
 from moe.model.lora import merge_lora
 from moe.model.transformer import Transformer
-from moe.routing.routers import ROUTERS
-from moe.routing.routers.linear import LinearRouter
-from moe.routing.routers.sinkhorn import SinkhornRouter
-from moe.routing.routers.top_k import TopKRouter
+from moe.routing.routers import ROUTERS, LinearRouter, SinkhornRouter, TopKRouter
 from moe.routing.traits import behaves_as, name_of
 
 Part = str | Callable[..., object]

@@ -13,7 +13,7 @@ from moe.config.keys import flatten
 from moe.config.schema import Config
 from moe.errors import UsageError
 from moe.files import writable_path, write_text
-from moe.layers.load import EXCHANGE_DEVICES
+from moe.layers.loans import EXCHANGE_DEVICES
 from moe.study import figures, ladder_report
 from moe.study.document import NONE, Block, Heading, Picture, Table, to_csv, to_html, to_markdown
 from moe.study.figures import drops, losses

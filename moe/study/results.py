@@ -13,7 +13,7 @@ import numpy as np
 from moe.config.capacity import final_capacity
 from moe.config.schema import Config
 from moe.errors import UsageError
-from moe.layers.load import EXCHANGE_DEVICES, FIGURES, DeviceLoad
+from moe.layers.loans import EXCHANGE_DEVICES, FIGURES, DeviceLoad
 from moe.routing.capacity import DROPLESS, capacity_name
 from moe.runs.folder import Row, RunFolder
 from moe.study.folder import BITS_PER_BYTE, Measure, read_result

@@ -32,7 +32,7 @@ from moe.evaluation import tasks
 from moe.evaluation.leaks import leak_when_evaluated
 from moe.evaluation.scoring import at_capacity, held_out_row, score_held_out
 from moe.layers.finding import moe_layers, set_capacity
-from moe.layers.load import EXCHANGE_DEVICES
+from moe.layers.loans import EXCHANGE_DEVICES
 from moe.layers.moe import MoE
 from moe.routing.capacity import Capacity, capacity_name
 from moe.runs.folder import Row, RunFolder

@@ -15,7 +15,7 @@ from moe.data.batch import Batch
 from moe.errors import Diverged, Stopped, UsageError, warn
 from moe.evaluation.scoring import for_evaluation, held_out_row, rows_of_sets, score_held_out
 from moe.layers.finding import guest_experts
-from moe.layers.load import DeviceLoad
+from moe.layers.loans import DeviceLoad
 from moe.model import interface
 from moe.model.cost import Cost
 from moe.model.interface import Model

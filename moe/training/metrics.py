@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from moe.layers.load import FIGURES, DeviceLoad
+from moe.layers.loans import FIGURES, DeviceLoad
 from moe.routing.stats import Stats
 from moe.runs.folder import Row
 

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array, Int
 
 from moe.errors import Diverged, warn
-from moe.layers.load import DeviceLoad
+from moe.layers.loans import DeviceLoad
 from moe.model.cost import Cost
 from moe.runs.folder import Row
 from moe.runs.record import Progress

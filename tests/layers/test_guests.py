@@ -12,8 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import moe
-from moe.layers.load import DeviceLoad
-from moe.layers.loans import lend, most_loans
+from moe.layers.loans import DeviceLoad, lend, most_loans
 from tests.helpers import exhaustive_if, make_mesh, slow_if
 from tests.layers.cases import D_MODEL, make_layer
 from tests.layers.test_mesh import all_to_expert_five, assert_same, blank_buffers_hold_nan, run

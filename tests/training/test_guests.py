@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import moe
-from moe.layers.load import DeviceLoad
+from moe.layers.loans import DeviceLoad
 from moe.study.results import Run
 from tests.training.small import FIXTURES, column, small_config, train_small
 

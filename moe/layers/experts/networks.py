@@ -1,5 +1,6 @@
 """Feed-forward networks: one per expert on ragged rows, or a single dense one."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
@@ -13,7 +14,6 @@ from jaxtyping import Array, ArrayLike, Float, Int
 from moe import sharding
 from moe.errors import UsageError, check_counts, check_flags
 from moe.layers import parallel, parts
-from moe.layers.experts.traits import ExpertTraits
 from moe.layers.linear import KernelInitializer, Linear, RaggedLinear
 from moe.ops import cards, dot, fused
 from moe.ops.activations import Activation
@@ -21,7 +21,7 @@ from moe.ops.counting import counted_as
 from moe.ops.dispatch import Permutation
 from moe.ops.fused.network import Network
 from moe.ops.table import RAGGED_DOT
-from moe.routing.traits import behaves_as, traits_in_force
+from moe.routing.traits import Traits, behaves_as, traits_in_force
 
 
 def checked_initializer(kernel_init: nnx.Initializer | None, param_dtype: DTypeLike) -> KernelInitializer:
@@ -48,6 +48,31 @@ class FeedForward(nnx.Module):
 
     def _apply(self, x: Array, *extra: Array) -> Array:
         return self.down(self.activation(*(linear(x, *extra) for linear in self.projections[:-1])), *extra)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ExpertTraits(Traits):
+    """What a subclass of `Experts` declares in its attribute `traits`, if it overrides a method such as `__call__`.
+
+    Attributes:
+      fused: Its call gives what `Experts` gives, so the layer may run the fused kernels in its place.
+      splits: Its result is a sum over the hidden units, so each device of the `tensor` axis computes a share.
+        Otherwise each of them runs the whole module.
+      lora: Its call goes through `up`, `gate` and `down`, so adapters on those take effect.
+      export: Its weights and activation say all that it computes, so `moe.hf.save` may write them.
+
+    Example:
+      class Halved(moe.Experts):
+          traits = moe.ExpertTraits(splits=True, lora=True)
+
+          def __call__(self, rows, group_sizes):
+              return super().__call__(rows, group_sizes) / 2
+    """
+
+    fused: bool = False
+    splits: bool = False
+    lora: bool = False
+    export: bool = False
 
 
 class Experts(FeedForward):
