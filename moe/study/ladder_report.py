@@ -137,7 +137,7 @@ def tuning_blocks(ladder: Ladder) -> list[Block]:
         f"By the held-out loss at the training capacity, at seed {TUNING_SEED}, whose runs are in no other figure. A "
         "setting that is not listed takes the baseline's values, unless it has its own. It might do better with "
         "others.",
-        *figures.draw(ladder, ladder.measure, ladders.tuning_losses),
+        *figures.draw(ladder, ladders.tuning_losses),
     ]
 
 
@@ -169,10 +169,7 @@ def _table(scaling: Scaling) -> Table:
 
 
 def scaling_blocks(ladder: Ladder) -> list[Block]:
-    blocks: list[Block] = [
-        Heading("Scaling"),
-        *figures.draw(ladder, ladder.measure, ladders.scaling_law, ladders.gap_by_size),
-    ]
+    blocks: list[Block] = [Heading("Scaling"), *figures.draw(ladder, ladders.scaling_law, ladders.gap_by_size)]
     if len(ladder.settings) > 1 and not any(has_gaps(study, study.settings) for study in ladder.studies.values()):
         blocks.append("No gap can be plotted yet: no setting has finished a size and a seed that the baseline has too.")
     tables = {title: _table(scaling) for title, scaling in _scalings(ladder).items() if not scaling.obstacle}

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import filelock
-from matplotlib.figure import Figure
 
 from moe.config.keys import flatten
 from moe.config.schema import Config
@@ -68,10 +67,6 @@ def _mean(layout: str, unit: float = 1) -> Callable[[Estimate], str]:
     return lambda value: format(value.mean / unit, layout)
 
 
-def _plots(study: Study, *plots: Callable[[Canvas], Figure | None]) -> list[Picture]:
-    return figures.draw(Canvas(study), study.measure, *plots)
-
-
 def _costs(study: Study) -> list[Block]:
     columns = {
         "Tokens/s": ("tokens_per_second", lambda value: _shown(value, ",.0f")),
@@ -99,7 +94,7 @@ def _costs(study: Study) -> list[Block]:
         f"what a device would receive into, in one layer, on a mesh of expert={EXCHANGE_DEVICES} where each device "
         "has this run's microbatch; it is derived from capacity, not measured. A dropless setting's is a worst case, "
         "unless it has guests or transport=rounds, so a smaller one is no reason to drop tokens.",
-        *_plots(study, losses.loss_by_flops, losses.loss_by_time, losses.loss_by_busiest_device),
+        *figures.draw(Canvas(study), losses.loss_by_flops, losses.loss_by_time, losses.loss_by_busiest_device),
     ]
 
 
@@ -134,8 +129,8 @@ def _drops(study: Study) -> list[Block]:
         f"For the final model on held-out {study.measure.data}, at its training capacity; the last column is the "
         "mean over training. Slots are per group. Load imbalance is the busiest expert's requests over the mean, "
         "averaged over layers.",
-        *_plots(
-            study,
+        *figures.draw(
+            Canvas(study),
             drops.drops_over_training,
             drops.drops_by_layer,
             drops.drops_by_position,
@@ -184,14 +179,14 @@ def _study_blocks(study: Study) -> list[Block]:
     if study.settings:
         blocks += [
             Heading("Held-out loss"),
-            *_plots(study, losses.loss_by_factor, losses.loss_by_capacity),
+            *figures.draw(Canvas(study), losses.loss_by_factor, losses.loss_by_capacity),
             _loss_table(study),
             f"{study.measure.unit.capitalize()}, as the mean over seeds ± its {CONFIDENCE:.0%} Student's t interval. "
             f"Differences from {names([study.baseline])} are paired by seed. Each interval stands alone: of many "
             "differences that are truly zero, about one in twenty reads as better or worse. They cover seed noise, not "
             f"the choice of {study.measure.data}. A setting is equivalent to the baseline if its whole interval lies "
             f"within {study.margin:g} of zero.",
-            *_plots(study, losses.capacity_matrix, losses.learning_curves),
+            *figures.draw(Canvas(study), losses.capacity_matrix, losses.learning_curves),
             *_benchmarks(study),
             *_costs(study),
             *(_drops(study) if study.with_experts else []),

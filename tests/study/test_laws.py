@@ -7,6 +7,7 @@ import pytest
 
 from moe.study.scaling import Comparison, Rungs, fit_law, interval
 from moe.study.statistics import estimate, jackknife
+from tests.helpers import exhaustive_if, slow_if
 
 COSTS = np.array([1e11, 6e11, 3.6e12, 2e13])
 
@@ -64,7 +65,7 @@ def test_the_jackknife_of_a_mean_is_students_interval():
 
 @pytest.mark.parametrize(
     ("sizes", "seeds", "floor", "multiplier", "of_a_seed"),
-    [(3, 3, 1.0, 1.5, 0.01), (3, 2, 0, 0.7, 0), (4, 5, 1.4, 1.0, 0.02)],
+    [(3, 3, 1.0, 1.5, 0.01), slow_if(True, 3, 2, 0, 0.7, 0), exhaustive_if(True, 4, 5, 1.4, 1.0, 0.02)],
 )
 def test_the_intervals_cover_the_truth_as_often_as_they_claim(sizes, seeds, floor, multiplier, of_a_seed):
     """Small sizes are noisier. A seed moves all of its runs, and a seed at one size moves both settings."""

@@ -18,8 +18,8 @@ from tests.training.small import FIXTURES, SMALL
 
 SOURCE = """
 def counting(split, seq_len, count=1000, step=1, odd=None):
-    starts = range(count) if split == "train" else range(100, 108)
-    return [[(start + (n == odd and split == "train") + step * i) % 256 for i in range(seq_len + 1)] for n, start in enumerate(starts)]
+    starts = [n + (n == odd) for n in range(count)] if split == "train" else range(100, 108)
+    return [[(start + step * i) % 256 for i in range(seq_len + 1)] for start in starts]
 """
 BASE = dict(map(parse_override, SMALL)) | {"data.path": None, "data.source": "swept_source:counting"}
 

@@ -9,9 +9,10 @@ from matplotlib.figure import Figure
 
 from moe.plots import make_legible
 from moe.study.document import Picture
-from moe.study.folder import Measure
+from moe.study.figures.canvas import Canvas
+from moe.study.ladder import Ladder
 
-T = TypeVar("T")
+T = TypeVar("T", Canvas, Ladder)
 
 _STYLE: Any = {
     "text.parse_math": False,  # Names from users stay text.
@@ -24,8 +25,8 @@ _STYLE: Any = {
 }
 
 
-def draw(results: T, measure: Measure, *plots: Callable[[T], Figure | None]) -> list[Picture]:
-    """Returns the plots that have anything to show. A plot's docstring is its caption, with `measure` filled in."""
+def draw(results: T, *plots: Callable[[T], Figure | None]) -> list[Picture]:
+    """Returns the plots that have anything to show. A plot's docstring is its caption, with the measure filled in."""
     pictures = []
     with matplotlib.rc_context(_STYLE):
         for plot in plots:
@@ -33,6 +34,6 @@ def draw(results: T, measure: Measure, *plots: Callable[[T], Figure | None]) -> 
                 make_legible(figure)
                 png = io.BytesIO()
                 figure.savefig(png, dpi=110, format="png")
-                caption = " ".join((plot.__doc__ or "").format(**measure._asdict()).split())
+                caption = " ".join((plot.__doc__ or "").format(**results.measure._asdict()).split())
                 pictures.append(Picture(plot.__name__, caption, png.getvalue()))
     return pictures

@@ -119,6 +119,7 @@ class Canvas:
 
     def __init__(self, study: Study) -> None:
         self.study = study
+        self.measure = study.measure
         self.settings = study.settings[:MAX_SETTINGS]
         self.with_experts = [name for name in study.with_experts if name in self.settings]
         self.series = series_of(study, self.settings)

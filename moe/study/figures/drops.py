@@ -15,7 +15,8 @@ from moe.study.results import Run
 
 
 def _share(dropped: Iterable[Sequence[int]], requested: Iterable[Sequence[int]]) -> Points:
-    shares = [sum(part) / max(sum(whole), 1) for part, whole in zip(dropped, requested, strict=True)]
+    """Returns the share dropped in each row of counts. A position that only padding fills has none."""
+    shares = [sum(part) / (sum(whole) or np.nan) for part, whole in zip(dropped, requested, strict=True)]
     return np.arange(len(shares)), np.array(shares)
 
 

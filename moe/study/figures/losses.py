@@ -80,7 +80,7 @@ def learning_curves(canvas: Canvas) -> Figure:
     """The training loss, averaged over neighbouring steps, and the held-out loss at eval_capacity_factor."""
     figure, (left, right) = panels(("step", "training loss, nats"), ("step", canvas.logged_loss_label))
     canvas.lines(left, canvas.settings, lambda run: smoothed(logged(run, "loss")))
-    canvas.lines(right, canvas.settings, lambda run: logged(run, canvas.study.measure.column), marker="o")
+    canvas.lines(right, canvas.settings, lambda run: logged(run, canvas.measure.column), marker="o")
     # The first steps' fall would squeeze the rest flat.
     curves = [np.asarray(line.get_ydata()) for line in left.lines]
     late = np.concatenate([y[len(y) // 10 :] for y in curves])
