@@ -8,6 +8,7 @@ import pickle
 import subprocess
 import sys
 import tempfile
+import warnings
 from collections.abc import Callable, Container, Iterator, Sequence
 from pathlib import Path
 
@@ -24,7 +25,7 @@ from moe.config.schema import Config, ResolvedConfig
 from moe.data import history
 from moe.data.corpus import Corpus
 from moe.data.tokenizer import are_alike
-from moe.errors import RunError, UsageError, warn
+from moe.errors import RunError, UsageError, UsageWarning, warn
 from moe.evaluation import tasks
 from moe.evaluation.leaks import leak_of_run
 from moe.layers.finding import moe_layers
@@ -86,11 +87,11 @@ class _Builder:
 
     def parts(self, config: Config) -> Parts:
         """Returns a config's parts. Most tuned values and many sizes need only another optimizer."""
+        preflight.check_keys(config)
         named_callbacks(config)
         key = config.model_dump_json(exclude={"optimizer": True, "train": {"steps"}})
         with self._on_its_mesh(config):
             if parts := self._built.get(key):
-                preflight.check_keys(config)
                 return parts._replace(optimizer=build_optimizer(config, parts.model.split(parts.model.abstract)[0]))
             parts = self._built[key] = build(config, self._platform, self._open_data)
         leak_of_run(config, parts.model.abstract)  # Calls the user's own parts.
@@ -362,7 +363,9 @@ def in_subprocess(planner: Callable[..., Plan], *arguments: object) -> Plan:
         command = [sys.executable, "-P", "-c", f"import {__name__}; {__name__}._main()", str(exchange)]
         if code := subprocess.run(command, env=runner.environment(), check=False).returncode:
             raise RunError(f"Checking the sweep failed with exit code {code}. Its own output says why.")
-        answer = pickle.loads(exchange.read_bytes())
+        answer, messages = pickle.loads(exchange.read_bytes())
+    for message in messages:  # Here, where the user's filters apply.
+        warn(message)
     if isinstance(answer, Exception):
         raise answer
     return answer
@@ -372,8 +375,10 @@ def _main() -> None:
     exchange = Path(sys.argv[1])
     setup.for_a_command()
     planner, arguments = pickle.loads(exchange.read_bytes())
-    try:
-        answer = planner(*arguments)
-    except (UsageError, RunError) as error:
-        answer = error
-    exchange.write_bytes(pickle.dumps(answer))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UsageWarning)
+        try:
+            answer = planner(*arguments)
+        except (UsageError, RunError) as error:
+            answer = error
+    exchange.write_bytes(pickle.dumps((answer, list(dict.fromkeys(str(own.message) for own in caught)))))

@@ -26,9 +26,13 @@ def test_the_rows_are_those_of_the_csv(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-def test_code_that_only_a_notebook_has_is_refused_before_any_run(tmp_path):
-    with pytest.raises(moe.UsageError, match=r"Setting 'mine'.*defined in a notebook.*my_file:rule"):
-        moe.sweep({"settings": {"mine": {"model.moe.drop": "__main__:rule"}}, "run_dir": tmp_path / "out"})
+def test_code_that_only_a_notebook_has_is_refused_before_any_run_and_warnings_reach_the_caller(tmp_path):
+    settings = {"fast": {"optimizer.learning_rate": 1}, "mine": {"model.moe.drop": "__main__:rule"}}
+    with (
+        pytest.warns(UserWarning, match="'fast': The learning rate jumps"),
+        pytest.raises(moe.UsageError, match=r"Setting 'mine'.*defined in a notebook.*my_file:rule"),
+    ):
+        moe.sweep({"settings": settings, "branch_at": 5, "run_dir": tmp_path / "out"})
     assert not (tmp_path / "out").exists()
 
 
