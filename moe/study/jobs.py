@@ -381,4 +381,5 @@ def _main() -> None:
             answer = planner(*arguments)
         except (UsageError, RunError) as error:
             answer = error
-    exchange.write_bytes(pickle.dumps((answer, list(dict.fromkeys(str(own.message) for own in caught)))))
+    messages = dict.fromkeys(str(own.message) for own in caught if own.category is UsageWarning)
+    exchange.write_bytes(pickle.dumps((answer, messages)))
