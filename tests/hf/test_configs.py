@@ -35,7 +35,7 @@ def test_every_family_has_a_published_config():
 @each_model
 def test_a_published_config_asks_for_the_published_tensors_and_exports_as_its_family(model):
     config, family = model["config"], settings.family_of(model["config"])
-    ours = settings.outline(settings.from_config(shortened(config)))
+    ours = settings.abstract_model(settings.from_config(shortened(config)))
     assert matching.matching_config(ours, config["model_type"])["model_type"] == config["model_type"]
     shapes = {name: array.shape for name, array in weights.named(ours).items()}
     if model["parameters"]:
@@ -62,7 +62,7 @@ NOT_OF_THE_MODEL = (
 def test_an_export_says_all_that_the_published_config_does(model):
     """Readers other than `transformers` were written for that config, and have other defaults or none."""
     config = shortened(model["config"])
-    exported = matching.matching_config(settings.outline(settings.from_config(config)), config["model_type"])
+    exported = matching.matching_config(settings.abstract_model(settings.from_config(config)), config["model_type"])
     wanted = {key: value for key, value in config.items() if not re.fullmatch(NOT_OF_THE_MODEL, key)}
     if "num_nextn_predict_layers" in wanted:
         wanted["num_nextn_predict_layers"] = 0
@@ -149,5 +149,5 @@ def test_each_form_of_a_config_means_what_transformers_makes_of_it_or_is_refused
 @each_model
 def test_settings_are_described_as_the_model_that_they_build_is(model):
     given = settings.from_config(shortened(model["config"]))
-    want, got = matching.describe(settings.outline(given)), matching.described(given)
+    want, got = matching.describe(settings.abstract_model(given)), matching.described(given)
     assert {key: got[key] for key in want} == want

@@ -61,9 +61,9 @@ def test_transformers_accepts_the_config_of_any_export_with_odd_heads(case):
     odd = settings.from_config(config | {"hidden_size": 30, "head_dim": config.get("head_dim") or 8})
     if case in ("llama with biases", "olmoe", "deepseek-v2"):  # No other family has their options.
         with pytest.raises(moe.UsageError, match=r"num_heads must divide|head_dim must be"):
-            matching.matching_config(settings.outline(odd), family)
+            matching.matching_config(settings.abstract_model(odd), family)
     else:
-        written = matching.matching_config(settings.outline(odd), family)
+        written = matching.matching_config(settings.abstract_model(odd), family)
         transformers.CONFIG_MAPPING[written["model_type"]].from_dict(written)
 
 
