@@ -29,7 +29,7 @@ class RunError(RuntimeError):
 
 
 class Stopped(KeyboardInterrupt):
-    """By a signal, after saving. No `Exception`, so that a loop over runs which catches their errors ends too."""
+    """A signal stopped the run, which has saved. It is no `Exception`, so that a loop over runs ends too."""
 
     def __init__(self, number: int, step: int) -> None:
         name = signal.Signals(number).name
@@ -52,7 +52,7 @@ class UsageWarning(UserWarning):
 
 
 def note(message: str) -> None:
-    """Beside a command's output, which may be JSON."""
+    """Prints to stderr, beside a command's output, which may be JSON."""
     print(message, file=sys.stderr, flush=True)
 
 
@@ -90,7 +90,7 @@ def first_line(error: BaseException) -> str:
 
 
 def collective_advice(error: BaseException) -> str | None:
-    """The setting that avoids an error of XLA's collectives on GPUs, if it is one."""
+    """Returns the setting that avoids an error of XLA's collectives on GPUs, if it is one."""
     text = str(error).lower().replace("_", " ")
     if not isinstance(error, RuntimeError | ValueError) or isinstance(error, UsageError | RunError):
         return None
@@ -122,7 +122,7 @@ def first_of(things: Sequence[object]) -> str:
 
 
 def suggest(word: object, choices: Iterable[str]) -> str:
-    """A sentence that names the closest choice, or else all of them."""
+    """Returns a sentence that names the closest choice, or else all of them."""
     choices = list(choices)
     if close := difflib.get_close_matches(str(word), choices, n=1):
         return f"Did you mean {close[0]!r}?"
@@ -162,7 +162,7 @@ def check_positive(**values: object) -> None:
 
 
 def check_options(name: str, options: Iterable[str], function: Callable[..., Any]) -> None:
-    """Against the keyword-only arguments of `function`."""
+    """Refuses options that are no keyword-only arguments of `function`."""
     accepted = [p.name for p in inspect.signature(function).parameters.values() if p.kind == p.KEYWORD_ONLY]
     for option in options:
         if option not in accepted:

@@ -24,7 +24,7 @@ _ESCAPE = 0xDC00
 
 
 def _escaped(error: UnicodeError) -> tuple[str, int]:
-    """As `surrogateescape`, but for any byte. A bad one then shows in the text, where its line is known."""
+    """Escapes any bad byte as `surrogateescape` would, so that it shows in the text, where its line is known."""
     assert isinstance(error, UnicodeDecodeError)
     return chr(_ESCAPE + error.object[error.start]), error.end
 
@@ -102,7 +102,7 @@ def is_url(place: str) -> bool:
 
 
 def writable_path(name: str, path: str | os.PathLike[str]) -> Path:
-    """`Path` would make a local folder named "gs:" of gs://bucket."""
+    """Returns a local path. It refuses a URL, of which `Path` would make a folder named "gs:"."""
     if is_url(os.fspath(path)):
         raise UsageError(
             f"{name} is {os.fspath(path)}, a URL. Only local paths can be written to: mount it as a folder."
@@ -131,7 +131,7 @@ def read_json(path: Path, max_bytes: int = 256 << 20) -> dict[str, Any]:
 
 
 def with_null_for_nan(value: dict[str, Any]) -> dict[str, Any]:
-    """JSON has neither NaN nor infinity."""
+    """Replaces NaN and infinities by None, since JSON has neither."""
     return json.loads(json.dumps(value), parse_constant=lambda _: None)
 
 
@@ -140,13 +140,13 @@ def write_json(path: Path, value: dict[str, Any]) -> None:
 
 
 def printable(text: str) -> str:
-    """For the terminal. A model can draw control characters."""
+    """Makes text safe for a terminal, since a model can draw control characters."""
     text, encoding = "".join(c if c.isprintable() or c in "\n\t" else "?" for c in text), sys.stdout.encoding or "utf-8"
     return text.encode(encoding, "replace").decode(encoding)
 
 
 def is_watched() -> bool:
-    """In a terminal or a notebook, as opposed to a log file."""
+    """Returns whether output goes to a terminal or a notebook, and not to a log file."""
     return sys.stderr.isatty() or type(sys.stderr).__module__.startswith("ipykernel")
 
 

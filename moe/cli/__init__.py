@@ -51,7 +51,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
 
 def _explain(error: BaseException, arguments: argparse.Namespace) -> tuple[str, int] | None:
-    """A message and an exit code, unless a traceback says it best."""
+    """Returns a message and an exit code, unless a traceback says it best."""
     if isinstance(error, UsageError | RunError):
         return f"Error: {error}", error.exit_code
     if isinstance(error, KeyboardInterrupt):
@@ -78,7 +78,7 @@ def _last_words(message: str) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Exit codes: 0 for success, 1 for a failed run or check, 2 for a mistake in the input, 128 + a signal."""
+    """Runs a command, and returns 0, or 1 for a failed run or check, 2 for a mistake in input, or 128 + a signal."""
     arguments = _parse(argv)
     setup.for_a_command()
     try:

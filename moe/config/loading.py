@@ -42,7 +42,7 @@ def load_config(config: FileOrMapping | None = None, overrides: Overrides = None
 
 
 def to_config(tree: Mapping[str, Any], source: Callable[[str], str | None] = lambda key: None) -> Config:
-    """`source` says where a key came from, for the message about it."""
+    """Checks a tree of keys. `source` says where a key came from, for the message about it."""
     try:
         return Config.model_validate(tree)
     except pydantic.ValidationError as error:
@@ -52,7 +52,7 @@ def to_config(tree: Mapping[str, Any], source: Callable[[str], str | None] = lam
 
 
 def check_key_names(changes: Changes) -> None:
-    """For overrides of a config that takes long to find. Their values can be checked only beside that."""
+    """Refuses unknown keys among overrides, without the config that their values are checked beside."""
     try:
         Config.model_validate(with_keys({}, changes))
     except pydantic.ValidationError as error:
@@ -65,7 +65,7 @@ def _path_of(error: ErrorDetails) -> str:
 
 
 def _explain(errors: Sequence[ErrorDetails]) -> tuple[str, str]:
-    """The key of the first mistake, and a message."""
+    """Returns the key of the first mistake, and a message."""
     keys, first = describe_keys(), errors[0]
     path = _path_of(first)
     if first["type"] in ("extra_forbidden", "missing") and path.startswith(("data.mix.", "data.val_sets.")):

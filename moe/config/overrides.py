@@ -21,7 +21,7 @@ def _is_whole(key: str) -> bool:
 
 
 def dotted(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Nested and dotted keys alike."""
+    """Yields each value under its dotted key, whether the tree nests its keys or dots them."""
     for name, value in tree.items():
         if isinstance(value, dict) and value and not _is_whole(str(name)):
             yield from dotted(value, f"{prefix}{name}.")
@@ -40,7 +40,7 @@ def as_changes(overrides: Overrides) -> Changes:
 
 
 def as_tree(mapping: Mapping[Any, Any], prefix: str = "", depth: int = 0) -> Tree:
-    """Python's values as YAML would give them, so that a run folder can hold them."""
+    """Returns Python's values as YAML would give them, so that a run folder can hold them."""
     return {str(name): _as_written(value, f"{prefix}{name}", depth + 1) for name, value in mapping.items()}
 
 
@@ -61,7 +61,7 @@ def _as_written(value: object, key: str, depth: int) -> object:
 
 
 def _named(value: object, key: str) -> str:
-    """A type, class or function."""
+    """Returns the name under which a config holds a type, a class or a function."""
     # Here, since a command checks its keys before it spends seconds on importing JAX.
     import numpy as np
 
@@ -79,7 +79,7 @@ def _named(value: object, key: str) -> str:
 
 
 def with_keys(tree: Mapping[str, Any], changes: Iterable[tuple[str, Any]]) -> Tree:
-    """A copy with dotted keys set. `tree` stays as it is, since an alias may share its sections."""
+    """Returns a copy with dotted keys set. `tree` stays as it is, since an alias may share its sections."""
     changes = list(changes)
     changed = without_length(tree) if gives_length(changes) else dict(tree)
     for key, value in changes:

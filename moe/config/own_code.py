@@ -41,7 +41,7 @@ def _is_in_own_module(value: object) -> bool:
 
 
 def _is_setting(value: object) -> bool:
-    """A list or a set is more often a log that the code fills."""
+    """Returns whether a global is watched for edits. A list or a set is more often a log that the code fills."""
     if isinstance(value, dict | tuple):
         return all(map(_is_setting, value.values() if isinstance(value, dict) else value))
     return value is None or isinstance(value, int | float | str)

@@ -53,7 +53,7 @@ class _Loader(yaml.SafeLoader):
 
 
 def _read_keys_as_text(mapping: yaml.MappingNode, section: str) -> None:
-    """Also the values of the keys that hold text."""
+    """Marks all keys as text, and also the values of the keys that hold text."""
     seen = set()
     for key, value in mapping.value:
         kinds = ("int", "float", "bool", "null") if key.value == _BASELINE else ("int", "float", "bool")
@@ -101,7 +101,7 @@ def read_mapping(path: Path) -> Tree:
 
 
 def locate(path: Path, *keys: str) -> str:
-    """The file, and the line of the first of these dotted keys that it has. For a message."""
+    """Returns the file's name, with the line of the first of these dotted keys that it has."""
 
     def lines(node: yaml.Node | None, prefix: str) -> Iterator[tuple[str, int]]:
         for key, value in node.value if isinstance(node, yaml.MappingNode) else ():

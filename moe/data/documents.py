@@ -36,7 +36,7 @@ class Documents(NamedTuple):
     tally: chats.Tally | None = None  # If they are chats. Their tokens then carry roles.
 
     def tokens(self) -> Integer[np.ndarray, " tokens"]:
-        """Mapped anew, since a map holds its file open, and there may be thousands."""
+        """Maps the tokens anew, since a map holds its file open, and there may be thousands."""
         return np.memmap(self.file, self.dtype, "r")
 
     @property
@@ -54,7 +54,7 @@ def _tokenise(text: Path, tokenizer: "Tokenizer", end: int | None, out: store.Wr
 
 
 def _cut_at_ends(stream: Path, dtype: str, markers: Markers, out: store.Writer) -> None:
-    """An end with no text before it is left out. Some files have one before each document."""
+    """Cuts a stream of ids into documents. An end with no text before it is left out, as some files begin with one."""
     is_open = False
     for piece, file_ends in store.pieces(stream):
         ids = np.frombuffer(piece, dtype).astype("<u4")
@@ -79,7 +79,7 @@ def read_documents(
     scratch: Path,
     usable_chats: Callable[[Path, chats.Tally], Iterable[roles.Marked]],
 ) -> Documents:
-    """Mapped from files in `scratch`. Without a tokenizer, text is its bytes."""
+    """Reads files into documents, which are mapped from `scratch`. Without a tokenizer, text is its bytes."""
     dtype, stem = copying.stored_type(files, reading), scratch / "read"
     with contextlib.ExitStack() as stack:
         bar = stack.enter_context(copying.progress_bar("Reading", sum(file.size for file in files)))

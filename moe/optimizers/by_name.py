@@ -26,7 +26,7 @@ def dotted(path: KeyPath) -> str:
 
 
 def is_matrix(name: str, parameter: nnx.Variable) -> bool:
-    """One that multiplies. An axis of experts does not count."""
+    """Returns whether a parameter is a matrix that multiplies. An axis of experts does not count."""
     axes = parameter.ndim - sharding.has_expert_axis(parameter)
     return axes > 1 and not {"bias", "scale", "embedding"} & set(name.split("."))
 

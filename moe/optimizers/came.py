@@ -62,7 +62,7 @@ def came(
     weight_decay: float = 0.0,
     mask: Any = None,
 ) -> optax.GradientTransformation:
-    """CAME, with about half of Adam's state. Statistics are per matrix, and so per expert.
+    """Makes the CAME optimizer, with about half of Adam's state. Statistics are per matrix, and so per expert.
 
     After Luo et al. (arXiv 2307.02047).
 

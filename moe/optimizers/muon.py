@@ -35,14 +35,14 @@ def note_matrix_axes(model: nnx.Module) -> None:
 
 
 def _takes(path: KeyPath, variable: nnx.Variable) -> bool:
-    """A parameter that Optax has masked out holds no array."""
+    """Returns whether Muon updates a parameter. One that Optax has masked out holds no array."""
     name = by_name.dotted(path)
     is_masked = not jax.tree.leaves(variable)
     return not is_masked and by_name.is_matrix(name, variable) and not {"head", "router"} & set(name.split("."))
 
 
 def _numbers(variable: nnx.Variable) -> MuonDimensionNumbers:
-    """Any other axis, such as that of the experts, is a stack of matrices."""
+    """Returns a kernel's input and output axes. Any other, such as that of the experts, is a stack of matrices."""
     last_two = (variable.ndim - 2,), (variable.ndim - 1,)
     return MuonDimensionNumbers(*getattr(variable, "matrix_axes", last_two))
 

@@ -12,7 +12,7 @@ from moe.optimizers.by_name import dotted
 
 
 def _leaves(tree: Any) -> list[tuple[bool, jax.Array]]:
-    """Each array, after whether its first axis is that of the experts. Outside our layers, only its name can say."""
+    """Lists each array, after whether its first axis is that of the experts. Outside our layers, its name says."""
     found = []
     for path, node in jax.tree.leaves_with_path(tree, is_leaf=sharding.is_variable):
         is_stacked = re.search(r"\bexperts\.\D", dotted(path)) is not None  # Unlike a list of modules, `experts.0`.
@@ -23,14 +23,14 @@ def _leaves(tree: Any) -> list[tuple[bool, jax.Array]]:
 
 
 def _mapped(f: Callable[..., Any], is_stacked: bool, x: jax.Array) -> Callable[..., Any]:
-    """Over all axes but the last two, and over the first of an expert's vector."""
+    """Maps a function over all axes but the last two, and over the first of an expert's vector."""
     for _ in range(max(x.ndim - 2, is_stacked)):
         f = jax.vmap(f)
     return f
 
 
 def per_matrix(inner: optax.GradientTransformation) -> optax.GradientTransformation:
-    """No statistic then mixes experts. Each field of `inner`'s state becomes a tree like the parameters."""
+    """Applies `inner` to each matrix alone, so that no statistic mixes experts. Its state's fields become trees."""
 
     def init(params: Any) -> Any:
         leaves, structure = _leaves(params), jax.tree.structure(params)

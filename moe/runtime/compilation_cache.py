@@ -39,7 +39,7 @@ def _read_or_delete(key: str, *arguments: Any, **options: Any) -> tuple[Any, int
 
 
 def turn_on() -> None:
-    """For commands."""
+    """Turns JAX's cache of compiled programs on, for a command."""
     jax_cache.get_executable_and_time = _read_or_delete  # type: ignore[assignment]
     if not _folder():
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "jax"))
@@ -49,7 +49,7 @@ def turn_on() -> None:
 
 
 def _is_shared(folder: str | None) -> bool:
-    """Whether all processes see one folder. Equal paths do not prove that, so the leader leaves a mark in its own."""
+    """Returns whether all processes see one folder. Equal paths do not prove that, so the leader leaves a mark."""
     with contextlib.ExitStack() as cleanup:
         name = f".mark-{uuid.uuid4().hex}"
         if folder and processes.is_leader():
@@ -62,7 +62,7 @@ def _is_shared(folder: str | None) -> bool:
 
 
 def _is_safe(folder: str | None) -> bool:
-    """Only process 0 writes the cache. If it alone finds a program there, the others wait for it to join their compile.
+    """Returns whether all processes find the same programs. If only one does, the others wait for it to compile.
 
     Every process must call this, with its own folder or None.
     """
@@ -76,7 +76,7 @@ def _folder_in_use() -> str | None:
 
 
 def check_shared() -> None:
-    """For calls from Python, which leave JAX's settings as they are."""
+    """Refuses a cache that only some processes see. A call from Python leaves JAX's settings as they are."""
     if jax.process_count() > 1 and not _is_safe(_folder_in_use()):
         raise UsageError(
             "Not all processes see the same compilation cache, which can make them hang. "
@@ -85,7 +85,7 @@ def check_shared() -> None:
 
 
 def turn_off_unless_shared() -> None:
-    """For commands, before they compile anything."""
+    """Turns a command's cache off, before anything is compiled, if only some processes see it."""
     if jax.process_count() == 1:
         return
     was_on = jax.config.values["jax_enable_compilation_cache"]

@@ -32,7 +32,7 @@ class Driver(NamedTuple):
 
 
 def installed_driver() -> Driver | None:
-    """None where nvidia-smi is missing or cannot say."""
+    """Returns the NVIDIA driver, or None where nvidia-smi is missing or cannot say."""
     query = ["nvidia-smi", "--query-gpu=driver_version,compute_cap", "--format=csv,noheader"]
     try:
         listing = subprocess.run(query, capture_output=True, text=True, timeout=30, check=True).stdout

@@ -26,7 +26,7 @@ def has_nvidia_gpu() -> bool:
 
 
 def usable_cards() -> list[str]:
-    """The GPUs that JAX would use, as CUDA_VISIBLE_DEVICES names them."""
+    """Returns the GPUs that JAX would use, as CUDA_VISIBLE_DEVICES names them."""
     has_plugin = any(importlib.util.find_spec(f"jax_cuda{version}_plugin") for version in (12, 13))
     if not has_nvidia_gpu() or not has_plugin or os.environ.get("JAX_PLATFORMS") == "cpu":
         return []
@@ -35,7 +35,7 @@ def usable_cards() -> list[str]:
 
 
 def idle_gpu_warning(platform: str) -> str | None:
-    """`platform` is the one that JAX took."""
+    """Returns a warning if a GPU is present, and JAX took another `platform`."""
     if platform != "cpu" or not has_nvidia_gpu():
         return None
     warning = "An NVIDIA GPU is present, but JAX is on CPU."

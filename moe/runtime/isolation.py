@@ -21,13 +21,13 @@ SECONDS = 300  # Starting, compiling and NumPy's share included.
 
 
 def _environment() -> dict[str, str]:
-    """For the same code, beside this process, which may hold most of the card's memory."""
+    """Returns the environment for a child that runs this code, while this process may hold most of the card."""
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
     return environment | {"JAX_PLATFORMS": "cpu"} if jax.local_devices()[0].platform == "cpu" else environment
 
 
 def isolated(call: Callable[[], T]) -> T:
-    """`call` and its result must pickle. If it raises, crashes or runs out of time, that is a `RunError`."""
+    """Runs `call` in a process of its own, through pickle. An error, a crash or a timeout there is a `RunError`."""
     with tempfile.TemporaryDirectory(prefix="moe-") as folder:
         file = Path(folder, "call")
         file.write_bytes(pickle.dumps(call))

@@ -47,7 +47,7 @@ def _processes_on_this_host(launcher: str) -> int | None:
 
 
 def own_cards(launcher: str, local_id: int, visible: int) -> list[int]:
-    """Which of the `visible` cards this process takes."""
+    """Returns which of the `visible` cards this process takes."""
     if not visible:  # There are none, or they could not be counted.
         return [local_id]
     # Slurm numbers the cards that it binds to a process from 0, whatever that one's id is. It may write "a100:2".

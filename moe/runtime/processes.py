@@ -45,7 +45,7 @@ def connect(coordinator: str | None, count: int | None, index: int | None, clust
 
 
 def abandon(code: int) -> None:
-    """After a failure. The usual way out waits for the other processes, which are waiting for this one."""
+    """Exits at once after a failure. The usual way out waits for the others, which are waiting for this process."""
     if jax.distributed.is_initialized():
         sys.stdout.flush()
         sys.stderr.flush()
@@ -62,7 +62,7 @@ def say(text: str) -> None:
 
 
 def gather(value: T) -> list[T]:
-    """Every process's value, which must fit JSON. All of them wait here for each other."""
+    """Returns every process's value, which must fit JSON. All of them wait here for each other."""
     if jax.process_count() == 1:
         return [value]
     text = json.dumps(value).encode()

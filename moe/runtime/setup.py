@@ -33,7 +33,7 @@ def _configure_jax(name: str, value: object) -> None:
 
 
 def keep_freed_memory() -> None:
-    """XLA on CPU allocates its scratch space anew at each step, and glibc would fault every page of it in again.
+    """Has glibc keep freed memory, which XLA on CPU allocates anew at each step, and would fault in again.
 
     Call it before JAX starts.
     """
@@ -59,7 +59,7 @@ def quiet_logs() -> None:
 
 
 def _hush_abandoned_work() -> None:
-    """At its first failed read or write, Orbax closes its event loop on the others, and each prints a traceback."""
+    """Hides the tracebacks of the reads and writes that Orbax abandons when another has failed."""
     warnings.filterwarnings("ignore", r"coroutine '(Store\.|_?read_|.*serialize).* was never awaited")
     earlier_hook = sys.unraisablehook
     if getattr(earlier_hook, "__module__", None) == __name__:

@@ -64,7 +64,7 @@ class StopRequests:
 
     @contextlib.contextmanager
     def watching_output(self) -> Iterator[None]:
-        """A closed pipe, whoever prints to it, then stops the run as a signal does."""
+        """Has a closed pipe stop the run as a signal does, whoever prints to it."""
 
         def note() -> None:
             if self._own <= BY_CALLBACK:  # Ctrl-C also ends the reader, and is the cause.
@@ -75,7 +75,7 @@ class StopRequests:
             yield
 
     def poll(self, by_callback: bool, *, wait: bool) -> int:
-        """The number of a signal that any process got, `BY_CALLBACK`, or 0. All processes must poll alike.
+        """Returns the number of a signal that any process got, `BY_CALLBACK`, or 0. All processes must poll alike.
 
         Args:
           wait: If not, the answer is that to the poll before, so that asking does not leave the devices idle.

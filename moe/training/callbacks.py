@@ -36,20 +36,20 @@ class Callback:
 
     @functools.cached_property
     def state(self) -> dict[str, Any]:
-        """Saved with each checkpoint, and restored before `on_start`. It holds what JSON can; arrays become lists."""
+        """What is saved with each checkpoint, and restored before `on_start`. It is JSON, so arrays become lists."""
         return {}
 
     def on_start(self, event: "Event") -> None:
-        """Before the first step of this call, also when it resumes."""
+        """Is called before the first step of this call, also when it resumes."""
 
     def on_step(self, event: "Event") -> None:
-        """After every step."""
+        """Is called after every step."""
 
     def on_evaluation(self, event: "Event") -> None:
-        """After `on_step`, where the step has an evaluation. The metrics then have `val_loss` too."""
+        """Is called after `on_step`, where the step has an evaluation. The metrics then have `val_loss` too."""
 
     def on_end(self, event: "Event") -> None:
-        """However the call ends. If `event.error` is None, the metrics are the run's summary."""
+        """Is called however the call ends. If `event.error` is None, the metrics are the run's summary."""
 
 
 class Reporter(Callback):
@@ -144,7 +144,7 @@ class Event:
 
 
 def as_json(value: object, owner: str) -> Any:
-    """A copy that comes back from JSON as it is."""
+    """Returns a copy that comes back from JSON as it is."""
 
     def convert(part: object) -> object:
         if isinstance(part, np.generic | np.ndarray | jax.Array):

@@ -24,12 +24,12 @@ def memory_of(step: jax.stages.Compiled) -> Memory:
 
 
 def as_argument(value: ArrayLike) -> jax.Array:
-    """Numbers as `hoisted` finds them. Make it before tracing."""
+    """Returns numbers as an array that `hoisted` will find, if it is made before tracing."""
     return jax.device_put(np.asarray(value))
 
 
 def hoisted(step: Callable[..., PyTree], *arguments: PyTree) -> tuple[Callable[..., PyTree], list[jax.Array]]:
-    """The arrays that `step` closes over, such as a teacher's weights, and `step` with them as a last argument."""
+    """Returns `step` with a last argument for the arrays that it closes over, such as a teacher's, and those arrays."""
     traced, results = jax.make_jaxpr(step, return_shape=True)(*arguments)
     held = {index: array for index, array in enumerate(traced.consts) if isinstance(array, jax.Array)}
 
@@ -43,7 +43,7 @@ def hoisted(step: Callable[..., PyTree], *arguments: PyTree) -> tuple[Callable[.
 
 
 def in_place(step: Callable[..., PyTree], layout: PyTree, mesh: Mesh) -> jax.stages.Wrapped:
-    """Jitted so that its results, laid out as `layout` says, reuse the memory of its first argument."""
+    """Jits a step so that its results, laid out as `layout` says, reuse the memory of its first argument."""
     # Without this, XLA on CPU copies both of Adam's moments before it overwrites them.
     on_cpu = {"xla_cpu_copy_insertion_use_region_analysis": True}
     options = on_cpu if mesh.devices.flat[0].platform == "cpu" else None
@@ -51,7 +51,7 @@ def in_place(step: Callable[..., PyTree], layout: PyTree, mesh: Mesh) -> jax.sta
 
 
 def on_mesh(array: jax.Array, mesh: Mesh) -> jax.ShapeDtypeStruct:
-    """Split as it is if it lies there, and otherwise whole on each device."""
+    """Returns an array's shape on `mesh`: split as it is if it lies there, and otherwise whole on each device."""
     is_there = getattr(array.sharding, "mesh", None) == mesh
     layout = array.sharding if is_there else NamedSharding(mesh, jax.P())
     return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=layout)

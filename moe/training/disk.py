@@ -13,7 +13,7 @@ from moe.runtime import processes
 
 
 def _saves_after(config: Config, done: int) -> int:
-    """At most, since an evaluation is saved only if it is the best."""
+    """Returns the most saves that follow step `done`. An evaluation is saved only if it is the best."""
     steps, checkpoint = config.train.steps, config.checkpoint
     if done >= steps:
         return 0
@@ -27,7 +27,7 @@ def _saves_after(config: Config, done: int) -> int:
 
 
 def further_checkpoints(config: Config, stored: list[int], branched_at: int | None) -> int:
-    """How many more than those `stored` can lie on disk at once. Old ones go only when the newest is whole."""
+    """Returns how many beside those `stored` can lie on disk at once. Old ones go only when the newest is whole."""
     saves = _saves_after(config, max(stored, default=branched_at or 0)) + (bool(branched_at) and not stored)
     if (keep := config.checkpoint.keep) is None:
         return saves
@@ -35,7 +35,7 @@ def further_checkpoints(config: Config, stored: list[int], branched_at: int | No
 
 
 def check_room(config: Config, checkpoints: Checkpoints, trees: Trees, branched_at: int | None) -> None:
-    """`trees` are those of a checkpoint, and need no values. The run's folder must exist."""
+    """Refuses a run whose disk is too small for checkpoints of these `trees`, which need no values."""
     each = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(trees))
     count = further_checkpoints(config, checkpoints.steps(), branched_at)
     usage = shutil.disk_usage(checkpoints.folder if checkpoints.folder.exists() else checkpoints.folder.parent)

@@ -67,7 +67,7 @@ class Hooks:
             event.hand_to(callback.on_evaluation)
 
     def complete_step(self, event: Event) -> None:
-        """Before any checkpoint, which holds the states of these callbacks too."""
+        """Calls the callbacks that run last, before any checkpoint, which holds their states too."""
         self._hand_over(event, [callback for callback in self._last if not isinstance(callback, Reporter)])
 
     def report(self, event: Event) -> None:
@@ -82,7 +82,7 @@ class Hooks:
                 event.hand_to(callback.on_evaluation)
 
     def end(self, event: Event) -> None:
-        """Each callback that has started gets its turn, even if one before it fails."""
+        """Ends each callback that has started, even if one before it fails."""
 
         def end_one(callback: Callback) -> None:
             event.is_complete = callback.runs_last
@@ -94,7 +94,7 @@ class Hooks:
                 turns.callback(end_one, callback)
 
     def progress(self) -> Progress:
-        """As text, since a state may hold infinities and a checkpoint's record cannot."""
+        """Returns the callbacks' states as text, since one may hold infinities and a checkpoint's record cannot."""
         states = {
             name: as_json(callback.state, f"{type(callback).__name__}.state")
             for name, callback in self._by_name.items()
@@ -104,7 +104,7 @@ class Hooks:
         return {"callbacks": json.dumps(states)} if states else {}
 
     def restore(self, progress: Progress, *, resumed: bool) -> None:
-        """`progress` is the run's own if it `resumed`, and otherwise its trunk's or empty."""
+        """Restores the callbacks' states, from the run's own checkpoint if it `resumed`, or else from its trunk's."""
         saved = json.loads(progress.get("callbacks", "{}"))
         for name, callback in self._by_name.items():
             # One object may serve several runs, and each must find the state that it was made with.

@@ -44,7 +44,7 @@ def from_source(config: Config) -> Config:
 
 
 def _split_of(run: RunFolder, data: DataConfig) -> Tree:
-    """On data that `run` had too, returns the keys that hold out the same text, so that their losses compare."""
+    """Returns the keys that hold out what `run` did, on data that it had too, so that their losses compare."""
 
     def places(data: DataConfig) -> set[Path]:
         named = [keys.get("source") or keys.get("path", str(default_folder())) for keys in data.trained_on.values()]

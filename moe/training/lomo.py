@@ -71,14 +71,14 @@ def _forward(model: Transformer, batch: Batch) -> tuple[Outcome, _PullBacks]:
 
 
 def _in_block(index: int, block: Block) -> nnx.State:
-    """Under their names in the model."""
+    """Returns a block's parameters, under their names in the model."""
     return nnx.State({"blocks": {index: nnx.state(block, nnx.Param).raw_mapping}})
 
 
 def _backward(
     model: Transformer, pull_backs: _PullBacks, scale: Scalar, finite: Bool[Array, ""], descend: Descend | None
 ) -> tuple[Scalar, Bool[Array, ""]]:
-    """The norm of `scale` times the gradient. With `descend`, it updates `model` for as long as all is finite."""
+    """Returns the norm of `scale` times the gradient. With `descend`, it updates `model` while all is finite."""
     nothing: nnx.State = nnx.State({})
 
     def apply_gradient(old: nnx.State, grads: nnx.State, square: Scalar) -> tuple[nnx.State, Scalar]:
@@ -123,7 +123,7 @@ def descend(
     optimizer: optax.GradientTransformation,
     state: optax.OptState,
 ) -> tuple[Outcome, Scalar, Bool[Array, ""], optax.OptState]:
-    """One step on `model`, in place. Gives the outcome, the gradient's norm, whether both are finite, and the state."""
+    """Updates `model` in place. Returns the outcome, the gradient's norm, whether both are finite, and the state."""
 
     def updated(params: nnx.State, grads: nnx.State) -> nnx.State:
         return optax.apply_updates(params, optimizer.update(grads, state, params)[0])

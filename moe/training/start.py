@@ -94,7 +94,7 @@ class Origin:
         return branch.places_after(drawn, self._parts.data.sources, self.branched_at * self._config.train.batch_size)
 
     def begin(self, step: Step, *, resumes: bool) -> Start:
-        """Call it after `step` is traced, which runs any imports within the user's functions."""
+        """Makes or restores the state. Trace `step` first, which runs any imports within the user's functions."""
         if resumes:
             return self._resumed(step)
         return self._anew(step) if self.trunk is None else self._branched(step, self.trunk)

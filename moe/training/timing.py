@@ -36,7 +36,7 @@ class Stopwatch:
         return self._elapsed() / self._steps
 
     def reset(self) -> None:
-        """While it is paused."""
+        """Starts the count anew, while the watch is paused."""
         self._seconds = 0.0
         self._steps = 0
 
@@ -67,7 +67,7 @@ class Profiler(contextlib.ExitStack):
 
 
 def peak_flops(mesh: jax.sharding.Mesh, dtype: str) -> float | None:
-    """Of all the mesh's cards together, where it is known."""
+    """Returns the peak FLOP/s of all the mesh's cards together, where it is known."""
     kind = mesh.devices.flat[0].device_kind
     by_name = {chip.name: chip for chip in CHIPS.values()}
     chip = CHIPS["a100"] if cards.is_card("A100", kind) else by_name.get(kind)

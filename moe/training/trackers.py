@@ -161,7 +161,7 @@ class MLflowCallback(Tracker):
             return False
 
     def _experiment_id(self) -> str:
-        """A deleted experiment keeps its name, so the one in its place gets a number."""
+        """Finds or makes an experiment. A deleted one keeps its name, so the one in its place gets a number."""
         wanted = self._experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME") or _DEFAULT_NAME
         names = itertools.chain([wanted], (f"{wanted} ({number})" for number in itertools.count(2)))
         found = next(each for each in map(self._experiment_called, names) if each.lifecycle_stage == "active")
@@ -191,7 +191,7 @@ def _without_password(text: str) -> str:
 
 
 def _title(event: Event) -> str:
-    """A sweep's run folders are all called after their seed."""
+    """Returns a run's name in a tracker. A sweep's run folders are all called after their seed."""
     if event.path.name.startswith("seed-"):
         return f"{event.path.parent.name}/{event.path.name}"
     return event.path.name
