@@ -1,12 +1,12 @@
 """The one value that data hands to training and evaluation, and how examples become one."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 import jax
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int, Shaped
+from jaxtyping import Array, Bool, Float, Int, PyTree, Shaped
 
 # Up to seq_len + 1 `tokens`, and optionally as many `weights` and `segment_ids`. Any other array is an extra.
 Example = Mapping[str, np.ndarray]
@@ -19,8 +19,10 @@ class Examples(Protocol):
     def __getitem__(self, index: int, /) -> Example: ...
 
 
-class Batch(NamedTuple):
-    """One microbatch, over all devices.
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Batch:
+    """One microbatch, over all devices. It unpacks into its five arrays of `[batch, seq]`.
 
     Attributes:
       targets: The token after each of `tokens`.
@@ -41,7 +43,13 @@ class Batch(NamedTuple):
     weights: Float[Array, "batch seq"]
     segment_ids: Int[Array, "batch seq"] | None
     mask: Bool[Array, "batch seq"] | None = None
-    extras: Mapping[str, Shaped[Array, "batch ..."]] = {}
+    extras: Mapping[str, Shaped[Array, "batch ..."]] = dataclasses.field(default_factory=dict)
+
+    def __iter__(self) -> Iterator[Shaped[Array, "batch seq"] | None]:
+        return iter((self.tokens, self.targets, self.weights, self.segment_ids, self.mask))
+
+    def _replace(self, **changes: PyTree) -> "Batch":
+        return dataclasses.replace(self, **changes)
 
 
 def count_tokens(batch: Batch) -> int:
