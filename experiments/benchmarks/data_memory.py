@@ -10,13 +10,13 @@ import tempfile
 import time
 from pathlib import Path
 
-from moe.data import sources
+from moe.data import finding
 from moe.data.corpus import load_corpus
 
 
 def write_corpus(path: Path, megabytes: int) -> None:
     """Writes the default corpus over and over, a speech to a line."""
-    files = sorted(sources.default_folder().glob("*.txt"))
+    files = sorted(finding.default_folder().glob("*.txt"))
     lines = [json.dumps({"text": file.read_text(encoding="utf-8")}) + "\n" for file in files]
     with path.open("w") as corpus:
         for line in itertools.takewhile(lambda _: corpus.tell() < megabytes * 10**6, itertools.cycle(lines)):

@@ -13,7 +13,7 @@ from jaxtyping import Float, Int
 from tokenizers import Tokenizer
 
 import moe
-from moe.data.sources import default_folder
+from moe.data.finding import default_folder
 from moe.data.tokenizer import find_tokenizer, read_tokenizer
 from moe.layers.loans import EXCHANGE_DEVICES, FIGURES, DeviceLoad
 from moe.runs.folder import Row

@@ -16,9 +16,9 @@ from tqdm import tqdm
 from moe.data import chats, roles
 from moe.data.cache import About, cached, content_hash
 from moe.data.file_sets import PARTS, Entry, FileSet, digest_of
-from moe.data.markers import Markers
 from moe.data.prepared import HeldOut, Prepared, hash_of, vocab_size_of
 from moe.data.roles import Marked
+from moe.data.special_tokens import SpecialTokens
 from moe.data.template import ChatTemplate
 from moe.data.tokenizer import read_tokenizer
 from moe.errors import UsageError, note
@@ -35,7 +35,7 @@ class NoneHeldOutFits(Exception):
 
 class Chats(NamedTuple):
     template: ChatTemplate
-    markers: Markers
+    special_tokens: SpecialTokens
     end_tokens: list[int]
     tallies: dict[str, chats.Tally]  # Of the training split of each part.
 
@@ -71,7 +71,7 @@ class Packer:
 
     template: ChatTemplate
     tokenizer_file: Path | None
-    markers: Markers
+    special_tokens: SpecialTokens
     scores_all: bool
     seq_len: int
 
@@ -82,7 +82,7 @@ class Packer:
 
         def pack(folder: Path) -> About:
             tokenizer = read_tokenizer(self.tokenizer_file) if self.tokenizer_file else None
-            form = self.FORMAT(template, tokenizer, self.markers)
+            form = self.FORMAT(template, tokenizer, self.special_tokens)
             tallies: dict[str, chats.Tally] = {part: collections.Counter() for part in PARTS}
             for part, tally in tallies.items():
                 usable = form.usable(text.folder / part, tally, scores_all=self.scores_all, limit=self.seq_len)
@@ -100,7 +100,9 @@ class Packer:
         day = template.is_dated and str(template.day)
         facts = [self.FORMAT.__name__, text.folder.name, self.tokenizer_file and content_hash(self.tokenizer_file)]
         of_template = [template.source, template.for_tools, sorted(template.tokens.items()), template.special, day]
-        return Entry(*cached([facts, of_template, self.markers, self.scores_all, self.seq_len, max_tokens], pack))
+        return Entry(
+            *cached([facts, of_template, self.special_tokens, self.scores_all, self.seq_len, max_tokens], pack)
+        )
 
     def without_end_token(self, key: str) -> None:
         raise UsageError(
@@ -137,4 +139,4 @@ class Packer:
     def summary(self, prepared: Mapping[str, Prepared]) -> Chats:
         end_tokens = list(dict.fromkeys(id_ for part in prepared.values() for id_ in part.end_tokens))
         tallies = {key: part.tally for key, part in prepared.items() if part.tally}
-        return Chats(self.template, self.markers, end_tokens, tallies)
+        return Chats(self.template, self.special_tokens, end_tokens, tallies)

@@ -12,8 +12,8 @@ import numpy as np
 from moe.data import roles, turns, variants
 from moe.data.chat_encoder import ChatEncoder
 from moe.data.conversations import Conversation, Message
-from moe.data.markers import Markers
 from moe.data.roles import Marked, Role
+from moe.data.special_tokens import SpecialTokens
 from moe.data.template import ChatTemplate, Refusal
 from moe.data.turns import Closers, Render, Turn, TurnFinder, TurnsNotFound
 from moe.data.variants import Variant
@@ -26,7 +26,7 @@ T = TypeVar("T")
 Tally = collections.Counter[str]  # Of conversations that are kept, too_long or unscored, and of tokens and their bytes.
 
 END_OF_BYTES = 0xFF  # No UTF-8 text holds it, so it can end the answer of a model that has no special tokens.
-_NO_TOKENS = Markers()
+_NO_TOKENS = SpecialTokens()
 _JOINED = "{% for message in messages %}{{ message.content }}{% endfor %}"
 
 
@@ -62,7 +62,9 @@ def _progress(error: UsageError) -> tuple[int, int]:
 class ChatFormat:
     """Tokenises chats with a template. No tokenizer means bytes. `document` has the start and end tokens of a text."""
 
-    def __init__(self, template: ChatTemplate, tokenizer: "Tokenizer | None", document: Markers = _NO_TOKENS) -> None:
+    def __init__(
+        self, template: ChatTemplate, tokenizer: "Tokenizer | None", document: SpecialTokens = _NO_TOKENS
+    ) -> None:
         self.template = template
         self._tokenizer, self._document = tokenizer, document
         self._encoder = ChatEncoder(tokenizer, template.source + template.for_tools, template.special)

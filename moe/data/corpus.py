@@ -9,18 +9,18 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
-from moe.data import markers as marking
-from moe.data import readers, roles, sources, template
+from moe.data import finding, readers, roles, template
+from moe.data import special_tokens as specials
 from moe.data import tokenizer as tokenizing
 from moe.data.chat_rows import Chats, NoneHeldOutFits, Packer
 from moe.data.conversations import Conversation
 from moe.data.file_sets import Entry, FileSet, history_of, read_all
-from moe.data.markers import AUTO, Choice, Markers
+from moe.data.finding import TRAIN, VALIDATION, Finder, Paths
 from moe.data.prepared import HeldOut, Prepared, hash_of, prepare, trained_bpe
-from moe.data.readers import Reading
+from moe.data.readers import Reader
 from moe.data.record import Record, Recorder
 from moe.data.sampler import Joined, Source, Tokens
-from moe.data.sources import TRAIN, VALIDATION, Finder, Paths
+from moe.data.special_tokens import AUTO, Choice, SpecialTokens
 from moe.data.template import ChatTemplate
 from moe.data.versions import NEWEST, RULES
 from moe.errors import UsageError
@@ -44,7 +44,7 @@ class Corpus:
     documents: int
     vocab_size: int  # Every id is below it.
     tokenizer_file: Path | None
-    markers: Markers
+    special_tokens: SpecialTokens
     sha256: str  # Of the tokens, and of a mix's weights.
     history: Path  # What it trains on.
     trained_before: Path | None  # What the runs before it did.
@@ -97,20 +97,20 @@ class Loader:
     record: Record | None = None
 
     VERSION: ClassVar[int] = NEWEST
-    READING: ClassVar[type[Reading]] = Reading
+    READER: ClassVar[type[Reader]] = Reader
     FINDER: ClassVar[type[Finder]] = Finder
     FILE_SET: ClassVar[type[FileSet]] = FileSet
     PACKER: ClassVar[type[Packer]] = Packer
 
     @staticmethod
-    def special_tokens(name: str | None, start: Choice, end: Choice) -> Markers:
+    def special_tokens(name: str | None, start: Choice, end: Choice) -> SpecialTokens:
         """Returns the start and end tokens for `data.tokenizer=name`."""
-        return marking.of_tokenizer(name, start, end)
+        return specials.of_tokenizer(name, start, end)
 
     @staticmethod
-    def declared_tokens(folder: Path, tokenizer: "Tokenizer | None") -> Markers:
+    def declared_tokens(folder: Path, tokenizer: "Tokenizer | None") -> SpecialTokens:
         """Returns the start and end tokens that the files of a run or a model declare."""
-        return marking.of_folder(folder, tokenizer)
+        return specials.of_folder(folder, tokenizer)
 
     @property
     def trained(self) -> dict[str, Part]:
@@ -118,24 +118,24 @@ class Loader:
         if self.mix and self.path is not None:
             raise UsageError("data.mix and data.path both name the training data. Set one of them to null.")
         of_mix = {f"data.mix.{name}": part for name, part in sorted((self.mix or {}).items())}
-        return of_mix or {"data.path": {"path": self.path or str(sources.default_folder())}}
+        return of_mix or {"data.path": {"path": self.path or str(finding.default_folder())}}
 
     def _finder(self, key: str, part: Part) -> Finder:
-        return self.FINDER(key, self.READING(part.get("column", self.column), self.token_dtype))
+        return self.FINDER(key, self.READER(part.get("column", self.column), self.token_dtype))
 
     def holds_chats(self) -> bool:
         """Tells whether any part that is trained on begins with a chat. It reads no more, and fetches nothing."""
 
         def begins_with_a_chat(finder: Finder, paths: Paths) -> bool:
             for path in filter(is_url, [paths] if isinstance(paths, str) else paths):
-                if finder.reading.listed_kind(path) in (readers.TEXT, readers.TOKENS):
+                if finder.reader.listed_kind(path) in (readers.TEXT, readers.TOKENS):
                     return False
                 raise UsageError(f"{finder.key}: {path} would have to be fetched to tell whether it holds chats.")
             for source in finder.by_split(finder.listings(paths))[TRAIN]:
-                if finder.reading.kind_of(source) in (readers.TEXT, readers.TOKENS):
+                if finder.reader.kind_of(source) in (readers.TEXT, readers.TOKENS):
                     return False
-                with finder.reading.opened(source) as file:
-                    for record in filter(None, finder.reading.records(file, source)):
+                with finder.reader.opened(source) as file:
+                    for record in filter(None, finder.reader.records(file, source)):
                         return isinstance(record, Conversation)
             return False
 
@@ -144,7 +144,7 @@ class Loader:
     def held_out_set(self, key: str, part: Part, recorder: Recorder) -> FileSet:
         finder = self._finder(key, part)
         found = recorder.find(finder, part["path"], lambda listings: {VALIDATION: finder.files(listings)})
-        return self.FILE_SET(key, finder.reading, held_out_files=found[VALIDATION])
+        return self.FILE_SET(key, finder.reader, held_out_files=found[VALIDATION])
 
     def file_sets(self, recorder: Recorder, end_token: int | None) -> dict[str, FileSet]:
         """Returns the sets by their keys. Files that are held out are taken out of those that are trained on."""
@@ -157,10 +157,10 @@ class Loader:
             finder = self._finder(key, part)
             found = recorder.find(finder, part["path"], finder.by_split)
             fraction = 0 if self.val_path or VALIDATION in found else self.val_fraction
-            trained.append(self.FILE_SET(key, finder.reading, found[TRAIN], fraction=fraction))
+            trained.append(self.FILE_SET(key, finder.reader, found[TRAIN], fraction=fraction))
             if VALIDATION in found and not self.val_path:
                 name = _validation_of(key)
-                sets[name] = self.FILE_SET(name, finder.reading, held_out_files=found[VALIDATION])
+                sets[name] = self.FILE_SET(name, finder.reader, held_out_files=found[VALIDATION])
                 taken = {file.address: name for file in found[VALIDATION]} | taken
         cut = sorted(int(digest, 16) for digest in self.cut)
         for own in trained:
@@ -173,17 +173,19 @@ class Loader:
             key: dataclasses.replace(own, end_token=end_token) for key, own in sets.items() if own.are_tokens
         }
 
-    def find_template(self, model: str | None, tokenizer: "Tokenizer | None", markers: Markers) -> ChatTemplate:
+    def find_template(
+        self, model: str | None, tokenizer: "Tokenizer | None", special_tokens: SpecialTokens
+    ) -> ChatTemplate:
         """Returns `data.chat_template`, or else the template of the `model` that the tokenizer comes from."""
         return template.find_template(
-            self.chat_template, template.folder_of(model) if model else None, tokenizer, markers
+            self.chat_template, template.folder_of(model) if model else None, tokenizer, special_tokens
         )
 
-    def _packer(self, file: Path | None, markers: Markers) -> Packer:
+    def _packer(self, file: Path | None, special_tokens: SpecialTokens) -> Packer:
         model = self.tokenizer if file and self.tokenizer != tokenizing.BPE else None
-        found = self.find_template(model, tokenizing.read_tokenizer(file) if file else None, markers)
+        found = self.find_template(model, tokenizing.read_tokenizer(file) if file else None, special_tokens)
         dated = dataclasses.replace(found, day=self.day or datetime.date.today())
-        return self.PACKER(dated, file, markers, self.chat_loss == "all", self.seq_len)
+        return self.PACKER(dated, file, special_tokens, self.chat_loss == "all", self.seq_len)
 
     def _tokenizer_file(self, entries: Mapping[str, Entry]) -> Path | None:
         examples = {bool(entry.about["largest"]): key for key, entry in entries.items()}
@@ -199,24 +201,24 @@ class Loader:
         return trained_bpe(trained_on, self.bpe_size)
 
     def load(self) -> Corpus:
-        markers = self.special_tokens(self.tokenizer, self.start_token, self.end_token)
+        special_tokens = self.special_tokens(self.tokenizer, self.start_token, self.end_token)
         recorder = Recorder(self.record, self.VERSION)
-        return self._load(self.file_sets(recorder, markers.end), markers, recorder)
+        return self._load(self.file_sets(recorder, special_tokens.end), special_tokens, recorder)
 
-    def _load(self, sets: Mapping[str, FileSet], markers: Markers, recorder: Recorder) -> Corpus:
+    def _load(self, sets: Mapping[str, FileSet], special_tokens: SpecialTokens, recorder: Recorder) -> Corpus:
         entries = read_all(sets, self.trained_before)
         file, packer = self._tokenizer_file(entries), None
         prepared = {}
         for key, own in sets.items():
             if not entries[key].has_chats:
-                prepared[key] = prepare(own, entries[key], self.tokenizer, file, markers)
+                prepared[key] = prepare(own, entries[key], self.tokenizer, file, special_tokens)
                 continue
-            packer = packer or self._packer(file, markers)
+            packer = packer or self._packer(file, special_tokens)
             try:
                 prepared[key] = packer.prepare(own, entries[key])
             except NoneHeldOutFits:
                 again = dataclasses.replace(own, holds_shortest=own.holds_shortest + 1)
-                return self._load({**sets, key: again}, markers, recorder)
+                return self._load({**sets, key: again}, special_tokens, recorder)
         parts = [prepared[key] for key in self.trained]
         main = [prepared.get(_validation_of(key), prepared[key]) for key in self.trained]
         main = [prepared[VAL_PATH]] if VAL_PATH in prepared else main
@@ -231,7 +233,7 @@ class Loader:
             documents=sum(entry.about["documents"] for entry in entries.values()),
             vocab_size=max(part.vocab_size for part in prepared.values()),
             tokenizer_file=file,
-            markers=markers,
+            special_tokens=special_tokens,
             sha256=hash_of([part.sha256 for part in (*parts, *main)], shares) if self.mix else parts[0].sha256,
             history=history_of(list(entries.values())),
             trained_before=self.trained_before,

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 from jaxtyping import Int, Integer
 
-from moe.data import chats, copying, encoding, roles, store
+from moe.data import chats, encoding, roles, store
 from moe.data.batch import Batch
-from moe.data.kinds import Reading
-from moe.data.markers import Markers
-from moe.data.places import DataFile
+from moe.data.data_file import DataFile
+from moe.data.readers import Reader
+from moe.data.special_tokens import SpecialTokens
 from moe.errors import UsageError, first_of
 
 if TYPE_CHECKING:
@@ -49,22 +49,24 @@ class Documents(NamedTuple):
 
 
 def _tokenise(text: Path, tokenizer: "Tokenizer", end: int | None, out: store.Writer) -> None:
-    for ids, ends in encoding.encode(tokenizer, Markers(end=end), encoding.passages(store.pieces(text), tokenizer)):
+    for ids, ends in encoding.encode(
+        tokenizer, SpecialTokens(end=end), encoding.passages(store.pieces(text), tokenizer)
+    ):
         out.write(np.array(ids, "<u4").tobytes(), ends)
 
 
-def _cut_at_ends(stream: Path, dtype: str, markers: Markers, out: store.Writer) -> None:
+def _cut_at_ends(stream: Path, dtype: str, special_tokens: SpecialTokens, out: store.Writer) -> None:
     """Cuts a stream of ids into documents. An end with no text before it is left out, as some files begin with one."""
     is_open = False
     for piece, file_ends in store.pieces(stream):
         ids = np.frombuffer(piece, dtype).astype("<u4")
-        cuts = np.union1d(np.flatnonzero(ids == markers.end) + 1, np.flatnonzero(ids == markers.start))
+        cuts = np.union1d(np.flatnonzero(ids == special_tokens.end) + 1, np.flatnonzero(ids == special_tokens.start))
         for part in np.split(ids, cuts):
-            if part.size and part[0] == markers.start:
+            if part.size and part[0] == special_tokens.start:
                 out.write(b"", ends=True)
                 part, is_open = part[1:], False
-            if part.size and (is_open or part[0] != markers.end):
-                is_open = part[-1] != markers.end
+            if part.size and (is_open or part[0] != special_tokens.end):
+                is_open = part[-1] != special_tokens.end
                 out.write(part.tobytes(), ends=not is_open)
         if file_ends:
             out.write(b"", ends=True)
@@ -73,44 +75,44 @@ def _cut_at_ends(stream: Path, dtype: str, markers: Markers, out: store.Writer) 
 
 def read_documents(
     files: Sequence[DataFile],
-    reading: Reading,
+    reader: Reader,
     tokenizer: "Tokenizer | None",
-    markers: Markers,
+    special_tokens: SpecialTokens,
     scratch: Path,
     usable_chats: Callable[[Path, chats.Tally], Iterable[roles.Marked]],
 ) -> Documents:
     """Reads files into documents, which are mapped from `scratch`. Without a tokenizer, text is its bytes."""
-    dtype, stem = copying.stored_type(files, reading), scratch / "read"
+    dtype, stem = store.stored_type(files, reader), scratch / "read"
     with contextlib.ExitStack() as stack:
-        bar = stack.enter_context(copying.progress_bar("Reading", sum(file.size for file in files)))
-        copier, read = copying.Copier(reading, dtype, bar), store.Writer(stack, stem)
+        bar = stack.enter_context(store.progress_bar("Reading", sum(file.size for file in files)))
+        copier, read = store.Copier(reader, dtype, bar), store.Writer(stack, stem)
         copier.copy(files, read)
-    copying.note_textless(copier.textless, reading.column, copier.has_chats)
+    store.note_textless(copier.textless, reader.column, copier.has_chats)
     if copier.has_chats:
         tally: chats.Tally = collections.Counter()
         with (file := scratch / "tokens.bin").open("wb") as tokens:
             sizes = [tokens.write(own.astype("<i4").tobytes()) // 4 for own in usable_chats(stem, tally)]
         return Documents(file, "<i4", np.array(sizes, int), None, tally["bytes"], tally)
 
-    is_text = not copying.are_tokens(files, reading)
+    is_text = not store.are_tokens(files, reader)
     before = None  # A token file whose documents are not marked may begin anywhere.
     if is_text and tokenizer is None:
         before = NEWLINE
-    elif is_text or markers != Markers():
+    elif is_text or special_tokens != SpecialTokens():
         with contextlib.ExitStack() as stack:
             out = store.Writer(stack, scratch / "tokens")
             if is_text and tokenizer is not None:
-                _tokenise(stem, tokenizer, markers.end, out)
+                _tokenise(stem, tokenizer, special_tokens.end, out)
             else:
-                _cut_at_ends(stem, dtype, markers, out)
-        dtype, stem, before = "<u4", scratch / "tokens", markers.before
+                _cut_at_ends(stem, dtype, special_tokens, out)
+        dtype, stem, before = "<u4", scratch / "tokens", special_tokens.before
     lengths = np.fromfile(stem.with_suffix(".lengths"), "<i8") // np.dtype(dtype).itemsize
     if not lengths.size:
         raise Blank(f"{first_of(files)} holds no text.")
     found = Documents(stem.with_suffix(".bin"), dtype, lengths, before, read.size if is_text else None)
     if is_text or tokenizer is None:
         return found
-    return found._replace(text_bytes=encoding.count_bytes(tokenizer, markers, found.tokens()))
+    return found._replace(text_bytes=encoding.count_bytes(tokenizer, special_tokens, found.tokens()))
 
 
 def _windows(documents: Documents, seq_len: int) -> Iterator[tuple[Integer[np.ndarray, " _"], int]]:

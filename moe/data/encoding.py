@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 from jaxtyping import Integer
 
-from moe.data.markers import Markers
+from moe.data.special_tokens import SpecialTokens
 from moe.data.store import Pieces
 from moe.errors import warn
 
@@ -111,9 +111,11 @@ def _batches(runs: Iterable[Passage]) -> Iterator[list[Passage]]:
     yield batch
 
 
-def encode(tokenizer: "Tokenizer", markers: Markers, runs: Iterable[Passage]) -> Iterator[tuple[list[int], bool]]:
+def encode(
+    tokenizer: "Tokenizer", special_tokens: SpecialTokens, runs: Iterable[Passage]
+) -> Iterator[tuple[list[int], bool]]:
     """Yields each passage's ids, and whether it ends its document. An end token replaces the last newline."""
-    start, end = ([] if id_ is None else [id_] for id_ in markers)
+    start, end = ([] if id_ is None else [id_] for id_ in special_tokens)
     begins = True
     for batch in _batches(runs):
         texts = [run.lead + (run.text.removesuffix("\n") if run.ends and end else run.text) for run in batch]
@@ -127,7 +129,7 @@ def encode(tokenizer: "Tokenizer", markers: Markers, runs: Iterable[Passage]) ->
             begins = run.ends
 
 
-def count_bytes(tokenizer: "Tokenizer", markers: Markers, tokens: Integer[np.ndarray, " n"]) -> int:
+def count_bytes(tokenizer: "Tokenizer", special_tokens: SpecialTokens, tokens: Integer[np.ndarray, " n"]) -> int:
     """Returns the size of the text that these ids spell, with one byte for each end token."""
 
     def size(ids: list[int]) -> int:
@@ -137,8 +139,8 @@ def count_bytes(tokenizer: "Tokenizer", markers: Markers, tokens: Integer[np.nda
     total = 0
     lead: list[int] = []  # The last ids of a document that goes on, since decoders treat the start of a text apart.
     for first in range(0, len(tokens), _IDS_AT_ONCE):
-        ids = [id_ for id_ in tokens[first : first + _IDS_AT_ONCE].tolist() if id_ != markers.start]
-        for is_end, group in itertools.groupby(ids, lambda id_: id_ == markers.end):
+        ids = [id_ for id_ in tokens[first : first + _IDS_AT_ONCE].tolist() if id_ != special_tokens.start]
+        for is_end, group in itertools.groupby(ids, lambda id_: id_ == special_tokens.end):
             run = list(group)
             total += len(run) if is_end else size(lead + run) - size(lead)
             lead = [] if is_end else (lead + run)[-16:]

@@ -16,10 +16,10 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 from jaxtyping import Integer
 
-from moe.data import copying, encoding, history, splits, store
+from moe.data import encoding, history, splits, store
 from moe.data.cache import About, cached, content_hash
-from moe.data.places import DataFile
-from moe.data.readers import Reading
+from moe.data.data_file import DataFile
+from moe.data.readers import Reader
 from moe.errors import UsageError, counted, first_of, note
 
 if TYPE_CHECKING:
@@ -74,7 +74,7 @@ class FileSet:
     """
 
     key: str
-    reading: Reading
+    reader: Reader
     files: Sequence[DataFile] = ()
     held_out_files: Sequence[DataFile] = ()
     fraction: float = 0
@@ -91,12 +91,12 @@ class FileSet:
 
     @property
     def are_tokens(self) -> bool:
-        return copying.are_tokens(self.all_files, self.reading)
+        return store.are_tokens(self.all_files, self.reader)
 
     def read(self) -> Entry:
         """Returns the split documents: text as bytes, and token files as they are. The files get their decisions."""
-        identities = [list(map(self.reading.identity, part)) for part in (self.files, self.held_out_files)]
-        facts = [type(self).__name__, identities, repr(self.reading), self.fraction, self.max_tokens]
+        identities = [list(map(self.reader.identity, part)) for part in (self.files, self.held_out_files)]
+        facts = [type(self).__name__, identities, repr(self.reader), self.fraction, self.max_tokens]
         facts += [self.end_token, self.cut, self.left_out, self.holds_shortest]
         facts.append(self.trained_before and content_hash(self.trained_before))
         # The same files may be in the cache as another run's record has them read.
@@ -107,12 +107,12 @@ class FileSet:
         return entry
 
     def _read(self, folder: Path) -> About:
-        whole, dtype = folder / "whole", copying.stored_type(self.all_files, self.reading)
+        whole, dtype = folder / "whole", store.stored_type(self.all_files, self.reader)
         width = np.dtype(dtype).itemsize
         limit = (self.max_tokens or math.inf) * (width if self.are_tokens else BYTES_PER_TOKEN) / (1 - self.fraction)
         with contextlib.ExitStack() as stack:
-            bar = stack.enter_context(copying.progress_bar("Reading", sum(file.size for file in self.all_files)))
-            copier, writer = copying.Copier(self.reading, dtype, bar, self.end_token), store.Writer(stack, whole)
+            bar = stack.enter_context(store.progress_bar("Reading", sum(file.size for file in self.all_files)))
+            copier, writer = store.Copier(self.reader, dtype, bar, self.end_token), store.Writer(stack, whole)
             copier.copy(self.files, writer, limit)
             first_held_out = writer.documents
             copier.copy(self.held_out_files, writer)
@@ -198,10 +198,10 @@ def _is_read_alike(file: DataFile, in_cache: tuple[bool, Mapping[str, object]]) 
 
 
 def _check_for_copies(file_sets: Sequence[FileSet]) -> None:
-    trained_on = {own.reading.identity(file): file for own in file_sets for file in own.files}
+    trained_on = {own.reader.identity(file): file for own in file_sets for file in own.files}
     for own in file_sets:
         for file in own.held_out_files:
-            if copy := trained_on.get(own.reading.identity(file)):
+            if copy := trained_on.get(own.reader.identity(file)):
                 raise UsageError(f"The held-out {file} holds a copy of {copy}, which is trained on. Remove one.")
 
 
@@ -226,7 +226,7 @@ def read_all(file_sets: Mapping[str, FileSet], trained_before: Path | None) -> d
     _check_some_is_held_out(file_sets, first)
     entries = dict(first)
     for key, own in file_sets.items():
-        copying.note_textless(first[key].about["textless"], own.reading.column, first[key].has_chats)
+        store.note_textless(first[key].about["textless"], own.reader.column, first[key].has_chats)
         others = [entry for other, entry in first.items() if other != key]
         if own.files and others and (leaks := own.leaks(first[key], others)):
             note(f"{key}: left out {counted(len(leaks), 'document')} that other data holds out.")

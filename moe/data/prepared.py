@@ -11,12 +11,12 @@ import numpy as np
 from jaxtyping import Integer
 from tqdm import tqdm
 
-from moe.data import chats, copying, encoding, store, token_files
+from moe.data import chats, encoding, store, token_files
 from moe.data import tokenizer as tokenizing
 from moe.data.cache import About, cached, content_hash
 from moe.data.file_sets import PARTS, Entry, FileSet, digest_of
-from moe.data.markers import Markers
 from moe.data.sampler import Tokens
+from moe.data.special_tokens import SpecialTokens
 from moe.errors import UsageError, warn
 
 _COUNTED_AT_ONCE = 1 << 24
@@ -67,7 +67,7 @@ def trained_bpe(texts: Sequence[Entry], size: int) -> Path:
     def train(folder: Path) -> About:
         total = sum(text.size("train") for text in texts)
         pieces = itertools.chain.from_iterable(map(_training_text, texts))
-        with copying.progress_bar("Training the tokenizer", total) as bar:
+        with store.progress_bar("Training the tokenizer", total) as bar:
             passages = (passage.text for passage in _shown(encoding.passages(pieces), bar))
             tokenizing.train_bpe(passages, total, size).save(str(folder / "tokenizer.json"), pretty=False)
         return {}
@@ -76,37 +76,39 @@ def trained_bpe(texts: Sequence[Entry], size: int) -> Path:
     return folder / "tokenizer.json"
 
 
-def _tokenised(file_set: FileSet, text: Entry, tokenizer_file: Path, markers: Markers) -> Entry:
+def _tokenised(file_set: FileSet, text: Entry, tokenizer_file: Path, special_tokens: SpecialTokens) -> Entry:
     def tokenise(folder: Path) -> About:
         tokenizer = tokenizing.read_tokenizer(tokenizer_file)
         dtype = "<u2" if tokenizing.vocab_size(tokenizer) <= 1 << 16 else "<u4"
-        with copying.progress_bar("Tokenising", sum(map(text.size, PARTS))) as bar:
+        with store.progress_bar("Tokenising", sum(map(text.size, PARTS))) as bar:
             for part, limit in zip(PARTS, (file_set.max_tokens, None), strict=True):
                 passages = _shown(file_set.passages(store.pieces(text.folder / part), tokenizer), bar)
                 written = 0
                 with (folder / f"{part}.bin").open("wb") as file:
-                    for ids, _ in encoding.encode(tokenizer, markers, passages):
+                    for ids, _ in encoding.encode(tokenizer, special_tokens, passages):
                         file.write(np.array(ids, dtype).data)
                         written += len(ids)
                         if limit and written > limit:
                             break
         return {"dtype": dtype, "sha256": digest_of(folder, *PARTS)}
 
-    return Entry(*cached([text.folder.name, content_hash(tokenizer_file), markers], tokenise))
+    return Entry(*cached([text.folder.name, content_hash(tokenizer_file), special_tokens], tokenise))
 
 
-def _held_out_bytes(ids: Entry, tokenizer_file: Path, markers: Markers) -> int:
+def _held_out_bytes(ids: Entry, tokenizer_file: Path, special_tokens: SpecialTokens) -> int:
     """Returns the size of the text that the held-out ids of token files spell."""
 
     def count(_: Path) -> About:
         tokenizer = tokenizing.read_tokenizer(tokenizer_file)
-        return {"bytes": encoding.count_bytes(tokenizer, markers, ids.tokens("held_out"))}
+        return {"bytes": encoding.count_bytes(tokenizer, special_tokens, ids.tokens("held_out"))}
 
-    _, about = cached(["bytes", ids.folder.name, content_hash(tokenizer_file), markers], count)
+    _, about = cached(["bytes", ids.folder.name, content_hash(tokenizer_file), special_tokens], count)
     return about["bytes"]
 
 
-def prepare(file_set: FileSet, read: Entry, name: str | None, file: Path | None, markers: Markers) -> Prepared:
+def prepare(
+    file_set: FileSet, read: Entry, name: str | None, file: Path | None, special_tokens: SpecialTokens
+) -> Prepared:
     """Returns the tokens of a set that has been `read`. `name` and `file` are the tokenizer's."""
     entry = read
     vocab_size = vocab_size_of(file)
@@ -114,7 +116,7 @@ def prepare(file_set: FileSet, read: Entry, name: str | None, file: Path | None,
     if file_set.are_tokens:
         holder, largest = max(read.about["largest"].items(), key=lambda item: item[1])
         if file_set.files:
-            _warn_of_absent_tokens(file_set.key, read.tokens("train"), markers)
+            _warn_of_absent_tokens(file_set.key, read.tokens("train"), special_tokens)
         if name is None:
             vocab_size, text_bytes = largest + 1, None
         elif largest >= vocab_size:
@@ -123,23 +125,25 @@ def prepare(file_set: FileSet, read: Entry, name: str | None, file: Path | None,
                 f"If the tokenizer is right and the file has no header: {token_files.SAY_THE_WIDTH}"
             )
         else:
-            text_bytes = _held_out_bytes(read, file, markers) if file else len(read.tokens("held_out"))
+            text_bytes = _held_out_bytes(read, file, special_tokens) if file else len(read.tokens("held_out"))
     elif file is not None:
-        entry = _tokenised(file_set, read, file, markers)
-    elif markers != Markers():
+        entry = _tokenised(file_set, read, file, special_tokens)
+    elif special_tokens != SpecialTokens():
         raise UsageError("Bytes have no start or end token: a document ends in a newline. Name a data.tokenizer.")
     train, sha256 = entry.tokens("train"), entry.about["sha256"]
     if file_set.max_tokens and len(train) > file_set.max_tokens:
         train, sha256 = train[: file_set.max_tokens], hash_of(sha256, file_set.max_tokens)
     tokens = entry.tokens("held_out")
-    held_out = HeldOut(tokens, text_bytes, len(tokens) - _count(tokens, markers.start), read.about["held_out_sha256"])
+    held_out = HeldOut(
+        tokens, text_bytes, len(tokens) - _count(tokens, special_tokens.start), read.about["held_out_sha256"]
+    )
     return Prepared(train, held_out, vocab_size, sha256)
 
 
-def _warn_of_absent_tokens(key: str, tokens: Integer[np.ndarray, " n"], markers: Markers) -> None:
+def _warn_of_absent_tokens(key: str, tokens: Integer[np.ndarray, " n"], special_tokens: SpecialTokens) -> None:
     """Warns of a start or end token that evaluation and generation would rest on, and that training never shows."""
     sample = tokens[:_COUNTED_AT_ONCE]
-    for name, id_ in markers.as_keys().items():
+    for name, id_ in special_tokens.as_keys().items():
         if id_ is not None and id_ not in sample:
             warn(
                 f"data.{name} is {id_}, and the first {len(sample):,} tokens of {key} hold none. "

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO, ClassVar
 from moe import decompression
 from moe.data import conversations, tables, token_files
 from moe.data.conversations import Conversation, Record
-from moe.data.places import DataFile
+from moe.data.data_file import DataFile
 from moe.data.tables import NoText, no_column
 from moe.data.token_files import Layout
 from moe.errors import UsageError, import_extra
@@ -46,7 +46,7 @@ class Broken(UsageError):
 
 
 @dataclasses.dataclass(frozen=True)
-class Reading:
+class Reader:
     """Reads files as these `data` keys say. A `guess_` method is asked only where a file has no recorded answer."""
 
     column: str = "text"
@@ -123,7 +123,7 @@ class Reading:
     @property
     def chat_shapes(self) -> Sequence[Sequence[str]]:
         """The sets of fields that make a chat. A column of the user's has none, or a typo would train on chats."""
-        return self.CHAT_SHAPES if self.column in (Reading.column, "messages") else ()
+        return self.CHAT_SHAPES if self.column in (Reader.column, "messages") else ()
 
     def guess_is_chat(self, names: Sequence[str]) -> bool:
         """Tells whether a record with these fields is a chat. Text comes first where it could be either."""
@@ -273,7 +273,3 @@ def _of_one_value(chunks: Iterable[str], source: DataFile) -> Iterator[_Found]:
         raise Broken(f"{source} is not valid JSON: {error}.") from error
     for number, record in enumerate(value if isinstance(value, list) else [value], 1):
         yield f"{source}, entry {number}", record
-
-
-def records(file: BinaryIO, source: DataFile, reading: Reading) -> Iterator[str | Conversation | None]:
-    return reading.records(file, source)

@@ -9,8 +9,8 @@ from typing import NamedTuple, NotRequired, Self
 import pydantic
 from typing_extensions import TypedDict  # Pydantic takes no other before Python 3.12.
 
-from moe.data.places import DataFile
-from moe.data.sources import BySplit, Finder, Listing, Paths
+from moe.data.data_file import DataFile
+from moe.data.finding import BySplit, Finder, Listing, Paths
 from moe.errors import UsageError, first_line
 from moe.files import read_json
 
@@ -124,7 +124,7 @@ class Recorder:
             for match in listing.matches
             for file in match.files
         }
-        settings = {"version": self._version, **dataclasses.asdict(finder.reading)}
+        settings = {"version": self._version, **dataclasses.asdict(finder.reader)}
         found = self._found[finder.key] = _Found(settings, [listing.pattern for listing in listings], named, {})
         recorded = self._earlier.get(finder.key)
         change = recorded and next(_changes(recorded, found, finder), None)

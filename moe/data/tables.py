@@ -9,11 +9,11 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, NamedTuple, TypedDict
 
 from moe.data.conversations import has_shape
-from moe.data.places import DataFile
+from moe.data.data_file import DataFile
 from moe.errors import UsageError, note, suggest
 
 if TYPE_CHECKING:
-    from moe.data.readers import Reading
+    from moe.data.readers import Reader
 
 MAX_ABOVE_HEADER = 100  # Lines that are not blank.
 _OF_A_QUOTED_CELL = re.compile(r'"?[^"]*(?:""[^"]*)*"?')  # All of one, or one of its lines.
@@ -48,12 +48,12 @@ def filled(lines: Iterable[str]) -> Iterator[tuple[int, str]]:
     return ((number, line) for number, line in enumerate(lines, 1) if line.strip(' ,;"\t\n'))
 
 
-def names_in(line: str, delimiter: str, reading: "Reading", *, has_spaces: bool) -> list[str]:
+def names_in(line: str, delimiter: str, reader: "Reader", *, has_spaces: bool) -> list[str]:
     """Returns the cells of a header. Case is ignored, unless one is exactly the column."""
     names = [name.strip() for name in next(csv.reader([line], delimiter=delimiter, skipinitialspace=has_spaces))]
-    if reading.column in names:
+    if reader.column in names:
         return names
-    known = {name.casefold(): name for name in (*reading.CHAT_FIELDS, reading.column)}
+    known = {name.casefold(): name for name in (*reader.CHAT_FIELDS, reader.column)}
     return [known.get(name.casefold(), name) for name in names]
 
 
@@ -66,10 +66,10 @@ class _Header(NamedTuple):
     is_first: bool = True  # Of the lines that are not blank.
 
     @classmethod
-    def of(cls, number: int, line: str, delimiter: str, reading: "Reading") -> "_Header":
+    def of(cls, number: int, line: str, delimiter: str, reader: "Reader") -> "_Header":
         later = [cell for cell in next(csv.reader([line], delimiter=delimiter))[1:] if cell]
         has_spaces = bool(later) and all(cell.startswith(" ") for cell in later)
-        return cls(number, line, delimiter, names_in(line, delimiter, reading, has_spaces=has_spaces), has_spaces)
+        return cls(number, line, delimiter, names_in(line, delimiter, reader, has_spaces=has_spaces), has_spaces)
 
     @property
     def width(self) -> int:
@@ -85,7 +85,7 @@ def check_names(names: list[str], source: DataFile, column: str) -> None:
         raise UsageError(f"{source} has two columns called {column!r}. Rename one.")
 
 
-def _find_header(lines: Iterable[str], source: DataFile, reading: "Reading") -> _Header | None:
+def _find_header(lines: Iterable[str], source: DataFile, reader: "Reader") -> _Header | None:
     """Returns the row that names the column, or None for a blank file."""
     delimiters = delimiters_of(source)
     seen: list[_Header] = []
@@ -93,8 +93,8 @@ def _find_header(lines: Iterable[str], source: DataFile, reading: "Reading") -> 
     for number, line in itertools.islice(filled(lines), 1 + MAX_ABOVE_HEADER):
         if stated := re.match(r'"?sep=(.)', line):  # Excel's.
             delimiters = stated[1] + delimiters
-        readings = [_Header.of(number, line, delimiter, reading) for delimiter in delimiters]
-        naming = next((header for header in readings if reading.column in header.names), None)
+        readings = [_Header.of(number, line, delimiter, reader) for delimiter in delimiters]
+        naming = next((header for header in readings if reader.column in header.names), None)
         widest = max(readings, key=lambda header: header.width)
         # A comment or a title may mention the column too. Then the row after it names that among others.
         gives_way = found and naming and (found.is_comment or found.width < naming.width)
@@ -106,24 +106,24 @@ def _find_header(lines: Iterable[str], source: DataFile, reading: "Reading") -> 
         seen.append(widest)
     if found is None and seen:
         likeliest = max(seen, key=lambda header: (not header.is_comment, header.width))
-        raise no_column(source, reading.column, likeliest.names)
+        raise no_column(source, reader.column, likeliest.names)
     if found:
-        check_names(found.names, source, reading.column)
+        check_names(found.names, source, reader.column)
     return found and found._replace(is_first=not seen or seen[0].number >= found.number)
 
 
-def _header_of_text_or_chats(lines: Lines, source: DataFile, reading: "Reading") -> _Header | None:
+def _header_of_text_or_chats(lines: Lines, source: DataFile, reader: "Reader") -> _Header | None:
     """Returns the header, and is not misled by a chat's cell that happens to spell the column."""
 
     def of_chats() -> Iterator[_Header]:
-        for column, *_ in reading.chat_shapes:
+        for column, *_ in reader.chat_shapes:
             with contextlib.suppress(NoText):
-                own = _find_header(lines(), source, dataclasses.replace(reading, column=column))
-                if own and has_shape(own.names, reading.chat_shapes):
+                own = _find_header(lines(), source, dataclasses.replace(reader, column=column))
+                if own and has_shape(own.names, reader.chat_shapes):
                     yield own
 
     try:
-        found = _find_header(lines(), source, reading)
+        found = _find_header(lines(), source, reader)
     except NoText:
         if header := next(of_chats(), None):
             return header
@@ -159,9 +159,9 @@ def _quotes_are_text(lines: Iterable[str], header: _Header) -> bool:
     return width > 1 if spans_lines else is_needless or has_bare_comma
 
 
-def guess_dialect(lines: Lines, source: DataFile, reading: "Reading") -> Dialect | None:
+def guess_dialect(lines: Lines, source: DataFile, reader: "Reader") -> Dialect | None:
     """Returns None for a blank file."""
-    if (header := _header_of_text_or_chats(lines, source, reading)) is None:
+    if (header := _header_of_text_or_chats(lines, source, reader)) is None:
         return None
     if not header.is_first:
         note(f"{source}: the header is line {header.number}, and the lines above it are left out.")
@@ -184,15 +184,15 @@ def _cells_up_to(limit: int) -> Iterator[None]:
         csv.field_size_limit(before)
 
 
-def rows(lines: Lines, source: DataFile, reading: "Reading", limit: int) -> Iterator[tuple[str, dict[str, str | None]]]:
+def rows(lines: Lines, source: DataFile, reader: "Reader", limit: int) -> Iterator[tuple[str, dict[str, str | None]]]:
     """Yields where each row is, and its cells by their names. An empty cell is None."""
     where = str(source)
     with _cells_up_to(limit):
         try:
-            if (dialect := source.decide("table", lambda: reading.guess_dialect(lines, source))) is None:
+            if (dialect := source.decide("table", lambda: reader.guess_dialect(lines, source))) is None:
                 return
             names, above = dialect["names"], dialect["header_line"]
-            reader = csv.reader(
+            parser = csv.reader(
                 itertools.islice(lines(), above, None),
                 delimiter=dialect["delimiter"],
                 quoting=csv.QUOTE_NONE if dialect["quotes_are_text"] else csv.QUOTE_MINIMAL,
@@ -201,13 +201,13 @@ def rows(lines: Lines, source: DataFile, reading: "Reading", limit: int) -> Iter
             )
             where = f"{source}, line {above + 1}"
             width = None  # That of the first row, which may have more empty cells at its end than the header.
-            for row in reader:
+            for row in parser:
                 if any(map(str.strip, row)):
                     width = width or max(len(row), len(names))
                     if len(row) not in (len(names), width) or any(map(str.strip, row[len(names) :])):
                         raise csv.Error(f"it has {len(row)} cells, and the header {len(names)}")
                     yield where, {name: cell or None for name, cell in zip(names, row, strict=False)}
-                where = f"{source}, line {above + reader.line_num + 1}"
+                where = f"{source}, line {above + parser.line_num + 1}"
         except csv.Error as error:
             advice = "Put text that holds a delimiter or a quote within quotes, and double its own."
             raise UsageError(f"{where} is no row of this table: {error}. {advice}") from error

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from moe.data import tokenizer as tokenizing
 from moe.data.conversations import Message
-from moe.data.markers import Markers
+from moe.data.special_tokens import SpecialTokens
 from moe.errors import UsageError, import_extra
 from moe.files import read_json, read_text, write_json, write_text
 
@@ -222,20 +222,20 @@ def _config_in(folder: Path | None) -> dict[str, Any]:
     return _json(folder, "special_tokens_map.json") | _json(folder, "tokenizer_config.json")
 
 
-def named_tokens(folder: Path | None, tokenizer: "Tokenizer | None", markers: Markers) -> dict[str, str]:
+def named_tokens(folder: Path | None, tokenizer: "Tokenizer | None", special_tokens: SpecialTokens) -> dict[str, str]:
     """Returns the spelling of tokens such as `eos_token`, which a template may print."""
     if (config := _config_in(folder)) or tokenizer is None:
         return _spelled((name, token) for name, token in config.items() if name.endswith("_token"))
-    ids = {"bos_token": markers.start, "eos_token": markers.end}
+    ids = {"bos_token": special_tokens.start, "eos_token": special_tokens.end}
     return _spelled((name, tokenizer.id_to_token(id_)) for name, id_ in ids.items() if id_ is not None)
 
 
 def find_template(
-    named: str | None, folder: Path | None, tokenizer: "Tokenizer | None", markers: Markers
+    named: str | None, folder: Path | None, tokenizer: "Tokenizer | None", special_tokens: SpecialTokens
 ) -> ChatTemplate:
     """Returns the template that `data.chat_template` has `named`, or else that in the tokenizer's `folder`."""
     source, for_tools = find_sources(named, folder)
-    tokens = named_tokens(folder, tokenizer, markers)
+    tokens = named_tokens(folder, tokenizer, special_tokens)
     special: set[str] = set()
     for extra in map(_config_in(folder).get, _EXTRA):
         if isinstance(extra, dict):

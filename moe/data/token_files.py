@@ -9,7 +9,7 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 from jaxtyping import Integer
 
-from moe.data.places import DataFile
+from moe.data.data_file import DataFile
 from moe.decompression import uncompressed
 from moe.errors import UsageError
 

@@ -14,9 +14,9 @@ from tqdm import tqdm
 
 from moe.config.capacity import as_written
 from moe.config.overrides import Overrides, as_tree
-from moe.data import chats, copying, documents, roles, sources
+from moe.data import chats, documents, finding, roles, store
 from moe.data.batch import Batch, count_tokens
-from moe.data.places import DataFile
+from moe.data.data_file import DataFile
 from moe.errors import RunError, UsageError, first_of, warn
 from moe.evaluation.checks import (
     MAX_BATCH_TOKENS,
@@ -110,7 +110,7 @@ def loaded(
     opened: OpenedModel, groups: Sequence[Sequence[DataFile]], seq_len: int, batch_size: int
 ) -> Iterator[Loaded]:
     """Reads the files and then the weights, and yields both under the model's mesh."""
-    if not copying.are_tokens([file for group in groups for file in group], opened.reading):
+    if not store.are_tokens([file for group in groups for file in group], opened.reader):
         opened.check_reads_text()
     check_kernels(opened, seq_len, packed=[False, True])
     with writing_temporary_files(), tempfile.TemporaryDirectory(prefix="moe-") as scratch, jax.set_mesh(opened.mesh):
@@ -136,7 +136,7 @@ def report(
 ) -> Report:
     seq_len = checked_length(opened, seq_len, batch_size)
     capacities = checked_capacities(opened.abstract, asked)
-    files = sources.find_files("DATA", data, opened.reading)
+    files = finding.find_files("DATA", data, opened.reader)
     warn_of_leaks(opened, capacities)
     results: list[Row] = []
     groups = [[file] for file in files] if by_file else [files]
@@ -159,7 +159,7 @@ def report(
         bytes=sum(sizes) if sizes else None,
         seq_len=seq_len,
         start_token=next(iter(parts.values())).before,
-        end_token=opened.text.markers.end,
+        end_token=opened.text.special_tokens.end,
         results=results,
     )
 
@@ -194,7 +194,7 @@ def _read(opened: OpenedModel, files: Sequence[DataFile], scratch: Path, seq_len
 
     scratch.mkdir()
     text = opened.text
-    found = documents.read_documents(files, opened.reading, text.tokenizer, text.markers, scratch, usable_chats)
+    found = documents.read_documents(files, opened.reader, text.tokenizer, text.special_tokens, scratch, usable_chats)
     if text.reads_bytes and found.text_bytes is None:
         found = found._replace(text_bytes=found.scored)
     largest = max(int(found.tokens().max()) if found.tally is None else _largest_id(found), found.before or 0)

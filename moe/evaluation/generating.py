@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict, cast
 import jax
 
 from moe.config.overrides import Overrides
-from moe.data import kinds, readers
+from moe.data import readers
 from moe.data.conversations import Conversation, Message, checked_messages
-from moe.data.kinds import Reading
-from moe.data.places import DataFile
+from moe.data.data_file import DataFile
+from moe.data.readers import Reader
 from moe.doctor.verification import verify_kernels
 from moe.errors import UsageError, check_counts, warn
 from moe.files import open_file, read_text
@@ -228,14 +228,14 @@ def _before_the_answer(chat: Conversation, path: Path) -> Conversation:
 
 def read_prompts(path: Path, column: str) -> list[str | Conversation]:
     """Returns the records of a file that has records, or else each line that is not blank."""
-    reading = Reading(column)
+    reader = Reader(column)
     prompts: list[str | Conversation]
-    if reading.kind(path.name) not in (kinds.TEXT, kinds.TOKENS):
+    if reader.kind(path.name) not in (readers.TEXT, readers.TOKENS):
         with open_file(path) as file:
             source = DataFile.local(path)
             if source.size > MAX_PROMPT_BYTES:
                 raise UsageError(f"{path} is larger than the limit of {MAX_PROMPT_BYTES:,} bytes.")
-            found = list(readers.records(file, source, reading))
+            found = list(reader.records(file, source))
         if None in found:  # Skipping it would shift every later completion.
             raise UsageError(f"{path}: record {found.index(None) + 1} has no prompt in {column!r}.")
         prompts = [own if isinstance(own, str) else _before_the_answer(own, path) for own in found if own is not None]

@@ -54,7 +54,7 @@ class HarnessModel(TemplateLM):
 
     @property
     def eot_token_id(self) -> int | None:
-        return self._text.markers.end
+        return self._text.special_tokens.end
 
     @property
     def prefix_token_id(self) -> int:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from moe.data import markers as marking
+from moe.data import special_tokens as specials
 from moe.data.tokenizer import read_tokenizer
 from moe.errors import import_extra
 from moe.files import read_json, write_json
@@ -36,26 +36,26 @@ def write_those_of_run(run: Path, export: Path, *, reads_bytes: bool) -> dict[st
     if reads_bytes and tokenizer is None:
         write_json(export / "tokenizer.json", hub.BYTE_TOKENIZER)
     keep_as_it_is(export)  # As the run read it.
-    markers = marking.of_folder(run, tokenizer)
-    if markers.before is None:
+    special_tokens = specials.of_folder(run, tokenizer)
+    if special_tokens.before is None:
         return {}
-    inherited = marking.declared_ids(run, "eos", tokenizer)
-    stops = [id_ for id_ in dict.fromkeys([markers.end, *inherited]) if id_ is not None]
+    inherited = specials.declared_ids(run, "eos", tokenizer)
+    stops = [id_ for id_ in dict.fromkeys([special_tokens.end, *inherited]) if id_ is not None]
     ids: dict[str, object] = {"eos_token_id": stops[0] if len(stops) == 1 else stops or None}
     names: dict[str, object] = {}
     # A chat template may spell out the tokens that the source names, so those stay unless the run chose others.
-    keeps_its_name = tokenizer and markers.end in inherited and marking.named_ids(run, "eos", tokenizer)
-    if tokenizer and markers.end is not None and not keeps_its_name:
-        names["eos_token"] = tokenizer.id_to_token(markers.end)
+    keeps_its_name = tokenizer and special_tokens.end in inherited and specials.named_ids(run, "eos", tokenizer)
+    if tokenizer and special_tokens.end is not None and not keeps_its_name:
+        names["eos_token"] = tokenizer.id_to_token(special_tokens.end)
     # Version 1 taught no model how a document begins, so one that was imported begins as it was published.
     is_of_version_1 = read_json(run / "run.json").get("documents", {}).get("version", 1) == 1
     is_imported = bool(hub.lasting_keys(run))
     if not (is_of_version_1 and is_imported):
-        ids["bos_token_id"] = markers.before
-        if tokenizer and (markers.start is not None or not is_imported):
-            names["bos_token"] = tokenizer.id_to_token(markers.before)
+        ids["bos_token_id"] = special_tokens.before
+        if tokenizer and (special_tokens.start is not None or not is_imported):
+            names["bos_token"] = tokenizer.id_to_token(special_tokens.before)
         if tokenizer:
-            _begin_texts_with(markers.start, tokenizer, export)
+            _begin_texts_with(special_tokens.start, tokenizer, export)
 
     _update(export / "generation_config.json", ids)
     if tokenizer:
@@ -66,7 +66,7 @@ def write_those_of_run(run: Path, export: Path, *, reads_bytes: bool) -> dict[st
 
 
 def _begin_texts_with(start: int | None, tokenizer: "Tokenizer", export: Path) -> None:
-    before, _ = marking.added_by(tokenizer)
+    before, _ = specials.added_by(tokenizer)
     if before == ([] if start is None else [start]):
         return
     processors = import_extra("tokenizers.processors", "Saving a tokenizer")

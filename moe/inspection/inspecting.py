@@ -15,9 +15,9 @@ from jaxtyping import Array, Float, Int
 from moe import sharding
 from moe.config.overrides import Overrides, as_tree
 from moe.config.parts import importing_late
-from moe.data import sources
+from moe.data import finding
 from moe.data.batch import Batch, count_tokens
-from moe.data.places import DataFile
+from moe.data.data_file import DataFile
 from moe.errors import UsageError, warn
 from moe.evaluation import documents
 from moe.evaluation.checks import (
@@ -122,7 +122,7 @@ def _file_sets(opened: OpenedModel, data: Data) -> dict[str, list[DataFile]]:
     """Returns a set for each file, or with many files for each path that was named."""
 
     def find(given: object) -> list[DataFile]:
-        return sources.find_files("DATA", checked_paths(given), opened.reading)
+        return finding.find_files("DATA", checked_paths(given), opened.reader)
 
     if isinstance(data, Mapping):
         sets = {str(name): find(places) for name, places in data.items()}

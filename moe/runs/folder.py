@@ -15,8 +15,8 @@ from moe.config.loading import load_config
 from moe.config.schema import Config, ResolvedConfig, changes, keys_with
 from moe.config.yaml_text import read_mapping, to_yaml
 from moe.data.corpus import Corpus
-from moe.data.markers import declared_ids
 from moe.data.record import Record
+from moe.data.special_tokens import declared_ids
 from moe.data.tokenizer import read_tokenizer
 from moe.errors import UsageError, check_format
 from moe.files import read_json, with_null_for_nan, write_json, write_text
@@ -56,7 +56,7 @@ class Trunk(TypedDict):
     stages: NotRequired[list[Tree]]  # The last step of each run before it, with the keys that set the size of a step.
 
 
-class Place(TypedDict):
+class Offset(TypedDict):
     """How far into one part of the data a run begins."""
 
     sha256: str
@@ -71,7 +71,7 @@ class Lineage(TypedDict, total=False):
     trunk: Trunk  # The checkpoint that a branch left.
     optimizer: str  # A hash of the one that was given in Python.
     code: dict[str, str]  # Digests of the user's functions and settings, and of the files that options name.
-    places: list[Place]  # The run's own sources come first, in their order.
+    places: list[Offset]  # The run's own sources come first, in their order.
     context: int  # That of the model that it started from.
     day: str  # What its chat template takes for today.
 
@@ -247,7 +247,7 @@ class RunFolder:
             hub.copy_companions(source, self._root, names)
         if corpus is not None and corpus.chats is not None and corpus.trains_on_chats:
             tokenizer = read_tokenizer(corpus.tokenizer_file) if corpus.tokenizer_file else None
-            stops = [corpus.markers.end, *declared_ids(self._root, "eos", tokenizer), *corpus.chats.end_tokens]
+            stops = [corpus.special_tokens.end, *declared_ids(self._root, "eos", tokenizer), *corpus.chats.end_tokens]
             corpus.chats.template.save(self._root, [id_ for id_ in dict.fromkeys(stops) if id_ is not None])
 
     def keep_base(self, run: Path, checkpoint: Path) -> None:

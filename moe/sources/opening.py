@@ -24,7 +24,7 @@ from moe.config.parts import imported_parts
 from moe.config.schema import Config
 from moe.data import template
 from moe.data.chats import ChatFormat
-from moe.data.kinds import Reading
+from moe.data.readers import Reader
 from moe.errors import UsageError
 from moe.hf import settings
 from moe.layers import parts
@@ -79,8 +79,8 @@ class OpenedModel:
         return self.trained_length or min(self.text.context or _LONGEST_DEFAULT, _LONGEST_DEFAULT)
 
     @property
-    def reading(self) -> Reading:
-        return Reading(self.config.data.column, self.config.data.token_dtype)
+    def reader(self) -> Reader:
+        return Reader(self.config.data.column, self.config.data.token_dtype)
 
     @functools.cached_property
     def chat_format(self) -> ChatFormat:
@@ -94,8 +94,8 @@ class OpenedModel:
         folder = self.source.folder if self.source else None
         if text.tokenizer_name is not None:
             folder = template.folder_of(text.tokenizer_name)
-        chosen = template.find_template(given, folder, text.tokenizer, text.markers)
-        return ChatFormat(chosen, text.tokenizer, text.markers)
+        chosen = template.find_template(given, folder, text.tokenizer, text.special_tokens)
+        return ChatFormat(chosen, text.tokenizer, text.special_tokens)
 
     def check_reads_text(self) -> None:
         if self.text.reads_text:

@@ -105,7 +105,7 @@ def save(
 def _run_keys(opened: OpenedModel, source: Source) -> Tree:
     if isinstance(source, RunSource):
         return source.config.model_dump(exclude={"mesh", "callbacks"})
-    data = opened.text.markers.as_keys() | {"tokenizer": BYTES if opened.text.reads_bytes else None}
+    data = opened.text.special_tokens.as_keys() | {"tokenizer": BYTES if opened.text.reads_bytes else None}
     return {"data": data, "train": {"seq_len": opened.seq_len}}
 
 
@@ -121,7 +121,7 @@ def _write_files(draft: Path, config: Config, opened: OpenedModel, source: Sourc
         if record := source.run.file_record():
             write_text(draft / FILES, record.to_json())
     else:
-        manifest = {"format_version": FORMAT_VERSION, "documents": opened.text.markers.as_keys()}
+        manifest = {"format_version": FORMAT_VERSION, "documents": opened.text.special_tokens.as_keys()}
         shutil.copyfile(history.kept("nothing", []), draft / HISTORY)
     write_json(draft / "run.json", manifest)
     write_text(draft / "config.yaml", to_yaml(config))

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from moe.config.schema import Config, DataConfig
-from moe.data import markers as marking
+from moe.data import special_tokens as specials
 from moe.data import tokenizer as tokenizing
 from moe.data.documents import NEWLINE
-from moe.data.markers import Markers
+from moe.data.special_tokens import SpecialTokens
 from moe.errors import UsageError
 from moe.hf import hub
 from moe.sources.source import RunSource, Source, declared_context, is_trained_run
@@ -35,7 +35,7 @@ class TextFormat:
 
     tokenizer: "Tokenizer | None" = None
     reads_bytes: bool = False
-    markers: Markers = dataclasses.field(default_factory=Markers)
+    special_tokens: SpecialTokens = dataclasses.field(default_factory=SpecialTokens)
     stop_tokens: tuple[int, ...] = ()
     prompt_prefix: tuple[int, ...] = ()
     empty_prompt: int | None = None
@@ -89,7 +89,7 @@ class TextFormat:
 
     @property
     def before_a_document(self) -> int | None:
-        return NEWLINE if self.reads_bytes else self.markers.before
+        return NEWLINE if self.reads_bytes else self.special_tokens.before
 
 
 def format_of_source(source: Source, config: Config) -> TextFormat:
@@ -106,33 +106,35 @@ def format_of_source(source: Source, config: Config) -> TextFormat:
         source.folder
     )
     if not file and (data.tokenizer == tokenizing.BYTES or was_bytes):
-        if {data.start_token, data.end_token} - {marking.AUTO, None}:
+        if {data.start_token, data.end_token} - {specials.AUTO, None}:
             raise UsageError("The model reads bytes, which have no start or end token: a document ends in a newline.")
         return TextFormat(reads_bytes=True, context=context)
     tokenizer = tokenizing.read_tokenizer(file) if file else None
 
-    def declared() -> Markers:
+    def declared() -> SpecialTokens:
         if source.tokenizer_file and not tokenizing.are_alike(file, source.tokenizer_file):
-            return marking.of_tokenizer(data.tokenizer)  # The source's ids would mean other tokens.
-        own = marking.of_folder(source.folder, tokenizer)
-        return marking.of_tokenizer(data.tokenizer) if own == Markers() and data.tokenizer else own
+            return specials.of_tokenizer(data.tokenizer)  # The source's ids would mean other tokens.
+        own = specials.of_folder(source.folder, tokenizer)
+        return specials.of_tokenizer(data.tokenizer) if own == SpecialTokens() and data.tokenizer else own
 
-    markers = marking.chosen(data.start_token, data.end_token, declared, tokenizer)
+    special_tokens = specials.chosen(data.start_token, data.end_token, declared, tokenizer)
     is_published = source.trained_length is None
-    found = TextFormat(tokenizer, markers=markers, context=context, folder=source.folder, is_published=is_published)
+    found = TextFormat(
+        tokenizer, special_tokens=special_tokens, context=context, folder=source.folder, is_published=is_published
+    )
     is_as_published = is_published or (not theirs.rules.marks_documents and bool(hub.lasting_keys(source.folder)))
-    return _for_prompts(found, as_published=is_as_published and data.start_token == marking.AUTO)
+    return _for_prompts(found, as_published=is_as_published and data.start_token == specials.AUTO)
 
 
 def _for_prompts(found: TextFormat, *, as_published: bool) -> TextFormat:
     """Adds the tokens that begin a prompt and end a text. For a model `as_published`, its tokenizer decides."""
-    tokenizer, folder, (start, end) = found.tokenizer, found.folder, found.markers
-    stops = [end, *(marking.declared_ids(folder, "eos", tokenizer) if folder else ())]
+    tokenizer, folder, (start, end) = found.tokenizer, found.folder, found.special_tokens
+    stops = [end, *(specials.declared_ids(folder, "eos", tokenizer) if folder else ())]
     stop_tokens = tuple(dict.fromkeys(id_ for id_ in stops if id_ is not None))
     if not (tokenizer and as_published):
         return dataclasses.replace(found, stop_tokens=stop_tokens, prompt_prefix=() if start is None else (start,))
-    named = [id_ for kind in ("bos", "eos") for id_ in marking.named_ids(folder, kind, tokenizer)] if folder else []
-    prefix, _ = marking.added_by(tokenizer)
+    named = [id_ for kind in ("bos", "eos") for id_ in specials.named_ids(folder, kind, tokenizer)] if folder else []
+    prefix, _ = specials.added_by(tokenizer)
     return dataclasses.replace(
         found, stop_tokens=stop_tokens, prompt_prefix=tuple(prefix), empty_prompt=next(iter(named), None)
     )
@@ -142,20 +144,20 @@ def format_of_tokenizer(given: "str | os.PathLike[str] | Tokenizer | None", data
     """Returns how a model in memory reads text. A folder or a hub id also brings its start and end tokens."""
     found = _of_tokenizer(given, data)
     is_trained = found.folder is not None and is_trained_run(found.folder)
-    return _for_prompts(found, as_published=not is_trained and data.start_token == marking.AUTO)
+    return _for_prompts(found, as_published=not is_trained and data.start_token == specials.AUTO)
 
 
 def _of_tokenizer(given: "str | os.PathLike[str] | Tokenizer | None", data: DataConfig) -> TextFormat:
     if given is None:
-        return TextFormat(markers=marking.chosen(data.start_token, data.end_token, Markers, None))
+        return TextFormat(special_tokens=specials.chosen(data.start_token, data.end_token, SpecialTokens, None))
     if isinstance(given, str | os.PathLike):
         if (name := os.fspath(given)) == tokenizing.BYTES:
             return TextFormat(reads_bytes=True)
         tokenizer = tokenizing.read_tokenizer(tokenizing.find_tokenizer(name))
-        markers = marking.of_tokenizer(name, data.start_token, data.end_token)
-        folder = tokenizing.folder_with(name, marking.DECLARING_FILES)
+        special_tokens = specials.of_tokenizer(name, data.start_token, data.end_token)
+        folder = tokenizing.folder_with(name, specials.DECLARING_FILES)
         is_published = bool(hub.lasting_keys(folder)) and not is_trained_run(folder)
-        found = TextFormat(tokenizer, markers=markers, context=declared_context(folder), folder=folder)
+        found = TextFormat(tokenizer, special_tokens=special_tokens, context=declared_context(folder), folder=folder)
         return dataclasses.replace(found, tokenizer_name=name, is_published=is_published)
     inner = getattr(given, "backend_tokenizer", given)  # That of `transformers` wraps one.
     if not hasattr(inner, "to_str"):
@@ -169,7 +171,7 @@ def _of_tokenizer(given: "str | os.PathLike[str] | Tokenizer | None", data: Data
         id_ = getattr(given, key, None)
         return [] if id_ is None else [id_]
 
-    def declared() -> Markers:
-        return marking.of_declarations(stated("bos_token_id"), stated("eos_token_id"), tokenizer)
+    def declared() -> SpecialTokens:
+        return specials.of_declarations(stated("bos_token_id"), stated("eos_token_id"), tokenizer)
 
-    return TextFormat(tokenizer, markers=marking.chosen(data.start_token, data.end_token, declared, tokenizer))
+    return TextFormat(tokenizer, special_tokens=specials.chosen(data.start_token, data.end_token, declared, tokenizer))

@@ -10,7 +10,7 @@ from moe.config.schema import Config, changes, keys_with
 from moe.data.dataset import Source
 from moe.data.sampler import times_drawn
 from moe.errors import UsageError
-from moe.runs.folder import Place, RunFolder
+from moe.runs.folder import Offset, RunFolder
 from moe.sources.source import RunSource
 
 
@@ -104,12 +104,12 @@ def examples_drawn(run: RunSource) -> dict[str, int]:
     return drawn | {place["sha256"]: place["offset"] + count for place, count in zip(in_use, counts, strict=True)}
 
 
-def places_after(drawn: Mapping[str, int], sources: Sequence[Source], draws: int) -> list[Place]:
+def places_after(drawn: Mapping[str, int], sources: Sequence[Source], draws: int) -> list[Offset]:
     """Returns the places from which a run goes on through its sources, if its own count of draws begins at `draws`."""
     counts = times_drawn([source.share for source in sources], draws)
     places = [
-        Place(sha256=source.sha256, share=str(source.share), offset=drawn.get(source.sha256, 0) - count)
+        Offset(sha256=source.sha256, share=str(source.share), offset=drawn.get(source.sha256, 0) - count)
         for source, count in zip(sources, counts, strict=True)
     ]
     resting = sorted(drawn.keys() - {source.sha256 for source in sources})  # A later run may read them again.
-    return places + [Place(sha256=sha256, share="0", offset=drawn[sha256]) for sha256 in resting]
+    return places + [Offset(sha256=sha256, share="0", offset=drawn[sha256]) for sha256 in resting]

@@ -4,9 +4,10 @@ import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 
 from moe.config.schema import Config
-from moe.data import kinds, sources
+from moe.data import finding, readers
 from moe.data.dataset import Dataset, Source
-from moe.data.kinds import Reading
+from moe.data.readers import Reader
+from moe.decompression import uncompressed
 from moe.errors import UsageError, warn
 from moe.files import is_url
 from moe.sources import corpus, dataset
@@ -70,20 +71,18 @@ def _sizes(config: Config) -> dict[str, int | None]:
     data = config.data
     named = {f"data.val_sets.{name}": keys for name, keys in (data.val_sets or {}).items()} | data.trained_on
     places = {
-        key: keys.get("path", str(sources.default_folder())) for key, keys in named.items() if "source" not in keys
+        key: keys.get("path", str(finding.default_folder())) for key, keys in named.items() if "source" not in keys
     }
     places |= {"data.val_path": data.val_path} if data.val_path else {}
-    return {key: _most_tokens(key, place, Reading(data.column, data.token_dtype)) for key, place in places.items()}
+    return {key: _most_tokens(key, place, Reader(data.column, data.token_dtype)) for key, place in places.items()}
 
 
-def _most_tokens(key: str, place: str | list[str], reading: Reading) -> int | None:
+def _most_tokens(key: str, place: str | list[str], reader: Reader) -> int | None:
     """Returns the files' bytes, which bound their tokens, or None if they are remote, or large and compressed."""
     if any(map(is_url, [place] if isinstance(place, str) else place)):
         return None
-    files = sources.find_files(key, place, reading)
+    files = finding.find_files(key, place, reader)
     size = sum(file.size for file in files)
-    packed = (kinds.PARQUET, kinds.ARROW)
-    is_compressed = any(
-        kinds.uncompressed(file.name) != file.name or reading.kind(file.name) in packed for file in files
-    )
+    packed = (readers.PARQUET, readers.ARROW)
+    is_compressed = any(uncompressed(file.name) != file.name or reader.kind(file.name) in packed for file in files)
     return None if is_compressed and size > _QUICK_TO_PREPARE else size

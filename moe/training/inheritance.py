@@ -13,9 +13,9 @@ from moe.config.loading import to_config
 from moe.config.overrides import Changes, gives_length, with_keys
 from moe.config.parts import imported_by_run
 from moe.config.schema import Config, DataConfig, keys_with
-from moe.data import markers
-from moe.data.markers import AUTO
-from moe.data.sources import default_folder
+from moe.data import special_tokens
+from moe.data.finding import default_folder
+from moe.data.special_tokens import AUTO
 from moe.data.tokenizer import BPE, BYTES, read_tokenizer
 from moe.errors import UsageError
 from moe.runs.folder import RunFolder
@@ -57,7 +57,9 @@ def _split_of(run: RunFolder, data: DataConfig) -> Tree:
     theirs = run.config().data
     pairs = itertools.product(places(theirs), places(data))
     is_same = places(theirs) == places(data)
-    keys: Tree = {"version": 2} if is_same and not theirs.rules.keeps_sides else {}  # The last to split by position.
+    keys: Tree = (
+        {"version": 2} if is_same and not theirs.rules.splits_by_content else {}
+    )  # The last to split by position.
     if data.model_fields_set & {"val_fraction", "val_path"}:
         return keys
     if is_same or any(covers(*pair) or covers(*pair[::-1]) for pair in pairs):
@@ -71,8 +73,8 @@ def _markers(config: Config, source: Path, tokenizer: Path | None) -> Changes:
     has_ids = data.tokenizer not in (BYTES, BPE) and (data.tokenizer or tokenizer)
     if not data.rules.marks_documents or not has_ids or AUTO not in (data.start_token, data.end_token):
         return []
-    declared = data.rules.declared_tokens(source, read_tokenizer(tokenizer) if tokenizer else None)
-    if declared == markers.Markers() and tokenizer is None:
+    declared = data.rules.loader.declared_tokens(source, read_tokenizer(tokenizer) if tokenizer else None)
+    if declared == special_tokens.SpecialTokens() and tokenizer is None:
         return []
     return [(f"data.{key}", id_) for key, id_ in declared.as_keys().items() if getattr(data, key) == AUTO]
 

@@ -9,7 +9,7 @@ from moe.config.capacity import after_trunk
 from moe.config.keys import Policy
 from moe.config.models import abstract_model
 from moe.config.schema import Config, MoEConfig, ResolvedConfig, keys_with
-from moe.data import markers, tokenizer
+from moe.data import special_tokens, tokenizer
 from moe.errors import UsageError, warn
 from moe.hf import hub
 from moe.layers.finding import moe_layers
@@ -75,7 +75,7 @@ def _as_begun(config: Config) -> Config:
         given = getattr(config, section).model_fields_set
         return {name: getattr(getattr(before, section), name) for name in names if name not in given}
 
-    keys = {key: getattr(before.data, key) for key in _MARKER_KEYS if getattr(config.data, key) == markers.AUTO}
+    keys = {key: getattr(before.data, key) for key in _MARKER_KEYS if getattr(config.data, key) == special_tokens.AUTO}
     checkpoint = config.checkpoint.model_copy(update=as_before("checkpoint", "keep", "keep_best"))
     config = config.model_copy(update={"checkpoint": checkpoint})
     return _with_data_keys(config, keys | as_before("data", "version", "cut"))
@@ -102,7 +102,7 @@ def _asked(ask: Callable[..., T], tokenizer_name: str | None, *arguments: Hashab
 
 def _with_markers(config: Config) -> Config:
     data = config.data
-    found = _asked(data.rules.special_tokens, data.tokenizer, data.start_token, data.end_token)
+    found = _asked(data.rules.loader.special_tokens, data.tokenizer, data.start_token, data.end_token)
     return _with_data_keys(config, found.as_keys())
 
 

@@ -13,7 +13,7 @@ from moe.errors import UsageError, warn
 from moe.model import weights
 from moe.model.rotary import longest_context
 from moe.runs import checkpoint
-from moe.runs.folder import Lineage, Place, Row, RunFolder
+from moe.runs.folder import Lineage, Offset, Row, RunFolder
 from moe.runs.record import Progress
 from moe.runtime import processes
 from moe.sources.source import RunSource, declared_context
@@ -87,7 +87,7 @@ class Origin:
         before = sum(ancestor.examples for ancestor in self._ancestors)
         return (before + (step - self.branched_at) * train.batch_size) * train.seq_len
 
-    def _first_places(self, source: object) -> list[Place]:
+    def _first_places(self, source: object) -> list[Offset]:
         if not self._config.data.rules.goes_on:
             return []
         drawn = branch.examples_drawn(source) if isinstance(source, RunSource) else {}
@@ -204,7 +204,7 @@ class Origin:
         return lineage
 
 
-def _placed(data: Dataset, places: list[Place]) -> Dataset:
+def _placed(data: Dataset, places: list[Offset]) -> Dataset:
     if not places:  # A run of data.version 1 or 2 has none.
         return data
     sources = [source._replace(offset=place["offset"]) for source, place in zip(data.sources, places, strict=False)]

@@ -9,8 +9,8 @@ import yaml
 from moe.data import roles
 from moe.data.conversations import Conversation
 from moe.data.corpus import load_corpus
-from moe.data.places import DataFile
-from moe.data.readers import Reading
+from moe.data.data_file import DataFile
+from moe.data.readers import Reader
 from moe.data.tokenizer import read_tokenizer
 from moe.errors import UsageError
 from tests.data.test_chats import PLAIN, scored_runs, turns, write
@@ -25,7 +25,7 @@ def read(path, records=None):
     if records is not None:
         write(path, records)
     with path.open("rb") as file:
-        return list(Reading().records(file, DataFile.local(path)))
+        return list(Reader().records(file, DataFile.local(path)))
 
 
 def sharegpt(**speakers):

@@ -8,7 +8,7 @@ import pytest
 from moe.data import roles
 from moe.data.chats import ChatFormat
 from moe.data.conversations import Conversation, of_record
-from moe.data.markers import Markers
+from moe.data.special_tokens import SpecialTokens
 from moe.data.template import ChatTemplate, find_template
 from moe.data.tokenizer import train_bpe
 from moe.errors import UsageError
@@ -50,7 +50,7 @@ class Shown:
 
     def __init__(self, tokenizer, source, messages, scores_all=False, **fields):
         given = source if isinstance(source, ChatTemplate) else ChatTemplate(source, {})
-        form = ChatFormat(given, tokenizer, Markers(end=END))
+        form = ChatFormat(given, tokenizer, SpecialTokens(end=END))
         chat = of_record({"messages": messages, **fields}, "", in_table=False)
         tokens = form.marked(chat, scores_all=scores_all, limit=10**6)
         self.ids = roles.ids_of(tokens).tolist()
@@ -71,19 +71,19 @@ def test_a_model_folder_gives_the_ids_of_transformers_also_once_saved(tokenizer,
         folder.mkdir()
         tokenizer.save(str(folder / "tokenizer.json"))
     (base / "tokenizer_config.json").write_text(json.dumps(config))
-    find_template(None, base, tokenizer, Markers()).save(run, [])
+    find_template(None, base, tokenizer, SpecialTokens()).save(run, [])
     with_call = [*turns("a"), call({"x": None}), says("tool", {"text": "b", "count": 7}), says("assistant", "c")]
     with_reasoning = [*turns("a"), says("assistant", "c", reasoning="hm")]
     for folder in (base, run):
         theirs = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
-        ours = find_template(None, folder, tokenizer, Markers())
+        ours = find_template(None, folder, tokenizer, SpecialTokens())
         found = Shown(tokenizer, ours, with_call, tools=TOOLS)
         assert found.ids == theirs.apply_chat_template(with_call, tools=TOOLS)["input_ids"]
         found = Shown(tokenizer, ours, with_reasoning, chat_template_kwargs={"mode": "quick"})
         assert found.ids == theirs.apply_chat_template(with_reasoning, mode="quick")["input_ids"]
         assert (found.scored, found.stops) == (["hm|hm|cou"], {"ou"})
     ChatTemplate(default, {}).save(run, [])
-    assert not find_template(None, run, tokenizer, Markers()).for_tools
+    assert not find_template(None, run, tokenizer, SpecialTokens()).for_tools
 
 
 @pytest.mark.parametrize(

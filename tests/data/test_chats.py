@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from moe.data import chat_rows, chats, roles
 from moe.data.conversations import Conversation, checked_messages
 from moe.data.corpus import load_corpus
-from moe.data.markers import Markers
+from moe.data.special_tokens import SpecialTokens
 from moe.data.template import ChatTemplate, find_template
 from moe.data.tokenizer import read_tokenizer, train_bpe
 from moe.errors import UsageError
@@ -250,9 +250,9 @@ def test_a_template_comes_from_a_file_a_model_or_the_key(tokenizer, tmp_path):
     tokenizer.save(str(tmp_path / "tokenizer.json"))
     ChatTemplate(PLAIN, {"eos_token": "<|im_end|>"}).save(tmp_path, [5])
     for named in (PLAIN, str(tmp_path), str(tmp_path / "chat_template.jinja")):
-        found = find_template(named, None, tokenizer, Markers(end=0))
+        found = find_template(named, None, tokenizer, SpecialTokens(end=0))
         assert (found.source, found.tokens) == (PLAIN, {"eos_token": "<|endoftext|>"})
-    found = find_template(None, tmp_path, tokenizer, Markers(end=0))
+    found = find_template(None, tmp_path, tokenizer, SpecialTokens(end=0))
     assert (found.source, found.tokens) == (PLAIN, {"eos_token": "<|im_end|>"})
 
 

@@ -19,9 +19,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from moe import decompression, files
-from moe.data import cache, copying, corpus, readers, store
-from moe.data.places import DataFile
-from moe.data.sources import default_folder
+from moe.data import cache, corpus, readers, store
+from moe.data.data_file import DataFile
+from moe.data.finding import default_folder
 from moe.data.versions import RULES
 from moe.errors import UsageError
 
@@ -151,7 +151,7 @@ def test_every_format_gives_the_same_documents(tmp_path, name, capsys):
 def cells_of(tmp_path, name, content, version=4):
     (tmp_path / name).write_text(content)
     with (source := DataFile.local(tmp_path / name)).opened() as file:
-        return list(RULES[version].loader.READING().records(file, source))
+        return list(RULES[version].loader.READER().records(file, source))
 
 
 @pytest.mark.parametrize(
@@ -486,9 +486,7 @@ def test_two_hosts_that_do_not_see_each_others_lock_publish_one_whole_entry(tmp_
 
 def test_a_file_that_changes_while_it_is_read_is_not_cached_under_its_old_content(tmp_path, monkeypatch):
     (tmp_path / "a.txt").write_text(f"as hashed {tmp_path}")
-    stored_type = copying.stored_type
-    monkeypatch.setattr(
-        copying, "stored_type", lambda *a: (tmp_path / "a.txt").write_text("edited") and stored_type(*a)
-    )
+    stored_type = store.stored_type
+    monkeypatch.setattr(store, "stored_type", lambda *a: (tmp_path / "a.txt").write_text("edited") and stored_type(*a))
     with pytest.raises(UsageError, match="changed while they were read"):
         parts(tmp_path)

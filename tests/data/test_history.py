@@ -9,7 +9,7 @@ import pytest
 from moe.data import history, splits, store
 from moe.data.corpus import load_corpus
 from moe.errors import UsageError
-from tests.data.test_sides import write
+from tests.data.test_splits import write
 
 AS_TEXT = (
     "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}{{ 'assistant: ' if add_generation_prompt }}"

@@ -9,12 +9,12 @@ import tokenizers as library
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from moe.data import documents, encoding, markers
+from moe.data import documents, encoding, special_tokens
 from moe.data import tokenizer as tokenizing
 from moe.data.corpus import load_corpus
-from moe.data.markers import Markers
-from moe.data.readers import Reading
-from moe.data.sources import find_files
+from moe.data.finding import find_files
+from moe.data.readers import Reader
+from moe.data.special_tokens import SpecialTokens
 from moe.data.versions import RULES
 from moe.errors import UsageError
 from moe.hf.tokenizer_files import write_those_of_run
@@ -47,7 +47,7 @@ def test_a_long_document_gets_the_ids_of_the_whole_text(monkeypatch, name, size,
     data = f"{text}\n".encode()
     pieces = [(data[first : first + piece], first + piece >= len(data)) for first in range(0, len(data), piece)]
     passages = list(encoding.passages(pieces * 2, tokenizer))
-    found = [id_ for ids, _ in encoding.encode(tokenizer, Markers(1, 3), passages) for id_ in ids]
+    found = [id_ for ids, _ in encoding.encode(tokenizer, SpecialTokens(1, 3), passages) for id_ in ids]
     assert found == [1, *tokenizer.encode(text, add_special_tokens=False).ids, 3] * 2
     assert len(passages) > 10
 
@@ -56,7 +56,7 @@ def test_a_long_document_gets_the_ids_of_the_whole_text(monkeypatch, name, size,
 @pytest.mark.parametrize("at_once", [1, 3, 1000])
 def test_ids_count_for_the_bytes_of_their_text_and_one_for_each_end(monkeypatch, name, texts, at_once):
     monkeypatch.setattr(encoding, "_IDS_AT_ONCE", at_once)
-    tokenizer, own = TOKENIZERS[name], Markers(1, 3) if name == "llama" else Markers(end=0)
+    tokenizer, own = TOKENIZERS[name], SpecialTokens(1, 3) if name == "llama" else SpecialTokens(end=0)
     ids = [i for part, _ in encoding.encode(tokenizer, own, [encoding.Passage(t, True) for t in texts]) for i in part]
     assert encoding.count_bytes(tokenizer, own, np.array(ids)) == sum(len(text.encode()) + 1 for text in texts)
 
@@ -78,7 +78,7 @@ def test_markers_are_those_that_are_declared(tmp_path, capsys, files, overrides,
     TOKENIZERS["llama"].save(str(tmp_path / "tokenizer.json"))
     for name, content in files.items():
         (tmp_path / name).write_text(json.dumps(content))
-    assert markers.of_tokenizer(str(tmp_path), *overrides) == want
+    assert special_tokens.of_tokenizer(str(tmp_path), *overrides) == want
     assert ("Nothing beside this tokenizer says" in capsys.readouterr().err) == (not files)
 
 
@@ -88,8 +88,8 @@ def test_an_html_tag_ends_no_document(tmp_path, special, end):
     tokenizer.add_tokens(["</s>"])
     tokenizer.add_special_tokens(special)
     tokenizer.save(str(tmp_path / "tokenizer.json"))
-    assert markers.of_tokenizer(str(tmp_path)).end == (end and tokenizer.token_to_id(end))
-    assert RULES[2].special_tokens(str(tmp_path), "auto", "auto").end == tokenizer.token_to_id("</s>")
+    assert special_tokens.of_tokenizer(str(tmp_path)).end == (end and tokenizer.token_to_id(end))
+    assert RULES[2].loader.special_tokens(str(tmp_path), "auto", "auto").end == tokenizer.token_to_id("</s>")
 
 
 def test_a_hub_outage_is_not_taken_for_an_absent_file(tmp_path, monkeypatch):
@@ -102,16 +102,16 @@ def test_a_hub_outage_is_not_taken_for_an_absent_file(tmp_path, monkeypatch):
         return shutil.copy(LLAMA / file, tmp_path)
 
     monkeypatch.setattr(hub, "hf_hub_download", download)
-    assert markers.of_tokenizer("owner/model") == (1, 2)
+    assert special_tokens.of_tokenizer("owner/model") == (1, 2)
     failure = errors.LocalEntryNotFoundError
     with pytest.raises(UsageError, match=r"did not say whether owner/model has a config\.json"):
-        markers.of_tokenizer("owner/model")
+        special_tokens.of_tokenizer("owner/model")
 
 
 @pytest.mark.parametrize("choice", ["<eos>", 96])
 def test_a_marker_that_is_no_token(choice):
     with pytest.raises(UsageError, match=r"data\.end_token=.* is no token"):
-        markers.of_tokenizer(str(LLAMA), None, choice)
+        special_tokens.of_tokenizer(str(LLAMA), None, choice)
 
 
 def test_text_and_its_token_file_are_the_same_documents_in_training_and_in_evaluation(tmp_path):
@@ -127,7 +127,7 @@ def test_text_and_its_token_file_are_the_same_documents_in_training_and_in_evalu
         assert (held_out.tokens.tolist(), held_out.text_bytes, held_out.scored) == (sum(ids, []), size, scored)  # noqa: RUF017
         (scratch := tmp_path / file.suffix[1:]).mkdir()
         found = documents.read_documents(
-            find_files("", str(file), Reading()), Reading(), tokenizer, Markers(1, 3), scratch, None
+            find_files("", str(file), Reader()), Reader(), tokenizer, SpecialTokens(1, 3), scratch, None
         )
         assert (found.lengths.tolist(), found.before) == ([len(one) - 1 for one in ids], 1)
         assert (found.text_bytes, found.scored) == (size, scored)
@@ -138,7 +138,7 @@ def test_a_token_file_that_only_begins_its_documents(tmp_path, capsys):
     load_corpus(str(tmp_path), 0.1, tokenizer=str(LLAMA))
     assert "data.end_token is 3, and the first 18 tokens of data.path hold none" in capsys.readouterr().err
     found = documents.read_documents(
-        find_files("", str(tmp_path), Reading()), Reading(), None, Markers(1, 3), tmp_path, None
+        find_files("", str(tmp_path), Reader()), Reader(), None, SpecialTokens(1, 3), tmp_path, None
     )
     assert (found.lengths.tolist(), found.before) == ([2, 1] * 4, 1)
 
@@ -150,7 +150,7 @@ def test_an_export_declares_the_runs_markers_and_its_tokenizer_adds_the_start(tm
     (export := tmp_path / "export").mkdir()
     shutil.copy(run / "tokenizer.json", export)
     (export / "config.json").write_text(json.dumps(write_those_of_run(run, export, reads_bytes=False)))
-    assert markers.of_tokenizer(str(export)) == (start, 3)
+    assert special_tokens.of_tokenizer(str(export)) == (start, 3)
     transformers = pytest.importorskip("transformers")
     ids = TOKENIZERS["llama"].encode("the people", add_special_tokens=False).ids
     theirs = transformers.PreTrainedTokenizerFast.from_pretrained(export)

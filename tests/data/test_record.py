@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import moe
-from moe.data import cache, sources
+from moe.data import cache, finding
 from moe.data.corpus import load_corpus
-from moe.data.readers import Reading
+from moe.data.readers import Reader
 from moe.data.record import Record
 from moe.data.token_files import Layout
 from moe.sources.corpus import holds_chats
@@ -19,14 +19,14 @@ QUOTING = {"header_line": 1, "delimiter": "\t", "names": ["text"], "has_spaces":
 
 # The files, and a guess that a later release makes otherwise.
 GUESSES = {
-    "kind": ({"a.txt": '{"text": "b"}'}, Reading, "kind", lambda *_: "records"),
-    "encoding": ({"a.txt": "café"}, Reading, "guess_encoding", lambda *_: "latin-1"),
-    "table": ({"a.tsv": 'text\n"b"\n'}, Reading, "guess_dialect", lambda *_: QUOTING),
-    "json": ({"a.json": '{"text": "a"}\n{"text": "b"}'}, Reading, "guess_is_one_value", lambda *_: True),
-    "chats": ({"a.jsonl": BOTH}, Reading, "guess_is_chat", lambda *_: True),
-    "ids": ({"a.bin": "abcd"}, Reading, "guess_layout", lambda *_: Layout("u1", 0, 4)),
-    "taken": ({"a.txt": "a", "b.rst": "b"}, Reading, "listed_kind", lambda *_: "text"),
-    "split": ({"a.txt": "a", "b.txt": "b"}, sources, "splits_of", lambda _: ["train", "test"]),
+    "kind": ({"a.txt": '{"text": "b"}'}, Reader, "kind", lambda *_: "records"),
+    "encoding": ({"a.txt": "café"}, Reader, "guess_encoding", lambda *_: "latin-1"),
+    "table": ({"a.tsv": 'text\n"b"\n'}, Reader, "guess_dialect", lambda *_: QUOTING),
+    "json": ({"a.json": '{"text": "a"}\n{"text": "b"}'}, Reader, "guess_is_one_value", lambda *_: True),
+    "chats": ({"a.jsonl": BOTH}, Reader, "guess_is_chat", lambda *_: True),
+    "ids": ({"a.bin": "abcd"}, Reader, "guess_layout", lambda *_: Layout("u1", 0, 4)),
+    "taken": ({"a.txt": "a", "b.rst": "b"}, Reader, "listed_kind", lambda *_: "text"),
+    "split": ({"a.txt": "a", "b.txt": "b"}, finding, "splits_of", lambda _: ["train", "test"]),
 }
 
 
@@ -80,7 +80,7 @@ def test_a_renamed_file_is_read_as_recorded_and_other_keys_decide_anew(tmp_path,
     data = folder_of(tmp_path / "data", {"a.csv": "text,body\né,è"})
     record = load(data).record
     (data / "a.csv").rename(data / "b.csv")
-    release(monkeypatch, Reading, "guess_encoding", lambda *_: "latin-1")
+    release(monkeypatch, Reader, "guess_encoding", lambda *_: "latin-1")
     assert bytes(ids(data, record)).decode() == "é\n"
     assert bytes(ids(data, record, column="body")).decode() == "Ã¨\n"
 
@@ -136,7 +136,7 @@ def test_a_run_resumes_and_branches_on_its_own_tokens_after_a_guess_has_changed(
     data = folder_of(tmp_path / "data", {"a.txt": "Café au lait. " * 200})
     first = hashes(train_small(tmp_path / "run", f"data.path={data}", "train.steps=2"))
     moved = f"data.path={data.rename(tmp_path / 'moved')}"
-    release(monkeypatch, Reading, "guess_encoding", lambda *_: "latin-1")
+    release(monkeypatch, Reader, "guess_encoding", lambda *_: "latin-1")
     assert hashes(train_small(tmp_path / "run", moved, "train.steps=2")) == first
     assert hashes(train_small(tmp_path / "branch", moved, f"branch_from={tmp_path / 'run'}", "train.steps=3")) == first
     (tmp_path / "branch/files.json").unlink()

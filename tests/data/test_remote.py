@@ -22,7 +22,7 @@ from moe import cli
 from moe.config.loading import load_config
 from moe.data import web
 from moe.data.corpus import load_corpus
-from moe.data.places import DataFile, list_url
+from moe.data.data_file import DataFile, list_url
 from moe.errors import UsageError
 from moe.training.resolving import resolve
 from tests.data.test_corpus import IDS, megatron, parts, text_in

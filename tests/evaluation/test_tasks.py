@@ -13,7 +13,7 @@ import yaml
 import moe
 from moe import cli
 from moe.config.overrides import as_changes
-from moe.data.markers import Markers
+from moe.data.special_tokens import SpecialTokens
 from moe.data.template import find_template
 from moe.study import worker
 from moe.study.folder import SweepFolder
@@ -245,7 +245,7 @@ def test_a_chat_template_renders_as_in_transformers(tmp_path):
     )
     theirs.save_pretrained(tmp_path)
     messages = [{"role": "system", "content": "<é>"}, {"role": "user", "content": "{{ 1 }}"}]
-    template = find_template(None, tmp_path, inner, Markers())
+    template = find_template(None, tmp_path, inner, SpecialTokens())
     assert template.render(messages) == theirs.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
     with pytest.raises(moe.UsageError, match="refuses these messages: no tools"):
         template.render([{"role": "tool", "content": ""}])

@@ -18,7 +18,7 @@ from moe.sources.corpus import corpus_of
 from moe.sources.opening import open_model
 from moe.training import schedule
 from moe.training.resolving import resolve
-from tests.data.test_sides import is_chosen, write
+from tests.data.test_splits import is_chosen, write
 from tests.training import sources
 from tests.training.small import FIXTURES, SMALL, small_config, train_small
 from tests.training.sources import NUMBERED

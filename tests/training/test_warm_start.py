@@ -47,7 +47,7 @@ def test_an_imported_model_is_upcycled_trained_on_packed_documents_and_exported(
         families.logits(out := families.read(tmp_path / "out")), families.logits(llama), atol=1e-4
     )
     text = open_model(tmp_path / "run").text
-    assert (out.config.eos_token_id, text.markers, text.stop_tokens, text.context) == (2, (1, 2), (2,), 2048)
+    assert (out.config.eos_token_id, text.special_tokens, text.stop_tokens, text.context) == (2, (1, 2), (2,), 2048)
     assert (tmp_path / "out" / "tokenizer.json").exists()
 
 

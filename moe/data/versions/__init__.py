@@ -3,14 +3,12 @@
 This module is quick to import, and answers what the runner asks. `older.py` replaces steps of reading the data.
 """
 
-from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
     from moe.data.corpus import Loader
-    from moe.data.markers import Choice, Markers
 
 NEWEST = 4
 _ENDS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "<|eos|>", "<EOS_TOKEN>", "[SEP]")
@@ -21,13 +19,13 @@ class Rules(NamedTuple):
 
     Attributes:
       marks_documents: Documents have the start and end tokens that a model declares.
-      keeps_sides: A document's content or a dataset's split decides what is held out, and not its position.
+      splits_by_content: A document's content or a dataset's split decides what is held out, and not its position.
       goes_on: A run that starts from another goes on through each part of the data from where that one was.
     """
 
     version: int
     marks_documents: bool = True
-    keeps_sides: bool = True
+    splits_by_content: bool = True
     goes_on: bool = True
 
     @property
@@ -40,16 +38,10 @@ class Rules(NamedTuple):
 
         return LOADERS[self.version]
 
-    def special_tokens(self, name: str | None, start: "Choice", end: "Choice") -> "Markers":
-        return self.loader.special_tokens(name, start, end)
-
-    def declared_tokens(self, folder: Path, tokenizer: "Tokenizer | None") -> "Markers":
-        return self.loader.declared_tokens(folder, tokenizer)
-
 
 RULES = {
-    1: Rules(1, marks_documents=False, keeps_sides=False, goes_on=False),
-    2: Rules(2, keeps_sides=False, goes_on=False),
+    1: Rules(1, marks_documents=False, splits_by_content=False, goes_on=False),
+    2: Rules(2, splits_by_content=False, goes_on=False),
     3: Rules(3),
     NEWEST: Rules(NEWEST),
 }

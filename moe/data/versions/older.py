@@ -20,18 +20,18 @@ import numpy as np
 
 from moe import decompression
 from moe.data import encoding, history, readers, splits, store, tables, template, token_files
-from moe.data import markers as marking
+from moe.data import special_tokens as specials
 from moe.data.chat_encoder import SECRET
 from moe.data.chat_rows import Packer
 from moe.data.chats import ChatFormat, Habits, Layout
 from moe.data.conversations import Conversation, Message, Record, check_count, check_text, parsed, past_answers
 from moe.data.corpus import VAL_PATH, Loader, Part
+from moe.data.data_file import DataFile
 from moe.data.file_sets import Entry, FileSet
-from moe.data.markers import Choice, Markers
-from moe.data.places import DataFile
-from moe.data.readers import Reading
+from moe.data.finding import TRAIN, BySplit, Finder, Listing, is_about_the_data
+from moe.data.readers import Reader
 from moe.data.record import Recorder
-from moe.data.sources import TRAIN, BySplit, Finder, Listing, is_about_the_data
+from moe.data.special_tokens import Choice, SpecialTokens
 from moe.data.template import ChatTemplate
 from moe.data.tokenizer import folder_with
 from moe.data.turns import Closers, Turn, TurnsNotFound
@@ -65,7 +65,7 @@ def _messages(given: Any, where: str) -> list[Message]:
     return checked
 
 
-class Reading3(Reading):
+class Reader3(Reader):
     CHAT_SHAPES: ClassVar[Sequence[Sequence[str]]] = (("messages",), ("prompt", "completion"))
     CHAT_FIELDS = ("messages", "prompt", "completion", "tools")
 
@@ -161,12 +161,14 @@ class FileSet3(FileSet):
 
 
 class Loader3(Loader):
-    VERSION, READING, FILE_SET, PACKER = 3, Reading3, FileSet3, Packer3
+    VERSION, READER, FILE_SET, PACKER = 3, Reader3, FileSet3, Packer3
 
-    def find_template(self, model: str | None, tokenizer: "Tokenizer | None", markers: Markers) -> ChatTemplate:
+    def find_template(
+        self, model: str | None, tokenizer: "Tokenizer | None", special_tokens: SpecialTokens
+    ) -> ChatTemplate:
         folder = template.folder_of(model, template.FILES) if model else None
         source, _ = template.find_sources(self.chat_template, folder, template.FILES)
-        return ChatTemplate(source, template.named_tokens(folder, tokenizer, markers))
+        return ChatTemplate(source, template.named_tokens(folder, tokenizer, special_tokens))
 
 
 # Version 2 reads no chats, overlooks some damage, knows no splits of a dataset, and holds documents out by position.
@@ -181,7 +183,7 @@ _LENIENT: decompression.Readers = {
 }
 
 
-class Reading2(Reading3):
+class Reader2(Reader3):
     CHAT_SHAPES = ()
 
     def decompressed(self, file: BinaryIO, name: str) -> io.BufferedReader:
@@ -237,18 +239,18 @@ class FileSet2(FileSet3):
 
 
 class Loader2(Loader3):
-    VERSION, READING, FINDER, FILE_SET = 2, Reading2, Finder2, FileSet2
+    VERSION, READER, FINDER, FILE_SET = 2, Reader2, Finder2, FileSet2
 
     @staticmethod
-    def declared_tokens(folder: Path, tokenizer: "Tokenizer | None") -> Markers:
-        return marking.of_folder(folder, tokenizer, usual_end=end_by_spelling)
+    def declared_tokens(folder: Path, tokenizer: "Tokenizer | None") -> SpecialTokens:
+        return specials.of_folder(folder, tokenizer, usual_end=end_by_spelling)
 
     @staticmethod
-    def special_tokens(name: str | None, start: Choice, end: Choice) -> Markers:
-        def declared(name: str, tokenizer: "Tokenizer") -> Markers:
-            return Loader2.declared_tokens(folder_with(name, marking.DECLARING_FILES), tokenizer)
+    def special_tokens(name: str | None, start: Choice, end: Choice) -> SpecialTokens:
+        def declared(name: str, tokenizer: "Tokenizer") -> SpecialTokens:
+            return Loader2.declared_tokens(folder_with(name, specials.DECLARING_FILES), tokenizer)
 
-        return marking.of_tokenizer(name, start, end, declared)
+        return specials.of_tokenizer(name, start, end, declared)
 
     def file_sets(self, recorder: Recorder, end_token: int | None) -> dict[str, FileSet]:
         """Takes a token file for one document, and `path` and `val_path` for one set, which has one hash."""
@@ -269,7 +271,7 @@ _KINDS_1 = {
 }
 
 
-class Reading1(Reading2):
+class Reader1(Reader2):
     def listed_kind(self, name: str) -> str | None:
         return next((kind for ending, kind in _KINDS_1.items() if name.lower().endswith(ending)), None)
 
@@ -278,7 +280,7 @@ class Reading1(Reading2):
             return readers.RECORDS
         # It read as text whatever was text, so only what it refused may be read better.
         was_refused = name.lower().endswith((".zst", ".zstd", ".xz", ".bz2", ".arrow", ".feather"))
-        return (was_refused and Reading().listed_kind(name)) or super().kind(name)
+        return (was_refused and Reader().listed_kind(name)) or super().kind(name)
 
     @contextlib.contextmanager
     def opened(self, source: DataFile) -> Iterator[BinaryIO]:
@@ -299,7 +301,7 @@ class Reading1(Reading2):
         offset = 1024 if int.from_bytes(file.read(4), "little") == 20240520 else 0  # llm.c's header.
         layout = token_files.Layout("<u2", offset, (size - offset) // 2)
         with contextlib.suppress(UsageError):
-            if Reading().guess_layout(file, source) == layout:
+            if Reader().guess_layout(file, source) == layout:
                 return layout
         if size % 2 or size < offset:
             raise UsageError(f"{source} is cut short, or does not hold 16-bit ids. {token_files.SAY_THE_WIDTH}")
@@ -313,7 +315,7 @@ class Finder1(Finder2):
 
     def files(self, listings: Sequence[Listing]) -> list[DataFile]:
         files = super().files(listings)
-        if misread := [own for own in files if self.reading.kind(own.name) == readers.TEXT != Reading().kind(own.name)]:
+        if misread := [own for own in files if self.reader.kind(own.name) == readers.TEXT != Reader().kind(own.name)]:
             advice = f"For new data, set it to {NEWEST}."
             warn(f"{self.key}: {misread[0]} is read as plain text, as data.version=1 has it. {advice}")
         return files
@@ -325,11 +327,13 @@ class FileSet1(FileSet2):
 
 
 class Loader1(Loader2):
-    VERSION, READING, FINDER, FILE_SET = 1, Reading1, Finder1, FileSet1
+    VERSION, READER, FINDER, FILE_SET = 1, Reader1, Finder1, FileSet1
 
     @staticmethod
-    def special_tokens(name: str | None, start: Choice, end: Choice) -> Markers:
-        return marking.of_tokenizer(name, start, end, lambda _, tokenizer: Markers(end=end_by_spelling(tokenizer)))
+    def special_tokens(name: str | None, start: Choice, end: Choice) -> SpecialTokens:
+        return specials.of_tokenizer(
+            name, start, end, lambda _, tokenizer: SpecialTokens(end=end_by_spelling(tokenizer))
+        )
 
     def held_out_set(self, key: str, part: Part, recorder: Recorder) -> FileSet:
         """Reads a named set as version 2 does, since no run of version 1 began with one."""

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from moe.data import splits, store
 from moe.data.corpus import load_corpus
-from moe.data.sources import splits_of
+from moe.data.finding import splits_of
 from moe.errors import UsageError
 
 

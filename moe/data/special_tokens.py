@@ -25,7 +25,7 @@ _BY_NAME = ("tokenizer_config.json", "special_tokens_map.json")
 DECLARING_FILES = ("config.json", "generation_config.json", *_BY_NAME)
 
 
-class Markers(NamedTuple):
+class SpecialTokens(NamedTuple):
     """The special tokens that start and end a document."""
 
     start: int | None = None
@@ -88,35 +88,37 @@ def declared_ids(folder: Path, kind: str, tokenizer: "Tokenizer | None") -> list
 _FindEnd = Callable[["Tokenizer"], int | None]
 
 
-def of_folder(folder: Path, tokenizer: "Tokenizer | None", usual_end: _FindEnd = _usual_end) -> Markers:
+def of_folder(folder: Path, tokenizer: "Tokenizer | None", usual_end: _FindEnd = _usual_end) -> SpecialTokens:
     """Returns the tokens that the folder of a run, a model or a tokenizer declares."""
     if (folder / "run.json").is_file():
         if recorded := read_json(folder / "run.json").get("documents"):
-            return Markers(recorded["start_token"], recorded["end_token"])
-        return Markers(end=end_by_spelling(tokenizer))
+            return SpecialTokens(recorded["start_token"], recorded["end_token"])
+        return SpecialTokens(end=end_by_spelling(tokenizer))
     starts, ends = (declared_ids(folder, kind, tokenizer) for kind in ("bos", "eos"))
     return of_declarations(starts, ends, tokenizer, usual_end)
 
 
 def of_declarations(
     starts: list[int], ends: list[int], tokenizer: "Tokenizer | None", usual_end: _FindEnd = _usual_end
-) -> Markers:
+) -> SpecialTokens:
     before, after = added_by(tokenizer) if tokenizer else ([], [])
     start = next(iter([*before[:1], *starts]), None)
     end = next(iter([*ends, *after[-1:]]), None)
     if end is None and tokenizer and (end := usual_end(tokenizer)) is not None:
         spelled = tokenizer.id_to_token(end)
         warn(f"Nothing beside this tokenizer says what ends a document, so {spelled} does. data.end_token chooses.")
-    return Markers(None if start == end else start, end)
+    return SpecialTokens(None if start == end else start, end)
 
 
-def _declared_beside(name: str, tokenizer: "Tokenizer") -> Markers:
+def _declared_beside(name: str, tokenizer: "Tokenizer") -> SpecialTokens:
     return of_folder(tokenizing.folder_with(name, DECLARING_FILES), tokenizer)
 
 
-def chosen(start: Choice, end: Choice, declared: Callable[[], Markers], tokenizer: "Tokenizer | None") -> Markers:
+def chosen(
+    start: Choice, end: Choice, declared: Callable[[], SpecialTokens], tokenizer: "Tokenizer | None"
+) -> SpecialTokens:
     """Returns the tokens that `data.start_token` and `data.end_token` choose, and the declared ones for `auto`."""
-    own = declared() if AUTO in (start, end) else Markers()
+    own = declared() if AUTO in (start, end) else SpecialTokens()
 
     def id_of(key: str, choice: Choice, default: int | None) -> int | None:
         if choice == AUTO:
@@ -127,20 +129,20 @@ def chosen(start: Choice, end: Choice, declared: Callable[[], Markers], tokenize
         return id_
 
     start, end = id_of("data.start_token", start, own.start), id_of("data.end_token", end, own.end)
-    return Markers(None if start == end else start, end)
+    return SpecialTokens(None if start == end else start, end)
 
 
 def of_tokenizer(
     name: str | None,
     start: Choice = AUTO,
     end: Choice = AUTO,
-    declared: Callable[[str, "Tokenizer"], Markers] = _declared_beside,
-) -> Markers:
+    declared: Callable[[str, "Tokenizer"], SpecialTokens] = _declared_beside,
+) -> SpecialTokens:
     """Returns the start and end tokens for `data.tokenizer=name`."""
     if name is None or name == tokenizing.BYTES:
-        return chosen(start, end, Markers, None)
+        return chosen(start, end, SpecialTokens, None)
     if name == tokenizing.BPE:  # It is yet to be trained, and its one special token comes first.
         start, end = (0 if choice == tokenizing.BPE_END else choice for choice in (start, end))
-        return chosen(start, end, lambda: Markers(end=0), None)
+        return chosen(start, end, lambda: SpecialTokens(end=0), None)
     tokenizer = tokenizing.read_tokenizer(tokenizing.find_tokenizer(name))
     return chosen(start, end, lambda: declared(name, tokenizer), tokenizer)

@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 from moe.data import readers
 from moe.data.conversations import Conversation
-from moe.data.places import DataFile, list_url
-from moe.data.readers import Reading
+from moe.data.data_file import DataFile, list_url
+from moe.data.readers import Reader
 from moe.data.tables import NoText
 from moe.decompression import uncompressed
 from moe.errors import UsageError, first_of, note, warn
@@ -73,9 +73,9 @@ def default_folder() -> Path:
     return Path(package.origin).parent / "data" / "speeches"
 
 
-def find_files(key: str, paths: Paths, reading: Reading) -> list[DataFile]:
+def find_files(key: str, paths: Paths, reader: Reader) -> list[DataFile]:
     """Returns each file of data once, in the order given and then by name. `key` names them in messages."""
-    finder = Finder(key, reading)
+    finder = Finder(key, reader)
     return finder.files(finder.listings(paths))
 
 
@@ -84,7 +84,7 @@ class Finder:
     """Lists the files that the config's `key` names, and guesses which of them hold data."""
 
     key: str
-    reading: Reading
+    reader: Reader
 
     def listings(self, paths: Paths) -> list[Listing]:
         listed = [paths] if isinstance(paths, str) else paths
@@ -118,7 +118,7 @@ class Finder:
         if not path.is_dir():
             return Match(name, [self.meant_by(self._regular(path))])
         # What is left out anyway may be a broken link.
-        inside = (file for file in _walk(path, set()) if file.is_file() or self.reading.listed_kind(file.name))
+        inside = (file for file in _walk(path, set()) if file.is_file() or self.reader.listed_kind(file.name))
         return Match(name, list(map(self._regular, inside)), str(path))
 
     def _regular(self, path: Path) -> DataFile:
@@ -196,22 +196,22 @@ class Finder:
 
     def may_be_data(self, file: DataFile) -> bool:
         is_of_datasets = any(map(PurePosixPath(file.name).match, _OF_DATASETS))
-        return bool(self.reading.listed_kind(file.name)) and not is_about_the_data(file.name) and not is_of_datasets
+        return bool(self.reader.listed_kind(file.name)) and not is_about_the_data(file.name) and not is_of_datasets
 
     def _is_surely_data(self, file: DataFile) -> bool:
         # Corpora come as many files of compressed JSON, and metadata hardly ever does.
         is_compressed = uncompressed(file.name) != file.name
-        return self.may_be_data(file) and (is_compressed or self.reading.kind(file.name) not in _OFTEN_METADATA)
+        return self.may_be_data(file) and (is_compressed or self.reader.kind(file.name) not in _OFTEN_METADATA)
 
     def _first_record(self, file: DataFile) -> object:
-        with self.reading.opened(file) as opened, contextlib.closing(self.reading.records(opened, file)) as records:
+        with self.reader.opened(file) as opened, contextlib.closing(self.reader.records(opened, file)) as records:
             return next(records, None)
 
     def _chats_beside_text(self, files: Sequence[DataFile]) -> list[DataFile]:
         """Returns the tables and JSON files of example chats in a folder of text, which are no part of the corpus."""
 
         def has_chats(file: DataFile) -> bool:
-            has_records = not file.is_remote and self.reading.kind(file.name) not in (readers.TEXT, readers.TOKENS)
+            has_records = not file.is_remote and self.reader.kind(file.name) not in (readers.TEXT, readers.TOKENS)
             return has_records and isinstance(self._first_record(file), Conversation)
 
         chats = [file for file in files if not self._is_surely_data(file) and has_chats(file)]
