@@ -16,7 +16,7 @@ from tqdm import tqdm
 from moe.data import chats, roles
 from moe.data.cache import About, cached, content_hash
 from moe.data.file_sets import PARTS, Entry, FileSet, digest_of
-from moe.data.prepared import HeldOut, Prepared, hash_of, vocab_size_of
+from moe.data.prepared import HeldOutTokens, Prepared, hash_of, vocab_size_of
 from moe.data.roles import Marked
 from moe.data.special_tokens import SpecialTokens
 from moe.data.template import ChatTemplate
@@ -129,7 +129,7 @@ class Packer:
         scored_text = hash_of(read.about["held_out_sha256"], self.scores_all, kept)
         return Prepared(
             train=entry.tokens("train"),
-            held_out=HeldOut(entry.tokens("held_out"), held_out["bytes"], held_out["scored"], scored_text, True),
+            held_out=HeldOutTokens(entry.tokens("held_out"), held_out["bytes"], held_out["scored"], scored_text, True),
             vocab_size=vocab_size_of(self.tokenizer_file),
             sha256=timeless.about["sha256"],
             tally=trained,

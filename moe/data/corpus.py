@@ -16,10 +16,9 @@ from moe.data.chat_rows import Chats, NoneHeldOutFits, Packer
 from moe.data.conversations import Conversation
 from moe.data.file_sets import Entry, FileSet, history_of, read_all
 from moe.data.finding import TRAIN, VALIDATION, Finder, Paths
-from moe.data.prepared import HeldOut, Prepared, hash_of, prepare, trained_bpe
+from moe.data.prepared import HeldOutTokens, Joined, Prepared, Tokens, hash_of, prepare, trained_bpe
 from moe.data.readers import Reader
 from moe.data.record import Record, Recorder
-from moe.data.sampler import Joined, Source, Tokens
 from moe.data.special_tokens import AUTO, Choice, SpecialTokens
 from moe.data.template import ChatTemplate
 from moe.data.versions import NEWEST, RULES
@@ -36,10 +35,9 @@ VAL_PATH = "data.val_path"
 
 @dataclasses.dataclass(frozen=True)
 class Corpus:
-    train: Tokens
-    sources: list[Source]  # The parts of `train`.
-    held_out: HeldOut
-    val_sets: dict[str, HeldOut]
+    parts: dict[str, Prepared]  # Those that are trained on, under their dotted keys.
+    held_out: HeldOutTokens
+    val_sets: dict[str, HeldOutTokens]
     files: int
     documents: int
     vocab_size: int  # Every id is below it.
@@ -50,6 +48,11 @@ class Corpus:
     trained_before: Path | None  # What the runs before it did.
     record: Record  # What was decided about the files.
     chats: Chats | None = None
+
+    @property
+    def train(self) -> Tokens:
+        first, *others = (part.train for part in self.parts.values())
+        return Joined([first, *others]) if others else first
 
     @property
     def trains_on_chats(self) -> bool:
@@ -222,11 +225,10 @@ class Loader:
         parts = [prepared[key] for key in self.trained]
         main = [prepared.get(_validation_of(key), prepared[key]) for key in self.trained]
         main = [prepared[VAL_PATH]] if VAL_PATH in prepared else main
-        mixed = _sources(self.trained, parts)
-        shares = [str(source.share) for source in mixed]
+        weights = [Fraction(str(keys.get("weight", 1))) for keys in self.trained.values()]
+        shares = [str(weight / sum(weights)) for weight in weights]
         return Corpus(
-            train=Joined([part.train for part in parts]) if self.mix else parts[0].train,
-            sources=mixed,
+            parts=dict(zip(self.trained, parts, strict=True)),
             held_out=_joined([part.held_out for part in main], self.seq_len),
             val_sets={name: prepared[f"data.val_sets.{name}"].held_out for name in self.val_sets or {}},
             files=sum(entry.about["files_read"] for entry in entries.values()),
@@ -246,16 +248,7 @@ def _validation_of(key: str) -> str:
     return f"the validation split of {key}"
 
 
-def _sources(trained: Mapping[str, Part], parts: Sequence[Prepared]) -> list[Source]:
-    weights = [Fraction(str(keys.get("weight", 1))) for keys in trained.values()]
-    found, first = [], 0
-    for key, weight, part in zip(trained, weights, parts, strict=True):
-        found.append(Source(key, first, len(part.train), weight / sum(weights), part.sha256))
-        first += len(part.train)
-    return found
-
-
-def _end_to_end(parts: Sequence[HeldOut], seq_len: int) -> Joined:
+def _end_to_end(parts: Sequence[HeldOutTokens], seq_len: int) -> Joined:
     """Joins held-out tokens. Chats come after any text, with each row at the start of a window."""
     texts = [part.tokens for part in parts if not part.has_chats]
     rows = [np.asarray(part.tokens)[:-1] for part in parts if part.has_chats]
@@ -265,11 +258,11 @@ def _end_to_end(parts: Sequence[HeldOut], seq_len: int) -> Joined:
     return Joined([*texts, filler, *rows, np.array([roles.PADDING])])
 
 
-def _joined(parts: Sequence[HeldOut], seq_len: int) -> HeldOut:
+def _joined(parts: Sequence[HeldOutTokens], seq_len: int) -> HeldOutTokens:
     if len(parts) == 1:
         return parts[0]
     sizes = [part.text_bytes for part in parts if part.text_bytes is not None]
-    return HeldOut(
+    return HeldOutTokens(
         _end_to_end(parts, seq_len),
         sum(sizes) if len(sizes) == len(parts) else None,
         sum(part.scored for part in parts),

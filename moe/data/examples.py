@@ -11,7 +11,7 @@ from jaxtyping import Int
 
 from moe.data import roles
 from moe.data.batch import PER_TOKEN, Example, Examples
-from moe.data.sampler import Tokens
+from moe.data.prepared import Tokens
 from moe.errors import UsageError
 
 HASHED = 256  # Examples of a user's, evenly spread. Reading all could take hours.
@@ -25,17 +25,16 @@ class Windows:
       unscored: An id that does not count as a target.
     """
 
-    def __init__(self, tokens: Tokens, seq_len: int, span: range | None = None, unscored: int | None = None) -> None:
+    def __init__(self, tokens: Tokens, seq_len: int, unscored: int | None = None) -> None:
         self._tokens = tokens
         self._seq_len = seq_len
-        self._span = range(len(tokens)) if span is None else span
         self._unscored = unscored
 
     def __len__(self) -> int:
-        return max(0, (len(self._span) - 1) // self._seq_len)
+        return max(0, (len(self._tokens) - 1) // self._seq_len)
 
     def __getitem__(self, index: int) -> Example:
-        first = self._span.start + index * self._seq_len
+        first = index * self._seq_len
         window = self._tokens[np.arange(first, first + self._seq_len + 1)].astype(np.int32)
         return roles.as_example(window, self._unscored)
 

@@ -5,24 +5,44 @@ import itertools
 import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
-from jaxtyping import Integer
+from jaxtyping import Int, Integer
 from tqdm import tqdm
 
 from moe.data import chats, encoding, store, token_files
 from moe.data import tokenizer as tokenizing
 from moe.data.cache import About, cached, content_hash
 from moe.data.file_sets import PARTS, Entry, FileSet, digest_of
-from moe.data.sampler import Tokens
 from moe.data.special_tokens import SpecialTokens
 from moe.errors import UsageError, warn
 
 _COUNTED_AT_ONCE = 1 << 24
 
 
-class HeldOut(NamedTuple):
+class Joined:
+    """Arrays of tokens end to end, without a copy."""
+
+    def __init__(self, parts: Sequence["Tokens"]) -> None:
+        self._parts = parts
+        self._firsts = np.cumsum([0, *map(len, parts)])
+
+    def __len__(self) -> int:
+        return int(self._firsts[-1])
+
+    def __getitem__(self, places: Int[np.ndarray, "*shape"]) -> Int[np.ndarray, "*shape"]:
+        owners = np.searchsorted(self._firsts, places, side="right") - 1
+        found = np.empty(places.shape, np.int32)
+        for owner in np.unique(owners):
+            found[owners == owner] = self._parts[owner][places[owners == owner] - self._firsts[owner]]
+        return found
+
+
+Tokens: TypeAlias = np.ndarray | Joined
+
+
+class HeldOutTokens(NamedTuple):
     tokens: Tokens
     text_bytes: int | None  # Unknown for token files without their tokenizer.
     scored: int  # The tokens that are no start token, or in a chat those that have a weight.
@@ -31,8 +51,8 @@ class HeldOut(NamedTuple):
 
 
 class Prepared(NamedTuple):
-    train: Tokens
-    held_out: HeldOut
+    train: Integer[np.ndarray, " tokens"]
+    held_out: HeldOutTokens
     vocab_size: int
     sha256: str
     tally: chats.Tally | None = None  # Of the chats that are trained on.
@@ -134,7 +154,7 @@ def prepare(
     if file_set.max_tokens and len(train) > file_set.max_tokens:
         train, sha256 = train[: file_set.max_tokens], hash_of(sha256, file_set.max_tokens)
     tokens = entry.tokens("held_out")
-    held_out = HeldOut(
+    held_out = HeldOutTokens(
         tokens, text_bytes, len(tokens) - _count(tokens, special_tokens.start), read.about["held_out_sha256"]
     )
     return Prepared(train, held_out, vocab_size, sha256)

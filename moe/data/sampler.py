@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from fractions import Fraction
-from typing import NamedTuple, TypeAlias, TypeVar
+from typing import TypeVar
 
 import numpy as np
 from jaxtyping import Int
@@ -17,42 +17,6 @@ from moe.data import MAX_SOURCES
 T = TypeVar("T")
 
 SHUFFLED_AT_ONCE = 1 << 20  # Examples. Changing it changes the order, and so what a resumed run sees.
-
-
-class Joined:
-    """Arrays of tokens end to end, without a copy."""
-
-    def __init__(self, parts: Sequence["Tokens"]) -> None:
-        self._parts = parts
-        self._firsts = np.cumsum([0, *map(len, parts)])
-
-    def __len__(self) -> int:
-        return int(self._firsts[-1])
-
-    def __getitem__(self, places: Int[np.ndarray, "*shape"]) -> Int[np.ndarray, "*shape"]:
-        owners = np.searchsorted(self._firsts, places, side="right") - 1
-        found = np.empty(places.shape, np.int32)
-        for owner in np.unique(owners):
-            found[owners == owner] = self._parts[owner][places[owners == owner] - self._firsts[owner]]
-        return found
-
-
-Tokens: TypeAlias = np.ndarray | Joined
-
-
-class Source(NamedTuple):
-    """A stretch of the training tokens, and its share of the windows.
-
-    Attributes:
-      offset: How many windows it is ahead of where the step and its share would put it.
-    """
-
-    key: str
-    first: int
-    tokens: int
-    share: Fraction
-    sha256: str = ""
-    offset: int = 0
 
 
 @functools.lru_cache(maxsize=MAX_SOURCES + 2)

@@ -8,12 +8,12 @@ import jax
 
 from moe.config import parts
 from moe.config.schema import Config, NamedSet
-from moe.data import examples, prepared, tokenizer
+from moe.data import examples, tokenizer
 from moe.data.batch import Boundary, Collator, Examples
 from moe.data.corpus import Corpus
 from moe.data.dataset import Dataset, HeldOut, Source
 from moe.data.examples import Checked, Windows
-from moe.data.prepared import hash_of
+from moe.data.prepared import HeldOutTokens, hash_of
 from moe.errors import UsageError, note
 from moe.sources.corpus import corpus_of
 
@@ -78,7 +78,7 @@ def _held_out(config: Config, found: Examples, has_segments: bool) -> HeldOut:
     return HeldOut(found, collate, len(found) * collate.seq_len, examples.digest(found))
 
 
-def held_out_windows(config: Config, text: prepared.HeldOut, seq_len: int | None = None) -> HeldOut:
+def held_out_windows(config: Config, text: HeldOutTokens, seq_len: int | None = None) -> HeldOut:
     collate = dataclasses.replace(plain_collator(config, seq_len), has_segments=text.has_chats, is_padded=True)
     start = config.data.start_token
     windows = Windows(text.tokens, collate.seq_len, unscored=start if isinstance(start, int) else None)
@@ -124,9 +124,8 @@ def _check_corpus(config: Config, corpus: Corpus) -> None:
             "Raise model.vocab_size, or for token files name their data.tokenizer and check data.token_dtype."
         )
     fewer = "lower train.seq_len"
-    needs = [(source.key, "training", source.tokens, 1, fewer) for source in corpus.sources]
-    if not config.data.mix:
-        needs = [("data.path", "training", len(corpus.train), config.train.batch_size, f"{fewer} or train.batch_size")]
+    least, fix = (1, fewer) if config.data.mix else (config.train.batch_size, f"{fewer} or train.batch_size")
+    needs = [(key, "training", len(part.train), least, fix) for key, part in corpus.parts.items()]
     needs.append(("the data", "held-out", len(corpus.held_out.tokens), 1, f"raise data.val_fraction or {fewer}"))
     needs += [(f"data.val_sets.{name}", "held-out", len(own.tokens), 1, fewer) for name, own in corpus.val_sets.items()]
     for key, part, tokens, windows, fix in needs:
@@ -149,9 +148,8 @@ def open_data(config: Config, open_corpus: OpenCorpus = corpus_of) -> Dataset:
     if corpus is not None:
         _check_corpus(config, corpus)
         held_out.append(held_out_windows(config, corpus.held_out))
-        for part in corpus.sources:
-            windows = Windows(corpus.train, seq_len, range(part.first, part.first + part.tokens))
-            sources[part.key] = Source(part.key, windows, part.tokens, shares[part.key], part.sha256)
+        for key, part in corpus.parts.items():
+            sources[key] = Source(key, Windows(part.train, seq_len), len(part.train), shares[key], part.sha256)
     for key in (key for key in shares if key in data.functions):
         made[key], train, rest, has_segments = _splits(config, key, data.functions[key])
         if data.max_tokens:
