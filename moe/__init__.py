@@ -4,40 +4,59 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from moe import hf, ops
-    from moe.causality import CausalityReport, check_causality
-    from moe.data.batch import Batch
-    from moe.errors import RunError, UsageError, UsageWarning
-    from moe.evaluation.documents import evaluate
-    from moe.evaluation.generating import generate
-    from moe.evaluation.ranking import rank_experts
-    from moe.evaluation.tasks import lm_eval_model
-    from moe.inspection.counts import Inspection
-    from moe.inspection.inspecting import inspect
-    from moe.layers.experts.networks import MLP, Experts, ExpertTraits
-    from moe.layers.experts.tensor_train import TensorTrainExperts
-    from moe.layers.moe import MoE
-    from moe.model.attention import Attention
-    from moe.model.block import Block, BlockContext
-    from moe.model.lora import add_lora, merge_lora
-    from moe.model.norm import RMSNorm
-    from moe.model.pruning import prune_experts
-    from moe.model.transformer import Transformer
-    from moe.model.upcycling import upcycle
-    from moe.optimizers.came import came
-    from moe.routing.capacity import expert_capacity, keep_highest
-    from moe.routing.drop import drop_rule
-    from moe.routing.routers import ExpertChoiceRouter, HashRouter, SinkhornRouter, ThresholdRouter, TopKRouter
-    from moe.routing.stats import Stats, stack_stats
-    from moe.routing.traits import RouterTraits, RuleTraits
-    from moe.routing.types import Routing, RoutingContext
-    from moe.sharding import axis_names
-    from moe.sources.opening import Run, load
-    from moe.sources.saving import save
-    from moe.study.sweeping import sweep
-    from moe.training.callbacks import Callback, Event
-    from moe.training.trackers import MLflowCallback, WandbCallback
-    from moe.training.trainer import train
+    from moe import hf as hf
+    from moe import ops as ops
+    from moe.causality import CausalityReport as CausalityReport
+    from moe.causality import check_causality as check_causality
+    from moe.data.batch import Batch as Batch
+    from moe.errors import RunError as RunError
+    from moe.errors import UsageError as UsageError
+    from moe.errors import UsageWarning as UsageWarning
+    from moe.evaluation.documents import evaluate as evaluate
+    from moe.evaluation.generating import generate as generate
+    from moe.evaluation.ranking import rank_experts as rank_experts
+    from moe.evaluation.tasks import lm_eval_model as lm_eval_model
+    from moe.inspection.counts import Inspection as Inspection
+    from moe.inspection.inspecting import inspect as inspect
+    from moe.layers.experts.networks import MLP as MLP
+    from moe.layers.experts.networks import Experts as Experts
+    from moe.layers.experts.networks import ExpertTraits as ExpertTraits
+    from moe.layers.experts.tensor_train import TensorTrainExperts as TensorTrainExperts
+    from moe.layers.moe import MoE as MoE
+    from moe.model.attention import Attention as Attention
+    from moe.model.block import Block as Block
+    from moe.model.block import BlockContext as BlockContext
+    from moe.model.lora import add_lora as add_lora
+    from moe.model.lora import merge_lora as merge_lora
+    from moe.model.norm import RMSNorm as RMSNorm
+    from moe.model.pruning import prune_experts as prune_experts
+    from moe.model.transformer import Transformer as Transformer
+    from moe.model.upcycling import upcycle as upcycle
+    from moe.optimizers.came import came as came
+    from moe.routing.capacity import expert_capacity as expert_capacity
+    from moe.routing.capacity import keep_highest as keep_highest
+    from moe.routing.drop import drop_rule as drop_rule
+    from moe.routing.routers import ExpertChoiceRouter as ExpertChoiceRouter
+    from moe.routing.routers import HashRouter as HashRouter
+    from moe.routing.routers import SinkhornRouter as SinkhornRouter
+    from moe.routing.routers import ThresholdRouter as ThresholdRouter
+    from moe.routing.routers import TopKRouter as TopKRouter
+    from moe.routing.stats import Stats as Stats
+    from moe.routing.stats import stack_stats as stack_stats
+    from moe.routing.traits import RouterTraits as RouterTraits
+    from moe.routing.traits import RuleTraits as RuleTraits
+    from moe.routing.types import Routing as Routing
+    from moe.routing.types import RoutingContext as RoutingContext
+    from moe.sharding import axis_names as axis_names
+    from moe.sources.opening import Run as Run
+    from moe.sources.opening import load as load
+    from moe.sources.saving import save as save
+    from moe.study.sweeping import sweep as sweep
+    from moe.training.callbacks import Callback as Callback
+    from moe.training.callbacks import Event as Event
+    from moe.training.trackers import MLflowCallback as MLflowCallback
+    from moe.training.trackers import WandbCallback as WandbCallback
+    from moe.training.trainer import train as train
 
 # Each is imported at its first use. So the layer alone loads no trainer, and `moe --help` not even JAX.
 _HOMES = {
@@ -96,61 +115,7 @@ _HOMES = {
 
 __version__ = "0.1.0"
 
-__all__ = [
-    "MLP",
-    "Attention",
-    "Batch",
-    "Block",
-    "BlockContext",
-    "Callback",
-    "CausalityReport",
-    "Event",
-    "ExpertChoiceRouter",
-    "ExpertTraits",
-    "Experts",
-    "HashRouter",
-    "Inspection",
-    "MLflowCallback",
-    "MoE",
-    "RMSNorm",
-    "RouterTraits",
-    "Routing",
-    "RoutingContext",
-    "RuleTraits",
-    "Run",
-    "RunError",
-    "SinkhornRouter",
-    "Stats",
-    "TensorTrainExperts",
-    "ThresholdRouter",
-    "TopKRouter",
-    "Transformer",
-    "UsageError",
-    "UsageWarning",
-    "WandbCallback",
-    "add_lora",
-    "axis_names",
-    "came",
-    "check_causality",
-    "drop_rule",
-    "evaluate",
-    "expert_capacity",
-    "generate",
-    "hf",
-    "inspect",
-    "keep_highest",
-    "lm_eval_model",
-    "load",
-    "merge_lora",
-    "ops",
-    "prune_experts",
-    "rank_experts",
-    "save",
-    "stack_stats",
-    "sweep",
-    "train",
-    "upcycle",
-]
+__all__ = [*_HOMES, "hf", "ops"]
 
 
 def __getattr__(name: str) -> object:

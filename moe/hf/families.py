@@ -2,14 +2,14 @@
 
 from typing import Any, NamedTuple
 
-from moe.hf import layouts, spellings
-from moe.hf.spellings import Spelling
+from moe.hf import converters, layouts
+from moe.hf.converters import Converter
 
 
 class Family(NamedTuple):
     architecture: str
     keys: dict[str, str]  # Of config.json -> our setting. Two keys for one setting are two names for it.
-    spellings: tuple[Spelling, ...]  # For all that takes more than a name.
+    converters: tuple[Converter, ...]  # For all that takes more than a name.
     defaults: dict[str, Any]  # What `transformers` assumes where config.json is silent.
     implied: dict[str, Any]  # Our settings that hold for the whole family.
     only: dict[str, Any]  # Keys of config.json that are supported at this value alone.
@@ -27,7 +27,7 @@ class Family(NamedTuple):
 
 _NEVER_PUBLISHED = {"rope_interleaved": False, "is_causal": True}
 _NORMALIZE = "moe.router_options.normalize"
-_ROPE = spellings.rope()
+_ROPE = converters.rope()
 
 _SIZES = {
     "vocab_size": "vocab_size",
@@ -72,7 +72,7 @@ _DEFAULTS = {
 }
 _QWEN_DEFAULTS = _DEFAULTS | {"use_sliding_window": False, "sliding_window": 4096, "max_window_layers": 28}
 _QWEN_MOE_DEFAULTS = _QWEN_DEFAULTS | {"norm_topk_prob": False, "decoder_sparse_step": 1, "mlp_only_layers": None}
-_LATE_WINDOWS = spellings.windows_by_layer(lambda config, block: block >= config["max_window_layers"])
+_LATE_WINDOWS = converters.windows_by_layer(lambda config, block: block >= config["max_window_layers"])
 
 _ONLY = {"hidden_act": "silu", "attention_dropout": 0.0} | _NEVER_PUBLISHED
 _DEEPSEEK_ONLY = _ONLY | {"moe_layer_freq": 1, "attention_bias": False, "mlp_bias": False}
@@ -83,7 +83,7 @@ FAMILIES = {
     "llama": Family(
         "LlamaForCausalLM",
         keys=_DENSE_KEYS | _BIAS | {"mlp_bias": "dense_bias"},
-        spellings=(_ROPE, spellings.HEADS_DIVIDE_THE_WIDTH),
+        converters=(_ROPE, converters.HEADS_DIVIDE_THE_WIDTH),
         defaults=_DEFAULTS | {"attention_bias": False, "mlp_bias": False},
         implied={},
         only=_ONLY | {"sliding_window": None},
@@ -92,7 +92,7 @@ FAMILIES = {
     "mistral": Family(
         "MistralForCausalLM",
         keys=_DENSE_KEYS,
-        spellings=(_ROPE, spellings.ONE_WINDOW),
+        converters=(_ROPE, converters.ONE_WINDOW),
         defaults=_DEFAULTS | {"num_key_value_heads": 8, "sliding_window": 4096},
         implied={},
         only=_ONLY | {"layer_types": None},
@@ -101,7 +101,7 @@ FAMILIES = {
     "qwen2": Family(
         "Qwen2ForCausalLM",
         keys=_DENSE_KEYS,
-        spellings=(_ROPE, _LATE_WINDOWS),
+        converters=(_ROPE, _LATE_WINDOWS),
         defaults=_QWEN_DEFAULTS | {"num_key_value_heads": 32},
         implied={"attention_bias": "qkv"},
         only=_ONLY | {"use_mrope": False},
@@ -111,7 +111,7 @@ FAMILIES = {
     "qwen3": Family(
         "Qwen3ForCausalLM",
         keys=_DENSE_KEYS | _BIAS,
-        spellings=(_ROPE, _LATE_WINDOWS),
+        converters=(_ROPE, _LATE_WINDOWS),
         defaults=_QWEN_DEFAULTS | {"num_key_value_heads": 32, "head_dim": 128, "attention_bias": False},
         implied={"qk_norm": "per_head"},
         only=_ONLY,
@@ -120,7 +120,7 @@ FAMILIES = {
     "mixtral": Family(
         "MixtralForCausalLM",
         keys=_ALL_SPARSE_KEYS,
-        spellings=(_ROPE, spellings.ONE_WINDOW),
+        converters=(_ROPE, converters.ONE_WINDOW),
         defaults=_DEFAULTS
         | {"rms_norm_eps": 1e-5, "rope_theta": 1e6, "num_key_value_heads": 8, "sliding_window": None},
         implied={_NORMALIZE: True},
@@ -130,7 +130,7 @@ FAMILIES = {
     "qwen3_moe": Family(
         "Qwen3MoeForCausalLM",
         keys=_QWEN_MOE_KEYS | _EXPERTS | _BIAS,
-        spellings=(_ROPE, spellings.SWITCHED_WINDOW),
+        converters=(_ROPE, converters.SWITCHED_WINDOW),
         defaults=_QWEN_MOE_DEFAULTS | {"num_key_value_heads": 4, "attention_bias": False, "intermediate_size": 6144},
         implied={"qk_norm": "per_head"},
         only=_ONLY,
@@ -139,7 +139,7 @@ FAMILIES = {
     "olmoe": Family(
         "OlmoeForCausalLM",
         keys=_ALL_SPARSE_KEYS | _BIAS | {"norm_topk_prob": _NORMALIZE},
-        spellings=(_ROPE, spellings.HEADS_FILL_THE_WIDTH),
+        converters=(_ROPE, converters.HEADS_FILL_THE_WIDTH),
         defaults=_DEFAULTS | {"rms_norm_eps": 1e-5, "attention_bias": False, "norm_topk_prob": False},
         implied={"qk_norm": "across_heads"},
         only=_ONLY | {"clip_qkv": None, "sliding_window": None},
@@ -150,10 +150,10 @@ FAMILIES = {
         keys=_ALL_SPARSE_KEYS
         | _BIAS
         | {"swiglu_limit": "moe.activation_options.limit", "swiglu_alpha": "moe.activation_options.alpha"},
-        spellings=(
+        converters=(
             _ROPE,
-            spellings.windows_by_layer(lambda config, block: block % 2 == 0, is_switched=False),
-            spellings.SECOND_NAMES,
+            converters.windows_by_layer(lambda config, block: block % 2 == 0, is_switched=False),
+            converters.SECOND_NAMES,
         ),
         defaults=_DEFAULTS
         | {
@@ -165,7 +165,7 @@ FAMILIES = {
             "swiglu_limit": 7.0,
             "swiglu_alpha": 1.702,
             "rope_theta": 150_000.0,
-            "default_rope": {"type": "yarn", "factor": 32, spellings.ORIGINAL_LENGTH: 4096, "truncate": False},
+            "default_rope": {"type": "yarn", "factor": 32, converters.ORIGINAL_LENGTH: 4096, "truncate": False},
         },
         implied={
             "attention_sinks": True,
@@ -180,11 +180,11 @@ FAMILIES = {
     "qwen2_moe": Family(
         "Qwen2MoeForCausalLM",
         keys=_QWEN_MOE_KEYS,
-        spellings=(
+        converters=(
             _ROPE,
-            spellings.windows_by_layer(lambda config, block: block % 2 == 0 and block < config["max_window_layers"]),
-            spellings.flag("qkv_bias", "attention_bias", "qkv", False),
-            spellings.GATED_SHARED,
+            converters.windows_by_layer(lambda config, block: block % 2 == 0 and block < config["max_window_layers"]),
+            converters.flag("qkv_bias", "attention_bias", "qkv", False),
+            converters.GATED_SHARED,
         ),
         defaults=_QWEN_MOE_DEFAULTS | {"num_key_value_heads": 16, "qkv_bias": True, "intermediate_size": 5632},
         implied={},
@@ -203,7 +203,7 @@ FAMILIES = {
             "residual_multiplier": "residual_scale",
             "logits_scaling": "logit_temperature",
         },
-        spellings=(_ROPE, spellings.SCALE),
+        converters=(_ROPE, converters.SCALE),
         defaults=_DEFAULTS
         | {"attention_bias": False}
         | dict.fromkeys(("embedding_multiplier", "residual_multiplier", "attention_multiplier", "logits_scaling"), 1.0),
@@ -214,13 +214,13 @@ FAMILIES = {
     "glm4_moe": Family(
         "Glm4MoeForCausalLM",
         keys=_KEYS | _V3_KEYS,
-        spellings=(
-            spellings.rope(may_be_partial=True),
-            spellings.flag("attention_bias", "attention_bias", "qkv", False),
-            spellings.flag("use_qk_norm", "qk_norm", "per_head", None),
-            spellings.DENSE_PREFIX,
-            spellings.SHARED_BY_NUMBER,
-            spellings.GROUPS,
+        converters=(
+            converters.rope(may_be_partial=True),
+            converters.flag("attention_bias", "attention_bias", "qkv", False),
+            converters.flag("use_qk_norm", "qk_norm", "per_head", None),
+            converters.DENSE_PREFIX,
+            converters.SHARED_BY_NUMBER,
+            converters.GROUPS,
         ),
         defaults=_DEFAULTS
         | {
@@ -245,13 +245,13 @@ FAMILIES = {
     "deepseek_v2": Family(
         "DeepseekV2ForCausalLM",
         keys=_DEEPSEEK_KEYS | {"num_experts": "moe.num_experts"},
-        spellings=(
+        converters=(
             _ROPE,
-            spellings.LATENT,
-            spellings.DENSE_PREFIX,
-            spellings.SHARED_BY_NUMBER,
-            spellings.GROUPS_BY_BEST,
-            spellings.HEADS_DIVIDE_THE_WIDTH,
+            converters.LATENT,
+            converters.DENSE_PREFIX,
+            converters.SHARED_BY_NUMBER,
+            converters.GROUPS_BY_BEST,
+            converters.HEADS_DIVIDE_THE_WIDTH,
         ),
         defaults=_DEFAULTS
         | {
@@ -270,7 +270,7 @@ FAMILIES = {
     "deepseek_v3": Family(
         "DeepseekV3ForCausalLM",
         keys=_V3_KEYS | {"rope_interleave": "rope_interleaved"},
-        spellings=(_ROPE, spellings.LATENT, spellings.DENSE_PREFIX, spellings.SHARED_BY_NUMBER, spellings.GROUPS),
+        converters=(_ROPE, converters.LATENT, converters.DENSE_PREFIX, converters.SHARED_BY_NUMBER, converters.GROUPS),
         defaults=_DEFAULTS
         | {
             "num_key_value_heads": 128,

@@ -10,9 +10,9 @@ import numpy as np
 from flax import nnx
 
 from moe.errors import UsageError, warn
-from moe.hf import settings, spellings
+from moe.hf import converters, settings
+from moe.hf.converters import Settings
 from moe.hf.families import FAMILIES, Family
-from moe.hf.spellings import Settings
 from moe.layers.experts.networks import MLP, traits_of
 from moe.layers.moe import MoE
 from moe.model import weights
@@ -169,7 +169,7 @@ def described(given: Settings) -> Settings:
 
 
 def _always_gates(family: Family) -> bool:
-    return spellings.GATED_SHARED in family.spellings
+    return converters.GATED_SHARED in family.converters
 
 
 def _biases_all_or_none(family: Family) -> bool:
@@ -218,7 +218,7 @@ def _differences(wanted: Settings, got: Settings) -> list[str]:
 def _is_of_its_kind(ours: Settings, family: Family) -> bool:
     """Returns whether both are sparse or dense, and both have latent attention or neither."""
     is_sparse, is_latent = "moe.top_k" in ours, ours["latent_attention"] is not None
-    return (is_sparse, is_latent) == ("moe.top_k" in family.keys.values(), spellings.LATENT in family.spellings)
+    return (is_sparse, is_latent) == ("moe.top_k" in family.keys.values(), converters.LATENT in family.converters)
 
 
 def _misfits(wanted: Settings, name: str) -> list[str]:

@@ -7,8 +7,8 @@ import jax
 from flax import nnx
 
 from moe.errors import UsageError, check_counts
+from moe.hf.converters import Keys, Settings
 from moe.hf.families import FAMILIES, Family
-from moe.hf.spellings import Keys, Settings
 from moe.layers.moe import MoE
 from moe.model.transformer import Transformer
 from moe.routing.routers import TopKRouter
@@ -78,8 +78,8 @@ def from_config(config: Keys) -> Settings:
         raise UsageError(f"num_hidden_layers={settings['num_layers']} is past the limit of {MAX_LAYERS}.")
     dense_layers = settings.get("dense_layers") or []
     settings["dense_layers"] = [block for block in range(settings["num_layers"]) if block in dense_layers]
-    for spelling in family.spellings:
-        settings |= spelling.read(config)
+    for converter in family.converters:
+        settings |= converter.read(config)
     return settings | family.implied | ({"moe.capacity_factor": None} if "moe.top_k" in settings else {})
 
 
@@ -88,8 +88,8 @@ def to_config(settings: Settings, model_type: str) -> dict[str, Any]:
     family = FAMILIES[model_type]
     config: dict[str, Any] = {"architectures": [family.architecture], "model_type": model_type} | family.stated
     config |= {theirs: settings[ours] for theirs, ours in family.keys.items() if ours in settings}
-    for spelling in family.spellings:
-        config |= spelling.write(settings)
+    for converter in family.converters:
+        config |= converter.write(settings)
     if not settings["rope_scaling"] and "default_rope" not in family.defaults:
         config["rope_scaling"] = None  # Some readers take any table for a scaling.
     floats = [key for key in config if isinstance(family.defaults.get(key), float)]

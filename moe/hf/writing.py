@@ -1,11 +1,11 @@
-"""From a `Transformer` to a folder that `transformers` loads."""
+"""Writes a `Transformer` and its tokenizer as a folder that `transformers` loads."""
 
 import contextlib
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import filelock
 import jax
@@ -13,10 +13,11 @@ import numpy as np
 import yaml
 from flax import nnx
 
-from moe.data.tokenizer import BYTE_IDS, BYTES
+from moe.data import special_tokens as specials
+from moe.data.tokenizer import BYTE_IDS, BYTES, read_tokenizer
 from moe.errors import UsageError, import_extra, warn
-from moe.files import read_text, writable_path, write_json
-from moe.hf import hub, settings, tokenizer_files
+from moe.files import read_json, read_text, writable_path, write_json
+from moe.hf import hub, settings
 from moe.hf.families import Family
 from moe.hf.matching import arrays_for, matching_config
 from moe.hf.tensors import layouts, outputs, placeholders
@@ -24,7 +25,11 @@ from moe.model.lora import merge_lora
 from moe.model.rotary import longest_context
 from moe.model.transformer import Transformer
 
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
+
 SHARD_BYTES = 5 << 30
+_AS_IT_IS = {"tokenizer_class": "PreTrainedTokenizerFast"}  # Another class would rebuild it in its family's style.
 
 
 def _tensors(model: Transformer, family: Family) -> Iterator[tuple[str, np.ndarray]]:
@@ -167,12 +172,79 @@ def save(model: nnx.Module, folder: str | os.PathLike[str], *, like: str | os.Pa
             if source is not None:
                 hub.copy_companions(source, draft)
             if source is not None and run:
-                config |= tokenizer_files.write_those_of_run(source, draft, reads_bytes=_reads_bytes(run))
+                config |= write_special_tokens(source, draft, reads_bytes=_reads_bytes(run))
             elif their_family != config["model_type"]:
-                tokenizer_files.keep_as_it_is(draft)
+                pin_tokenizer_class(draft)
             if context and context != declared:
-                tokenizer_files.allow_length(draft, context)
+                _allow_length(draft, context)
             write_json(draft / "config.json", config)
             _write_weights(_tensors(model, family), draft)
     except (OSError, library.SafetensorError) as error:
         raise UsageError(f"Cannot write {folder}: {error}") from error
+
+
+def pin_tokenizer_class(export: Path) -> None:
+    if (export / "tokenizer.json").exists():
+        _update(export / "tokenizer_config.json", _AS_IT_IS)
+
+
+def _allow_length(export: Path, context: int) -> None:
+    """Raises the tokenizer's limit, which would truncate to a context that has since been extended."""
+    file = export / "tokenizer_config.json"
+    limit = read_json(file).get("model_max_length") if file.exists() else None
+    if isinstance(limit, int) and limit < context:
+        _update(file, {"model_max_length": context})
+
+
+def write_special_tokens(run: Path, export: Path, *, reads_bytes: bool) -> dict[str, object]:
+    """Writes a run's special tokens into the export's copies of its files. Returns the keys for `config.json`."""
+    file = run / "tokenizer.json"
+    tokenizer = read_tokenizer(file) if file.exists() else None
+    if reads_bytes and tokenizer is None:
+        write_json(export / "tokenizer.json", hub.BYTE_TOKENIZER)
+    pin_tokenizer_class(export)  # As the run read it.
+    special_tokens = specials.of_folder(run, tokenizer)
+    if special_tokens.before is None:
+        return {}
+    inherited = specials.declared_ids(run, "eos", tokenizer)
+    stops = [id_ for id_ in dict.fromkeys([special_tokens.end, *inherited]) if id_ is not None]
+    ids: dict[str, object] = {"eos_token_id": stops[0] if len(stops) == 1 else stops or None}
+    names: dict[str, object] = {}
+    # A chat template may spell out the tokens that the source names, so those stay unless the run chose others.
+    keeps_its_name = tokenizer and special_tokens.end in inherited and specials.named_ids(run, "eos", tokenizer)
+    if tokenizer and special_tokens.end is not None and not keeps_its_name:
+        names["eos_token"] = tokenizer.id_to_token(special_tokens.end)
+    # Version 1 taught no model how a document begins, so one that was imported begins as it was published.
+    is_of_version_1 = read_json(run / "run.json").get("documents", {}).get("version", 1) == 1
+    is_imported = bool(hub.lasting_keys(run))
+    if not (is_of_version_1 and is_imported):
+        ids["bos_token_id"] = special_tokens.before
+        if tokenizer and (special_tokens.start is not None or not is_imported):
+            names["bos_token"] = tokenizer.id_to_token(special_tokens.before)
+        if tokenizer:
+            _begin_texts_with(special_tokens.start, tokenizer, export)
+
+    _update(export / "generation_config.json", ids)
+    if tokenizer:
+        _update(export / "tokenizer_config.json", names)
+    if (export / "special_tokens_map.json").exists():
+        _update(export / "special_tokens_map.json", names)
+    return ids
+
+
+def _begin_texts_with(start: int | None, tokenizer: "Tokenizer", export: Path) -> None:
+    before, _ = specials.added_by(tokenizer)
+    if before == ([] if start is None else [start]):
+        return
+    processors = import_extra("tokenizers.processors", "Saving a tokenizer")
+    if start is None:
+        tokenizer.post_processor = processors.TemplateProcessing(single="$A")
+    else:
+        special = {"id": "start", "ids": [start], "tokens": [tokenizer.id_to_token(start)]}
+        tokenizer.post_processor = processors.TemplateProcessing(single="start $A", special_tokens=[special])
+    tokenizer.save(str(export / "tokenizer.json"))
+    _update(export / "tokenizer_config.json", {"add_bos_token": start is not None})
+
+
+def _update(path: Path, changes: Mapping[str, object]) -> None:
+    write_json(path, {**(read_json(path) if path.exists() else {}), **changes})

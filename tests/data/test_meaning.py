@@ -17,7 +17,7 @@ from moe.data.readers import Reader
 from moe.data.special_tokens import SpecialTokens
 from moe.data.versions import RULES
 from moe.errors import UsageError
-from moe.hf.tokenizer_files import write_those_of_run
+from moe.hf.writing import write_special_tokens
 from tests.training.small import FIXTURES
 
 TEXT = (FIXTURES / "corpus.txt").read_text(encoding="utf-8").strip()
@@ -149,7 +149,7 @@ def test_an_export_declares_the_runs_markers_and_its_tokenizer_adds_the_start(tm
     (run / "run.json").write_text(json.dumps({"documents": {"start_token": start, "end_token": 3, "version": 2}}))
     (export := tmp_path / "export").mkdir()
     shutil.copy(run / "tokenizer.json", export)
-    (export / "config.json").write_text(json.dumps(write_those_of_run(run, export, reads_bytes=False)))
+    (export / "config.json").write_text(json.dumps(write_special_tokens(run, export, reads_bytes=False)))
     assert special_tokens.of_tokenizer(str(export)) == (start, 3)
     transformers = pytest.importorskip("transformers")
     ids = TOKENIZERS["llama"].encode("the people", add_special_tokens=False).ids

@@ -14,7 +14,7 @@ from moe import cli
 from moe.data.tokenizer import train_bpe
 from moe.hf import matching, settings
 from moe.hf.families import FAMILIES
-from moe.hf.tokenizer_files import keep_as_it_is
+from moe.hf.writing import pin_tokenizer_class
 from moe.model import weights
 from tests.hf import families
 from tests.hf.families import TOKENS, transformers
@@ -116,7 +116,7 @@ def source(tmp_path_factory):
 def test_in_any_family_the_tokenizer_splits_text_as_its_source_does(family, source, tmp_path):
     """`AutoTokenizer` may rebuild a tokenizer in the style of the model's family."""
     moe.hf.hub.copy_companions(source, tmp_path)
-    keep_as_it_is(tmp_path)
+    pin_tokenizer_class(tmp_path)
     transformers.AutoConfig.for_model(family).save_pretrained(tmp_path)
     got, want = (transformers.AutoTokenizer.from_pretrained(folder) for folder in (tmp_path, source))
     assert (got(TEXT).input_ids != want(TEXT).input_ids) == FAMILIES[family].imposes_tokenizer

@@ -1,4 +1,4 @@
-"""What a `config.json` says in other terms than ours. Each spelling is a function to our settings, and one back.
+"""Converts what a `config.json` says in other terms than ours. Each converter reads our settings, and writes them.
 
 A reader gets the config with its family's defaults filled in. A writer leaves out what it cannot say.
 """
@@ -19,7 +19,7 @@ _LAYER_TYPES = ("full_attention", "sliding_attention")
 _ROUTER = "moe.router_options"
 
 
-class Spelling(NamedTuple):
+class Converter(NamedTuple):
     read: Callable[[Keys], Settings]
     write: Callable[[Settings], Keys]
 
@@ -67,9 +67,9 @@ def _write_rope(settings: Settings, *, may_be_partial: bool) -> Keys:
     return keys | ({"partial_rotary_factor": float(settings["rope_fraction"])} if may_be_partial else {})
 
 
-def rope(*, may_be_partial: bool = False) -> Spelling:
+def rope(*, may_be_partial: bool = False) -> Converter:
     read = functools.partial(_read_rope, may_be_partial=may_be_partial)
-    return Spelling(read, functools.partial(_write_rope, may_be_partial=may_be_partial))
+    return Converter(read, functools.partial(_write_rope, may_be_partial=may_be_partial))
 
 
 def _window(config: Keys) -> int | None:
@@ -80,17 +80,17 @@ def _first_window(settings: Settings) -> int | None:
     return next(filter(None, settings["sliding_window"]), None)
 
 
-ONE_WINDOW = Spelling(
+ONE_WINDOW = Converter(
     lambda config: {"sliding_window": config["sliding_window"]},
     lambda settings: {"sliding_window": _first_window(settings)},
 )
-SWITCHED_WINDOW = Spelling(
+SWITCHED_WINDOW = Converter(
     lambda config: {"sliding_window": _window(config)},
     lambda settings: {"sliding_window": _first_window(settings), "use_sliding_window": any(settings["sliding_window"])},
 )
 
 
-def windows_by_layer(slides: Callable[[Keys, int], bool], *, is_switched: bool = True) -> Spelling:
+def windows_by_layer(slides: Callable[[Keys, int], bool], *, is_switched: bool = True) -> Converter:
     """Returns the format of sliding windows. Without `layer_types`, `slides` says which blocks have the window."""
 
     def read(config: Keys) -> Settings:
@@ -116,15 +116,15 @@ def windows_by_layer(slides: Callable[[Keys, int], bool], *, is_switched: bool =
             return {**keys, **SWITCHED_WINDOW.write(settings), "max_window_layers": bound(settings["sliding_window"])}
         return keys | (dict(ONE_WINDOW.write(settings)) if _first_window(settings) else {})
 
-    return Spelling(read, write)
+    return Converter(read, write)
 
 
-def flag(theirs: str, ours: str, on: object, off: object) -> Spelling:
+def flag(theirs: str, ours: str, on: object, off: object) -> Converter:
     def read(config: Keys) -> Settings:
         check_flags(**{theirs: config[theirs]})
         return {ours: on if config[theirs] else off}
 
-    return Spelling(read, lambda settings: {theirs: settings[ours] == on})
+    return Converter(read, lambda settings: {theirs: settings[ours] == on})
 
 
 def _write_dense_prefix(settings: Settings) -> Keys:
@@ -132,13 +132,13 @@ def _write_dense_prefix(settings: Settings) -> Keys:
     return {"first_k_dense_replace": len(list(prefix))}
 
 
-DENSE_PREFIX = Spelling(
+DENSE_PREFIX = Converter(
     lambda config: {
         "dense_layers": [*range(config["num_hidden_layers"])[: _count(config, "first_k_dense_replace", 0)]]
     },
     _write_dense_prefix,
 )
-SHARED_BY_NUMBER = Spelling(
+SHARED_BY_NUMBER = Converter(
     lambda config: {"moe.shared_experts": _count(config, "n_shared_experts", 0)},
     lambda settings: {"n_shared_experts": settings["moe.shared_width"] // settings["moe.d_hidden"]},
 )
@@ -149,7 +149,7 @@ def _read_gated_shared(config: Keys) -> Settings:
     return {"moe.shared_experts": 1, "moe.shared_d_hidden": width, "moe.shared_gate": True} if width else {}
 
 
-GATED_SHARED = Spelling(
+GATED_SHARED = Converter(
     _read_gated_shared, lambda settings: {"shared_expert_intermediate_size": settings["moe.shared_width"]}
 )
 
@@ -173,8 +173,8 @@ def _write_groups_by_best(settings: Settings) -> Keys:
     return {**_write_groups(settings), "topk_method": method}
 
 
-GROUPS = Spelling(_read_groups, _write_groups)
-GROUPS_BY_BEST = Spelling(_read_groups_by_best, _write_groups_by_best)
+GROUPS = Converter(_read_groups, _write_groups)
+GROUPS_BY_BEST = Converter(_read_groups_by_best, _write_groups_by_best)
 
 _LATENT = {"kv_lora_rank": "kv_rank", "qk_rope_head_dim": "rope_dim", "v_head_dim": "value_dim"}
 
@@ -197,8 +197,8 @@ def _write_latent(settings: Settings) -> Keys:
     }
 
 
-LATENT = Spelling(_read_latent, _write_latent)
-SCALE = Spelling(
+LATENT = Converter(_read_latent, _write_latent)
+SCALE = Converter(
     lambda config: {"attention_scale": config["attention_multiplier"]},
     lambda settings: {"attention_multiplier": settings["attention_scale"] or settings["head_dim"] ** -0.5},
 )
@@ -209,10 +209,10 @@ def _write_second_names(settings: Settings) -> Keys:
     return {"experts_per_token": settings["moe.top_k"]} | ({"initial_context_length": length} if length else {})
 
 
-SECOND_NAMES = Spelling(lambda config: {}, _write_second_names)  # Which `transformers` does not read.
+SECOND_NAMES = Converter(lambda config: {}, _write_second_names)  # Which `transformers` does not read.
 
 
-def _required(holds: Callable[[Settings], bool], rule: str) -> Spelling:
+def _required(holds: Callable[[Settings], bool], rule: str) -> Converter:
     """Returns a check of what `transformers` demands of a family, and our models do not."""
 
     def write(settings: Settings) -> Keys:
@@ -220,7 +220,7 @@ def _required(holds: Callable[[Settings], bool], rule: str) -> Spelling:
             raise UsageError(rule)
         return {}
 
-    return Spelling(lambda config: {}, write)
+    return Converter(lambda config: {}, write)
 
 
 HEADS_DIVIDE_THE_WIDTH = _required(lambda own: own["d_model"] % own["num_heads"] == 0, "num_heads must divide d_model")
