@@ -112,7 +112,7 @@ class Upcycling:
         return self.bias_gain * columns if name == "router.selection_bias" else columns
 
     def _experts(self, name: str, shape: Shape, source: Float[Array, "..."]) -> Float[Array, "experts ..."]:
-        networks = source if self.originals else source[None]
+        networks = jnp.asarray(source if self.originals else source[None])
         if name == "experts.down.kernel":
             networks *= self.parts  # Gates that sum to one average the parts, where the network adds them up.
         if name.startswith("experts.down."):

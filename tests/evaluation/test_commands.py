@@ -70,6 +70,7 @@ def test_padding_buys_no_slots_in_eval(run, tmp_path):
     assert short["loss"] == pytest.approx(long["loss"], rel=1e-6)
 
 
+@pytest.mark.slow
 def test_generate_takes_a_capacity_at_the_runs_length(run):
     words = "--prompt=of", "--temperature=0", "--max-new-tokens=12", "--json", "mesh.data=1", "--capacity-factor=0.25"
     options = {"max_new_tokens": 12, "temperature": 0, "capacity_factor": 0.25, "group_length": 16}

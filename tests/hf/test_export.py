@@ -89,6 +89,7 @@ def test_the_command_exports_a_byte_level_run_with_a_tokenizer_and_its_context(t
     assert {str(array.dtype) for array in families.read(half).parameters()} == {"torch.bfloat16"}
 
 
+@pytest.mark.slow
 def test_a_model_that_no_family_fits_is_named_before_training_and_before_its_weights_are_read(tmp_path, capsys):
     train_small(tmp_path / "run", "train.steps=2")
     said = capsys.readouterr().out
