@@ -151,7 +151,7 @@ def _held_out(
     opened: OpenedModel, run: RunSource | None, seq_len: int, batch_size: int, allow_import: bool
 ) -> Iterator[tuple[Model, Sets]]:
     if run is None or run.trained_length is None:
-        raise UsageError(f"{opened.name} is no run, so it has no held-out text. Name the data to inspect it on.")
+        raise UsageError(f"{opened.name} is no run that trained, so it has no held-out text. Name the data to inspect.")
     if (functions := list(run.config.data.functions.values())) and not allow_import:
         raise UsageError(
             f"{opened.name} names code to import for its data: {functions[0]['source']}. "
