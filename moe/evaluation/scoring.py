@@ -22,7 +22,7 @@ from moe.routing.capacity import Capacity
 from moe.routing.stats import Stats
 from moe.runs.folder import Row
 
-Arrays = TypeVar("Arrays", bound=tuple)
+Arrays = TypeVar("Arrays")
 
 _COUNTS = ("requested", "kept", "dropped", "tokens_dropped", "requested_by_position", "dropped_by_position")
 
