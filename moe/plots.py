@@ -100,18 +100,29 @@ def make_legible(artist: Artist) -> None:
 
 def _by_layer(counts: object) -> np.ndarray:
     table = np.atleast_2d(np.asarray(counts))
-    if not table.size:
-        raise UsageError("These stats come from a dense model, which routes nothing.")
+    _check_layer(0, len(table))
     return table
 
 
 def _check_layer(layer: int, layers: int) -> None:
+    if not layers:
+        raise UsageError("These stats come from a dense model, which routes nothing.")
     if not -layers <= layer < layers:
         raise UsageError(f"layer={layer} is out of range: the model has {layers} MoE layers.")
 
 
+def _experts_in(stats: "Stats | Inspection", layer: int) -> int:
+    by_layer = np.atleast_1d(stats.num_experts)
+    _check_layer(layer, len(by_layer))
+    return int(by_layer[layer])
+
+
+def _colours_of_layers(layers: int) -> np.ndarray:
+    return plt.get_cmap("viridis")(np.linspace(0, 0.85, layers))
+
+
 def _line_by_layer(ax: Axes, x: Sequence[int], shares: np.ndarray, **style: str) -> None:
-    colours = plt.get_cmap("viridis")(np.linspace(0, 0.85, len(shares)))
+    colours = _colours_of_layers(len(shares))
     for layer, share in enumerate(shares):
         ax.plot(x, share, color=colours[layer], label=f"layer {layer}", **style)  # type: ignore[arg-type]
     ax.yaxis.set_major_formatter(PercentFormatter(1))
@@ -137,14 +148,15 @@ def expert_load(stats: "Stats | Inspection", *, layer: int = 0, ax: Axes | None 
     Example:
       plots.expert_load(layer(x)[1])
     """
-    kept, dropped, requested = map(_by_layer, (stats.kept, stats.dropped, stats.requested))
-    _check_layer(layer, len(kept))
-    ax, experts = _axes(ax, "expert", "assignments"), np.arange(kept.shape[1])
-    ax.bar(experts, kept[layer], color="tab:blue", label="kept")
-    ax.bar(experts, dropped[layer], bottom=kept[layer], color="tab:orange", label="dropped")
-    ax.axhline(requested[layer].mean(), color="black", linestyle="--", linewidth=1, label="even share")
+    tables = [_by_layer(counts) for counts in (stats.kept, stats.dropped, stats.requested)]
+    experts = np.arange(_experts_in(stats, layer))
+    kept, dropped, requested = (table[layer, experts] for table in tables)
+    ax = _axes(ax, "expert", "assignments")
+    ax.bar(experts, kept, color="tab:blue", label="kept")
+    ax.bar(experts, dropped, bottom=kept, color="tab:orange", label="dropped")
+    ax.axhline(requested.mean(), color="black", linestyle="--", linewidth=1, label="even share")
     ax.use_sticky_edges = False
-    ax.set_ylim(0, 1.05 * max(1, (kept + dropped)[layer].max()))
+    ax.set_ylim(0, 1.05 * max(1, (kept + dropped).max()))
     ax.legend(ncols=3, frameon=False, loc="lower left", bbox_to_anchor=(0, 1))
     return ax
 
@@ -164,15 +176,17 @@ def experts_by_set(row: "Mapping[str, Any] | Inspection", *, layer: int = 0, ax:
       plots.experts_by_set(run.summary)
     """
     if not isinstance(row, Mapping):
-        sets, counts = row.sets, row.requested_by_set
+        experts = _experts_in(row, layer)
+        sets, counts = row.sets, row.requested_by_set[:, layer, :experts]
     elif sets := row.get("val_sets", []):
-        counts = np.array([_by_layer(own["kept"]) for own in row["val_sets"].values()])
+        by_set = [own["kept"] for own in row["val_sets"].values()]
+        _check_layer(layer, len(by_set[0]))
+        counts = np.array([own[layer] for own in by_set])
     else:
         raise UsageError(
             "This row has no val_sets. Train with data.val_sets, and give the summary or an evaluated row."
         )
-    _check_layer(layer, counts.shape[1])
-    shares = counts[:, layer] / counts[:, layer].sum(1, keepdims=True).clip(min=1)
+    shares = counts / counts.sum(1, keepdims=True).clip(min=1)
     ax = _axes(ax, "expert", "")
     image = ax.imshow(shares, cmap="Blues", vmin=0, aspect="auto")
     ax.set_yticks(range(len(sets)), [name if len(name) <= 40 else f"…{name[-39:]}" for name in sets], parse_math=False)
@@ -212,8 +226,8 @@ def co_activation(found: "Inspection", *, layer: int = 0, ax: Axes | None = None
     Example:
       plots.co_activation(moe.inspect("runs/tiny", "README.md"))
     """
-    _check_layer(layer, len(found.together))
-    shares = found.together[layer] / found.requested[layer, :, None].clip(min=1)
+    own = slice(_experts_in(found, layer))
+    shares = found.together[layer, own, own] / found.requested[layer, own, None].clip(min=1)
     np.fill_diagonal(shares, 0)
     ax = _axes(ax, "also asked for", "expert")
     ax.yaxis.set_major_locator(MaxNLocator(integer=True))
@@ -235,8 +249,13 @@ def router_saturation(found: "Inspection", *, ax: Axes | None = None) -> Axes:
     if not found.agreement:
         raise UsageError("This needs a run with several checkpoints. Train with checkpoint.keep=null.")
     ax = _axes(ax, "step", "choices shared with the last step")
-    chance = found.requested.mean() / found.seen.sum()
-    ax.axhline(chance, color="black", linestyle="--", linewidth=1, label="chance")
+    chances = found.requested.sum(1) / found.num_experts / found.seen.sum()
+    if (chances == chances[0]).all():
+        ax.axhline(chances[0], color="black", linestyle="--", linewidth=1, label="chance")
+    else:
+        ax.plot([], color="black", linestyle="--", linewidth=1, label="chance, by layer")
+        for chance, colour in zip(chances, _colours_of_layers(len(chances)), strict=True):
+            ax.axhline(chance, color=colour, linestyle="--", linewidth=1)
     _line_by_layer(ax, list(found.agreement), np.transpose(list(found.agreement.values())), marker="o")
     return ax
 

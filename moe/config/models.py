@@ -2,8 +2,9 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 
+import jax
 from flax import nnx
 
 from moe import sharding
@@ -19,7 +20,7 @@ from moe.model.interface import Model
 from moe.model.lora import add_lora
 from moe.model.transformer import Transformer, is_attention
 from moe.optimizers.muon import note_matrix_axes
-from moe.routing.capacity import Capacity, factors_by_layer, loosest
+from moe.routing.capacity import Capacity, by_layer, factors_by_layer
 
 _ALWAYS_GIVEN = ("vocab_size", "moe", "rngs")
 _NO_ARGUMENTS = {"architecture", "architecture_options", "mixer_options", "block_options", "lora"}
@@ -28,13 +29,11 @@ _USUAL = {"d_model", "num_layers", "num_heads", "num_kv_heads", "head_dim", "d_h
 
 
 def layer_factory(config: MoEConfig, dtype: str, *, allow_import: bool) -> functools.partial[MoE]:
-    """Returns what makes an MoE layer of these keys. Of capacities by layer, it takes the loosest."""
-    settings = dict(config)
+    """Returns what makes an MoE layer of these keys. Where they are lists, it makes the first by default."""
+    settings = dict(config) | config.of_layer(0)
     for key, known in parts.OF_THE_LAYER.items():
         name, options = settings[key], settings.pop(f"{key}_options")
         settings[key] = parts.configured(key, name, options, known, allow_import=allow_import)
-    for key in ("capacity_factor", "eval_capacity_factor"):
-        settings[key] = loosest(settings[key])
     return functools.partial(MoE, **settings, dtype=dtype)
 
 
@@ -141,6 +140,24 @@ def _in_section(section: str, function: Callable[..., parts.T], *arguments: obje
         raise UsageError(f"In {section}: {error}") from error
 
 
+def _places(construct: Callable[..., tuple[Model, list[MoE]]], lists: Tree) -> dict[int, int]:
+    """Returns the index of each MoE layer in `lists`, by the order of making, and refuses a list of the wrong length.
+
+    A user's code decides how many layers there are and where they lie, so this traces a model of equal layers.
+    """
+    places: dict[int, int] = {}
+
+    def trace() -> None:
+        model, made = construct(nnx.Rngs(0), {})
+        layers = moe_layers(model)
+        for key, values in lists.items():
+            _in_section("model.moe", by_layer, key, values, len(layers))
+        places.update({order: layers.index(layer) for order, layer in enumerate(made) if layer in layers})
+
+    jax.eval_shape(trace)
+    return places
+
+
 def model_factory(
     config: ModelConfig, *, allow_import: bool, scan_blocks: bool | None = None, sequence_parallel: bool = False
 ) -> Callable[[nnx.Rngs], Model]:
@@ -150,12 +167,18 @@ def model_factory(
         "model.moe", layer_factory, config.moe, config.dtype, allow_import=allow_import
     )
 
-    def make(rngs: nnx.Rngs) -> Model:
+    lists = config.moe.lists if config.moe else {}
+
+    def construct(rngs: nnx.Rngs, places: Mapping[int, int]) -> tuple[Model, list[MoE]]:
+        """Returns the model and the layers as they were made. `places` has each one's index in the lists."""
         made: list[MoE] = []
 
         def moe(*arguments: object, **options: object) -> MoE:
-            options = {"layer": len(made)} | options
-            made.append(_in_section("model.moe", make_layer, *arguments, **options))  # type: ignore[arg-type]
+            assert config.moe and make_layer
+            place = places.get(len(made), 0)
+            section = f"model.moe, for MoE layer {place}" if lists else "model.moe"
+            options = config.moe.of_layer(place) | {"layer": len(made)} | options
+            made.append(_in_section(section, make_layer, *arguments, **options))
             return made[-1]
 
         settings = {key: value for key, value in config if key not in _NO_ARGUMENTS} | {
@@ -176,10 +199,14 @@ def model_factory(
             model = architecture(**settings, rngs=rngs)
         if not isinstance(model, Transformer):
             _adopt(model, config, made, vocab_size)
+        return model, made
+
+    def make(rngs: nnx.Rngs) -> Model:
+        model, _ = construct(rngs, _places(construct, lists) if lists else {})
         model.train()
         _lay_out(model)
         note_matrix_axes(model)
-        if config.moe is not None:
+        if config.moe is not None:  # Also for the layers that an architecture makes by itself.
             set_by_layer(model, "capacity_factor", config.moe.capacity_factor)
             set_by_layer(model, "eval_capacity_factor", config.moe.eval_capacity_factor)
         return model if config.lora.rank is None else add_lora(model, **dict(config.lora), rngs=rngs)

@@ -3,7 +3,7 @@
 import datetime
 import functools
 from collections.abc import Collection
-from typing import Annotated, Literal, NewType, TypeVar
+from typing import Annotated, Literal, NewType, TypeAlias, TypeVar
 
 from pydantic import AfterValidator, BeforeValidator, Field
 from typing_extensions import TypedDict  # Pydantic takes no other before Python 3.12.
@@ -49,6 +49,8 @@ def callbacks_by_name(given: object) -> object:
     return merged
 
 
+_Entry = TypeVar("_Entry")
+ByLayer: TypeAlias = _Entry | Annotated[list[_Entry], Field(min_length=1)]
 Paths = Text | Annotated[list[Text], Field(min_length=1)]
 Factors = Positive | Annotated[list[Positive | None], Field(min_length=1)] | None
 Schedule = Annotated[
@@ -81,7 +83,6 @@ def _files_or_function(keys: NamedSet) -> NamedSet:
     return keys
 
 
-_Entry = TypeVar("_Entry")
 Named = Annotated[
     dict[Text, Annotated[_Entry, BeforeValidator(_path_alone), AfterValidator(_files_or_function)]],
     Field(max_length=MAX_SOURCES),
@@ -166,9 +167,9 @@ class DataConfig(Section):
 
 
 class MoEConfig(Section):
-    num_experts: Count = key(8, "Experts per layer.")
-    top_k: Count = key(2, "Experts per token.", BRANCH)
-    d_hidden: Count = key(128, "The width of one expert.")
+    num_experts: ByLayer[Count] = key(8, "Experts per layer, or a list by MoE layer.")
+    top_k: ByLayer[Count] = key(2, "Experts per token, or a list by MoE layer.", BRANCH)
+    d_hidden: ByLayer[Count] = key(128, "The width of one expert, or a list by MoE layer.")
     capacity_factor: Factors = key(
         1.25, "Slots per expert over an even share, or a list by MoE layer. null: dropless.", BRANCH
     )
@@ -190,7 +191,7 @@ class MoEConfig(Section):
     shared_experts: Natural = key(0, "Further experts that see every token.")
     shared_d_hidden: Count | None = key(None, "The width of each of those. null: d_hidden.")
     shared_gate: bool = key(False, "A learned sigmoid gate on their output.")
-    null_experts: Natural = key(0, "Further choices for the router, which compute nothing.")
+    null_experts: ByLayer[Natural] = key(0, "Further choices that compute nothing, or a list by MoE layer.")
     activation: Text = key("swiglu", "swiglu, clamped_swiglu, geglu, gelu, relu or relu2.")
     activation_options: Tree = key({}, "The limit and alpha of clamped_swiglu.", WHOLE)
     use_bias: bool = key(False, "Biases in the experts.")
@@ -204,6 +205,15 @@ class MoEConfig(Section):
         None, "The all-to-all: ragged, padded, or rounds for a small buffer. null: ragged, if it works.", MACHINE
     )
     guest_experts: Natural = key(0, "Copies of busy devices' experts that each device can take on.", MACHINE)
+
+    @property
+    def lists(self) -> dict[str, list[float | None]]:
+        """The keys that are given by MoE layer."""
+        return {name: value for name, value in self if isinstance(value, list)}
+
+    def of_layer(self, index: int) -> Tree:
+        """Returns one MoE layer's entry of each of `lists`."""
+        return {name: values[index] for name, values in self.lists.items()}
 
 
 class LoRAConfig(Section):

@@ -59,9 +59,8 @@ def check_kernels(opened: OpenedModel, seq_len: int, packed: Collection[bool]) -
 def warn_of_leaks(opened: OpenedModel, capacities: Sequence[Capacity]) -> None:
     if opened.source is not None:
         leak = leaks.leak_when_evaluated(opened.config, opened.abstract, capacities)
-    else:  # One layer for each pairing of a router and a rule.
-        kinds = {(type(layer.router), id(layer.drop)): layer for layer in moe_layers(opened.abstract)}
-        leak = next(filter(None, (leaks.leak_of_layer(layer, capacities) for layer in kinds.values())), None)
+    else:
+        leak = leaks.leak_of_layers(moe_layers(opened.abstract), capacities)
     if leak:
         warn(f"The model is not causal here: {leak}.")
 

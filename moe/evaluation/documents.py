@@ -34,14 +34,13 @@ from moe.layers.loans import FIGURES
 from moe.model import interface
 from moe.model.interface import Model
 from moe.routing.capacity import Capacity
+from moe.routing.stats import BY_EXPERT
 from moe.runs.folder import Row
 from moe.runtime import processes
 from moe.sources.opening import OpenedModel, PathLike, open_model
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
-
-_BY_EXPERT = ("requested", "kept", "dropped", "tokens_dropped")
 
 
 class Report(TypedDict):
@@ -230,13 +229,13 @@ def _row(capacity: Capacity, result: Score, text_bytes: int | None) -> Row:
     }
     if not result.layers:
         return row
-    load = result.counts["requested"]
+    layers = result.as_lists(BY_EXPERT)
     return row | {
         "drop_rate": result.drop_rate,
         "token_drop_rate": result.token_drop_rate,
-        "load_imbalance": float(np.mean(load.max(1) / np.maximum(load.mean(1), 1e-9))),
+        "load_imbalance": float(np.mean([max(own) / np.maximum(np.mean(own), 1e-9) for own in layers["requested"]])),
         **dict.fromkeys(FIGURES) | result.load.figures(),
-        "dead_experts": int((load == 0).sum()),
+        "dead_experts": sum(own.count(0) for own in layers["requested"]),
         "entropy": result.entropy,
-        "layers": {name: result.counts[name].tolist() for name in _BY_EXPERT},
+        "layers": layers,
     }

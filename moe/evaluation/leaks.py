@@ -19,13 +19,14 @@ from moe.layers.moe import MoE
 from moe.model import interface
 from moe.model.generation import can_generate
 from moe.model.interface import Model
-from moe.routing.capacity import Capacity, loosest
+from moe.routing.capacity import Capacity, factors_by_layer
 from moe.routing.types import NoRouterInputError
 
 
-def _tightest(capacities: Iterable[Capacity]) -> float | None:
-    by_layer = (capacity if isinstance(capacity, Sequence) else [capacity] for capacity in capacities)
-    return min((factor for factors in by_layer for factor in factors if factor is not None), default=None)
+def _tightest(capacities: Iterable[Capacity], layers: int) -> list[float | None]:
+    """Returns each layer's lowest factor among the capacities."""
+    factors = [factors_by_layer("A capacity factor", capacity, layers) for capacity in capacities]
+    return [min(filter(None, (own[layer] for own in factors)), default=None) for layer in range(layers)]
 
 
 def _name(part: object) -> str:
@@ -58,27 +59,41 @@ def _tried(layer: MoE, factor: float | None, in_training: bool) -> str | None:
     return f"moe.check_causality found a leak with router={_name(layer.router)} and drop={_name(layer.drop)}"
 
 
-def leak_of_layer(layer: MoE, capacities: Sequence[Capacity]) -> str | None:
-    """Returns why a layer leaks in evaluation, if it does. A router or rule that does not say is tried out."""
-    factor = _tightest(capacities)
-    declared = _declared(layer, factor, in_training=False)
-    is_known = layer.router_traits.leaks is not None and layer.rule_traits.leaks is not None
-    return declared if declared or is_known else _tried(layer, factor, in_training=False)
+def _distinct(layers: Sequence[MoE], factors: Sequence[float | None]) -> list[int]:
+    """Returns the index of one layer for each way of routing, since trying a layer out compiles it."""
+    kinds = [(type(own.router), id(own.drop), own.num_experts, own.choices, own.top_k) for own in layers]
+    return list({kind: index for index, kind in enumerate(zip(kinds, factors, strict=True))}.values())
+
+
+def leak_of_layers(layers: Sequence[MoE], capacities: Sequence[Capacity]) -> str | None:
+    """Returns why a layer leaks in evaluation, if one does. A router or rule that does not say is tried out."""
+
+    def leak(layer: MoE, factor: float | None) -> str | None:
+        declared = _declared(layer, factor, in_training=False)
+        is_known = layer.router_traits.leaks is not None and layer.rule_traits.leaks is not None
+        return declared if declared or is_known else _tried(layer, factor, in_training=False)
+
+    factors = _tightest(capacities, len(layers))
+    return next(filter(None, (leak(layers[index], factors[index]) for index in _distinct(layers, factors))), None)
 
 
 def _leak(config: Config, model: Model, capacities: Sequence[Capacity], in_training: bool) -> str | None:
-    if config.model.moe is None or not (layers := moe_layers(model)):
+    if (keys := config.model.moe) is None or not (layers := moe_layers(model)):
         return None
-    factor = _tightest(capacities)
-    if factor is None and layers[0].router_traits.experts_choose:
-        factor = loosest(config.model.moe.capacity_factor)
-    if declared := next(filter(None, (_declared(layer, factor, in_training) for layer in layers)), None):
+    factors = _tightest(capacities, len(layers))
+    if layers[0].router_traits.experts_choose:
+        factors = [factor or layer.capacity_factor for factor, layer in zip(factors, layers, strict=True)]
+    if declared := next(filter(None, map(_declared, layers, factors, [in_training] * len(layers))), None):
         return declared
     if not any(key.startswith("model.moe.") for key, _ in imported_parts(config.model)):
         return None
-    make_layer = layer_factory(config.model.moe, config.model.dtype, allow_import=True)
+    make_layer = layer_factory(keys, config.model.dtype, allow_import=True)
     with jax.set_mesh(None):  # Routing is the same on any mesh, and here every process can read the result.
-        return _tried(make_layer(d_model=layers[0].d_model, rngs=nnx.Rngs(config.seed)), factor, in_training)
+        for index in _distinct(layers, factors):
+            layer = make_layer(d_model=layers[index].d_model, **keys.of_layer(index), rngs=nnx.Rngs(config.seed))
+            if leak := _tried(layer, factors[index], in_training):
+                return leak
+    return None
 
 
 def leak_when_evaluated(config: Config, model: Model, capacities: Sequence[Capacity]) -> str | None:

@@ -14,6 +14,7 @@ from moe.evaluation.scoring import at_capacity
 from moe.layers.finding import moe_layers
 from moe.model.interface import Model, token_losses
 from moe.model.pruning import group_size
+from moe.routing.stats import own_experts
 from moe.sources.opening import PathLike
 
 
@@ -41,15 +42,16 @@ def rank_experts(
         raise UsageError("rank_experts takes no capacity_factors: it counts requests when nothing is dropped.")
     if not isinstance(data, np.ndarray | jax.Array):
         (row,) = evaluate(model, data, capacity_factors=[None], **options)  # type: ignore[arg-type]
-        requests = np.array(row["layers"]["requested"])
+        requests = row["layers"]["requested"]
     elif options:
         raise UsageError(f"{min(options)}= is for files, and data is an array of token ids.")
     else:
         verify_kernels(model, data.shape[-1], packed=[False])
-        requests = np.asarray(token_losses(at_capacity(model, None))(data, data)[1].requested)
+        _, stats = token_losses(at_capacity(model, None))(data, data)
+        requests = own_experts(np.asarray(stats.requested), stats.num_experts)
     return [_ranked(own, group_size(layer)) for own, layer in zip(requests, moe_layers(model), strict=True)]
 
 
-def _ranked(requests: Int[np.ndarray, " experts"], size: int) -> list[int]:
-    within_groups = np.argsort(-requests.reshape(-1, size), kind="stable")
+def _ranked(requests: Sequence[int], size: int) -> list[int]:
+    within_groups = np.argsort(-np.reshape(requests, (-1, size)), kind="stable")
     return (within_groups + np.arange(0, len(requests), size)[:, None]).T.ravel().tolist()

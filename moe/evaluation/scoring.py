@@ -19,12 +19,12 @@ from moe.layers.loans import DeviceLoad
 from moe.model import interface
 from moe.model.interface import Model
 from moe.routing.capacity import Capacity
-from moe.routing.stats import Stats
+from moe.routing.stats import BY_EXPERT, Stats, own_experts
 from moe.runs.folder import Row
 
 Arrays = TypeVar("Arrays")
 
-_COUNTS = ("requested", "kept", "dropped", "tokens_dropped", "requested_by_position", "dropped_by_position")
+_COUNTS = (*BY_EXPERT, "requested_by_position", "dropped_by_position")
 
 
 class Score:
@@ -44,6 +44,7 @@ class Score:
         self._weight = 0.0
         self._routed = 0
         self.counts: dict[str, Int[np.ndarray, "layers _"]] = collections.defaultdict(lambda: np.zeros((), np.int64))
+        self._num_experts = np.zeros(0, np.int32)
         self._entropy = 0.0
 
     def add(self, losses: Float[np.ndarray, "batch seq"], stats: Stats, batch: Batch) -> None:
@@ -55,9 +56,18 @@ class Score:
         self._routed += routed
         self._entropy += float(np.sum(stats.entropy, dtype=np.float64)) * routed
         counts = np.asarray(stats.requested), np.asarray(stats.kept)
-        self.load = self.load.plus(DeviceLoad.of(*counts, sharding.shard_count("num_experts"), self._guests))
+        self._num_experts = stats.num_experts
+        load = DeviceLoad.of(*counts, sharding.shard_count("num_experts"), self._guests, stats.num_experts)
+        self.load = self.load.plus(load)
         for name in _COUNTS:
             self.counts[name] = self.counts[name] + getattr(stats, name).astype(np.int64)
+
+    def as_lists(self, names: Iterable[str]) -> dict[str, list[list[int]]]:
+        """Returns these counts as a row holds them: by layer, then by position or by the layer's own experts."""
+        return {
+            name: own_experts(self.counts[name], self._num_experts) if name in BY_EXPERT else self.counts[name].tolist()
+            for name in names
+        }
 
     @property
     def layers(self) -> int:
@@ -169,6 +179,6 @@ def rows_of_sets(model: Model, sets: Mapping[str, HeldOut], train: TrainConfig) 
             "drop_rate": result.drop_rate,
             "token_drop_rate": result.token_drop_rate,
             "tokens": result.tokens,
-            **{count: result.counts[count].tolist() for count in ("requested", "kept", "dropped")},
+            **result.as_lists(["requested", "kept", "dropped"]),
         }
     return rows

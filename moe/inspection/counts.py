@@ -9,12 +9,16 @@ from jaxtyping import Bool, Float, Int
 
 from moe.data.batch import Batch
 from moe.files import writable_path, write_text
+from moe.layers.moe import MoE
 
 _RARE = 5  # A token that is seen less often is in no ranking.
 
 
 class Choices(NamedTuple):
-    """The routing of some tokens in every MoE layer. `asked` differs from `experts` after rerouting."""
+    """The routing of some tokens in every MoE layer. `asked` differs from `experts` after rerouting.
+
+    A layer that has fewer slots than another is padded with some that are neither requested, kept nor null.
+    """
 
     asked: Int[np.ndarray, "layers *tokens slots"]
     experts: Int[np.ndarray, "layers *tokens slots"]
@@ -57,6 +61,7 @@ class Inspection:
 
     Attributes:
       sets: The names of the parts of the data.
+      num_experts: [layers] An axis of experts is as long as the most, with zeros past a layer's own.
       seen: [vocab] How often each id was an input.
       requested_by_token: [layers, vocab, experts]
       dropped_by_token: [layers, vocab] In assignments.
@@ -75,12 +80,20 @@ class Inspection:
     """
 
     def __init__(
-        self, facts: dict[str, str], sets: Sequence[str], spell: Callable[[int], str], shape: tuple[int, int, int, int]
+        self,
+        facts: dict[str, str],
+        sets: Sequence[str],
+        spell: Callable[[int], str],
+        model_layers: Sequence[MoE],
+        vocab_size: int,
+        seq_len: int,
     ) -> None:
         def zeros(*sizes: int) -> Int[np.ndarray, "..."]:
             return np.zeros(sizes, np.int64)
 
-        layers, experts, vocab_size, seq_len = shape
+        self.num_experts = np.array([layer.num_experts for layer in model_layers])
+        self._slots = np.array([layer.slots_per_token for layer in model_layers])
+        layers, experts = len(model_layers), int(self.num_experts.max())
         self.facts, self.sets, self.spell = facts, list(sets), spell
         self.seen = zeros(vocab_size)
         self.requested_by_token = zeros(layers, vocab_size, experts)
@@ -105,7 +118,8 @@ class Inspection:
         self.requested_by_position += routed.requested.sum((1, 3))
         self.dropped_by_position += is_dropped.sum((1, 3))
         self.tokens_by_position += is_real.sum(0)
-        self.tokens_dropped_by_position += (is_real & ~routed.kept.any(3) & ~routed.null.all(3)).sum(1)
+        is_all_null = routed.null.sum(3) == self._slots[:, None, None]
+        self.tokens_dropped_by_position += (is_real & ~routed.kept.any(3) & ~is_all_null).sum(1)
 
         ids, choices, is_dropped = batch.tokens[is_real], routed.at(is_real), is_dropped[:, is_real]
         layers, experts = self.dropped.shape

@@ -176,17 +176,20 @@ def _held_out(
         )
 
 
-def _fields(routing: Routing) -> tuple[Array | None, ...]:
+def _fields(routing: Routing, slots: int) -> tuple[Array | None, ...]:
+    """Returns one layer's part of `Choices`, padded to so many slots with some that nothing requested."""
     asked = routing.experts if routing.rerouted_from is None else routing.rerouted_from
     null = jnp.zeros_like(routing.kept) if routing.null is None else routing.null
-    return asked, routing.experts, routing.weights, routing.requested, routing.kept, null
+    fields = asked, routing.experts, routing.weights, routing.requested, routing.kept, null
+    return jax.tree.map(lambda field: jnp.pad(field, [(0, 0), (0, 0), (0, slots - field.shape[-1])]), fields)
 
 
 @jax.jit
 def _choices(model: Model, batch: Batch, number: Int[Array, ""]) -> Choices:
     def choices(model: Model, batch: Batch, number: Array) -> Choices:
         routings = for_batch(model, number).route(batch.tokens, batch.mask, segment_ids=batch.segment_ids)  # type: ignore[attr-defined]
-        by_layer = map(_fields, routings)
+        slots = max(routing.kept.shape[-1] for routing in routings)
+        by_layer = (_fields(routing, slots) for routing in routings)
         return sharding.replicate(Choices(*map(jnp.stack, zip(*by_layer, strict=True))))  # type: ignore[arg-type]
 
     return sharding.with_auto_axes(choices, jax.P())(model, batch, number)
@@ -202,8 +205,8 @@ def _counted(opened: OpenedModel, model: Model, sets: Sets, capacity: Capacity, 
     facts = {"Model": opened.name, "Capacity factor": capacity_name(capacity)}
     if capacity is not None and not layers[0].router_traits.experts_choose:
         facts["Drop rule"] = getattr(layers[0].drop, "__name__", type(layers[0].drop).__name__)
-    shape = len(layers), layers[0].num_experts, interface.vocab_size(model), seq_len
-    found = Inspection(facts, list(sets), functools.cache(functools.partial(decode_token, opened.text)), shape)
+    spell = functools.cache(functools.partial(decode_token, opened.text))
+    found = Inspection(facts, list(sets), spell, layers, interface.vocab_size(model), seq_len)
     shown = min(_SHOWN_TOKENS, _SHOWN_ASSIGNMENTS // sum(layer.slots_per_token for layer in layers))
     shown = max(1, shown // len(sets))
     for number, (name, token_set) in enumerate(sets.items()):

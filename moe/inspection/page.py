@@ -65,14 +65,14 @@ def _listed(tokens: "list[RankedToken]") -> list[tuple[str, int, int]]:
 
 
 def _layer(found: "Inspection", layer: int) -> dict[str, object]:
-    requested = found.requested[layer]
-    count = int(np.clip(_RANKED_TOKENS // found.requested.size, 3, 10))
+    experts = found.num_experts[layer]
+    count = int(np.clip(_RANKED_TOKENS // found.num_experts.sum(), 3, 10))
     return {
         "routings": [list(_routings(excerpt.choices, layer)) for excerpt in found.excerpts],
         "summary": _summary(found, layer),
-        "shares": _percentages(requested),
-        "sharesBySet": _percentages(found.requested_by_set[:, layer]),
-        "specialities": [_listed(found.specialities(layer, expert, count)) for expert in range(len(requested))],
+        "shares": _percentages(found.requested[layer, :experts]),
+        "sharesBySet": _percentages(found.requested_by_set[:, layer, :experts]),
+        "specialities": [_listed(found.specialities(layer, expert, count)) for expert in range(experts)],
         "dropped": _listed(found.most_dropped(layer)),
         "load": _picture(plots.expert_load, found, (5.6, 4), layer=layer),
         "together": _picture(plots.co_activation, found, (5, 4), layer=layer),

@@ -121,13 +121,21 @@ class DeviceLoad(NamedTuple):
         kept: Int[np.ndarray, "*calls experts"],
         expert_axis: int,
         guests: int,
+        num_experts: Int[np.ndarray, " layers"] | None = None,
     ) -> "DeviceLoad":
-        """Returns the load of these counts, which is empty if the experts do not divide over the devices."""
+        """Returns the load of these counts, which is empty if any layer's experts do not divide over the devices.
+
+        Args:
+          num_experts: That of `Stats`, for the last axis of calls. By default, every layer has all experts.
+        """
         devices = expert_axis if expert_axis > 1 else EXCHANGE_DEVICES
-        if not kept.size or kept.shape[-1] % devices:
+        by_size = [kept]
+        if num_experts is not None:
+            by_size = [kept[..., num_experts == size, :size] for size in np.unique(num_experts)]
+        if not kept.size or any(own.shape[-1] % devices for own in by_size):
             return cls()
         totals = (int(counts.sum(dtype=np.int64)) for counts in (requested, kept))
-        return cls(devices * busiest_rows(kept, devices, guests), *totals)
+        return cls(devices * sum(busiest_rows(own, devices, guests) for own in by_size), *totals)
 
     def plus(self, other: "DeviceLoad") -> "DeviceLoad":
         return DeviceLoad(*(ours + theirs for ours, theirs in zip(self, other, strict=True)))

@@ -47,8 +47,10 @@ def _checked(keep: Sequence[int], layer: MoE, index: int) -> list[int]:
     if choices < layer.top_k:
         raise UsageError(f"keep[{index}] leaves a token {counted(choices, 'expert')}, fewer than top_k={layer.top_k}.")
     if len(keep) % layer.capacity_pool:
-        raise UsageError(f"capacity_pool={layer.capacity_pool} does not divide the {len(keep)} experts that are kept.")
-    sharding.check_divides("The number of experts kept", len(keep), "num_experts")
+        raise UsageError(
+            f"capacity_pool={layer.capacity_pool} does not divide the {len(keep)} experts of keep[{index}]."
+        )
+    sharding.check_divides(f"The length of keep[{index}]", len(keep), "num_experts")
     return sorted(keep, key=lambda expert: expert // size)
 
 
@@ -70,7 +72,7 @@ def prune_experts(model: Transformer, keep: Sequence[Sequence[int]]) -> Transfor
     """Makes a copy that has only these experts, and routes as if the router had never scored the others.
 
     Args:
-      keep: For each MoE layer, the numbers of the experts to keep, as many in each. They are numbered anew in this
+      keep: For each MoE layer, the numbers of the experts to keep, however many. They are numbered anew in this
         order, but for a router with `expert_groups`, which needs as many from each group and keeps the groups in order.
 
     Returns:
@@ -90,8 +92,6 @@ def prune_experts(model: Transformer, keep: Sequence[Sequence[int]]) -> Transfor
         raise UsageError(f"keep must hold a list of expert numbers for each MoE layer, got {keep!r:.60}.") from error
     if len(lists) != len(layers):
         raise UsageError(f"keep has {counted(len(lists), 'list')}, for {counted(len(layers), 'MoE layer')}.")
-    if len(lengths := set(map(len, lists))) > 1:
-        raise UsageError(f"Every layer must keep as many experts, and keep has lists of {sorted(lengths)}.")
     model = nnx.clone(model)
     kept = [_checked(own, layer, index) for index, (layer, own) in enumerate(zip(model.moe_layers, lists, strict=True))]
     cuts: dict[int, tuple[nnx.Variable, list[int], int]] = {}  # By identity, since layers may share a part.

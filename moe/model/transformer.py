@@ -41,7 +41,7 @@ from moe.model.rotary import Scaling
 from moe.model.vocabulary import Embedding, Head, cross_entropy
 from moe.ops.activations import Activation
 from moe.ops.remat import Remat, recomputed
-from moe.routing.capacity import Capacity
+from moe.routing.capacity import Capacity, by_layer
 from moe.routing.stats import Stats, stack_stats
 from moe.routing.traits import behaves_as
 from moe.routing.types import Routing
@@ -59,7 +59,8 @@ class Transformer(nnx.Module):
     Args:
       moe: Makes one MoE layer when called with `d_model=` and `rngs=`, such as
         `functools.partial(moe.MoE, d_hidden=256, num_experts=8, top_k=2)`. `None` gives a dense model. If it
-        takes `layer=`, it is also told the layer's index among the MoE layers.
+        takes `layer=`, it is also told the layer's index among the MoE layers. A list has one for each MoE layer, so
+        that they can differ in size.
       dense_layers: Blocks that stay dense whatever `moe_every` says, counted from 0.
       block: A class that is built and called as `moe.Block` is, in its place.
       mixer: In place of attention, a class that is built with `(d_model, rngs=)` and called with
@@ -109,7 +110,7 @@ class Transformer(nnx.Module):
         num_layers: int,
         num_heads: int,
         *,
-        moe: Callable[..., MoE] | None = None,
+        moe: Callable[..., MoE] | Sequence[Callable[..., MoE]] | None = None,
         moe_every: int = 1,
         dense_layers: Sequence[int] = (),
         block: MakeModule | None = None,
@@ -155,8 +156,11 @@ class Transformer(nnx.Module):
         check_positive(
             embedding_scale=embedding_scale, residual_scale=residual_scale, logit_temperature=logit_temperature
         )
-        if isinstance(moe, MoE):
-            raise UsageError("moe= takes a function that makes a layer, such as functools.partial(moe.MoE, ...).")
+        factories = [] if moe is None else list(moe) if isinstance(moe, Sequence) else [moe]
+        if moe is not None and not (factories and all(callable(own) and not isinstance(own, MoE) for own in factories)):
+            raise UsageError(
+                "moe= takes a function that makes a layer, such as functools.partial(moe.MoE, ...), or a list of them."
+            )
         if moe is not None and moe_every > num_layers:
             raise UsageError(f"moe_every={moe_every} exceeds num_layers={num_layers}, so no block would have experts.")
         for index in dense_layers:
@@ -212,8 +216,14 @@ class Transformer(nnx.Module):
         layers = itertools.count()
 
         def make_layer(**options: object) -> MoE:
-            assert moe is not None
-            return moe(**{"d_model": d_model} | parts.accepted(moe, layer=next(layers)) | options)
+            index = next(layers)
+            make = factories[index % len(factories)]  # A list's length is checked once the layers are counted.
+            try:
+                return make(**{"d_model": d_model} | parts.accepted(make, layer=index) | options)
+            except UsageError as error:
+                if len(factories) > 1:
+                    raise UsageError(f"In MoE layer {index}: {error}") from error
+                raise
 
         self.embed = Embedding(vocab_size, d_model, tied=tie_embeddings, rngs=stream(1))
         self.norm = norm()
@@ -235,6 +245,7 @@ class Transformer(nnx.Module):
             self.blocks.append(_built_block(block or Block, offered))
         if moe is not None and block is not None and not self.moe_layers:
             raise UsageError("moe is set, and no block made an MoE layer. Call feed_forward(), or set moe to None.")
+        by_layer("moe", moe, next(layers))
         self.set_attributes(sequence_parallel=sequence_parallel)
         if init_scale != 1:
             for path, node in nnx.iter_graph(self):

@@ -4,7 +4,7 @@ import math
 import numbers
 from collections.abc import Callable, Sequence
 from fractions import Fraction
-from typing import overload
+from typing import TypeVar, cast, overload
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,8 @@ from jaxtyping import Array, Bool, Float, Int
 from moe.errors import UsageError, check_choice, check_counts, counted
 from moe.ops import selection
 from moe.routing.types import Routing, RoutingContext
+
+T = TypeVar("T")
 
 # One factor for a whole model, or one for each of its MoE layers. `None` is dropless.
 Capacity = float | Sequence[float | None] | None
@@ -28,12 +30,19 @@ def check_capacity_factor(name: str, factor: object) -> None:
         raise UsageError(f"{name} must be a finite number above 0, or None for dropless; got {factor!r}.")
 
 
+def by_layer(name: str, given: T | Sequence[T], layers: int) -> tuple[T, ...]:
+    """Returns a setting for each MoE layer, from one for all of them or a list of one for each."""
+    values = tuple(given) if isinstance(given, Sequence) and not isinstance(given, str) else (given,) * layers
+    if len(values) != layers:
+        raise UsageError(
+            f"{name} lists {counted(len(values), 'value')}, for {counted(layers, 'MoE layer')}. "
+            "Give one for each, or a single one outside a list."
+        )
+    return cast(tuple[T, ...], values)
+
+
 def factors_by_layer(name: str, capacity: Capacity, layers: int) -> tuple[float | None, ...]:
-    if isinstance(capacity, str):
-        check_capacity_factor(name, capacity)
-    factors = tuple(capacity) if isinstance(capacity, Sequence) else (capacity,) * layers
-    if len(factors) != layers:
-        raise UsageError(f"{name} lists {counted(len(factors), 'factor')}, for {counted(layers, 'MoE layer')}.")
+    factors: tuple[float | None, ...] = by_layer(name, capacity, layers)
     for factor in factors:
         check_capacity_factor(name, factor)
     return factors

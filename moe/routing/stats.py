@@ -6,6 +6,7 @@ from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
@@ -17,6 +18,7 @@ Tree = TypeVar("Tree")
 
 _LOSSES = ("aux_loss", "balance_loss", "z_loss")
 _OPTIONAL = ("null", "mean_probs", "margins")
+BY_EXPERT = ("requested", "kept", "dropped", "tokens_dropped")
 
 # The bins of margins are even in asinh(margin / UNIT): UNIT / 10 wide around zero, where a balanced router's quantile
 # lies, and a tenth of the margin far from it. The outermost take all beyond 18.
@@ -30,7 +32,8 @@ _WIDTH = 0.1
 class Stats:
     """Losses and counts over the global batch, padding left out.
 
-    From a model, the three losses are means over its MoE layers, and every other field has a leading layer axis.
+    From a model, the three losses are means over its MoE layers, and every other field has a leading layer axis. Where
+    layers differ in `num_experts`, an axis of experts is as long as the most, with zeros past a layer's own.
 
     Attributes:
       aux_loss: The weighted sum of the next two, plus any loss of the router's or the experts' own. Add it to the loss.
@@ -66,6 +69,14 @@ class Stats:
     margins: Int[Array, "*layers all_experts bins"] | None = None
     # The `number` of each layer, where they have any. So a model may stack them in any order, and use one twice.
     _numbers: tuple[int, ...] | None = dataclasses.field(default=None, repr=False, metadata={"static": True})
+    # Each layer's numbers of experts and of null experts, where the layers differ.
+    _sizes: tuple[tuple[int, int], ...] | None = dataclasses.field(default=None, repr=False, metadata={"static": True})
+
+    @property
+    def num_experts(self) -> Int[np.ndarray, "*layers"]:
+        """How many experts each layer has. It is known under `jit` too."""
+        *layers, most = self.requested.shape
+        return np.full(layers, [experts for experts, _ in self._sizes] if self._sizes else most, np.int32)
 
     @property
     def drop_rate(self) -> Float[Array, ""]:
@@ -81,13 +92,13 @@ class Stats:
     def max_violation(self) -> Float[Array, "*layers"]:
         """How far the busiest expert's requests exceed the mean, as a share of the mean."""
         total = self.requested.sum(-1, dtype="float32")
-        excess = self.requested.max(-1, initial=0).astype("float32") * self.requested.shape[-1] - total
+        excess = self.requested.max(-1, initial=0).astype("float32") * self.num_experts.astype("float32") - total
         return excess / total.clip(min=1)
 
     @property
     def dead_experts(self) -> Int[Array, "*layers"]:
         """How many experts no token asked for."""
-        return (self.requested == 0).sum(-1)
+        return self.num_experts - (self.requested > 0).sum(-1)
 
     def margin_exceeded_by(self, share: float) -> Float[Array, "*layers all_experts"]:
         """Returns, for each expert, the margin that this share of the tokens lay above. It is zero without margins."""
@@ -99,6 +110,11 @@ class Stats:
 def all_requests(stats: Stats) -> Int[Array, "*layers all_experts"]:
     """Returns the requests for each of the router's choices, null experts included."""
     return stats.requested if stats.null is None else jnp.concatenate([stats.requested, stats.null], axis=-1)
+
+
+def own_experts(counts: Int[np.ndarray, "layers experts"], num_experts: Int[np.ndarray, " layers"]) -> list[list[int]]:
+    """Returns each layer's counts as a list, without the zeros past its own experts."""
+    return [row[:experts].tolist() for row, experts in zip(counts, num_experts, strict=True)]
 
 
 def _share(part: Array, whole: Array) -> Array:
@@ -202,19 +218,46 @@ def with_earlier(stats: Stats, earlier: Int[Array, "*layers all_experts"], balan
         return stats
     load = earlier + all_requests(stats)
     share = load / jnp.maximum(load.sum(-1, keepdims=True), 1)
-    balance_loss = load.shape[-1] * (share * stats.mean_probs).sum(-1).mean()
+    products = (share * stats.mean_probs).sum(-1)
+    if stats._sizes:
+        balance_loss = (np.sum(stats._sizes, 1, np.float32) * products).mean()
+    else:
+        balance_loss = load.shape[-1] * products.mean()
     aux_loss = stats.aux_loss + balance_weight * (balance_loss - stats.balance_loss)
     return dataclasses.replace(stats, aux_loss=aux_loss, balance_loss=balance_loss)
 
 
+def _sizes_of(stats: Stats) -> tuple[int, int]:
+    return stats.requested.shape[-1], 0 if stats.null is None else stats.null.shape[-1]
+
+
+def _resized(layer: Stats, experts: int, null: int) -> Stats:
+    """Cuts one layer's stats to so many experts and null experts, or pads them with zeros."""
+    if _sizes_of(layer) == (experts, null):
+        return layer
+
+    def resize(x: Array, size: int) -> Array:
+        return x[:size] if size <= len(x) else jnp.pad(x, [(0, size - len(x))] + [(0, 0)] * (x.ndim - 1))
+
+    fields = {name: resize(getattr(layer, name), experts) for name in BY_EXPERT}
+    for name in ("mean_probs", "margins"):
+        if (choices := getattr(layer, name)) is not None:
+            of_experts, of_null = jnp.split(choices, [len(layer.requested)])
+            fields[name] = jnp.concatenate([resize(of_experts, experts), resize(of_null, null)])
+    null_counts = resize(all_requests(layer)[len(layer.requested) :], null) if null else None
+    return dataclasses.replace(layer, **fields, null=null_counts)  # type: ignore[arg-type]
+
+
 def rows_of(stats: Stats) -> list[Stats]:
-    """Splits a model's stats into those of each call of a layer. All of them have the model's mean losses."""
+    """Splits a model's stats into those of each call, at its layer's own size. All have the model's mean losses."""
     if stats.requested.ndim == 1:
         return [stats]
-    count, plain = len(stats.requested), dataclasses.replace(stats, _numbers=None)
+    count, plain = len(stats.requested), dataclasses.replace(stats, _numbers=None, _sizes=None)
     if stats.aux_loss.ndim or len(stats._numbers or range(count)) != count:
         raise UsageError("These Stats were stacked by a scan or a vmap. Keep each layer a module of its own.")
     rows = [jax.tree.map(lambda x, row=row: x[row] if x.ndim else x, plain) for row in range(count)]
+    if stats._sizes:
+        rows = [_resized(row, *sizes) for row, sizes in zip(rows, stats._sizes, strict=True)]
     numbers = [(number,) for number in stats._numbers] if stats._numbers else [None] * count
     return [dataclasses.replace(row, _numbers=own) for row, own in zip(rows, numbers, strict=True)]
 
@@ -224,6 +267,7 @@ def stack_stats(stats: Sequence[Stats]) -> Stats:
 
     Returns:
       The losses as means over the layers, and all else along a new first axis. Without layers, its length is zero.
+      A layer with fewer experts than another gets zeros past its own, and `Stats.num_experts` tells how many it has.
 
     Example:
       y, first = layer(x)
@@ -236,8 +280,10 @@ def stack_stats(stats: Sequence[Stats]) -> Stats:
         floats = dict.fromkeys(_LOSSES, jnp.zeros((), jnp.float32)) | {"entropy": jnp.zeros(0, jnp.float32)}
         names = [field.name for field in dataclasses.fields(Stats) if field.default is dataclasses.MISSING]
         return Stats(**{name: floats.get(name, jnp.zeros((0, 0), jnp.int32)) for name in names})  # type: ignore[arg-type]
-    if len(shapes := {(len(layer.requested), len(layer.tokens_by_position)) for layer in layers}) > 1:
-        raise UsageError(f"Layers need as many experts and positions to be stacked, and these have {sorted(shapes)}.")
+    if len(lengths := {len(layer.tokens_by_position) for layer in layers}) > 1:
+        raise UsageError(f"Layers need as many positions to be stacked, and these have {sorted(lengths)}.")
+    sizes = tuple(map(_sizes_of, layers))
+    layers = [_resized(layer, *np.max(sizes, 0).tolist()) for layer in layers]
     given = {name: value for layer in layers for name in _OPTIONAL if (value := getattr(layer, name)) is not None}
 
     def filled(layer: Stats) -> Stats:
@@ -248,7 +294,12 @@ def stack_stats(stats: Sequence[Stats]) -> Stats:
     stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *map(filled, layers))
     numbers = tuple(layer._numbers[0] for layer in layers if layer._numbers)
     means = {name: getattr(stacked, name).mean() for name in _LOSSES}
-    return dataclasses.replace(stacked, **means, _numbers=numbers if len(numbers) == len(layers) else None)
+    return dataclasses.replace(
+        stacked,
+        **means,
+        _numbers=numbers if len(numbers) == len(layers) else None,
+        _sizes=sizes if len(set(sizes)) > 1 else None,
+    )
 
 
 def pool(stacked: Tree) -> Tree:

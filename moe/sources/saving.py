@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from moe.config import parts
+from moe.config.capacity import as_written, in_one_form
 from moe.config.keys import Tree
 from moe.config.loading import to_config
 from moe.config.models import abstract_model, model_factory
@@ -141,15 +142,11 @@ def _model_keys(model: Model, like: ModelConfig) -> Tree:
     return keys
 
 
-def _by_layer(values: Sequence[object]) -> object:
-    return values[0] if all(value == values[0] for value in values) else list(values)
-
-
 def _layer_keys(layers: Sequence[MoE], like: MoEConfig | None) -> Tree:
     keys, first = (like or MoEConfig()).model_dump(), layers[0]
     for key in keys.keys() - parts.OF_THE_LAYER.keys() - _INCIDENTAL:
         if key in vars(first):
-            keys[key] = _by_layer([getattr(layer, key) for layer in layers])
+            keys[key] = as_written(in_one_form([getattr(layer, key) for layer in layers]))
     for key in parts.OF_THE_LAYER:
         part, is_users = getattr(first, key), parts.is_import(keys[key] or "")
         if not is_users and type(part) is not Experts:  # The user's name may be that of a function which makes it.

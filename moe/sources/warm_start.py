@@ -1,8 +1,9 @@
 """Another model's weights, for a run that starts from them."""
 
 import hashlib
+import itertools
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,6 +21,7 @@ from moe.layers.finding import moe_layers
 from moe.model import weights
 from moe.model.interface import Model
 from moe.model.upcycling import Upcycling, with_normalized_gates
+from moe.routing.routers import SinkhornRouter, TopKRouter
 from moe.runs.folder import RunFolder
 from moe.sources.source import RunSource, Source, find_source
 
@@ -63,7 +65,10 @@ def _from_dense(dense: ModelConfig, router: str) -> Tree:
 
 def _with_more_experts(before: MoEConfig, num_experts: int | Sequence[int]) -> Tree:
     """Returns the keys under which a token picks all copies of the experts that it had, with the same gates."""
-    if len({np.size(sizes) for sizes in (num_experts, before.num_experts, before.top_k)} - {1}) > 1:
+    if (
+        len({np.size(sizes) for sizes in (num_experts, before.num_experts, before.top_k, before.null_experts)} - {1})
+        > 1
+    ):
         return {}  # The model refuses a list of the wrong length.
     factor, rest = np.divmod(num_experts, before.num_experts)
     if np.any(rest) or np.all(factor == 1):
@@ -75,8 +80,8 @@ def _with_more_experts(before: MoEConfig, num_experts: int | Sequence[int]) -> T
     if before.router == "top_k" and options.get("expert_groups"):
         options["scores_per_group"] = most * options.get("scores_per_group", 2)
     return {
-        "top_k": (factor * before.top_k).tolist(),
-        "null_experts": most * before.null_experts,
+        "top_k": np.multiply(factor, before.top_k).tolist(),
+        "null_experts": np.multiply(factor, before.null_experts).tolist() if before.null_experts else 0,
         "router_options": options,
     }
 
@@ -117,7 +122,8 @@ class WarmStart:
             )
         self._check_shapes()
         check_tokenizer("init_from", self.source, tokenizer)
-        if warning := next(filter(None, (upcycling.warning for upcycling in self._layers.values())), None):
+        warnings = itertools.chain((own.warning for own in self._layers.values()), self._shared_options(model))
+        if warning := next(filter(None, warnings), None):
             warn(warning)
 
     def __str__(self) -> str:
@@ -153,6 +159,23 @@ class WarmStart:
                     self._targets[name].shape[-1:] == (layer.choices,) and stored.get(name) != self._targets[name].shape
                 ):
                     self._copied[name] = _Copied(upcycling, f"router.{inner}")
+
+    def _shared_options(self, model: Model) -> Iterator[str]:
+        """Yields a warning for each layer that grows, or is left behind, under a router option that suits others."""
+        if (before := self.source.config.model.moe) is None or not self._layers:
+            return
+        options, layers = before.router_options, moe_layers(model)
+        for index, (layer, top_k) in enumerate(zip(layers, np.resize(before.top_k, len(layers)), strict=True)):
+            router, grown = layer.router, self._layers.get(index)
+            if not isinstance(router, TopKRouter | SinkhornRouter) or (grown and grown.originals is None):
+                continue
+            end = f"so MoE layer {index} starts with other outputs than the source's."
+            is_by_default = options.get("normalize") is None and router.normalize is None
+            if is_by_default and top_k == 1 < layer.top_k and getattr(router, "score", "") != "softmax_after_top_k":
+                yield f"Gates are normalised by default at top_k={layer.top_k}, and were not at top_k=1, {end}"
+            needed = options.get("scores_per_group", 2) * (grown.copies * grown.parts if grown else 1)
+            if isinstance(router, TopKRouter) and router.expert_groups and router.scores_per_group != needed:
+                yield f"scores_per_group is {router.scores_per_group} in every layer, and not {needed}, {end}"
 
     def _check_shapes(self) -> None:
         stored, wrong = self.source.shapes, []

@@ -180,9 +180,8 @@ def work(
         model = load(run_dir, step=summary["step"], allow_import=True)
         scores = score_held_out([at_capacity(model, capacity) for capacity in missing], data.held_out, config.train)
     for capacity, score in zip(missing, scores, strict=True):
-        counts = {name: score.counts[name].tolist() for name in _COUNTS}
         row = held_out_row(score, data.held_out) | {"val_token_drop_rate": score.token_drop_rate}
-        result["evaluations"][capacity_name(capacity)] = row | counts
+        result["evaluations"][capacity_name(capacity)] = row | score.as_lists(_COUNTS)
     if "flops" not in summary:  # It began under a release that added nothing up, so its rows are all there is.
         cost = build(config, open_data=open_data).cost(config, final_capacity(config))
         result["flops_per_assignment"] = sum(cost.flops_per_assignment) // max(len(cost.flops_per_assignment), 1)

@@ -24,7 +24,7 @@ class Ancestor(NamedTuple):
     first: int  # The steps before it.
     last: int
     batch_size: int
-    top_k: int | None
+    top_k: int | list[int] | None
     data: str | None
 
     @property

@@ -258,5 +258,7 @@ class Loop:
         if peak := peak_flops(self.train_step.mesh, self._config.model.dtype):
             row["mfu"] = flops / peak
         row |= {name: float(value) for name, value in values.items()}
-        load = DeviceLoad.of(stats.requested, outcome.kept_by_call, self._config.mesh.expert, self._guests)
+        load = DeviceLoad.of(
+            stats.requested, outcome.kept_by_call, self._config.mesh.expert, self._guests, stats.num_experts
+        )
         return row | routing_row(stats, load)

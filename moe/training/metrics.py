@@ -5,11 +5,11 @@ from collections.abc import Iterator
 import numpy as np
 
 from moe.layers.loans import FIGURES, DeviceLoad
-from moe.routing.stats import Stats
+from moe.routing.stats import BY_EXPERT, Stats, own_experts
 from moe.runs.folder import Row
 
 _OF_THE_MODEL = ("aux_loss", "balance_loss", "z_loss", "drop_rate", "token_drop_rate")
-_BY_LAYER = ("entropy", "max_violation", "dead_experts", "requested", "kept", "dropped", "tokens_dropped")
+_BY_LAYER = ("entropy", "max_violation", "dead_experts")
 SPEEDS = ("tokens_per_second", "tflops", "mfu")
 # What a row may hold without any callback.
 OUR_NAMES = {
@@ -22,7 +22,7 @@ OUR_NAMES = {
 
 
 def routing_row(stats: Stats, load: DeviceLoad) -> Row:
-    """From stats on the host. Lists are by MoE layer, then by expert."""
+    """Returns the metrics of stats on the host. Lists are by MoE layer, then by each of its own experts."""
     by_layer = {
         "drop_rate": stats.dropped.sum(-1) / np.maximum(stats.requested.sum(-1), 1),
         "token_drop_rate": stats.tokens_dropped.sum(-1) / np.maximum(stats.tokens_by_position.sum(-1), 1),
@@ -33,6 +33,7 @@ def routing_row(stats: Stats, load: DeviceLoad) -> Row:
     row: Row = {name: float(getattr(stats, name)) for name in _OF_THE_MODEL}
     row |= load.figures()
     row["layers"] = {name: np.asarray(value).tolist() for name, value in by_layer.items()}
+    row["layers"] |= {name: own_experts(getattr(stats, name), stats.num_experts) for name in BY_EXPERT}
     return row
 
 
@@ -41,7 +42,7 @@ def numbers_in(row: Row) -> dict[str, float]:
 
 
 def scalars(row: Row) -> Iterator[tuple[str, float]]:
-    """A row's single numbers, under names for a dashboard."""
+    """Yields a row's single numbers, under names for a dashboard."""
     for name, value in numbers_in(row).items():
         if "/" in name:
             yield name, value

@@ -10,6 +10,7 @@ from moe.errors import UsageError
 from moe.files import writable_path
 from moe.layers.experts.networks import traits_of
 from moe.layers.finding import moe_layers
+from moe.layers.moe import MoE
 from moe.model import interface
 from moe.model.interface import Model
 from moe.routing.capacity import factors_by_layer
@@ -82,15 +83,18 @@ def check_model(config: Config, model: Model) -> None:
             )
 
 
+def _about_layer(config: Config, layer: MoE) -> Iterator[str]:
+    yield from filter(None, (warning_for(config.train.steps) for warning_for in layer.hooks("warning_for")))
+    if config.mesh.tensor > 1 and not traits_of(layer.experts).splits:
+        name = type(layer.experts).__name__
+        yield f"{name} does not declare that it splits, so each device of mesh.tensor runs all of it."
+
+
 def warnings_about(config: Config, model: Model) -> Iterator[str]:
     """Yields a warning for each setting that will not do what it seems to."""
     steps, moe = config.train.steps, config.model.moe
     yield from models.warnings_about(config.model)
-    for layer in moe_layers(model)[:1]:
-        yield from filter(None, (warning_for(steps) for warning_for in layer.hooks("warning_for")))
-        if config.mesh.tensor > 1 and not traits_of(layer.experts).splits:
-            name = type(layer.experts).__name__
-            yield f"{name} does not declare that it splits, so each device of mesh.tensor runs all of it."
+    yield from dict.fromkeys(warning for layer in moe_layers(model) for warning in _about_layer(config, layer))
     if late := [step for step in config.train.capacity_schedule or {} if step >= steps]:
         yield f"train.capacity_schedule changes after step {late[0]}, which train.steps={steps} does not pass."
     if moe and moe.capacity_factor != MoEConfig().capacity_factor and is_overruled(config):

@@ -22,6 +22,7 @@ class _Counts(NamedTuple):
     requested: Int[Array, "calls experts"]
     dropped: Int[Array, "calls experts"]
     kept: Int[Array, "*microbatches calls experts"]
+    num_experts: Int[np.ndarray, " calls"]
 
 
 class _Sums(NamedTuple):
@@ -48,11 +49,12 @@ class Totals:
         self._sums = _Sums(**stored | {"load": DeviceLoad(*stored.get("load", ()))})
 
     def add(self, outcome: Outcome) -> None:
-        self._unread.append(_Counts(outcome.stats.requested, outcome.stats.dropped, outcome.kept_by_call))
+        stats = outcome.stats
+        self._unread.append(_Counts(stats.requested, stats.dropped, outcome.kept_by_call, stats.num_experts))
 
     def settle(self) -> None:
         unread, self._unread = jax.device_get(self._unread), []
-        for requested, dropped, kept in unread:
+        for requested, dropped, kept, num_experts in unread:
             by_call = kept.sum((*range(kept.ndim - 2), -1), dtype=np.int64)
             before = self._sums
             self._sums = _Sums(
@@ -61,7 +63,7 @@ class Totals:
                 expert_flops=before.expert_flops + self._cost.expert_flops(by_call),
                 requested=before.requested + int(requested.sum(dtype=np.int64)),
                 dropped=before.dropped + int(dropped.sum(dtype=np.int64)),
-                load=before.load.plus(DeviceLoad.of(requested, kept, self._expert_axis, self._guests)),
+                load=before.load.plus(DeviceLoad.of(requested, kept, self._expert_axis, self._guests, num_experts)),
             )
 
     def progress(self) -> Progress:
