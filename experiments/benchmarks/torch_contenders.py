@@ -92,6 +92,7 @@ def _same_model(config: Config, loop: str = "eager") -> Any:
     """Returns our model in `transformers`. Mixtral is our architecture when every block has experts."""
     model, experts = config.model, config.model.moe
     assert experts is not None
+    assert isinstance(experts.top_k, int)
     settings = transformers.MixtralConfig(
         vocab_size=model.vocab_size,
         hidden_size=model.d_model,

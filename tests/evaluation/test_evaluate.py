@@ -102,7 +102,7 @@ def test_expert_choice_has_no_dropless_row_by_whatever_name():
         (True, {"overrides": ONE}, "mesh.data does not apply to a model in memory"),
         (False, {"tokenizer": "bytes"}, "is for a model in memory"),
         (False, {"capacity_factors": 1.0}, "must be a list"),
-        (False, {"capacity_factors": [[1, 1]]}, "lists 2 factors, for 1 MoE layer"),
+        (False, {"capacity_factors": [[1, 1]]}, "lists 2 values, for 1 MoE layer"),
         (False, {"capacity_factors": ["none"]}, "must be a finite number"),
     ],
 )

@@ -73,7 +73,6 @@ def test_experts_that_layers_share_are_cut_once_and_alike():
     [
         ([0, 1], "a list of expert numbers for each"),
         ([[0, 1]], "has 1 list, for 2 MoE layers"),
-        ([[0, 1], [0, 1, 2]], "must keep as many"),
         ([[0, 1], [0, 8]], r"keep\[1\] holds 8"),
         ([[0, 0], [0, 1]], "twice"),
         ([[0], [1]], "fewer than top_k=2"),

@@ -217,7 +217,7 @@ def test_a_model_takes_a_capacity_for_each_layer():
     model.set_capacity([None, 0.5])
     # Equal tokens all ask for one expert, which has 0.5 * 16 / 4 slots.
     assert model(np.zeros((1, 16), int))[1].kept.sum(1).tolist() == [16, 2]
-    with pytest.raises(moe.UsageError, match="lists 3 factors, for 2 MoE layers"):
+    with pytest.raises(moe.UsageError, match="lists 3 values, for 2 MoE layers"):
         model.set_capacity([1, 1, 1])
     with pytest.warns(match=r"changes nothing. Call model.set_capacity\(0.5\)"):
         model.capacity_factor = 0.5
