@@ -3,6 +3,7 @@
 import functools
 import json
 import re
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -117,6 +118,16 @@ def test_evaluation_and_inspection_agree_on_each_layers_own_experts(run, tmp_pat
     found.save(tmp_path / "page.html")
     shares = re.findall(r'"shares":(\[.*?\])', (tmp_path / "page.html").read_text())
     assert [len(json.loads(own)) for own in shares] == EXPERTS
+
+
+@pytest.mark.slow
+def test_a_leak_is_judged_at_each_layers_own_top_k_and_capacity(run):
+    overrides = {"model.moe.drop": "first_choice"}  # It leaks only where a token has several experts and can lose one.
+    evaluate = functools.partial(moe.evaluate, run, run.path.parent / "text.txt", overrides=overrides)
+    with pytest.warns(moe.UsageWarning, match="not causal"):
+        evaluate(capacity_factors=[[None, 0.5]])
+    with warnings.catch_warnings(action="error", category=moe.UsageWarning):
+        evaluate(capacity_factors=[[0.5, None]])
 
 
 def test_export_is_refused_by_name(run, tmp_path):
