@@ -86,7 +86,7 @@ def font_of(characters, path):
     return str(path)
 
 
-@pytest.mark.filterwarnings("error")  # Matplotlib warns of each box that it draws.
+@pytest.mark.filterwarnings("error:Glyph")  # Matplotlib warns of each box that it draws.
 @pytest.mark.parametrize(("characters", "shown"), [("中文", "中文 я"), ("中", r"中\u6587 я")])
 def test_a_name_is_drawn_in_a_font_that_has_it_or_as_code_points(installed_fonts, tmp_path, capsys, characters, shown):
     installed_fonts.append(font_of(characters, tmp_path / "wedges.ttf"))

@@ -22,7 +22,7 @@ def run(arguments: argparse.Namespace) -> int:
     from moe.config.building import build_mesh
     from moe.doctor import passes, verification
     from moe.training.building import build
-    from moe.training.resolving import resolve_for_a_plan
+    from moe.training.planning import resolve_for_a_plan
 
     if arguments.words:
         config, open_data = resolve_for_a_plan(given)

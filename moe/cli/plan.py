@@ -21,8 +21,8 @@ def add_arguments(command: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     given = shared.given_config(arguments)
     from moe.diagnostics.plan import plan
-    from moe.training import epochs
-    from moe.training.resolving import resolve_for_a_plan
+    from moe.training import planning
+    from moe.training.planning import resolve_for_a_plan
 
     setup.keep_off_the_gpus()
     file = arguments.hlo and writable_path("--hlo", arguments.hlo)
@@ -31,7 +31,7 @@ def run(arguments: argparse.Namespace) -> int:
     config, open_data = resolve_for_a_plan(given)
     result = plan(config, arguments.chip, arguments.devices, open_data)
     print(result)
-    for warning in () if given.train.epochs else epochs.warnings_about(config, open_data(config)):
+    for warning in () if given.train.epochs else planning.warnings_about(config, open_data(config)):
         warn(warning)
     if file:
         try:

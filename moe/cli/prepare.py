@@ -14,7 +14,7 @@ add_arguments = shared.add_config
 def run(arguments: argparse.Namespace) -> int:
     given = shared.given_config(arguments)
     from moe.sources.dataset import remembering
-    from moe.training import epochs, messages
+    from moe.training import messages, planning
     from moe.training.resolving import resolve
 
     setup.keep_off_the_gpus()
@@ -22,7 +22,7 @@ def run(arguments: argparse.Namespace) -> int:
     config = resolve(given, open_data=open_data)
     data = open_data(config)
     print("\n".join(messages.about_the_data(config, data)))
-    for warning in epochs.warnings_about(config, data):
+    for warning in planning.warnings_about(config, data):
         warn(warning)
     print(f"Prepared in {cache_folder() / 'data'}. A job needs the same data keys, and the same XDG_CACHE_HOME.")
     return 0

@@ -25,7 +25,7 @@ def run(arguments: argparse.Namespace) -> int:
     from moe.diagnostics.tuning import tune_experts
     from moe.ops.tuning import tuning_file
     from moe.training.building import build
-    from moe.training.resolving import resolve_for_a_plan
+    from moe.training.planning import resolve_for_a_plan
 
     config, open_data = resolve_for_a_plan(given)
     mesh = mesh_shape(config.mesh, max(jax.device_count(), config.mesh.fewest_devices), "gpu")

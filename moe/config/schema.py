@@ -92,6 +92,11 @@ Date = Annotated[str, BeforeValidator(lambda day: datetime.date.fromisoformat(st
 TokenType = Literal["uint8", "uint16", "int16", "uint32", "int32", "uint64", "int64"]
 
 
+def function_of(keys: NamedSet) -> tuple[str | None, Tree]:
+    """Returns the function that makes a part of the data, if one does, with its options."""
+    return keys.get("source"), keys.get("source_options", {})
+
+
 class DataConfig(Section):
     path: Paths | None = key(
         None,

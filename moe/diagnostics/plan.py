@@ -17,7 +17,7 @@ from moe.runtime.chips import CHIPS, Chip
 from moe.sources.dataset import OpenData
 from moe.training import messages
 from moe.training.building import build
-from moe.training.epochs import data_for_a_plan
+from moe.training.planning import data_for_a_plan
 
 # JAX takes this share of a card unless XLA_PYTHON_CLIENT_MEM_FRACTION says otherwise, and it can be raised to about:
 _DEFAULT_SHARE, _LARGEST_SHARE = 0.75, 0.92

@@ -12,8 +12,9 @@ import filelock
 
 from moe.config.keys import Policy, Tree
 from moe.config.loading import load_config
-from moe.config.schema import Config, ResolvedConfig, changes, keys_with
+from moe.config.schema import Config, ResolvedConfig, changes, function_of, keys_with
 from moe.config.yaml_text import read_mapping, to_yaml
+from moe.data import history
 from moe.data.corpus import Corpus
 from moe.data.record import Record
 from moe.data.special_tokens import declared_ids
@@ -30,7 +31,7 @@ Row = dict[str, Any]  # Of metrics.jsonl, or the summary.
 
 FORMAT_VERSION = 2
 _BASE = "frozen_weights"
-HISTORY, _TRAINED_BEFORE = "trained_on.npy", "trained_before.npy"
+_HISTORY, _TRAINED_BEFORE = "trained_on.npy", "trained_before.npy"
 FILES = "files.json"
 _OUR_NAMES = (
     "config.yaml",
@@ -39,7 +40,7 @@ _OUR_NAMES = (
     "checkpoints",
     _BASE,
     FILES,
-    HISTORY,
+    _HISTORY,
     _TRAINED_BEFORE,
     hub.KEPT,
     hub.MORE_TEMPLATES,
@@ -53,7 +54,7 @@ class Trunk(TypedDict):
     location: str
     step: int
     config: Tree
-    stages: NotRequired[list[Tree]]  # The last step of each run before it, with the keys that set the size of a step.
+    ancestors: NotRequired[list[Tree]]  # The steps of the trunk and of its own trunks, with what set their size.
 
 
 class Offset(TypedDict):
@@ -115,7 +116,7 @@ class RunFolder:
     @property
     def history(self) -> Path | None:
         """The file that lists the documents that the run trains on. An older run may have none."""
-        return file if (file := self._root / HISTORY).exists() else None
+        return file if (file := self._root / _HISTORY).exists() else None
 
     @property
     def trained_before(self) -> Path | None:
@@ -175,7 +176,11 @@ class RunFolder:
             free.add("branch_from")
         if config.init_from is None or config.model.lora.rank:  # LoRA checks its base by content, so that may move.
             free.add("init_from")
-        differences = changes(self.config(), config, free)
+        differences = changes(before := self.config(), config, free)
+        # The hash of a function's examples is only a sample.
+        was, now = ([function_of(keys) for keys in own.data.trained_on.values()] for own in (before, config))
+        if same_data and was != now:
+            differences.append("its data comes from another source, or from other source_options")
         if (day := manifest.get("day")) and config.data.date not in (None, day):
             differences.append(f"its chat template printed the date {day}, and data.date is {config.data.date}")
         if not same_data:
@@ -216,20 +221,17 @@ class RunFolder:
             self._summary.unlink(missing_ok=True)
         write_text(self._metrics, "".join(_line(row) for row in rows if row["step"] <= step))
 
-    def keep_inputs(self, source: Path | None, corpus: Corpus | None) -> None:
-        """Copies what a new run needs of the model in `source`, which it starts from, and of its corpus."""
+    def keep_inputs(self, source: Path | None, corpus: Corpus | None, trained_before: Path | None) -> None:
+        """Copies what a new run needs of the model in `source`, of its corpus, and of what earlier runs trained on."""
         if processes.is_leader():
             (self._root / FILES).unlink(missing_ok=True)
             if corpus is not None:
                 write_text(self._root / FILES, corpus.record.to_json())
-            self._keep_history(corpus)
+            self._keep_history(corpus.history if corpus else history.kept("nothing", []), trained_before)
             self._keep_companions(source, corpus)
 
-    def _keep_history(self, corpus: Corpus | None) -> None:
-        for name, file in {
-            HISTORY: corpus and corpus.history,
-            _TRAINED_BEFORE: corpus and corpus.trained_before,
-        }.items():
+    def _keep_history(self, own: Path, before: Path | None) -> None:
+        for name, file in {_HISTORY: own, _TRAINED_BEFORE: before}.items():
             (self._root / name).unlink(missing_ok=True)
             if file is not None:
                 _link_or_copy(str(file), str(self._root / name))

@@ -44,21 +44,24 @@ def _history_made_again(run: RunFolder, config: Config) -> Iterator[Path]:
 
 
 def _histories(run: RunFolder | None, seen: frozenset[Path] = frozenset()) -> Iterator[Path]:
-    """Yields the histories of a run and of all before it. One that trained on no files passes them on."""
+    """Yields the histories of a run and of all before it."""
     if run is None or run.path.resolve() in seen:
         return
     if run.history is not None:
         yield from filter(None, (run.history, run.trained_before))
         return
-    config = run.config()
-    if files := config.data.files_alone():
-        yield from _history_made_again(run, config.model_copy(update={"data": files}))
+    yield from _history_made_again(run, config := run.config())
     yield from _histories(_run_before(config), seen | {run.path.resolve()})
+
+
+def history_of(run: RunFolder | None) -> Path | None:
+    """Returns what a run and all before it trained on."""
+    return history.merged(list(_histories(run)))
 
 
 def trained_before(config: Config) -> Path | None:
     """Returns the history of all runs that a new one with this config descends from."""
-    return history.merged(list(_histories(_run_before(config))))
+    return history_of(_run_before(config))
 
 
 def corpus_of(config: Config, folder: RunFolder | None = None) -> Corpus:

@@ -3,19 +3,23 @@
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from fractions import Fraction
+from pathlib import Path
+from typing import cast
 
 import jax
 
 from moe.config import parts
-from moe.config.schema import Config, NamedSet
+from moe.config.schema import Config, DataConfig, NamedSet
 from moe.data import examples, tokenizer
 from moe.data.batch import Boundary, Collator, Examples
 from moe.data.corpus import Corpus
 from moe.data.dataset import Dataset, HeldOut, Source
 from moe.data.examples import Checked, Windows
 from moe.data.prepared import HeldOutTokens, hash_of
-from moe.errors import UsageError, note
+from moe.errors import UsageError, warn
 from moe.sources.corpus import corpus_of
+
+_OF_FILES = ("column", "token_dtype", "chat_template", "chat_loss")
 
 OpenCorpus = Callable[[Config], Corpus]
 OpenData = Callable[[Config], Dataset]
@@ -33,7 +37,11 @@ def check_keys(config: Config) -> None:
     sets = {f"data.val_sets.{name}": "path" in keys for name, keys in (data.val_sets or {}).items()}
     needs_files = {"data.val_path": bool(data.val_path), "data.tokenizer=bpe": data.tokenizer == tokenizer.BPE} | sets
     if key := next((key for key, is_set in needs_files.items() if is_set), None):
-        raise UsageError(f"{key} is for a run that trains on files, and all of this one's data comes from a source.")
+        raise UsageError(
+            f"{key} is for a run that trains on files, and all of this one's data comes from a source. Set it to null."
+        )
+    if unused := [f"data.{key}" for key in _OF_FILES if getattr(data, key) != getattr(DataConfig(), key)]:
+        warn(f"All of the data comes from a source, so nothing here reads {', '.join(unused)}.")
 
 
 def plain_collator(config: Config, seq_len: int | None = None) -> Collator:
@@ -52,25 +60,31 @@ def _called(config: Config, key: str, keys: NamedSet, split: str) -> Checked | N
     function = parts.import_part(key, name)
     function = parts.with_options(key, name, function, keys.get("source_options", {}), given=("split", "seq_len"))
     parts.check_arguments(key, name, function, "split", "seq_len")
-    with parts.importing_late(config), jax.set_mesh(None):
-        given = function(split, seq_len)
+    try:
+        with parts.importing_late(config), jax.set_mesh(None):
+            given = function(split, seq_len)
+    except OSError as error:
+        raise UsageError(f"{key}={name} cannot read its data: {error}") from error
     if given is None and split == "validation":
         return None
     return Checked(given, f"the {split} split of {key}={name}", seq_len, config.model.vocab_size or tokenizer.BYTE_IDS)
 
 
-def _splits(config: Config, key: str, keys: NamedSet) -> tuple[Checked, Examples, Examples, bool]:
-    """Returns all training examples, those to train on, those to hold out, and whether the last have segments."""
-    whole, held_out = _called(config, key, keys, "train"), _called(config, key, keys, "validation")
-    assert whole is not None
+def _training_split(config: Config, key: str) -> Checked:
+    return cast(Checked, _called(config, key, config.data.functions[key], "train"))
+
+
+def _splits(config: Config, key: str, whole: Checked) -> tuple[Examples, HeldOut]:
+    """Returns those of a function's examples to train on, and those to hold out."""
+    held_out = _called(config, key, config.data.functions[key], "validation")
     if held_out is not None and examples.digest(held_out) != examples.digest(whole):
-        return whole, whole, held_out, held_out.has_segments
+        return whole, _held_out(config, held_out, held_out.has_segments)
     if held_out is not None:
-        note(f"{key} gives the same examples for both splits, so data.val_fraction of them are held out.")
+        warn(f"{key} gives the same examples for both splits, so data.val_fraction of them are held out.")
     train, rest = examples.split(whole, config.data.val_fraction)
     if not len(train):
         raise UsageError(f"All examples of {key} would be held out. Add more, or lower data.val_fraction.")
-    return whole, train, rest, whole.has_segments
+    return train, _held_out(config, rest, whole.has_segments)
 
 
 def _held_out(config: Config, found: Examples, has_segments: bool) -> HeldOut:
@@ -136,11 +150,31 @@ def _check_corpus(config: Config, corpus: Corpus) -> None:
             )
 
 
+def _check_held_out(config: Config, sets: dict[str, HeldOut], made: dict[str, Checked]) -> None:
+    """Reads each example that will be evaluated, so that no fault in one waits for the end of training."""
+    trained = {examples.digest(own): key for key, own in made.items()}
+    for name, own in sets.items():
+        if own.sha256 in trained:
+            raise UsageError(
+                f"{name} has the training examples of {trained[own.sha256]}. Its function must heed split."
+            )
+        if not sum(batch.weights.sum() for batch in own.batches(config.train.batch_size, config.train.eval_tokens)):
+            raise UsageError(f"No target of {name} has a weight, so there is no loss to measure.")
+
+
+def _tokenizer_file(config: Config) -> Path | None:
+    name, vocab_size = config.data.tokenizer, config.model.vocab_size
+    if name is not None and vocab_size is not None and (size := tokenizer.size_of(name, 0)) > vocab_size:
+        raise UsageError(f"data.tokenizer={name} has {size:,} ids, beyond model.vocab_size={vocab_size}. Raise that.")
+    return None if name is None or name == tokenizer.BYTES else tokenizer.find_tokenizer(name)
+
+
 def open_data(config: Config, open_corpus: OpenCorpus = corpus_of) -> Dataset:
     """Prepares the files of a resolved config, and calls its functions."""
     check_keys(config)
     data, seq_len, files = config.data, config.train.seq_len, config.data.files_alone()
     corpus = None if files is None else open_corpus(config.model_copy(update={"data": files}))
+    file = corpus.tokenizer_file if corpus else _tokenizer_file(config)
     weights = {key: Fraction(str(keys.get("weight", 1))) for key, keys in data.trained_on.items()}
     shares = {key: weight / sum(weights.values()) for key, weight in weights.items()}
 
@@ -151,26 +185,29 @@ def open_data(config: Config, open_corpus: OpenCorpus = corpus_of) -> Dataset:
         for key, part in corpus.parts.items():
             sources[key] = Source(key, Windows(part.train, seq_len), len(part.train), shares[key], part.sha256)
     for key in (key for key in shares if key in data.functions):
-        made[key], train, rest, has_segments = _splits(config, key, data.functions[key])
+        made[key] = _training_split(config, key)
+        train, rest = _splits(config, key, made[key])
         if data.max_tokens:
             train = examples.Subset(train, range(min(len(train), max(1, data.max_tokens // seq_len))))
         sources[key] = Source(key, train, len(train) * seq_len, shares[key], examples.digest(train))
-        held_out.append(_held_out(config, rest, has_segments))
+        held_out.append(rest)
 
     in_order = [sources[key] for key in shares]
     sha256 = hash_of([[own.sha256, str(own.share)] for own in in_order]) if made or not corpus else corpus.sha256
-    file = corpus.tokenizer_file if corpus else None
-    if corpus is None and data.tokenizer not in (None, tokenizer.BYTES):
-        file = tokenizer.find_tokenizer(data.tokenizer)
+    main, val_sets = _joined(held_out), dict(_val_sets(config, corpus))
+    if data.functions:
+        _check_held_out(
+            config, {"the held-out data": main, **{f"data.val_sets.{n}": own for n, own in val_sets.items()}}, made
+        )
     collate = _collator(config, corpus is not None and corpus.trains_on_chats, made)
-    return Dataset(in_order, collate, _joined(held_out), dict(_val_sets(config, corpus)), sha256, file, corpus)
+    return Dataset(in_order, collate, main, val_sets, sha256, file, corpus)
 
 
 def without_files(config: Config, has_chats: bool = False) -> Dataset:
     """Returns a dataset that has a config's kind of batches and no examples. It reads no file."""
     check_keys(config)
-    functions = {key: keys for key, keys in config.data.functions.items() if key in config.data.trained_on}
-    collate = _collator(config, has_chats, {key: _splits(config, key, keys)[0] for key, keys in functions.items()})
+    made = {key: _training_split(config, key) for key in config.data.trained_on if key in config.data.functions}
+    collate = _collator(config, has_chats, made)
     return Dataset([], collate, _held_out(config, [], collate.has_segments), {}, sha256="")
 
 
@@ -179,7 +216,7 @@ def remembering(open_data: OpenData = open_data) -> OpenData:
     opened: dict[str, Dataset] = {}
 
     def open_once(config: Config) -> Dataset:
-        train = {"train": {"seq_len", "batch_size", "document_end"}, "model": {"vocab_size"}}
+        train = {"train": {"seq_len", "batch_size", "document_end", "eval_tokens"}, "model": {"vocab_size"}}
         key = config.model_dump_json(include={"data": True, "init_from": True, "branch_from": True, **train})  # type: ignore[arg-type]
         if key not in opened:
             opened[key] = open_data(config)

@@ -17,7 +17,6 @@ from moe.config.models import abstract_model, model_factory
 from moe.config.overrides import Overrides, as_changes, with_keys
 from moe.config.schema import Config, ModelConfig, MoEConfig
 from moe.config.yaml_text import to_yaml
-from moe.data import history
 from moe.data.tokenizer import BYTES
 from moe.errors import Diverged, UsageError
 from moe.files import write_json, write_text
@@ -30,8 +29,9 @@ from moe.model.interface import Model
 from moe.model.lora import merge_lora
 from moe.model.transformer import Transformer
 from moe.runs import checkpoint
-from moe.runs.folder import FILES, FORMAT_VERSION, HISTORY, RunFolder
+from moe.runs.folder import FILES, FORMAT_VERSION, RunFolder
 from moe.runs.store import SAVED
+from moe.sources.corpus import history_of
 from moe.sources.opening import OpenedModel, PathLike, Run, open_model
 from moe.sources.source import RunSource, Source
 
@@ -112,18 +112,15 @@ def _run_keys(opened: OpenedModel, source: Source) -> Tree:
 
 def _write_files(draft: Path, config: Config, opened: OpenedModel, source: Source) -> None:
     """Writes all of a run folder but its checkpoint."""
-    RunFolder(draft).keep_inputs(source.folder, None)
+    RunFolder(draft).keep_inputs(source.folder, None, history_of(source.run) if isinstance(source, RunSource) else None)
     if source.tokenizer_file is not None:
         shutil.copyfile(source.tokenizer_file, draft / "tokenizer.json")
     if isinstance(source, RunSource):
         manifest = {name: value for name, value in source.run.manifest().items() if name not in _OF_ITS_TRAINING}
-        for file in filter(None, (source.run.history, source.run.trained_before)):
-            shutil.copyfile(file, draft / file.name)
         if record := source.run.file_record():
             write_text(draft / FILES, record.to_json())
     else:
         manifest = {"format_version": FORMAT_VERSION, "documents": opened.text.special_tokens.as_keys()}
-        shutil.copyfile(history.kept("nothing", []), draft / HISTORY)
     write_json(draft / "run.json", manifest)
     write_text(draft / "config.yaml", to_yaml(config))
 
@@ -194,7 +191,8 @@ def _comparable(value: object) -> object:
         return jax.tree.map(_comparable, value)
     if isinstance(value, _PLAIN):
         return value
-    return getattr(value, "__qualname__", type(value).__qualname__)
+    named = value if hasattr(value, "__qualname__") else type(value)
+    return f"{named.__module__}.{named.__qualname__}"  # type: ignore[attr-defined]
 
 
 def _differences(model: Model, rebuilt: Model) -> Iterator[str]:

@@ -3,7 +3,7 @@
 import hashlib
 import itertools
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,6 +12,7 @@ import numpy as np
 from flax import nnx
 
 from moe import sharding
+from moe.config import parts
 from moe.config.keys import Policy, Tree, flatten
 from moe.config.overrides import with_keys
 from moe.config.schema import Config, ModelConfig, MoEConfig, keys_with
@@ -21,7 +22,7 @@ from moe.layers.finding import moe_layers
 from moe.model import weights
 from moe.model.interface import Model
 from moe.model.upcycling import Upcycling, with_normalized_gates
-from moe.routing.routers import SinkhornRouter, TopKRouter
+from moe.routing.routers import ROUTERS, SinkhornRouter, TopKRouter
 from moe.runs.folder import RunFolder
 from moe.sources.source import RunSource, Source, find_source
 
@@ -46,7 +47,7 @@ def inherited_keys(source: Config, given: Config) -> Tree:
     if asked and source.model.moe is None:
         keys["moe"] = _from_dense(source.model, asked.router)
     elif asked and source.model.moe and "num_experts" in asked.model_fields_set:
-        keys["moe"] |= _with_more_experts(source.model.moe, asked.num_experts)
+        keys["moe"] |= _with_more_experts(source.model.moe, asked)
     return keys
 
 
@@ -63,21 +64,22 @@ def _from_dense(dense: ModelConfig, router: str) -> Tree:
     }
 
 
-def _with_more_experts(before: MoEConfig, num_experts: int | Sequence[int]) -> Tree:
+def _with_more_experts(before: MoEConfig, asked: MoEConfig) -> Tree:
     """Returns the keys under which a token picks all copies of the experts that it had, with the same gates."""
-    if (
-        len({np.size(sizes) for sizes in (num_experts, before.num_experts, before.top_k, before.null_experts)} - {1})
-        > 1
-    ):
+    sizes = asked.num_experts, before.num_experts, before.top_k, before.null_experts
+    if len(set(map(np.size, sizes)) - {1}) > 1:
         return {}  # The model refuses a list of the wrong length.
-    factor, rest = np.divmod(num_experts, before.num_experts)
+    factor, rest = np.divmod(asked.num_experts, before.num_experts)
     if np.any(rest) or np.all(factor == 1):
         return {}
     options, most = dict(before.router_options), int(np.max(factor))
-    can_normalize = before.router in ("top_k", "sinkhorn") and options.get("score") != "softmax_after_top_k"
+    is_trusted = before.router in (*ROUTERS, asked.router)  # A user's own has to be named again.
+    router = parts.find_part("model.moe.router", before.router, ROUTERS, allow_import=True) if is_trusted else None
+    takes = parts.parameters_of(router) if router else {}
+    can_normalize = "normalize" in takes and options.get("score") != "softmax_after_top_k"
     if can_normalize and options.get("normalize") is None and np.all(np.equal(before.top_k, 1)):
         options["normalize"] = False  # As it is by default at top_k=1 alone.
-    if before.router == "top_k" and options.get("expert_groups"):
+    if "scores_per_group" in takes and options.get("expert_groups"):
         options["scores_per_group"] = most * options.get("scores_per_group", 2)
     return {
         "top_k": np.multiply(factor, before.top_k).tolist(),

@@ -220,7 +220,7 @@ class _Planner:
             inputs = identity.inputs_of(config, parts.data, start)
         except UsageError as error:
             raise UsageError(f"{cell}: {error}") from error
-        for warning in parts.warnings(config):
+        for warning in parts.warnings(config, branch.ancestors_with(config, cell.trunk, None)):
             self.warnings.setdefault(warning, cell.setting)
         job = Job(
             setting=cell.setting,

@@ -31,7 +31,7 @@ class Run:
     Attributes:
       history: The rows of `metrics.jsonl`, which for a branch begin with its trunk's.
       scores: Those of benchmarks, by task/metric.
-      stages: The `first` step, `last` step and `batch_size` of each trunk that it goes on from.
+      ancestors: The `first` step, `last` step and `batch_size` of each trunk that it goes on from.
     """
 
     setting: str
@@ -41,7 +41,7 @@ class Run:
     summary: Row = dataclasses.field(default_factory=dict)
     history: Sequence[Row] = ()
     scores: dict[str, float] = dataclasses.field(default_factory=dict)
-    stages: Sequence[Row] = ()
+    ancestors: Sequence[Row] = ()
     measure: Measure = BITS_PER_BYTE
 
     @property
@@ -69,15 +69,17 @@ class Run:
         return stored and min(stored, tokens * model.d_model * jnp.dtype(model.dtype).itemsize)
 
     def _tokens_in(self, step: int) -> int:
-        sizes = (stage["batch_size"] for stage in self.stages if step <= stage["last"])
+        sizes = (ancestor["batch_size"] for ancestor in self.ancestors if step <= ancestor["last"])
         return next(sizes, self.config.train.batch_size) * self.config.train.seq_len
 
     def _seconds(self) -> float:
-        """Returns the tokens over the median speed, stage by stage, since a branch may be faster than its trunk."""
+        """Returns the tokens over the median speed, run by run, since a branch may be faster than its trunk."""
         seconds, tokens_left, own_speed = 0.0, self.summary["tokens"], self.summary["tokens_per_second"]
-        for stage in self.stages:
-            tokens = (stage["last"] - stage["first"]) * self._tokens_in(stage["last"])
-            speeds = [row["tokens_per_second"] for row in self.history if stage["first"] < row["step"] <= stage["last"]]
+        for ancestor in self.ancestors:
+            tokens = (ancestor["last"] - ancestor["first"]) * self._tokens_in(ancestor["last"])
+            speeds = [
+                row["tokens_per_second"] for row in self.history if ancestor["first"] < row["step"] <= ancestor["last"]
+            ]
             seconds += tokens / statistics.median(speeds or [own_speed])
             tokens_left -= tokens
         return seconds + tokens_left / own_speed
@@ -201,7 +203,7 @@ def read_run(pending: Run, run_dir: Path, tasks: str | None) -> Run:
             summary=folder.summary() or {},
             history=folder.rows(),
             scores=result.get("tasks", {}).get(tasks, {}),
-            stages=folder.lineage().get("trunk", {}).get("stages", ()),
+            ancestors=folder.lineage().get("trunk", {}).get("ancestors", ()),
         )
         if run.finished and not run.history:
             raise UsageError(f"{run_dir} has no rows in metrics.jsonl. Move it away, and the sweep redoes it.")

@@ -6,11 +6,12 @@ from typing import NamedTuple
 
 from moe.config.keys import Policy
 from moe.config.loading import to_config
-from moe.config.schema import Config, changes, keys_with
+from moe.config.schema import Config, changes, function_of, keys_with
 from moe.data.dataset import Source
 from moe.data.sampler import times_drawn
 from moe.errors import UsageError
 from moe.runs.folder import Offset, RunFolder
+from moe.sources.dataset import OpenData
 from moe.sources.source import RunSource
 
 
@@ -18,32 +19,37 @@ class Ancestor(NamedTuple):
     """The steps that one run took before a branch left it, with what decided their size.
 
     Attributes:
-      data: The hash of its data, where that is known.
+      shares: By the hash of each part of its data. If they are unknown, they count as those of the branch.
     """
 
     first: int  # The steps before it.
     last: int
     batch_size: int
     top_k: int | list[int] | None
-    data: str | None
+    shares: dict[str, str] | None
 
     @property
     def examples(self) -> int:
         return (self.last - self.first) * self.batch_size
 
+    def examples_of(self, source: Source) -> Fraction:
+        return self.examples * (source.share if self.shares is None else Fraction(self.shares.get(source.sha256, 0)))
 
-def with_ancestor(before: Sequence[Ancestor], config: Config, step: int, data: str | None) -> list[Ancestor]:
+
+def with_ancestor(
+    before: Sequence[Ancestor], config: Config, step: int, shares: dict[str, str] | None
+) -> list[Ancestor]:
     """Returns the ancestors of a branch that leaves the run of `config` after `step`. `before` are that run's own."""
     top_k = config.model.moe.top_k if config.model.moe else None
-    return [*before, Ancestor(before[-1].last if before else 0, step, config.train.batch_size, top_k, data)]
+    return [*before, Ancestor(before[-1].last if before else 0, step, config.train.batch_size, top_k, shares)]
 
 
 def _recorded_ancestors(folder: RunFolder) -> list[Ancestor]:
     if (trunk := folder.lineage().get("trunk")) is None:
         return []
-    if "stages" not in trunk:  # Then no branch could change the size of a step.
+    if "ancestors" not in trunk:  # Then no branch could change the size of a step.
         return with_ancestor([], to_config(trunk["config"]), trunk["step"], None)
-    return [Ancestor(**ancestor) for ancestor in trunk["stages"]]
+    return [Ancestor(**ancestor) for ancestor in trunk["ancestors"]]
 
 
 def ancestors_of(config: Config) -> list[Ancestor]:
@@ -53,9 +59,16 @@ def ancestors_of(config: Config) -> list[Ancestor]:
     if config.branch_from is None:
         return []
     trunk = find_trunk(config)
-    return with_ancestor(
-        _recorded_ancestors(trunk.run), trunk.config, trunk.step, trunk.run.manifest()["data"]["sha256"]
-    )
+    shares = {offset["sha256"]: offset["share"] for offset in trunk.run.lineage().get("places", [])}
+    return with_ancestor(_recorded_ancestors(trunk.run), trunk.config, trunk.step, shares or None)
+
+
+def ancestors_with(config: Config, trunk: tuple[Config, int] | None, open_data: OpenData | None) -> list[Ancestor]:
+    """Returns a run's ancestors, where its `trunk` may be yet to be trained. Without `open_data` it has no shares."""
+    if trunk is None:
+        return ancestors_of(config)
+    shares = {own.sha256: str(own.share) for own in open_data(trunk[0]).sources} if open_data else None
+    return with_ancestor(ancestors_of(trunk[0]), *trunk, shares)
 
 
 def find_trunk(config: Config) -> RunSource:
@@ -92,6 +105,24 @@ def checked_trunk(config: Config) -> RunSource:
     trunk = find_trunk(config)
     check_changes(trunk.run.config(), config, trunk.step, trunk.run.keys_of_given_optimizer())
     return trunk
+
+
+def check_held_out(earlier: RunSource, config: Config, sources: Sequence[Source]) -> None:
+    """Refuses to hold out more of a function's examples than a run did that trained on the rest."""
+    before, now = earlier.config.data, config.data
+    if now.val_fraction <= before.val_fraction:
+        return
+    theirs, drawn = list(map(function_of, before.functions.values())), examples_drawn(earlier)
+    for source in sources:
+        if (
+            source.key in now.functions
+            and function_of(now.functions[source.key]) in theirs
+            and source.sha256 not in drawn
+        ):
+            raise UsageError(
+                f"data.val_fraction={now.val_fraction} would hold out examples of {source.key} that {earlier.folder} "
+                f"trained on. Keep it at {before.val_fraction}, or return a validation split."
+            )
 
 
 def examples_drawn(run: RunSource) -> dict[str, int]:

@@ -1,6 +1,6 @@
 """From a config to the four values of a run, for training and for all that plans or checks one."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import jax
@@ -19,7 +19,8 @@ from moe.model import weights
 from moe.model.cost import Cost
 from moe.routing.capacity import Capacity
 from moe.sources import dataset
-from moe.training import costs, epochs, preflight, schedule
+from moe.training import budgets, costs, preflight, schedule
+from moe.training.branch import Ancestor
 from moe.training.objective import Objective, build_objective, cross_entropy, reads_the_mask
 from moe.training.optimizer import GivenOptimizer, Optimizer, build_optimizer
 from moe.training.step import ModelSpec, Step
@@ -44,11 +45,11 @@ class Parts(NamedTuple):
     def most_flops(self, config: Config, done: int, last: int) -> int:
         return costs.most_flops(config, self.model.abstract, self.objective, self.data.collate, done, last)
 
-    def warnings(self, config: Config) -> Iterator[str]:
+    def warnings(self, config: Config, ancestors: Sequence[Ancestor] = ()) -> Iterator[str]:
         """Yields a warning for each setting that will not do what it seems to."""
         model, collate = self.model.abstract, self.data.collate
         yield from preflight.warnings_about(config, model)
-        yield from epochs.warnings_about(config, self.data)
+        yield from budgets.warnings_about(config, self.data, ancestors)
         if self.optimizer.schedule is not None:
             yield from schedule.warnings_about(config)
         if self.objective is cross_entropy:

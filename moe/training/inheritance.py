@@ -37,7 +37,7 @@ def from_source(config: Config) -> Config:
         merged = with_keys(merged, [("data.tokenizer", str(tokenizer))])
     if not tokenizer and config.data.chat_template is None and (template := folder / "chat_template.jinja").is_file():
         merged = with_keys(merged, [("data.chat_template", str(template))])  # Bytes have no folder to look in.
-    merged = with_keys(merged, _markers(config, folder, tokenizer))
+    merged = with_keys(merged, _special_tokens(config, folder, tokenizer))
     if (folder / "run.json").exists():
         merged = _overlaid({"data": _split_of(RunFolder(folder), config.data)}, merged)
     return _without_unnamed_code(to_config(merged), config, "init_from")
@@ -47,7 +47,7 @@ def _split_of(run: RunFolder, data: DataConfig) -> Tree:
     """Returns the keys that hold out what `run` did, on data that it had too, so that their losses compare."""
 
     def places(data: DataConfig) -> set[Path]:
-        named = [keys.get("source") or keys.get("path", str(default_folder())) for keys in data.trained_on.values()]
+        named = [keys.get("path", str(default_folder())) for keys in data.trained_on.values() if "source" not in keys]
         paths = (path for each in named for path in ([each] if isinstance(each, str) else each))
         return {Path(os.path.expanduser(path)).resolve() for path in paths}  # noqa: PTH111
 
@@ -56,18 +56,18 @@ def _split_of(run: RunFolder, data: DataConfig) -> Tree:
 
     theirs = run.config().data
     pairs = itertools.product(places(theirs), places(data))
-    is_same = places(theirs) == places(data)
-    keys: Tree = (
-        {"version": 2} if is_same and not theirs.rules.splits_by_content else {}
-    )  # The last to split by position.
+    is_same = places(theirs) == places(data) != set()
+    functions = [{keys["source"] for keys in own.functions.values()} for own in (theirs, data)]
+    # Version 2 was the last to split by position.
+    keys: Tree = {"version": 2} if is_same and not theirs.rules.splits_by_content else {}
     if data.model_fields_set & {"val_fraction", "val_path"}:
         return keys
-    if is_same or any(covers(*pair) or covers(*pair[::-1]) for pair in pairs):
+    if is_same or functions[0] & functions[1] or any(covers(*pair) or covers(*pair[::-1]) for pair in pairs):
         keys["val_fraction"] = theirs.val_fraction
     return keys | ({"val_path": theirs.val_path} if is_same else {})
 
 
-def _markers(config: Config, source: Path, tokenizer: Path | None) -> Changes:
+def _special_tokens(config: Config, source: Path, tokenizer: Path | None) -> Changes:
     """Returns the start and end tokens that the source declares, where the config leaves them open."""
     data = config.data
     has_ids = data.tokenizer not in (BYTES, BPE) and (data.tokenizer or tokenizer)

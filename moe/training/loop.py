@@ -12,7 +12,7 @@ from moe.config.capacity import as_written, capacity_in
 from moe.config.schema import ResolvedConfig
 from moe.data import sampler
 from moe.data.batch import Batch
-from moe.errors import Diverged, Stopped, UsageError, warn
+from moe.errors import Diverged, Stopped, warn
 from moe.evaluation.scoring import for_evaluation, held_out_row, rows_of_sets, score_held_out
 from moe.layers.finding import guest_experts
 from moe.layers.loans import DeviceLoad
@@ -142,7 +142,7 @@ class Loop:
         read = functools.partial(self._origin.data.batch, seed=self._config.seed, shapes=self.train_step.batch)
         try:
             yield from sampler.prefetch(read, steps)
-        except UsageError:
+        except Exception:
             # A faulty example must not cost the steps before it. Among several processes, only one would be here.
             if jax.process_count() == 1 and self._last_saved != self.step:
                 self.save()

@@ -14,6 +14,7 @@ from moe.layers.moe import MoE
 from moe.model import interface
 from moe.model.interface import Model
 from moe.routing.capacity import factors_by_layer
+from moe.training.schedule import check_rates
 
 MAX_CAPACITIES = 64  # In one run, since each is compiled.
 
@@ -27,6 +28,7 @@ def check_keys(config: Config) -> None:
         raise UsageError("model.lora has settings, and no model.lora.rank to switch it on.")
     if (window := config.train.profile_steps) and not window[0] <= window[1] <= config.train.steps:
         raise UsageError(f"train.profile_steps must be [first, last] within train.steps, got {list(window)}.")
+    check_rates(config)
 
 
 def _microbatch_name(config: Config) -> str:

@@ -14,13 +14,13 @@ from moe.errors import UsageError, warn
 from moe.hf import hub
 from moe.layers.finding import moe_layers
 from moe.runs.folder import RunFolder
-from moe.sources.dataset import OpenData, open_data, remembering
-from moe.training import branch, budgets, epochs, inheritance
+from moe.sources.dataset import OpenData, open_data
+from moe.training import branch, budgets, inheritance
 from moe.training.optimizer import with_muon_axes, with_one_decay
 
 T = TypeVar("T")
 
-_MARKER_KEYS = ("start_token", "end_token")
+_SPECIAL_TOKENS = ("start_token", "end_token")
 
 
 def resolve(config: Config, trunk: tuple[Config, int] | None = None, open_data: OpenData = open_data) -> ResolvedConfig:
@@ -39,19 +39,9 @@ def resolve(config: Config, trunk: tuple[Config, int] | None = None, open_data: 
     config = with_muon_axes(config, continued)
     if trunk is not None:
         config = after_trunk(config, *trunk)
-    config = _dense_if_it_is(_with_vocabulary(_with_markers(with_one_decay(config))))
+    config = _dense_if_it_is(_with_vocabulary(_with_special_tokens(with_one_decay(config))))
     config = _with_lora_tokens(config, continued, open_data)
     return ResolvedConfig(budgets.with_steps(config, trunk, open_data))
-
-
-def resolve_for_a_plan(config: Config) -> tuple[ResolvedConfig, OpenData]:
-    """Resolves a config without waiting for a large corpus, and returns it with the way to its data."""
-    open_data = remembering(epochs.data_for_a_plan)
-    if config.train.epochs is not None:  # Without the corpus there is no telling, so every capacity counts.
-        config = config.model_copy(
-            update={"train": config.train.model_copy(update={"epochs": None, "steps": budgets.MAX_STEPS})}
-        )
-    return resolve(config, open_data=open_data), open_data
 
 
 def _check_one_length(config: Config) -> None:
@@ -75,7 +65,9 @@ def _as_begun(config: Config) -> Config:
         given = getattr(config, section).model_fields_set
         return {name: getattr(getattr(before, section), name) for name in names if name not in given}
 
-    keys = {key: getattr(before.data, key) for key in _MARKER_KEYS if getattr(config.data, key) == special_tokens.AUTO}
+    keys = {
+        key: getattr(before.data, key) for key in _SPECIAL_TOKENS if getattr(config.data, key) == special_tokens.AUTO
+    }
     checkpoint = config.checkpoint.model_copy(update=as_before("checkpoint", "keep", "keep_best"))
     config = config.model_copy(update={"checkpoint": checkpoint})
     return _with_data_keys(config, keys | as_before("data", "version", "cut"))
@@ -100,7 +92,7 @@ def _asked(ask: Callable[..., T], tokenizer_name: str | None, *arguments: Hashab
     return ask(tokenizer_name, *arguments)
 
 
-def _with_markers(config: Config) -> Config:
+def _with_special_tokens(config: Config) -> Config:
     data = config.data
     found = _asked(data.rules.loader.special_tokens, data.tokenizer, data.start_token, data.end_token)
     return _with_data_keys(config, found.as_keys())
@@ -115,7 +107,7 @@ def _with_vocabulary(config: Config) -> Config:
         if config.data.end_token is None:
             raise UsageError("train.document_end=tokenizer, but there is no end token. Give an id, or data.end_token.")
         train = train.model_copy(update={"document_end": config.data.end_token})
-    ids = {f"data.{key}": getattr(config.data, key) for key in _MARKER_KEYS} | {
+    ids = {f"data.{key}": getattr(config.data, key) for key in _SPECIAL_TOKENS} | {
         "train.document_end": train.document_end
     }
     for key, id_ in ids.items():

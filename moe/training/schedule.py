@@ -11,6 +11,7 @@ import optax
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from moe.config import parts
+from moe.config.keys import Tree
 from moe.config.schema import Config, OptimizerConfig
 from moe.errors import UsageError, check_choice, first_line
 from moe.training.compiling import as_argument
@@ -29,18 +30,31 @@ def _rate(rates: Float[Array, " 2"], steps: Int[Array, " 4"], count: Int[ArrayLi
     return jnp.where(count <= last_at_peak, rising, floor + (peak - floor) * left)
 
 
+def _with_whole_keys(options: Tree) -> Tree:
+    """Gives mappings such as Optax's `{step: scale}` their numbers back. A config holds all keys as text."""
+
+    def numbered(value: object) -> object:
+        if isinstance(value, dict) and all(map(str.isdecimal, value)):
+            return {int(step): own for step, own in value.items()}
+        return value
+
+    return {name: numbered(value) for name, value in options.items()}
+
+
 def _imported(settings: OptimizerConfig, steps: int) -> optax.Schedule:
     key, name = "optimizer.schedule", settings.schedule
     make = parts.import_part(key, name)
     known = {"steps": steps} | {own: getattr(settings, own) for own in _KEYS}
     given = {own: value for own, value in known.items() if own in parts.parameters_of(make)}
-    make = parts.with_options(key, name, make, settings.schedule_options, given=given)
+    make = parts.with_options(key, name, make, _with_whole_keys(settings.schedule_options), given=given)
     parts.check_arguments(key, name, make, **given)
-    schedule = make(**given)
     try:
+        schedule = make(**given)
         rate = jax.eval_shape(schedule, jnp.int32(0)) if callable(schedule) else None
     except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
         raise UsageError(f"{key}={name} is compiled, so write it with jax.numpy: {first_line(error)}") from error
+    except (TypeError, ValueError) as error:
+        raise UsageError(f"{key}={name} failed with its options: {first_line(error)}") from error
     if getattr(rate, "shape", None) != ():
         raise UsageError(f"{key}={name} must return a function from a count of steps to one learning rate.")
     return schedule
@@ -64,6 +78,17 @@ def build_schedule(config: Config) -> optax.Schedule:
     rates = np.array([peak, floor], np.float32)
     turns = np.array([warmup, last_at_peak, min(last, 2**31 - 1), settings.schedule == "cosine"], np.int32)
     return functools.partial(_rate, as_argument(rates), as_argument(turns))
+
+
+def check_rates(config: Config) -> None:
+    """Refuses a user's schedule with a rate that is negative or not finite, at any of a thousand steps."""
+    if not parts.is_import(name := config.optimizer.schedule):
+        return
+    counts = np.linspace(0, config.train.steps - 1, 1000).round().astype(np.int32)
+    with jax.set_mesh(None), parts.importing_late(config):
+        rates = np.asarray(jax.vmap(build_schedule(config))(counts))
+    if (wrong := np.flatnonzero(~np.isfinite(rates) | (rates < 0))).size:
+        raise UsageError(f"optimizer.schedule={name} gives the rate {rates[wrong[0]]:g} at count {counts[wrong[0]]}.")
 
 
 def warnings_about(config: Config) -> Iterator[str]:

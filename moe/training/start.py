@@ -16,6 +16,7 @@ from moe.runs import checkpoint
 from moe.runs.folder import Lineage, Offset, Row, RunFolder
 from moe.runs.record import Progress
 from moe.runtime import processes
+from moe.sources.corpus import trained_before
 from moe.sources.source import RunSource, declared_context
 from moe.sources.warm_start import WarmStart, check_tokenizer, describe_lora_base, find_lora_base
 from moe.training import branch, own_inputs
@@ -64,8 +65,8 @@ class Origin:
         self.folder = RunFolder(str(config.run_dir), config.checkpoint.keep, config.checkpoint.keep_best)
         self.path = self.folder.path.absolute()
         is_new = not self.folder.checkpoints.exist()
-        self._ancestors = branch.ancestors_of(config)
-        self.branched_at = self._ancestors[-1].last if self._ancestors else 0
+        self.ancestors = branch.ancestors_of(config)
+        self.branched_at = self.ancestors[-1].last if self.ancestors else 0
         self.trunk = branch.find_trunk(config) if config.branch_from and is_new else None
         self.warm_start = None
         if self.trunk is not None:
@@ -74,6 +75,8 @@ class Origin:
             self.warm_start = WarmStart(config, parts.model.abstract, parts.data.tokenizer_file)
 
         source = self.warm_start.source if self.warm_start else self.trunk
+        if isinstance(source, RunSource):
+            branch.check_held_out(source, config, parts.data.sources)
         self._places = self._first_places(source) if is_new else self.folder.lineage().get("places", [])
         self.data = _placed(parts.data, self._places)
         self._inherited_context = None if is_new else declared_context(self.folder.path)
@@ -84,7 +87,7 @@ class Origin:
     def tokens_up_to(self, step: int) -> int:
         """Returns the tokens of all steps so far, any padding and those of a trunk included."""
         train = self._config.train
-        before = sum(ancestor.examples for ancestor in self._ancestors)
+        before = sum(ancestor.examples for ancestor in self.ancestors)
         return (before + (step - self.branched_at) * train.batch_size) * train.seq_len
 
     def _first_places(self, source: object) -> list[Offset]:
@@ -108,7 +111,7 @@ class Origin:
             state = self._filled(step, state, warm_start)
         base = warm_start if config.model.lora.rank else None
         self._write(0, [], self._lineage(base), base)
-        self.folder.keep_inputs(warm_start.source.folder if warm_start else None, self.data.corpus)
+        self._keep_inputs(warm_start.source.folder if warm_start else None)
         return 0, state, {}
 
     def _resumed(self, step: Step) -> Start:
@@ -161,10 +164,10 @@ class Origin:
             "location": trunk.location,
             "step": trunk.step,
             "config": theirs.model_dump(mode="json"),
-            "stages": [ancestor._asdict() for ancestor in self._ancestors],
+            "ancestors": [ancestor._asdict() for ancestor in self.ancestors],
         }
         self._write(trunk.step, trunk.run.rows(), lineage, base)  # With the trunk's rows, its curves are whole.
-        self.folder.keep_inputs(trunk.folder, self.data.corpus)
+        self._keep_inputs(trunk.folder)
         return trunk.step, state, restored.progress
 
     def _warn_of_a_jump(self, before: RunFolder, step: int) -> None:
@@ -188,6 +191,10 @@ class Origin:
         self.folder.begin(self._config, self.data.hashes, self.data.tokenizer_file, done, rows, lineage)
         if base is not None and isinstance(base.source, RunSource):
             self.folder.keep_base(base.source.folder, Path(base.source.location))
+
+    def _keep_inputs(self, source: Path | None) -> None:
+        corpus = self.data.corpus
+        self.folder.keep_inputs(source, corpus, corpus.trained_before if corpus else trained_before(self._config))
 
     def _lineage(self, base: WarmStart | None) -> Lineage:
         lineage, corpus = Lineage(places=self._places), self.data.corpus

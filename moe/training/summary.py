@@ -18,7 +18,7 @@ from moe.model.cost import sizes
 from moe.model.generation import Prompt, Sampling, can_generate, continuations, for_decoding
 from moe.model.interface import Model
 from moe.runs.folder import Row
-from moe.training import epochs
+from moe.training import budgets
 from moe.training.building import Parts
 from moe.training.loop import Loop
 from moe.training.metrics import SPEEDS
@@ -34,10 +34,11 @@ def summarise(config: Config, parts: Parts, origin: Origin, loop: Loop) -> Row:
         own = [row for row in rows if row["step"] > origin.branched_at] or rows
         speeds = [name for name in SPEEDS if all(name in row for row in own)]
         summary |= {name: statistics.median(row[name] for row in own) for name in speeds}
+    read = budgets.examples_read(config, data, origin.ancestors, loop.step)
+    tokens_read = {key: float(count * config.train.seq_len) for key, count in read.items()}
     if config.data.mix:
-        # A branch's steps count from the start of its trunk, whose mix may have been another.
-        counts = epochs.by_source((origin.data if origin.branched_at else data).sources, config, loop.step)
-        summary["epochs_by_source"] = {key.removeprefix("data.mix."): count for key, count in counts.items()}
+        by_source = {part.key.removeprefix("data.mix."): tokens_read[part.key] / part.tokens for part in data.sources}
+        summary["epochs_by_source"] = by_source
     if data.corpus and data.corpus.chats and (tallies := data.corpus.chats.tallies):
         summary["chats"] = {key: {n: own[n] for n in ("kept", "too_long", "unscored")} for key, own in tallies.items()}
     tokens = origin.tokens_up_to(loop.step)
@@ -50,7 +51,7 @@ def summarise(config: Config, parts: Parts, origin: Origin, loop: Loop) -> Row:
         **sizes(loop.model(), loop.state.optimizer),
         "compiled_bytes": sum(loop.train_step.memory()),
         "tokens": tokens,
-        "epochs": tokens / data.tokens,
+        "epochs": sum(tokens_read.values()) / data.tokens,
         "data": data.hashes | {"train": data.tokens, "held_out": data.held_out.tokens},
         "device": mesh.devices.flat[0].device_kind,
         "mesh": dict(mesh.shape),

@@ -124,7 +124,8 @@ def _begin(
         verify_kernels(parts.model.abstract, train.seq_len, parts.data.packings, afresh=bool(train.check_kernels))
     programs = len(step.traced)
     processes.say("\n".join(messages.about_the_run(config, parts, mesh, cost, origin.tokens_up_to(train.steps))))
-    for warning in filter(None, [hardware.idle_gpu_warning(jax.default_backend()), *parts.warnings(config)]):
+    idle = hardware.idle_gpu_warning(jax.default_backend())
+    for warning in filter(None, [idle, *parts.warnings(config, origin.ancestors)]):
         warn(warning)
     if jax.default_backend() == "cpu":  # A GPU times kernels as it compiles, and must be left alone for that.
         step.start_compiling()

@@ -120,7 +120,7 @@ def test_without_a_template_a_completion_follows_its_prompt_as_in_a_document(tmp
     keys = {"val_path": write(tmp_path / "b.jsonl", [{"prompt": "to", "completion": " be"}]), "seq_len": 32}
     corpus = load_corpus(path, 0, tokenizer=str(FIXTURES / "llama"), **keys)
     tokens, tokenizer = np.asarray(corpus.train), read_tokenizer(corpus.tokenizer_file)
-    assert roles.ids_of(tokens[roles.is_real(tokens)]).tolist() == [*tokenizer.encode("of the people").ids, 3]
+    assert roles.ids_of(tokens[tokens != roles.PADDING]).tolist() == [*tokenizer.encode("of the people").ids, 3]
     assert (scored_runs(tokens, tokenizer), corpus.chats.end_tokens) == (["people<|stop|>"], [3])
     assert scored_runs(np.asarray(load_corpus(path, 0, **keys).train), None) == [" people\n$"]
 

@@ -153,13 +153,10 @@ def test_no_result_of_a_tool_is_scored_where_calls_and_last_answers_have_closers
 def test_rows_hold_each_conversation_whole_and_once(lengths):
     given = [roles.marked(np.full(n, number), np.array([3] + [1] * (n - 1))) for number, n in enumerate(lengths)]
     rows = np.reshape(list(chat_rows.packed(given, 20)), (-1, 20)).astype(int)
-    found = [
-        row[(segments == segment) & roles.is_real(row)].tolist()
-        for row, segments in zip(rows, roles.conversations(rows), strict=True)
-        for segment in set(segments[roles.is_real(row)])
-    ]
-    assert sorted(found) == sorted(own.tolist() for own in given)
-    assert (roles.is_real(rows).sum(1) <= 10).sum() <= 1  # Two half-empty rows would have been one.
+    examples = [roles.as_example(np.append(row, roles.PADDING)) for row in rows]
+    found = [own["tokens"][own["segment_ids"] == n].tolist() for own in examples for n in set(own["segment_ids"][:-1])]
+    assert sorted(found) == [[number] * n for number, n in enumerate(lengths)]
+    assert ((rows != roles.PADDING).sum(1) <= 10).sum() <= 1  # Two half-empty rows would have been one.
 
 
 PAIRS = [(f'What is {n}, "é"?', f"It is\n{n}.") for n in range(40)]

@@ -42,6 +42,10 @@ def test_a_change_that_the_config_does_not_describe_is_refused_and_leaves_nothin
     with pytest.raises(moe.UsageError, match=r"extra is \[2\], and not absent"):
         moe.save(model, tmp_path / "saved", like=RUN, overrides=overrides)
     del model.extra
+    model.norm.__class__ = type("RMSNorm", (moe.RMSNorm,), {"__module__": "mine"})
+    with pytest.raises(moe.UsageError, match=r"norm is 'mine\.RMSNorm', and not"):
+        moe.save(model, tmp_path / "saved", like=RUN, overrides=overrides)
+    model.norm.__class__ = moe.RMSNorm
     model.norm.scale[...] /= 0
     with pytest.raises(moe.UsageError, match=r"cannot be saved: norm\.scale is not finite"):
         moe.save(model, tmp_path / "saved", like=RUN, overrides=overrides)
@@ -107,7 +111,7 @@ def test_a_users_block_is_upcycled_if_it_can_route_and_saved_under_its_name(tmp_
 
     with pytest.raises(moe.UsageError, match=r"Bypassing fails with experts.*context\.feed_forward"):
         upcycled(Bypassing)
-    with pytest.raises(moe.UsageError, match="is 'Doubling', and not 'Block'"):
+    with pytest.raises(moe.UsageError, match=r"is '.*Doubling', and not 'moe.model.block.Block'"):
         moe.save(model := upcycled(Doubling), tmp_path / "saved", like=LLAMA)
     moe.save(model, tmp_path / "saved", like=LLAMA, overrides={"model.block": Doubling})
     with pytest.raises(moe.UsageError, match="allow_import=True"):

@@ -13,9 +13,10 @@ from moe.config.building import build_corpus
 from moe.config.loading import load_config
 from moe.runs.folder import RunFolder
 from moe.sources.dataset import open_data
-from moe.training import epochs
+from moe.training import planning
 from moe.training.building import build
-from moe.training.resolving import resolve, resolve_for_a_plan
+from moe.training.planning import resolve_for_a_plan
+from moe.training.resolving import resolve
 from tests.data.test_chats import PLAIN, published, turns, write
 from tests.helpers import slow_if
 from tests.training.small import FIXTURES, small_config, small_step, stored, train_small
@@ -98,7 +99,7 @@ def test_the_doctor_and_a_plan_see_the_batches_that_training_does(chats, monkeyp
     given = small_config("unused", f"data.path={chats}", *KEYS)
     trained = open_data(resolve(given))
     for quick_bytes in (1 << 20, 0):
-        monkeypatch.setattr(epochs, "_QUICK_TO_PREPARE", quick_bytes)
+        monkeypatch.setattr(planning, "_QUICK_TO_PREPARE", quick_bytes)
         config, for_a_plan = resolve_for_a_plan(given)
         planned = for_a_plan(config)
         assert (planned.collate, planned.packings) == (trained.collate, {True})

@@ -14,7 +14,7 @@ from moe import cli, plots
 from moe.config.loading import load_config
 from moe.sources.dataset import plain_collator
 from moe.sources.opening import open_model
-from moe.training import epochs
+from moe.training import planning
 from moe.training.resolving import resolve
 from tests.helpers import ON_GPU, slow_if
 from tests.my_parts import Patience
@@ -172,7 +172,7 @@ def test_eval_by_file_adds_up_to_the_whole(tmp_path):
 )
 def test_a_plan_counts_epochs_where_it_can(keys, warning):
     config = resolve(load_config(None, [*SMALL, *keys.split()]))
-    said = "".join(epochs.warnings_about(config, epochs.data_for_a_plan(config)))
+    said = "".join(planning.warnings_about(config, planning.data_for_a_plan(config)))
     assert warning in said if warning else not said
 
 

@@ -2,6 +2,7 @@
 
 import json
 import math
+import shutil
 
 import jax
 import jax.numpy as jnp
@@ -84,6 +85,8 @@ def test_a_run_resumes_exactly_and_not_on_other_examples(two_epochs, tmp_path):
     train_small(tmp_path, *keys, callbacks=[Stop()])
     with pytest.raises(moe.UsageError, match=r"holds another run: data.source_options was"):
         train_small(tmp_path, *keys, "data.source_options.first=1")
+    with pytest.raises(moe.UsageError, match="from other source_options"):  # Of which no hashed example shows a trace.
+        train_small(tmp_path, *keys, "data.source_options.spoilt=[999]")
     train_small(tmp_path, *keys)
     assert stored(tmp_path, 10) == stored(two_epochs[0].path, 10)
 
@@ -169,12 +172,36 @@ def test_a_faulty_example_is_named(train_on, examples, message, tmp_path):
         (["data.path=null", SOURCE, "data.source_options.cuont=3"], "cuont is no option .* Did you mean 'count'"),
         (["data.path=null", SOURCE, "data.val_path=a.txt"], "data.val_path is for a run that trains on files"),
         (["data.path=null", "data.mix={a: {weight: 2}}"], "either a path or a source"),
+        (["data.path=null", SOURCE, f"data.tokenizer={FIXTURES / 'llama'}", "model.vocab_size=16"], "Raise that"),
+        (["data.path=null", "data.source=experiments.ideas.dpo:pairs", "data.source_options.path=no"], "cannot read"),
         (["data.path=null", SOURCE, "train.epochs=0.1"], "train.epochs=0.1 pays for 0 steps"),
     ],
 )
 def test_keys_that_contradict_each_other_are_refused(keys, message, tmp_path):
     with pytest.raises(moe.UsageError, match=message):
         train_small(tmp_path, *keys)
+
+
+def test_held_out_examples_are_checked_before_the_first_step(train_on, tmp_path):
+    with pytest.raises(moe.UsageError, match="Example 1 of the validation split"):
+        train_on([GOOD], [GOOD, {"tokens": [1]}, *[GOOD] * 1000])
+    with pytest.raises(moe.UsageError, match="No target of the held-out data has a weight"):
+        train_on([GOOD], [GOOD | {"weights": [1, 0, 0]}])
+    with pytest.raises(moe.UsageError, match=r"data.val_sets.again has the training examples of data.source"):
+        train_on([GOOD] * 9, [GOOD] * 9, f"data.val_sets={json.dumps({'again': {'source': f'{__name__}:given'}})}")
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.slow
+def test_what_earlier_runs_trained_on_is_not_held_out_after_a_source(train_on, tmp_path):
+    first = train_small(tmp_path / "first", "train.steps=1")
+    second = train_on(sources.numbered("train", 16), None, f"init_from={first.path}", "train.steps=1")
+    with pytest.raises(moe.UsageError, match=r"val_fraction=0.5 would hold out examples of data.source that"):
+        train_on(GIVEN["train"], None, f"init_from={second.path}", "data.val_fraction=0.5", f"run_dir={tmp_path / 'b'}")
+    saved = moe.save(second.model(), tmp_path / "saved", like=second)
+    shutil.rmtree(first.path)
+    third = train_small(tmp_path / "third", f"init_from={saved.path}", "data.val_fraction=0.5", "train.steps=1")
+    assert third.summary["data"]["held_out"] == 150
 
 
 def test_a_fault_that_shows_late_costs_no_step(train_on, tmp_path):
@@ -212,9 +239,12 @@ def test_a_ramped_batch_keeps_the_optimizer_the_order_of_the_data_and_the_count_
     assert branch_of(wide.path, tmp_path / "last", "train.batch_size=8", "train.epochs=2")[0].summary["step"] == 8
 
 
-def test_epochs_of_other_data_count_from_the_branch(two_epochs, tmp_path):
-    _, drawn = branch_of(two_epochs[0].path, tmp_path, "data.source_options={first: 100, count: 16}", "train.epochs=1")
-    assert sorted(drawn[80:]) == list(range(100, 116))
+def test_epochs_of_other_data_count_from_the_branch(two_epochs, tmp_path, capsys):
+    run, drawn = branch_of(
+        two_epochs[0].path, tmp_path, "data.source_options={first: 100, count: 16}", "train.epochs=1"
+    )
+    assert (sorted(drawn[80:]), run.summary["epochs"]) == (list(range(100, 116)), 1)
+    assert "times over" not in capsys.readouterr().err
 
 
 @pytest.mark.slow
@@ -244,6 +274,10 @@ def staircase(steps, learning_rate, every=1):
     return lambda count: learning_rate * (1 - jnp.floor(count / every) * every / steps)
 
 
+def falling():
+    return lambda count: 1.0 - count
+
+
 def in_plain_python(learning_rate):
     return lambda count: learning_rate if count < 3 else 0
 
@@ -255,12 +289,14 @@ def test_a_schedule_of_ones_own_gets_the_keys_that_it_names(tmp_path, capsys):
 
 
 @pytest.mark.slow
-def test_a_schedule_of_optax_moves_the_weights_as_ours_does(tmp_path):
+def test_a_schedule_of_optax_moves_the_weights_as_ours_does_until_its_boundary(tmp_path):
     ours = train_small(tmp_path / "ours", "optimizer.schedule=constant", "optimizer.warmup_steps=0")
-    theirs = train_small(
-        tmp_path / "o", "optimizer.schedule=optax:constant_schedule", "optimizer.schedule_options.value=0.02"
-    )
-    assert [row["loss"] for row in theirs.metrics] == pytest.approx([row["loss"] for row in ours.metrics], rel=1e-5)
+    options = "optimizer.schedule_options={init_value: 0.02, boundaries_and_scales: {3: 0.1}}"
+    theirs = train_small(tmp_path / "theirs", "optimizer.schedule=optax:piecewise_constant_schedule", options)
+    are_equal = [
+        one["loss"] == pytest.approx(other["loss"]) for one, other in zip(ours.metrics, theirs.metrics, strict=True)
+    ]
+    assert are_equal == [True] * 4 + [False] * 2
 
 
 @pytest.mark.parametrize(
@@ -270,6 +306,7 @@ def test_a_schedule_of_optax_moves_the_weights_as_ours_does(tmp_path):
         (["schedule_options.every=2"], "schedule_options is for a module:name"),
         ([f"schedule={__name__}:in_plain_python"], "write it with jax.numpy"),
         (["schedule=optax:constant_schedule"], "missing a required argument: 'value'"),
+        ([f"schedule={__name__}:falling"], "gives the rate -1 at count 2"),
         (["schedule=optax:sgd"], "must return a function from a count of steps"),
     ],
 )

@@ -14,7 +14,7 @@ from moe.config.models import abstract_model
 from moe.data.tokenizer import train_bpe
 from moe.routing.routers import ROUTERS
 from moe.sources.opening import open_model
-from moe.sources.warm_start import WarmStart
+from moe.sources.warm_start import WarmStart, inherited_keys
 from moe.training.resolving import resolve
 from tests.helpers import exhaustive_if, slow_if
 from tests.hf import families
@@ -145,6 +145,17 @@ def test_the_copies_of_an_expert_come_apart_without_any_noise_or_drops(tmp_path)
     (routing,) = model.route(TOKENS)
     chosen = np.sort(routing.experts, -1)
     assert (chosen[..., ::2] // 2 != chosen[..., 1::2] // 2).any()  # Some token has one copy without the other.
+
+
+class Same(moe.TopKRouter):
+    pass
+
+
+def test_a_subclass_of_the_router_gets_the_options_that_keep_its_gates():
+    keys = {"router": Same, "top_k": 1, "router_options": {"expert_groups": 2, "top_groups": 1}}
+    source, given = (load_config({"model.moe": own}) for own in (keys, {"router": Same, "num_experts": 16}))
+    options = inherited_keys(source, given)["moe"]["router_options"]
+    assert (options["normalize"], options["scores_per_group"]) == (False, 4)
 
 
 def test_more_experts_that_cannot_keep_the_logits_are_refused_or_warned_of(tmp_path, capsys):

@@ -1,41 +1,35 @@
-"""How often a run would read its data, and how much a plan can learn of that data without waiting for it."""
+"""What `moe plan`, `moe doctor` and `moe tune` can learn of a run's data without waiting for it."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 
-from moe.config.schema import Config
+from moe.config.schema import Config, ResolvedConfig
 from moe.data import finding, readers
-from moe.data.dataset import Dataset, Source
+from moe.data.dataset import Dataset
 from moe.data.readers import Reader
 from moe.decompression import uncompressed
 from moe.errors import UsageError, warn
 from moe.files import is_url
 from moe.sources import corpus, dataset
+from moe.training import branch, budgets
+from moe.training.resolving import resolve
 
-MANY = 4
 _QUICK_TO_PREPARE = 64 << 20  # Bytes.
 
 
-def by_source(sources: Sequence[Source], config: Config, steps: int) -> dict[str, float]:
-    train = config.train
-    return {
-        source.key: float((steps * train.batch_size * source.share + source.offset) * train.seq_len / source.tokens)
-        for source in sources
-    }
-
-
-def _warnings(epochs: Mapping[str, float], bound: str = "") -> Iterator[str]:
-    for key, count in epochs.items():
-        if count > MANY:
-            yield (
-                f"The run reads {key} {bound}{count:,.1f} times over. Past about {MANY} epochs, repeated text teaches "
-                "less and less: add data, or shorten the run."
-            )
+def resolve_for_a_plan(config: Config) -> tuple[ResolvedConfig, dataset.OpenData]:
+    """Resolves a config without waiting for a large corpus, and returns it with the way to its data."""
+    open_data = dataset.remembering(data_for_a_plan)
+    if config.train.epochs is not None:  # Without the corpus there is no telling, so every capacity counts.
+        train = config.train.model_copy(update={"epochs": None, "steps": budgets.MAX_STEPS})
+        config = config.model_copy(update={"train": train})
+    return resolve(config, open_data=open_data), open_data
 
 
 def warnings_about(config: Config, data: Dataset) -> Iterator[str]:
+    """Yields a warning for each part that would be read many times, by its files' sizes if it has not been read."""
     if data.sources:
-        yield from _warnings(by_source(data.sources, config, config.train.steps))
+        yield from budgets.warnings_about(config, data, branch.ancestors_of(config))
         return
     parts, train = config.data.trained_on, config.train
     tokens = train.steps * train.batch_size * train.seq_len / sum(keys.get("weight", 1) for keys in parts.values())
@@ -46,7 +40,7 @@ def warnings_about(config: Config, data: Dataset) -> Iterator[str]:
         return
     for key, keys in parts.items():
         if limit := min(filter(None, (sizes.get(key), config.data.max_tokens)), default=None):
-            yield from _warnings({key: tokens * keys.get("weight", 1) / limit}, "at least ")
+            yield from budgets.warnings_of_epochs({key: tokens * keys.get("weight", 1) / limit}, "at least ")
         else:
             yield f"The epochs of {key} are not counted, since that takes reading it. `moe prepare` does."
 
