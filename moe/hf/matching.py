@@ -29,8 +29,8 @@ _ROUTER = "moe.router_options"
 _SELECTION_BIAS = f"{_ROUTER}.selection_bias"
 
 
-def _check_holds_only(module: nnx.Module, *names: str) -> None:
-    if extra := sorted(set(nnx.state(module, nnx.Param)) - set(names)):
+def _check_holds_only(module: nnx.Module, *names: str, kind: type[nnx.Variable] = nnx.Param) -> None:
+    if extra := sorted(set(nnx.state(module, kind)) - set(names)):
         raise UsageError(f"No family has a place for {type(module).__name__}.{extra[0]}.")
 
 
@@ -46,7 +46,7 @@ def _describe_network(network: nnx.Module) -> Settings:
         raise UsageError(f"No family has the router {type(router).__name__} with the experts {type(experts).__name__}.")
     _check_holds_only(network, "router", "experts", "shared")
     _check_holds_only(router, "kernel", "bias")
-    _check_holds_only(experts, *_PROJECTIONS)
+    _check_holds_only(experts, *_PROJECTIONS, kind=nnx.Variable)
     if shared is not None and shared.activation != experts.activation:
         raise UsageError("No family has shared experts with another activation than that of the routed ones.")
     of_router = ("score", "normalize", "scale", "expert_groups", "top_groups", "scores_per_group")
