@@ -46,6 +46,7 @@ def test_a_leaking_rule_that_never_binds_is_reported_as_untested():
     assert str(report) == "Causal: no earlier output moved. Nothing was dropped."
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("drop", "causal"), [("position", True), ("priority", False)])
 def test_models_on_a_mesh(drop, causal):
     layer = functools.partial(moe.MoE, d_hidden=8, num_experts=4, top_k=2, capacity_factor=0.5, drop=drop)

@@ -63,6 +63,7 @@ def test_mistakes(words, message, tmp_path, monkeypatch, capsys):
     assert [path.name for path in tmp_path.iterdir()] == ["train"]
 
 
+@pytest.mark.slow
 def test_a_disk_without_room_for_the_checkpoint_is_refused_at_once(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(qualify, "_probe", lambda keys: PROBE(keys)._replace(cards=1))
     monkeypatch.setattr(qualify.shutil, "disk_usage", lambda _: types.SimpleNamespace(free=16e9))

@@ -119,6 +119,7 @@ def test_the_winner_is_what_gets_compiled():
     assert ("mosaic_gpu" in text, "xla.gpu.triton" in text) == (True, False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("keys", "products", "op"),
     [

@@ -68,6 +68,7 @@ def test_a_wrong_weight_gradient_of_ragged_dot(plant):
     assert "set model.moe.implementation=xla" in result
 
 
+@pytest.mark.slow
 @on_cpu
 def test_a_collective_that_loses_a_row(plant):
     plant(all_to_all, "_emulate", lambda out: out.at[3].set(0))

@@ -121,6 +121,7 @@ def test_a_failure_takes_a_pass_back(plant):
     assert passes.run_and_remember(check).passed == passes.has_passed(check) is False
 
 
+@pytest.mark.slow
 def test_a_default_that_fails_gives_way_even_in_programs_that_were_compiled_with_it(plant, capsys):
     model = make_model()
     options = {"max_new_tokens": 8, "temperature": 0}
@@ -136,7 +137,7 @@ def test_a_default_that_fails_gives_way_even_in_programs_that_were_compiled_with
         moe.generate(make_model(implementation="native"), [[1]])
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_run_goes_on_without_its_default_kernels_and_transport(plant, tmp_path, capsys):
     keys = "mesh.expert=2", "train.steps=2"
     safe = "model.moe.implementation=tiled", "model.attention=strips", "model.moe.transport=padded"

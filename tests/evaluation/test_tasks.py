@@ -177,6 +177,7 @@ def test_samples_follow_the_harnesss_seeds_and_all_results_go_to_its_cache():
         moe.lm_eval_model(RUN, overrides={"model.moe.capacity_factor": 0.1})
 
 
+@pytest.mark.slow
 def test_with_a_capacity_a_score_is_that_of_the_request_alone():
     pairs = [("Fellow", " citizens"), ("The state of the union is strong, and", " so are we"), ("a", "b")]
     model, want = moe.load(RUN), []

@@ -54,7 +54,7 @@ def test_its_code_is_imported_only_on_request(run, tmp_path):
             moe.train({key: run, "run_dir": tmp_path})
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_branch_on_another_mesh_goes_on_as_the_run_did(run, tmp_path):
     mesh = "mesh.data=2", "mesh.fsdp=2", "mesh.expert=2"
     train_small(tmp_path, *NET, BY_LAYER, f"branch_from={run.path}/checkpoints/4", *mesh)

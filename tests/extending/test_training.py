@@ -43,6 +43,7 @@ def test_an_objective_is_the_mean_over_microbatches_and_the_held_out_loss_stays(
         moe.train({"branch_from": run, "run_dir": tmp_path / "branch"})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["tests.extending.mine:taught", "experiments.ideas.distillation:Distil"])
 def test_a_teachers_weights_are_arguments_of_the_step(name):
     teacher = FIXTURES / "run_v1"
@@ -108,6 +109,7 @@ def test_lomo_knows_the_whole_names():
     assert still == {name for name in before if name.startswith("blocks.0.attention.")}
 
 
+@pytest.mark.slow
 def test_the_config_of_a_given_optimizer_says_what_it_did(tmp_path):
     given = train_small(tmp_path / "given", "train.steps=2", optimizer=optax.lion)
     keys = given.config["optimizer"]

@@ -49,6 +49,7 @@ def test_memory_follows_capacity():
 WITH_A_GUEST = {"capacity_factor": None, "guest_experts": 1}
 
 
+@pytest.mark.exhaustive
 def test_dropless_with_a_guest_costs_about_what_factor_1_does():
     assert mib(**WITH_A_GUEST) < 1.5 * mib(capacity_factor=1.0) < 0.5 * mib(capacity_factor=None)
     hlo = gradient_on_eight_h100s(**WITH_A_GUEST).as_text()

@@ -27,6 +27,7 @@ def everything(layer, shape):
     return jax.device_get((stats, jax.tree.map(jnp.ravel, (y, routing))))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "mesh"),
     [

@@ -155,6 +155,7 @@ def test_devices_per_token_are_those_of_routing_at_random(options, factor, picks
     assert devices_per_token(layer, factor, batch=8, seq=512, peers=8) == pytest.approx(want, rel=0.02)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("healthy_exchanges", "faulty_exchanges", "found"),
     [(4, 2, "of a second program"), (6, 4, "after the second program")],

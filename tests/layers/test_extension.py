@@ -14,6 +14,7 @@ from tests.layers.cases import D_MODEL, make_inputs, make_layer, run_layer
 from tests.layers.test_mesh import assert_same
 
 
+@pytest.mark.slow
 def test_a_users_router_rule_and_experts_on_any_mesh():
     parts = {
         "router": functools.partial(my_parts.CosineRouter, temperature=0.5),

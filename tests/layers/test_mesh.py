@@ -197,6 +197,7 @@ def test_expert_weights_are_created_sharded(explicit):
     assert {shard.data.shape for shard in layer.experts.up.kernel[...].addressable_shards} == {(4, 3, 5)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("spec", [P(), P("data"), P(("data", "expert")), P("data", "expert")], ids=str)
 def test_output_can_be_added_to_an_explicitly_sharded_input(spec):
     x = make_inputs(8)[0]

@@ -51,6 +51,7 @@ def test_the_penalty_is_the_size_and_joins_the_auxiliary_loss():
     assert weighted(X)[1].aux_loss - free(X)[1].aux_loss == pytest.approx(float(weighted.experts.penalty()), rel=1e-5)
 
 
+@pytest.mark.slow
 def test_steering_meets_the_target_at_its_last_step_and_pruning_keeps_the_outputs():
     with jax.set_mesh(make_mesh(True, expert=2)):
         layer, sizes = make_layer(compression=4, steer_steps=[1, 3]), []

@@ -83,6 +83,7 @@ def test_a_new_call_or_part_inherits_nothing(experts):
         describe(make_model(experts))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("experts", "local_units"), [(Empty, 5), (Doubled, 10), (DeclaredDoubled, 5)])
 def test_own_calls_run_and_split_only_if_declared(experts, local_units, monkeypatch):
     want = make_layer()(X)[0] * (1 if experts is Empty else 2)

@@ -44,6 +44,7 @@ def test_adapters_give_and_merge_into_the_same_on_a_mesh():
         chex.assert_trees_all_close(results(), want, atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_tied", [True, exhaustive_if(True, False)])
 def test_a_tokens_vector_moves_alone_on_any_mesh_and_merges(is_tied):
     ids, rows = [int(TOKENS[0, 1]), int(TOKENS.max())], np.linspace(-1, 1, 32, dtype="f").reshape(2, 16)

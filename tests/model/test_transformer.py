@@ -50,6 +50,7 @@ def test_remat_changes_no_count_and_no_gradient_even_with_noise():
     chex.assert_trees_all_close(*results, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_an_explicit_mesh():
     want = jax.device_get(loss_and_gradient(make_model(1)))
     with jax.set_mesh(make_mesh(True, fsdp=2, expert=2, tensor=2)):

@@ -53,6 +53,7 @@ def counts(code, pattern):
     return sorted(int(re.search(r"(\d+);", code.lines[index])[1]) for index in code.find(pattern))
 
 
+@pytest.mark.exhaustive
 def test_gathered_rows_have_landed_and_are_fenced_before_consumers_hear_of_them(dump):
     # By name, since a bias's gradient comes from a second inner_grad, which has nothing to gather.
     assert {name for name, text in dump("ptx") if Code(text).find(GATHER)} == GATHERING

@@ -107,6 +107,7 @@ def on_devices(group, count_padding, devices):
         )
 
 
+@pytest.mark.slow
 @settings(max_examples=10)
 @given(st.integers(0, 2**16))
 @pytest.mark.parametrize(("group", "count_padding"), [("batch", True), (3, False)])

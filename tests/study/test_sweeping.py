@@ -52,7 +52,7 @@ def test_settings_branch_from_one_trunk(tmp_path, capsys):
     assert 0.25 <= tight["drop_rate"] < 0.5
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.skipif(ON_GPU, reason="compares bit for bit")
 def test_a_worker_that_is_used_again_gives_the_same_run_and_a_users_code_gets_a_new_one(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

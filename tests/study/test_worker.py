@@ -26,6 +26,7 @@ def work(config, capacities):
     worker.work(config, capacities, identity.inputs_of(config, open_data(config), None))
 
 
+@pytest.mark.slow
 def test_each_capacity_is_evaluated_on_the_same_tokens_without_training_again(tmp_path):
     work(small_config(tmp_path), [None])
     written = (tmp_path / "summary.json").stat().st_mtime_ns

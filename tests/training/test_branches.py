@@ -64,6 +64,7 @@ def test_a_cooldown_from_a_constant_trunk_is_the_run_that_planned_it(unbroken, t
     assert stored(moe.train(None, keys), 6) == stored(unbroken, 6)
 
 
+@pytest.mark.slow
 def test_the_rule_and_the_data_may_change_and_a_new_stream_starts(tmp_path):
     keys = "model.moe.router_options={}", "data.tokenizer=bpe", "data.bpe_size=260"
     trunk = train_small(tmp_path / "trunk", *keys, "train.steps=2", callbacks=[Patience(9)])

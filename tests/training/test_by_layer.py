@@ -99,6 +99,7 @@ def test_rows_and_totals_count_each_layers_own_experts(run):
     assert plots.experts_by_set(run.summary, layer=1).images[0].get_array().shape == (1, 4)
 
 
+@pytest.mark.slow
 def test_evaluation_and_inspection_agree_on_each_layers_own_experts(run, tmp_path):
     text = run.path.parent / "text.txt"
     (row,) = moe.evaluate(run, text, capacity_factors=[1.0])

@@ -138,6 +138,7 @@ def test_each_named_set_is_scored_as_the_plain_model_scores_it(mixed):
     plt.close("all")
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(ON_GPU, reason="needs the virtual devices")
 def test_a_mix_resumes_on_another_mesh_and_not_with_other_weights(mixed, tmp_path):
     run, keys = mixed

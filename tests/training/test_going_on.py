@@ -142,6 +142,7 @@ def test_a_last_callback_that_fails_comes_too_late_to_cost_the_save(tmp_path):
     assert (saved(tmp_path), len(moe.Run(tmp_path).metrics)) == ([2, 4], 4)
 
 
+@pytest.mark.slow
 def test_a_models_context_is_the_longest_that_it_was_made_for(tmp_path):
     base = shutil.copytree(FIXTURES / "llama", tmp_path / "base")
     config = json.loads((base / "config.json").read_text())
@@ -163,6 +164,7 @@ def test_a_models_context_is_the_longest_that_it_was_made_for(tmp_path):
     assert [moe.lm_eval_model(run).max_length for run in (longer, shorter)] == [16, 16]
 
 
+@pytest.mark.slow
 def test_a_selection_bias_starts_at_zero_on_a_model_that_had_none(tmp_path):
     plain = train_small(tmp_path / "plain", "model.moe.router_options={}").model()
     moe.hf.save(plain, tmp_path / "export")

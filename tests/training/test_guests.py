@@ -14,7 +14,7 @@ DROPLESS = "model.moe.capacity_factor=null", "model.moe.num_experts=8", "optimiz
 GUEST = "model.moe.guest_experts=1"
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_run_takes_on_a_guest_when_it_resumes_and_keeps_its_losses(tmp_path):
     plain = train_small(tmp_path / "plain", *DROPLESS, GUEST)  # One device, which asks how 8 would fare.
     train_small(tmp_path / "mesh", *DROPLESS, "mesh.expert=4", "train.steps=3")

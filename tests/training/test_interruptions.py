@@ -71,6 +71,7 @@ def test_a_run_that_meets_every_accident_ends_as_one_that_meets_none(tmp_path, c
     assert sorted(os.listdir(run_dir / "checkpoints")) == sorted(os.listdir(calm / "checkpoints"))  # noqa: PTH208
 
 
+@pytest.mark.exhaustive
 def test_ctrl_c_that_also_ends_the_reader_of_all_output_still_saves(tmp_path):
     words = [
         "train",

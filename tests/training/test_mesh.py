@@ -50,7 +50,7 @@ def test_losses_gradients_and_kept_tokens_match_one_device(overrides, most_held)
     assert held <= most_held * whole
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_latent_attention_multipliers_and_a_gated_shared_expert_train_on_a_mesh_as_on_one_device():
     options = (
         "model.num_layers=1 model.moe_every=1 model.num_kv_heads=4 model.head_dim=6 model.rope_interleaved=true "

@@ -94,6 +94,7 @@ def test_a_finished_run_trains_no_further(finished, tmp_path):
     assert train(small_config(run_dir)) == json.loads((finished / "summary.json").read_text())
 
 
+@pytest.mark.slow
 @needs_devices(4)
 def test_resuming_on_another_mesh_and_loading_on_any(finished, interrupted):
     train(small_config(interrupted, "mesh.fsdp=2", "mesh.expert=2", "model.remat=true"))
@@ -242,6 +243,7 @@ def test_a_tokenizer_is_kept_with_its_run_and_bits_are_per_byte(tmp_path):
     assert summary["val_bits_per_byte"] == pytest.approx(summary["val_loss"] / math.log(2) * tokens / 150)
 
 
+@pytest.mark.slow
 def test_running_out_of_memory_names_the_settings_that_help(tmp_path, monkeypatch):
     """One array is larger than any address space and the others are small, so nothing is ever filled."""
     usage = shutil.disk_usage(tmp_path)

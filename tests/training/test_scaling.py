@@ -50,6 +50,7 @@ def test_the_state_is_divided():
     assert result.state_bytes == pytest.approx(12 * (experts / 8 + (result.cost.parameters - experts) / 4), rel=0.03)
 
 
+@pytest.mark.exhaustive
 @needs_gpu_compiler
 @pytest.mark.parametrize("overrides", [(), exhaustive_if(True, ("mesh.sequence_parallel=true",))])
 def test_nothing_but_counts_is_gathered_over_the_expert_axis(overrides):
