@@ -1,4 +1,4 @@
-# The reference is the run that `make train` leaves. The pairs prefer a sum that is spelled out to its digits.
+# The reference is the run that `make train` leaves. The pairs prefer a sum in words over one in digits.
 init_from: runs/tiny
 data:
   source: experiments.ideas.dpo:pairs
