@@ -18,8 +18,8 @@ import pytest
 from flax import nnx
 
 import moe
+from docs import write_config
 from moe import plots
-from moe.config.schema import describe_keys
 from moe.data.tokenizer import train_bpe
 from tests.training.small import small_config
 
@@ -199,10 +199,8 @@ def test_the_pictures_can_be_drawn(tmp_path):
     assert {path.name for path in tmp_path.iterdir()} == {path.name for path in ROOT.glob("docs/figures/*.png")}
 
 
-def test_the_config_page_has_every_key():
-    rows = [line for line in (ROOT / "docs/config.md").read_text().splitlines() if line.startswith("| `")]
-    keys = describe_keys().items()
-    assert rows == [f"| `{key}` | `{json.dumps(value)}` | {text} |".replace('"', "") for key, (value, text) in keys]
+def test_the_config_page_is_up_to_date():
+    assert (ROOT / "docs/config.md").read_text() == write_config.page(), "Run python docs/write_config.py"
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
