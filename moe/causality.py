@@ -24,13 +24,16 @@ _FEATURES = 512
 
 @dataclasses.dataclass(frozen=True)
 class CausalityReport:
-    """True as a condition when no leak was found. A leak is proof; its absence is only evidence.
+    """The result of `check_causality`. In an `if`, it is true when no leak was found.
+
+    A leak that is found is real. Finding none is only evidence that there is none.
 
     Attributes:
-      largest_change: The most that an earlier output moved, over the root mean square of the outputs.
-      position: Where it moved that much, if it leaks.
-      changed_from: The first position that had been changed then.
-      drop_rate: The highest in any trial. At zero, the drop rule may not have been put to the test.
+      causal: Whether no earlier output moved by more than rounding.
+      largest_change: The most that an earlier output moved, divided by the root mean square of the outputs.
+      position: The position of that output, if there is a leak.
+      changed_from: The first position whose token was changed in that trial.
+      drop_rate: The highest drop rate of any trial. At zero, the drop rule may not have been put to the test.
 
     Example:
       report = moe.check_causality(layer)
@@ -100,8 +103,9 @@ def check_causality(
     as it was.
 
     Args:
+      module: A layer, or any language model.
       inputs: Activations for a layer, token ids for a model. By default, random sequences of 32 tokens.
-      routing: One to replay in every trial. The check then covers all but what the record itself knows of later tokens.
+      routing: A routing to replay in every trial. A leak within that recorded routing is then not detected.
 
     Returns:
       A `CausalityReport`, which is true if no leak was found.

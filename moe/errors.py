@@ -17,13 +17,13 @@ from typing import Any
 
 
 class UsageError(ValueError):
-    """A mistake in arguments, a config or a file. The command line prints it without a traceback."""
+    """Raised for a mistake in arguments, a config or a file. Commands print it without a traceback."""
 
     exit_code = 2
 
 
 class RunError(RuntimeError):
-    """A run cannot go on, through no mistake in its input. The command line prints it without a traceback."""
+    """Raised when a run cannot go on, though its input was right. Commands print it without a traceback."""
 
     exit_code = 1
 
@@ -42,7 +42,7 @@ class Diverged(RunError):
 
 
 class UsageWarning(UserWarning):
-    """Something will not do what it seems to, and the work goes on.
+    """Warns that a setting will not do what it seems to. Python's filters apply, and commands print it as one line.
 
     Example:
       import warnings

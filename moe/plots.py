@@ -140,7 +140,7 @@ def _axes(ax: Axes | None, xlabel: str, ylabel: str) -> Axes:
 
 
 def expert_load(stats: "Stats | Inspection", *, layer: int = 0, ax: Axes | None = None) -> Axes:
-    """A bar per expert: the assignments it kept, and on top those it dropped. `layer` picks among a model's.
+    """Plots each expert's kept and dropped assignments, from `Stats` or an `Inspection`. `layer` picks the layer.
 
     Returns:
       The axes that it drew on.
@@ -162,11 +162,11 @@ def expert_load(stats: "Stats | Inspection", *, layer: int = 0, ax: Axes | None 
 
 
 def experts_by_set(row: "Mapping[str, Any] | Inspection", *, layer: int = 0, ax: Axes | None = None) -> Axes:
-    """A row for each of `data.val_sets`, with each expert's share of the assignments that it kept for that set.
+    """Plots, for each set in `data.val_sets`, each expert's share of the assignments that were kept.
 
     Args:
-      row: A run's summary, a row of its metrics that has an evaluation, or an `Inspection`. That has sets of
-        its own, and counts their requests.
+      row: A run's summary, a row of its metrics that has an evaluation, or an `Inspection`. An `Inspection`
+        has sets of its own, and counts requests.
 
     Returns:
       The axes that it drew on.
@@ -197,7 +197,7 @@ def experts_by_set(row: "Mapping[str, Any] | Inspection", *, layer: int = 0, ax:
 
 
 def drops_by_position(stats: "Stats | Inspection", *, whole_tokens: bool = False, ax: Axes | None = None) -> Axes:
-    """A line per layer: the share of assignments dropped at each position, or of tokens that kept none.
+    """Plots, for each layer, the share of assignments dropped at each position, or of tokens that kept none.
 
     Returns:
       The axes that it drew on.
@@ -218,7 +218,7 @@ def drops_by_position(stats: "Stats | Inspection", *, whole_tokens: bool = False
 
 
 def co_activation(found: "Inspection", *, layer: int = 0, ax: Axes | None = None) -> Axes:
-    """Of the tokens that ask for the expert of a row, the share that also ask for that of a column.
+    """Plots how often experts are requested together: the share of a row's tokens that also request the column.
 
     Returns:
       The axes that it drew on.
@@ -237,7 +237,7 @@ def co_activation(found: "Inspection", *, layer: int = 0, ax: Axes | None = None
 
 
 def router_saturation(found: "Inspection", *, ax: Axes | None = None) -> Axes:
-    """A line per layer: the share of the last step's choices that each checkpoint made too.
+    """Plots how early a run's routing settles: the share of the last step's choices that each checkpoint made too.
 
     Returns:
       The axes that it drew on.
@@ -291,7 +291,7 @@ def _span(text: str, expert: int | None, title: str, marks: Sequence[str] = ()) 
 
 
 def routed_text(tokens: Sequence[str], routing: Routing, *, sequence: int = 0) -> str:
-    """HTML, which a notebook displays: each token in the colour of its highest kept gate, with drops marked.
+    """Shows text in a notebook, with each token in the colour of its highest kept gate and with drops marked.
 
     Args:
       tokens: The text of each token. A string counts as one token per character.

@@ -41,10 +41,10 @@ _names = jax.make_user_context(())
 
 
 class axis_names(contextlib.ExitStack):
-    """Says what a mesh calls the axes that the layers use. Like `jax.set_mesh`, it is a call or a `with` block.
+    """Tells the layers what your mesh calls its axes. Like `jax.set_mesh`, use it as a call or in a `with` block.
 
     Args:
-      unused: Axes over which the layers are to repeat their work, without a warning.
+      unused: Axes of the mesh that the layers should not use or warn of. Their devices repeat the same work.
 
     Example:
       mesh = jax.make_mesh((1, 1), ("dp", "ep"))

@@ -22,9 +22,10 @@ class Examples(Protocol):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Batch:
-    """One microbatch, over all devices. It unpacks into its five arrays of `[batch, seq]`.
+    """What an objective is given: one microbatch, over all devices. It unpacks into its first five arrays.
 
     Attributes:
+      tokens: The input ids.
       targets: The token after each of `tokens`.
       weights: How much each target counts. It is zero at padding, and where a chat is not scored. Return a mean by
         these weights, and the trainer weighs each microbatch by their sum.

@@ -76,10 +76,10 @@ def evaluate(
       capacity_factors: Each is a factor, None for dropless, or a list by MoE layer. By default, dropless and the
         model's own.
       tokenizer: For a model in memory: "bytes", a `tokenizer.json`, a model's folder or hub id, or a tokenizer object.
-      seq_len: By default a run's own, or else up to 2048.
+      seq_len: The length of the windows. By default a run's `train.seq_len`, or else the model's context up to 2048.
       by_file: Gives each file rows of its own, with its name under "file".
       overrides: The `data` keys that say how files are read, and for a named model those under `mesh` and `model`.
-      allow_import: Lets a run import the code that it names. That runs code.
+      allow_import: Lets a run import, and so execute, the code that its config names.
 
     Returns:
       A dictionary for each capacity, with `capacity_factor`, `loss` in nats, `bits_per_byte`, `drop_rate` and the other

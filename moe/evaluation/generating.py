@@ -80,17 +80,17 @@ def generate(
     A prompt's draws follow from `seed` and its index, whatever the batch size and the mesh.
 
     Args:
-      model: Whatever `evaluate` takes, as are `tokenizer`, `overrides` and `allow_import`.
+      model: As in `evaluate`, and so are `tokenizer`, `overrides` and `allow_import`.
       prompts: Each is a text, a chat as a list of messages, or a list of token ids.
       temperature: 0 always takes the likeliest token.
-      top_p: Draws among the fewest likeliest tokens whose probabilities reach it, after `top_k`.
+      top_p: Nucleus sampling: draws among the likeliest tokens that add up to this probability, after `top_k`.
       repetition_penalty: Lowers the logits of the tokens in the prompt and the continuation, as `transformers` does.
         By default the model's own.
       stop_tokens: A continuation ends with the first of these. By default those that the model declares.
-      vocab_size: Draws only ids below it. By default a run draws those of its tokenizer.
+      vocab_size: Only ids below this are drawn. For a run, the default is the size of its tokenizer.
       batch_size: Prompts at a time, rounded up to a multiple of the devices that split the batch.
-      capacity_factor: One for all MoE layers or a list of one for each, under a causal rule. `None` is dropless.
-      group_length: With a capacity, so many tokens of a sequence share the slots, as in a forward pass of that length.
+      capacity_factor: A factor, or a list by MoE layer. It needs a causal drop rule. `None` is dropless.
+      group_length: With a capacity, how many tokens of a sequence share the slots, as in a forward pass that long.
         The tokens after them begin a new group. By default the length that the model was trained at.
       log_probs: Returns a dictionary for each prompt, with the `completion`, its `tokens` and their `log_probs`. Those
         are the model's own, before any penalty, temperature or cut.

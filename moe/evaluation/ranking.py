@@ -23,11 +23,12 @@ def rank_experts(
 ) -> list[list[int]]:
     """Orders each MoE layer's experts from the most requested to the least, when nothing is dropped.
 
-    The first so many of each list are a `keep` for `prune_experts`. To that end, a router's `expert_groups` take turns.
+    Pass the start of each list to `prune_experts`. If the router has `expert_groups`, the groups take turns in the
+    list, so that each group keeps as many experts.
 
     Args:
       data: An array of token ids, or files as for `evaluate`.
-      options: With files, those of `evaluate`, such as `tokenizer`.
+      options: With files, further arguments of `evaluate`, such as `tokenizer`.
 
     Returns:
       A list of expert numbers for each MoE layer.

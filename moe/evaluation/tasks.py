@@ -65,7 +65,8 @@ def lm_eval_model(
 ) -> "HarnessModel":
     """Wraps a model for `lm_eval.simple_evaluate`, at one capacity. The other arguments are those of `evaluate`.
 
-    Each request is a group of its own, so its score depends on no other, and on no padding.
+    Each request has the experts' slots to itself, so its score depends neither on other requests nor on padding.
+    Needs the `eval` extra.
 
     Returns:
       An `lm_eval.api.model.LM`.

@@ -135,12 +135,13 @@ def _folder_of(like: str | os.PathLike[str]) -> Path:
 
 
 def save(model: nnx.Module, folder: str | os.PathLike[str], *, like: str | os.PathLike[str] | None = None) -> None:
-    """Writes `config.json` and safetensors, in the family that computes the same dropless logits.
+    """Exports a model for `transformers`, as `config.json` and safetensors. Needs the `hf` extra.
 
-    Adapters are merged in. `folder` must be new or empty, and appears only once it is whole.
+    It picks a model family that computes the same logits as this model does when dropless. Adapters are merged in.
+    `folder` must be new or empty, and appears only once it is complete.
 
     Args:
-      like: A hub id, a model's folder or a run, whose tokenizer, special token ids and context length go along.
+      like: A hub id, a model's folder or a run, whose tokenizer, special token ids and context length are exported too.
 
     Example:
       moe.hf.save(moe.load("runs/tiny"), "exported", like="runs/tiny")

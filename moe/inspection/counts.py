@@ -55,24 +55,25 @@ class RankedToken(NamedTuple):
 
 
 class Inspection:
-    """What `moe.inspect` counted. A request is the router's choice, before any drop.
+    """The routing counts that `moe.inspect` returns. A request is a choice of the router, before any drop.
 
-    `plots.expert_load` and `plots.drops_by_position` take it in place of `Stats`, whose counts of those names it has.
+    `plots.expert_load` and `plots.drops_by_position` take it in place of `Stats`. Like `Stats`, it has `kept`,
+    `dropped` and the four counts by position.
 
     Attributes:
       sets: The names of the parts of the data.
-      num_experts: [layers] An axis of experts is as long as the most, with zeros past a layer's own.
-      seen: [vocab] How often each id was an input.
-      requested_by_token: [layers, vocab, experts]
-      dropped_by_token: [layers, vocab] In assignments.
-      together: [layers, experts, experts] The tokens that requested both.
-      requested_by_set: [sets, layers, experts]
-      null: [layers] The choices of a null expert.
-      unchosen: [layers] The tokens that no expert chose, and that asked for none.
-      agreement: By a run's step, [layers]: the share of the last step's requests that it made too.
+      num_experts: `[layers]`. Each layer's number of experts. Smaller layers are padded with zeros in the other arrays.
+      seen: `[vocab]`. How often each id was an input.
+      requested_by_token: `[layers, vocab, experts]`. How often each id requested each expert.
+      dropped_by_token: `[layers, vocab]`. How many assignments of each id were dropped.
+      together: `[layers, experts, experts]`. How many tokens requested both experts.
+      requested_by_set: `[sets, layers, experts]`. Each set's requests for each expert.
+      null: `[layers]`. How often a null expert was chosen.
+      unchosen: `[layers]`. The tokens that no expert chose, and that asked for none.
+      agreement: For each earlier step of a run, `[layers]`: the share of the last step's requests that it made too.
       damaged_steps: The checkpoints that are left out of `agreement`, since they cannot be read.
       excerpts: The first tokens of each set, with their routing.
-      spell: From an id to its text.
+      spell: A function from an id to its text.
 
     Example:
       found = moe.inspect("runs/tiny", "README.md", capacity_factor=1.0)
@@ -110,6 +111,7 @@ class Inspection:
 
     @property
     def requested(self) -> Int[np.ndarray, "layers experts"]:
+        """The requests for each expert, over all sets."""
         return self.requested_by_set.sum(0)
 
     def _add(self, set_number: int, batch: Batch, routed: Choices) -> None:
@@ -147,7 +149,7 @@ class Inspection:
         ]
 
     def specialities(self, layer: int, expert: int, count: int = 10) -> list[RankedToken]:
-        """Returns the tokens that most surely ask for this expert, with the share of their sightings that do."""
+        """Returns the tokens that most reliably request this expert, each with the share of its uses that do."""
         ids = np.flatnonzero(self.seen >= _RARE)
         return self._ranked(ids, self.requested_by_token[layer, ids, expert], self.seen[ids], count)
 
@@ -157,7 +159,7 @@ class Inspection:
         return self._ranked(ids, self.dropped_by_token[layer, ids], self.requested_by_token[layer, ids].sum(1), count)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes the page, which is one HTML file."""
+        """Writes the routing page of `moe inspect`, as one HTML file."""
         from moe.inspection import page  # Matplotlib takes a second.
 
         write_text(writable_path("path", path), page.render(self))

@@ -72,7 +72,7 @@ def inspect(
     Args:
       data: Files, folders or patterns, or a mapping from the name of each set to those. By default a run's held-out
         text and its `data.val_sets`.
-      capacity_factor: A factor, None for dropless, or a list by MoE layer. By default the one of its training.
+      capacity_factor: A factor, None for dropless, or a list by MoE layer. By default the factor it was trained at.
 
     Returns:
       The `Inspection`, with the arrays. Its `save` writes the page of `moe inspect`.

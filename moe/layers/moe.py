@@ -41,30 +41,43 @@ def _filled(x: Shaped[Array, "b s ..."], mask: Bool[Array, "b s"] | None, fill: 
 class MoE(nnx.Module):
     """Sends each token to `top_k` of `num_experts` feed-forward networks, and drops what exceeds their capacity.
 
-    Returns the mixture alone: add the residual yourself. Under `jax.set_mesh` it uses the axes `data`, `fsdp`,
-    `expert` and `tensor`; for equal router scores, the result is the same on any mesh.
+    It returns the experts' weighted sum alone: add the residual yourself. `train()` and `eval()` switch its mode.
+
+    Under `jax.set_mesh` it uses whichever of the axes `data`, `fsdp`, `expert` and `tensor` the mesh has, Auto or
+    Explicit. Build it under the mesh, and its weights are created sharded. For equal router scores, the result is the
+    same on any mesh.
+
+    You may set `capacity_factor`, `eval_capacity_factor`, `drop`, `capacity_pool`, `count_padding` and `guest_experts`
+    between calls. To switch to a drop rule that draws random numbers, the layer must have been made with such a rule.
 
     After Shazeer et al. (arXiv 1701.06538), with the capacity of GShard (Lepikhin et al., arXiv 2006.16668) and the
     balance loss of Switch Transformers (Fedus et al., arXiv 2101.03961).
 
     Args:
+      d_model: The width of a token's vector.
+      d_hidden: The hidden width of each expert.
+      num_experts: How many routed experts there are.
+      top_k: How many experts each token is sent to.
       capacity_factor: Slots per expert, as a multiple of an even share. `None` is dropless.
       drop: "position", "paced", "reroute", "first_choice", "priority", "random", or a function
         `(routing, context) -> routing`.
       dtype: The type the experts compute in; by default that of the input. Routing is always in float32.
-      eval_capacity_factor: Applies after `eval()`. With expert choice, `None` means the training factor.
+      eval_capacity_factor: The factor after `eval()`. `None` is dropless, or with expert choice the training factor.
       sequences_per_group: How many consecutive sequences compete for the same slots, or "batch" for all.
       capacity_pool: How many neighbouring experts share their slots.
-      count_padding: Whether padding adds to a group's capacity. If not, the capacity tells how long a sequence is.
+      count_padding: Whether padding adds to a group's capacity. If not, drops can leak a sequence's length.
       renormalize_kept: After dropping, scale each token's kept gates up to the sum that all its gates had.
       router: "top_k", "sinkhorn", "expert_choice", "threshold", "hash", or an object `(x, context) -> routing`. A
         class, or a `functools.partial` of one, is built with `(d_model, num_experts + null_experts, top_k, rngs=)`.
       experts: A name, or a module `(rows, group_sizes) -> rows`, in place of `Experts`. A class or partial is built
         with `(d_model, d_hidden, num_experts, rngs=)`. Its `penalty()`, and the router's, join `aux_loss`.
       shared_experts: How many further experts see every token. Each is `shared_d_hidden` wide, by default `d_hidden`.
-      shared_gate: Multiplies their output by a learned sigmoid of the token.
-      null_experts: How many further choices the router has that compute nothing, give zero and take no slot.
-      activation: With its options, `use_bias` and `implementation`, sets up the default `Experts` and the shared ones.
+      shared_gate: Multiplies the shared experts' output by a learned sigmoid of the token.
+      null_experts: How many further choices the router has, each of which computes nothing and takes no slot.
+      activation: As in `Experts`, and so are `activation_options`, `use_bias` and `implementation`. They apply to the
+        default experts and the shared ones.
+      balance_weight: The weight of the load-balancing loss in `Stats.aux_loss`.
+      z_weight: The weight of the router's z-loss in `Stats.aux_loss`.
       balance_scope: Whether the balance loss looks at the whole "batch" or at each "sequence". With "step", the trainer
         adds the requests of the step's earlier microbatches to the batch's.
       transport: A "ragged" all-to-all between devices, a "padded" dense one, or ragged ones in "rounds" through a
@@ -73,12 +86,15 @@ class MoE(nnx.Module):
         their fullest experts to idle ones, with a share of their tokens. It evens out the load, and changes no result.
       sequence_parallel: The input and output are split along the sequence over the `tensor` axis.
       param_dtype: The type that the parameters are held in, in all parts that the layer builds.
-      kernel_init: A Flax initializer for each expert's matrices and a learned router's. By default LeCun's normal.
+      kernel_init: A Flax initializer, called for one matrix at a time: each expert's, the shared experts' and a learned
+        router's. By default LeCun's normal.
       deterministic: Start in evaluation mode. Linen, which builds the layer anew at each call, sets the mode with this.
       layer: Its index among a model's MoE layers, for a router, rule or experts whose constructor names `layer`.
 
     Attributes:
-      number: Its place among the layers of a user's model, which its `Stats` then carry.
+      router: The router. A learned one has a `kernel` of `[d_model, num_experts]`.
+      experts: The experts, which are called as `experts(rows, group_sizes)` on rows sorted by expert.
+      number: The layer's place in a model of your own, which the trainer sets and the layer's `Stats` carry.
 
     Example:
       layer = moe.MoE(d_model=32, d_hidden=16, num_experts=4, top_k=2, capacity_factor=1.25, rngs=nnx.Rngs(0))
@@ -215,7 +231,7 @@ class MoE(nnx.Module):
         key: PRNGKeyArray | None = None,
         routing: Routing | None = None,
     ) -> tuple[Float[Array, "*tokens d_model"], Stats]:
-        """Returns the mixture for each token, and the losses and counts.
+        """Returns each token's weighted sum of its experts' outputs, in the compute type, and the call's `Stats`.
 
         Args:
           x: `[batch, seq, d_model]`. The tokens of `[tokens, d_model]` are one group. In `[batch, h, w, d_model]`, and
@@ -224,7 +240,7 @@ class MoE(nnx.Module):
           token_ids: For routers that need them, such as "hash".
           router_input: Any array with an entry for each token, which the router reads as `context.router_input`.
           key: Randomness for this call, in place of the layer's own stream.
-          routing: One that `route` gave, whose choices and drops are replayed. The gates are the router's present ones.
+          routing: A result of `route`, whose choices and drops are replayed. The gates are computed anew.
         """
         x = jnp.asarray(x)
         call = self._checked(x, mask, token_ids, router_input, key, routing)
@@ -421,13 +437,13 @@ class MoE(nnx.Module):
         )
 
     def set_capacity(self, capacity_factor: float | None) -> None:
-        """Puts a factor in force, in training and in evaluation. `None` is dropless."""
+        """Sets the capacity factor for both training and evaluation. `None` is dropless."""
         self._check_capacity(capacity_factor)
         self.eval_capacity_factor = capacity_factor
         self.capacity_factor = capacity_factor
 
     def update_balance(self, stats: Stats) -> None:
-        """Hands a step's stats to the router's `update_balance`, if it has one. Call it once per optimizer step."""
+        """Lets the router move its selection bias or thresholds by a step's stats. Call it once per optimizer step."""
         if hasattr(self.router, "update_balance"):
             self.router.update_balance(stats)
 
@@ -437,7 +453,10 @@ class MoE(nnx.Module):
             self.deterministic = deterministic
 
     def draw_key(self) -> PRNGKeyArray | None:
-        """Advances the layer's stream. Drawing first and passing `key=` keeps a recomputed call identical."""
+        """Returns the next key of the layer's random stream, or `None` if the layer draws nothing.
+
+        Under `jax.checkpoint`, draw first and pass the result as `key=`, so that the recomputed call is identical.
+        """
         if self.noise is None:
             return None
         router_draws = uses_key(self.router) and self.router_traits.draws_in_evaluation

@@ -158,6 +158,7 @@ class BaseAttention(nnx.Module):
         return (2 * window - window**2 // seq_len) / 2 * (self.head_dim + self.value_dim) + (self.sinks is not None)
 
     def empty_cache(self, batch: int, length: int, dtype: str) -> Cache:
+        """Returns an empty KV cache for `extend`, with room for `length` tokens."""
         shape = batch, length, self.num_kv_heads, self.head_dim
         keys, values = (sharding.zeros(shape, dtype, "batch", "whole", "heads") for _ in range(2))
         return Cache(keys, values, sharding.zeros((), jnp.int32))
@@ -200,13 +201,14 @@ class Attention(BaseAttention):
     Args:
       num_kv_heads: By default `num_heads`.
       head_dim: By default `d_model / num_heads`.
-      rope_theta: With the other `rope_` arguments, as `moe.Transformer` takes them.
+      rope_theta: As in `moe.Transformer`, and so are the other `rope_` arguments.
       window: How many tokens a query sees, itself included. `None` sees all.
       scale: Multiplies the scores; by default one over the root of `head_dim`.
       qk_norm: RMSNorm of queries and keys, "per_head" or "across_heads".
-      use_bias: "qkv" leaves the output projection without one.
+      use_bias: Adds biases to the projections. "qkv" leaves the output projection without one.
       use_sinks: A learned logit per head that joins each softmax and carries no value.
-      implementation: The kernel, as `attention` of `moe.Transformer` names it. `norms` is that of `qk_norm`.
+      implementation: The attention kernel, as in the `attention` argument of `moe.Transformer`.
+      norms: The kernel for `qk_norm`, as in `moe.Transformer`.
       sequence_parallel: The input and output are split along the sequence over the `tensor` axis.
 
     Example:

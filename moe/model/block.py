@@ -53,7 +53,7 @@ class LayerInputs(NamedTuple):
 
 
 class BlockContext:
-    """Describes a call's tokens to a block, and calls the block's mixers and networks for it.
+    """The second argument of a block. It describes the tokens, and calls the block's mixers and networks.
 
     Its methods pass on masks, caches, random keys and replayed routing, and collect each MoE layer's `Stats`.
 
@@ -93,7 +93,7 @@ class BlockContext:
         return positions_in_segments(self.segment_ids) if self._tokens.positions is None else self._tokens.positions
 
     def mix(self, mixer: nnx.Module, x: Hidden, **options: Array) -> Hidden:
-        """Returns what attention, or another mixer, makes of `x`. Any `options` are arrays with the batch first."""
+        """Returns the output of attention or another mixer for `x`. Any `options` are arrays with the batch first."""
         tokens = self._tokens
         if isinstance(mixer, BaseAttention):  # It shards itself, and has faster kernels where a mask is None.
             return _call_mixer(mixer, x, tokens.attention_mask, tokens.segment_ids, options)
@@ -101,7 +101,7 @@ class BlockContext:
         return call(mixer, x, self.mask, self.segment_ids, options)
 
     def feed_forward(self, network: nnx.Module, x: Hidden, *, router_input: Array | None = None) -> Hidden:
-        """Returns what an MoE layer or a dense network makes of `x`. Only the first has a use for `router_input`."""
+        """Returns the output of an MoE layer or a dense network for `x`. A dense one ignores `router_input`."""
         if not isinstance(network, MoE):
             return parts.checked_output("dense network", network(x), x)  # type: ignore[operator]
         if id(network) in self._results:
@@ -202,14 +202,14 @@ def scaled(x: Array, factor: float) -> Array:
 class Block(nnx.Module):
     """A pre-norm block: attention or another mixer, then a dense network or an MoE layer.
 
-    `moe.Transformer(block=...)` gives a block's constructor those of its arguments that it names: the four below, and
-    `d_model`, `depth` (from 0), `num_layers` and `rngs`. It calls the block with what the one before it returned, and
-    a `BlockContext`. The first block is given the embedded tokens, and the last must return an array of their shape.
+    Subclass it, and pass your class as `moe.Transformer(block=...)`. Your constructor may ask for the four arguments
+    below, and for `d_model`, `depth` (from 0), `num_layers` and `rngs`. A block is called with what the one before it
+    returned, and a `BlockContext`. The first gets the embedded tokens, and the last must return an array of that shape.
 
     Args:
-      attention: Makes the mixer that the model's settings describe, when called. Keywords override those settings.
-      feed_forward: Likewise makes the MoE layer, or in a dense block the `MLP`.
-      norm: Likewise makes an `RMSNorm`.
+      attention: A function that makes the mixer from the model's settings. Its keywords override those settings.
+      feed_forward: A function that makes the MoE layer, or in a dense block the `MLP`.
+      norm: A function that makes an `RMSNorm`.
       residual_scale: Multiplies what the mixer and the network add to the residual stream.
 
     Example:
@@ -235,6 +235,7 @@ class Block(nnx.Module):
         self.residual_scale = residual_scale
 
     def __call__(self, x: Hidden, context: BlockContext) -> Hidden:
+        """Adds the outputs of the mixer and of the network to the residual stream `x`."""
         x, normed = add_and_normalize(self.attention_norm, x, None)
         update = scaled(context.mix(self.attention, normed), self.residual_scale)
         x, normed = add_and_normalize(self.feed_forward_norm, x, update)
@@ -249,7 +250,7 @@ class Block(nnx.Module):
     def extend(self, x: Carry, cache: list[PyTree], context: BlockContext) -> tuple[Carry, list[PyTree]]:
         """Calls the block on the tokens that follow those in `cache`, and also returns the new cache.
 
-        That is right if tokens meet only in `context.mix`. A subclass with its own `__call__` promises so with
+        This is right if tokens interact only in `context.mix`. A subclass with its own `__call__` promises so with
         `extend = moe.Block.extend`.
         """
         assert isinstance(context, _CachedContext)

@@ -58,12 +58,12 @@ def add_lora(
     tokens: Collection[int] | None = None,
     rngs: nnx.Rngs,
 ) -> Module:
-    """Adds adapters to a copy of a model or layer, whose outputs start equal. Train it with `wrt=nnx.LoRAParam`.
+    """Adds LoRA adapters to a copy of a model or layer, without changing its outputs. Train with `wrt=nnx.LoRAParam`.
 
     After Hu et al. (arXiv 2106.09685).
 
     Args:
-      alpha: An adapter's term is multiplied by `alpha / rank`; by default 1.
+      alpha: An adapter's term is multiplied by `alpha / rank`; by default that ratio is 1.
       targets: Among "attention", "experts", and "dense" for dense blocks and shared experts.
       tokens: Ids whose vectors in the head are trained too. A base model may never have learned to write them.
 

@@ -23,11 +23,11 @@ Operands = tuple[Float[Array, "... d"], Float[Array, " d"]]
 
 
 class RMSNorm(nnx.RMSNorm):
-    """Flax's RMSNorm over the last axis, with a kernel on CPU, and on GPU one that also adds to the residual stream.
+    """Flax's RMSNorm over the last axis, on faster kernels. The GPU's kernel can also add to the residual stream.
 
     Args:
       dtype: The type of the result. By default float32.
-      implementation: That of `add_and_normalize`: "triton", which is the default on NVIDIA GPUs, or "plain".
+      implementation: The kernel of `add_and_normalize`: "triton", the default on NVIDIA GPUs, or "plain".
       sequence_parallel: Its input is split along the sequence over the mesh's `tensor` axis.
 
     Example:

@@ -72,8 +72,8 @@ def prune_experts(model: Transformer, keep: Sequence[Sequence[int]]) -> Transfor
     """Makes a copy that has only these experts, and routes as if the router had never scored the others.
 
     Args:
-      keep: For each MoE layer, the numbers of the experts to keep, however many. They are numbered anew in this
-        order, but for a router with `expert_groups`, which needs as many from each group and keeps the groups in order.
+      keep: For each MoE layer, the numbers of the experts to keep, however many. They are renumbered in this order.
+        A router with `expert_groups` needs equally many from each group, and keeps its groups in order.
 
     Returns:
       The copy. The model that was given stays as it is.

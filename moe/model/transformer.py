@@ -67,19 +67,21 @@ class Transformer(nnx.Module):
         `(x, mask, segment_ids)`. A list repeats over the blocks, and `None` is attention. A subclass of
         `moe.Attention` is given the model's settings for attention too.
       d_hidden: The width of the dense networks; by default `4 * d_model`. `dense_bias` gives them biases.
-      activation: That of the dense networks, with its options, as `moe.Experts` takes them.
+      activation: The dense networks' activation. It and `activation_options` are as in `moe.Experts`.
       num_kv_heads: By default `num_heads`.
       head_dim: By default `d_model / num_heads`.
       rope_scaling: A `type` of "yarn", "llama3" or "linear" with its options, such as `factor` and `original_length`.
-      rope_fraction: The share of each head's features that turn. `rope_interleaved` pairs each with its neighbour.
+      rope_fraction: The share of each head's features that rotary positions apply to.
+      rope_interleaved: Pairs each rotary feature with its neighbour.
       latent_attention: `kv_rank` and `rope_dim`, and optionally `query_rank` and `value_dim`, for DeepSeek's attention.
       attention_scale: Multiplies the scores; by default one over the root of `head_dim`.
-      attention_bias: "qkv" leaves the output projection without one.
+      attention_bias: Adds biases to attention's projections. "qkv" leaves the output projection without one.
       sliding_window: How many tokens a query sees, itself included. A list repeats over the blocks; `None` sees all.
       qk_norm: RMSNorm of queries and keys, "per_head" or "across_heads".
       attention_sinks: A learned logit per head that joins each softmax and carries no value.
       tie_embeddings: The embedding also makes the logits.
-      embedding_scale: Multiplies the embedded tokens, as `residual_scale` does what attention and networks add.
+      embedding_scale: Multiplies the embedded tokens.
+      residual_scale: Multiplies what attention and the networks add to the residual stream.
       logit_temperature: Divides the logits.
       attention: "native", "cudnn", "triton", "blockwise" or "strips"; by default chosen by platform, type and length.
       norms: "triton", which is the default on NVIDIA GPUs, or "plain" to leave the norms to XLA.
@@ -91,8 +93,8 @@ class Transformer(nnx.Module):
       init_scale: Multiplies the initial embedding and every initial `kernel`.
 
     Attributes:
-      context: The longest sequence that the weights were made for. Loading sets it, as it does `trained_length`.
-      trained_length: The `train.seq_len` of the run that they come from.
+      context: The longest sequence that the weights were made for. It is `None` unless the model was loaded.
+      trained_length: The `train.seq_len` of the run that the weights were loaded from, or `None`.
 
     Example:
       experts = functools.partial(moe.MoE, d_hidden=16, num_experts=4, top_k=2)
@@ -266,12 +268,13 @@ class Transformer(nnx.Module):
         right_padded: bool = False,
         routing: Sequence[Routing | None] | None = None,
     ) -> tuple[Float[Array, "batch seq vocab"], Stats]:
-        """Returns the logits for each next token, and the stats. No token attends to padding, where `mask` is false.
+        """Returns the float32 logits for each next token, and the `Stats` of all MoE layers.
 
         Args:
+          mask: False at padding, which no token attends to.
           segment_ids: Each run of equal ids is a document, which sees no other and whose positions start at 0.
           right_padded: Promises that no real token follows padding. Attention then needs no mask, and can use cuDNN.
-          routing: What `route` gave, to be replayed. A layer whose entry is `None` routes by itself.
+          routing: A result of `route`, to be replayed. A layer whose entry is `None` routes by itself.
         """
         x, stats = self.hidden_states(tokens, mask, segment_ids=segment_ids, right_padded=right_padded, routing=routing)
         return self.logits(x), stats
@@ -286,7 +289,7 @@ class Transformer(nnx.Module):
         right_padded: bool = False,
         routing: Sequence[Routing | None] | None = None,
     ) -> tuple[Float[Array, "batch seq"], Stats]:
-        """Returns each target's cross-entropy in nats, zero at padding. It makes a few float32 logits at a time."""
+        """Returns each target's cross-entropy in nats, zero at padding, and `Stats`. It holds few logits at a time."""
         if not behaves_as(self, Transformer, ["__call__"]):  # Then only that says what the logits are.
             replay = {} if routing is None else {"routing": routing}
             logits, stats = self(tokens, mask, segment_ids=segment_ids, **replay)  # type: ignore[arg-type]
@@ -303,7 +306,7 @@ class Transformer(nnx.Module):
         right_padded: bool = False,
         routing: Sequence[Routing | None] | None = None,
     ) -> tuple[Hidden, Stats]:
-        """Returns the last block's output, before the final norm. `logits` and `losses` go on from there."""
+        """Returns the last block's output, before the final norm, and `Stats`. `logits` and `losses` go on from it."""
         inputs = self.checked_inputs(tokens, mask, segment_ids, right_padded, routing)
         layout = sharding.spec(*sharding.activations(self.sequence_parallel))
         x, stats = sharding.jit(Transformer._through_blocks, (layout, jax.P()))(self, *inputs)
@@ -319,7 +322,7 @@ class Transformer(nnx.Module):
     def losses(
         self, x: Hidden, targets: Int[ArrayLike, "batch seq"], mask: Bool[ArrayLike, "batch seq"] | None = None
     ) -> Float[Array, "batch seq"]:
-        """Returns the cross-entropy of `logits(x)`, of which it makes a few at a time."""
+        """Returns each target's cross-entropy under `logits(x)`. It holds few logits at a time."""
         checked = self._checked_ids("targets", targets, mask, x.shape[:2])
         if not behaves_as(self, Transformer, ["logits"]):
             return cross_entropy(self.logits(x), *checked)
@@ -332,11 +335,12 @@ class Transformer(nnx.Module):
         *,
         segment_ids: Int[ArrayLike, "batch seq"] | None = None,
     ) -> list[Routing]:
-        """Returns the routing in each of the blocks' MoE layers."""
+        """Returns a `Routing` for each MoE layer. Pass the result as `routing=` to replay it."""
         inputs = self.checked_inputs(tokens, mask, segment_ids)
         return sharding.jit(Transformer._routings, sharding.spec("batch"))(self, *inputs)
 
     def embedded(self, ids: Int[Array, "batch seq"], mask: Bool[Array, "batch seq"] | None = None) -> Hidden:
+        """Returns the embedded tokens, which are the first block's input."""
         ids = ids if mask is None else jnp.where(mask, ids, 0)
         return scaled(self.embed(ids, self.dtype, sequence_parallel=self.sequence_parallel), self.embedding_scale)
 
@@ -393,7 +397,7 @@ class Transformer(nnx.Module):
         return cost_of(loss, self, tokens, batch=batch, seq=seq_len).dense_flops_per_token  # type: ignore[arg-type]
 
     def set_capacity(self, capacity_factor: Capacity) -> None:
-        """Puts a factor in force, in training and in evaluation: one for all MoE layers, or a list of one for each."""
+        """Sets the capacity factor for both training and evaluation: one for all MoE layers, or a list by layer."""
         finding.set_capacity(self, capacity_factor)
 
     def update_balance(self, stats: Stats) -> None:

@@ -196,16 +196,16 @@ def upcycle(
     rngs: nnx.Rngs,
     **options: Any,
 ) -> Transformer:
-    """Copies a dense model, with experts in every `moe_every`-th block. While nothing drops, the logits are equal.
+    """Turns a copy of a dense model into an MoE model, with experts in every `moe_every`-th block.
 
-    Any adapters are merged in first.
+    While nothing is dropped, the logits equal the dense model's. Any adapters are merged in first.
 
     After Komatsuzaki et al. (arXiv 2212.05055).
 
     Args:
       d_hidden: Cuts the network into narrower experts. For equal logits, `top_k` must be a multiple of their number.
       options: Further arguments of `MoE`. Every token's gates must have the same sum, so the router normalises
-        them, even at `top_k=1`. One that cannot is refused.
+        them, even at `top_k=1`. A router that cannot do so is refused.
 
     Returns:
       The copy. Each expert starts as its block's dense network, or as a part of it.

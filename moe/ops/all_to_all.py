@@ -79,7 +79,7 @@ def ragged_all_to_all(
     Slice i is the `send_sizes[i]` rows of `operand` from `input_offsets[i]`. It lands at `output_offsets[i]` on its
     receiver, where untouched rows keep the value of `output`. Each peer gets an equal number of consecutive slices.
 
-    Differentiable in `operand` and `output`. Slices that are sent must not overlap if a gradient is wanted: JAX's
+    It is differentiable in `operand` and `output`. Slices that are sent must not overlap if a gradient is wanted: JAX's
     rule for the real collective counts such rows once.
 
     Returns:

@@ -67,7 +67,9 @@ def came(
     After Luo et al. (arXiv 2307.02047).
 
     Args:
-      b1: The decay of the momentum; `b2` that of the squared gradient, and `b3` that of the instability.
+      b1: The decay of the momentum.
+      b2: The decay of the squared gradient.
+      b3: The decay of the instability.
       mask: Where `weight_decay` applies, as in `optax.adamw`.
 
     Returns:

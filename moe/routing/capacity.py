@@ -82,7 +82,7 @@ def expert_capacity(
 def expert_capacity(
     tokens: int, num_experts: int, top_k: int, capacity_factor: float | None, *, convention: str = "ragged-moe"
 ) -> int | None:
-    """Slots per expert for a group of `tokens`: `ceil(capacity_factor * tokens * top_k / num_experts)`, at least 1.
+    """Returns the slots per expert: `ceil(capacity_factor * tokens * top_k / num_experts)`, and at least 1.
 
     The factor is read as the decimal it prints as, so 1.1 is exactly 11/10. Dropless (`None`) gives `None`.
 
@@ -148,8 +148,9 @@ def first_come(
 
 
 def keep_highest(routing: Routing, priority: Float[Array, "groups tokens top_k"], context: RoutingContext) -> Routing:
-    """For writing drop rules: each pool keeps the assignments of highest `priority`. Ties go to the earlier token.
+    """Keeps each expert's assignments of highest `priority`, for use in a drop rule. Ties go to the earlier token.
 
+    Experts that share a pool count as one.
     With the gates as priority, this is batch-prioritised routing (Riquelme et al., arXiv 2106.05974).
 
     Returns:

@@ -106,7 +106,7 @@ class LinearRouter(nnx.Module):
 
 
 class TopKRouter(LinearRouter):
-    """Each token picks its `top_k` best experts. Also takes `scale`, `use_bias`, `jitter` and `noise`.
+    """The default router: each token picks its `top_k` best experts.
 
     After Shazeer et al. (arXiv 1701.06538). The selection bias is the loss-free balancing of Wang et al. (arXiv
     2408.15664).
@@ -117,10 +117,14 @@ class TopKRouter(LinearRouter):
         1 would give the router no gradient.
       expert_groups: With `top_groups`, limits the choice as DeepSeek-V3 does. Experts form this many equal groups.
       top_groups: A token picks within this many groups, those whose `scores_per_group` best scores sum highest.
-      selection_bias: Holds a selection bias even if nothing moves it, as an imported model's is kept.
+      selection_bias: Holds a selection bias even if training does not move it, as in an imported model.
       bias_update_rate: The step of loss-free balancing; see `update_balance`.
       quantile_balancing: Loss-free balancing without a step size.
-      quantile_decay: With that, the share of its old value that the bias keeps at each step.
+      quantile_decay: With quantile balancing, the share of its old value that the bias keeps at each step.
+      scale: Multiplies the gates.
+      use_bias: Adds a learned bias to the logits.
+      jitter: In training, multiplies the router's input by uniform noise in `[1 - jitter, 1 + jitter]`.
+      noise: In training, the standard deviation of Gaussian noise on the logits.
 
     Example:
       router = functools.partial(moe.TopKRouter, score="sigmoid", bias_update_rate=1e-3)
@@ -227,10 +231,10 @@ def _limit_to_groups(scores: Float[Array, "b s e"], groups: int, top_groups: int
 
 
 class SinkhornRouter(LinearRouter):
-    """In training, picks from logits that Sinkhorn's iteration has balanced over each group, which is not causal.
+    """In training, picks the top experts after Sinkhorn's iteration has balanced each group. That is not causal.
 
-    Gates are the plain softmax probabilities, and evaluation is plain top-k. `normalize` is as in `TopKRouter`.
-    Also takes `scale`, `use_bias`, `jitter` and `noise`.
+    Gates are the plain softmax probabilities, and evaluation is plain top-k. `normalize`, `scale`, `use_bias`,
+    `jitter` and `noise` are as in `TopKRouter`.
 
     After S-BASE (Clark et al., arXiv 2202.01169).
 
@@ -271,10 +275,10 @@ class SinkhornRouter(LinearRouter):
 
 
 class ExpertChoiceRouter(LinearRouter):
-    """Each expert takes the `capacity` tokens of a group that give it the highest probability, which is not causal.
+    """Each expert takes the `capacity` tokens of a group that give it the highest probability. It is not causal.
 
     A token may get any number of experts, so its `Routing` has one slot per expert, and `top_k` only enters the
-    capacity. Takes `scale`, `use_bias`, `jitter` and `noise`.
+    capacity. `scale`, `use_bias`, `jitter` and `noise` are as in `TopKRouter`.
 
     After Zhou et al. (arXiv 2202.09368).
 
@@ -300,7 +304,8 @@ class ThresholdRouter(LinearRouter):
     """Each expert takes every token whose logit is above its threshold, and gates it by the logit's sigmoid.
 
     `update_balance` moves each threshold towards the value at which tokens get `top_k` experts on average, so there is
-    no balance loss. The `Routing` has one slot per expert. Also takes `scale`, `use_bias`, `jitter` and `noise`.
+    no balance loss. The `Routing` has one slot per expert. `scale`, `use_bias`, `jitter` and `noise` are as in
+    `TopKRouter`.
 
     After expert-threshold routing (arXiv 2603.11535).
 
@@ -332,6 +337,7 @@ class ThresholdRouter(LinearRouter):
         return Routing(experts, self.scale * jax.nn.sigmoid(logits), above > 0, logits, margins=above)
 
     def update_balance(self, stats: Stats) -> None:
+        """Moves each threshold towards the value that would have given its expert an even share of the tokens."""
         excess = stats.margin_exceeded_by(self.top_k / self.num_experts)
         self.selection_bias[...] -= (1 - self.quantile_decay) * excess
 

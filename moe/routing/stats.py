@@ -30,20 +30,27 @@ _WIDTH = 0.1
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Stats:
-    """Losses and counts over the global batch, padding left out.
+    """The losses and counts of a call, over the global batch and without padding. Counts are exact integers.
 
-    From a model, the three losses are means over its MoE layers, and every other field has a leading layer axis. Where
-    layers differ in `num_experts`, an axis of experts is as long as the most, with zeros past a layer's own.
+    From a model, the three losses are means over its MoE layers, the two rates cover all layers, and everything else
+    has a leading layer axis. If layers differ in `num_experts`, the smaller ones are padded with zeros. In `mean_probs`
+    and `margins`, the null experts come after those zeros.
 
     Attributes:
       aux_loss: The weighted sum of the next two, plus any loss of the router's or the experts' own. Add it to the loss.
+      balance_loss: The load-balancing loss, which is 1 when the load is even.
+      z_loss: The mean of `logsumexp(logits) ** 2`.
       entropy: The router's mean entropy per token, in nats.
       requested: Assignments that the router made to each expert.
       kept: Assignments that each expert carried out. Rerouting can lift this above `requested`.
       dropped: Assignments that no expert carried out, by the expert they asked for.
       tokens_dropped: Tokens that kept no assignment, by the expert of their highest gate. Those that chose only null
         experts do not count.
-      null: Assignments to each null expert, if there are any. No other count holds them.
+      requested_by_position: Assignments requested at each position of the sequence.
+      dropped_by_position: Assignments dropped at each position.
+      tokens_by_position: Real tokens at each position.
+      tokens_dropped_by_position: Tokens at each position that kept no assignment.
+      null: Assignments to each null expert, or `None` if there are none. No other count includes them.
       mean_probs: Each expert's mean probability, if the router gives any. It has a gradient.
       margins: In training, a histogram of `Routing.margins` for `update_balance`, if the router gives any.
 
@@ -74,7 +81,7 @@ class Stats:
 
     @property
     def num_experts(self) -> Int[np.ndarray, "*layers"]:
-        """How many experts each layer has. It is known under `jit` too."""
+        """How many experts each layer has. It is a NumPy array, and so is known under `jit` too."""
         *layers, most = self.requested.shape
         return np.full(layers, [experts for experts, _ in self._sizes] if self._sizes else most, np.int32)
 
@@ -263,7 +270,7 @@ def rows_of(stats: Stats) -> list[Stats]:
 
 
 def stack_stats(stats: Sequence[Stats]) -> Stats:
-    """One `Stats` for a model, from those of its layers or of parts that have several.
+    """Combines a list of `Stats`, each of one layer or of several, into the `Stats` of a model.
 
     Returns:
       The losses as means over the layers, and all else along a new first axis. Without layers, its length is zero.

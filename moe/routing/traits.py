@@ -29,18 +29,20 @@ T = TypeVar("T", bound=Traits)
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RouterTraits(Traits):
-    """What a router declares in its attribute `traits`. The first two give its form, and every subclass keeps those.
+    """What a router promises about its routing. Set it as the router's attribute `traits`.
+
+    Every subclass inherits `slot_per_expert` and `experts_choose`. It loses the others once it overrides a method.
 
     Attributes:
       slot_per_expert: A token may get any number of experts, so the routing has a slot for each in place of `top_k`.
       experts_choose: Each expert fills its capacity with tokens. There is then no drop rule, no dropless form and no
         generation.
-      distinct_experts: No token gets one expert twice. Otherwise each device makes room for that.
+      distinct_experts: No token gets one expert twice. Without this promise, the buffers on a mesh are larger.
       within_capacity: No pool gets more than its slots, so the layer need not drop anything.
       leaks: Whether later tokens change where earlier ones go: "never", "in_training" or "always". If this is `None`,
-        the trainer and the evaluator try it out.
+        the trainer and the evaluator run `check_causality`.
       per_token: In evaluation, a token's routing depends on no other token and not on its position, so generation may
-        use a cache. Otherwise generation tries that out.
+        use a cache. Without this promise, generation tests for it.
       draws_in_evaluation: With `uses_key`, it needs `context.key` after `eval()` too.
       prune: `moe.prune_experts` may cut each array whose last axis is as long as the experts, and set `num_experts`.
       export: It routes as the `TopKRouter` that it derives from, so `moe.hf.save` may write it.
@@ -73,16 +75,16 @@ class RouterTraits(Traits):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RuleTraits(Traits):
-    """What a drop rule declares in its attribute `traits`.
+    """What a drop rule promises about its result. Set it as the rule's attribute `traits`.
 
     Attributes:
       distinct_experts: It moves no token to an expert that the token already has.
       overflow_only: It keeps to `context.slots`, and changes nothing where all assignments fit. The layer then neither
         checks it nor calls it when dropless.
       leaks: Whether a later token can take an earlier one's slot: "never", "above_top_1" or "always". If this is
-        `None`, the trainer and the evaluator try it out.
+        `None`, the trainer and the evaluator run `check_causality`.
       generates: Given one token at a time, with the slots that are left as `context.slots`, it decides as it does for
-        the whole group. Generation with a capacity needs this, and tries it out first.
+        the whole group. Generation with a capacity needs this, and tests it first.
 
     Example:
       def earliest(routing, context):

@@ -20,16 +20,16 @@ class NoRouterInputError(UsageError):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Routing:
-    """Each token's assignments. A drop rule sees the first two axes as [group, token]; all others as [batch, seq].
+    """Each token's assignments to experts. The first two axes are `[batch, seq]`, or in a drop rule `[group, token]`.
 
     Attributes:
       experts: The expert of each assignment.
-      weights: Its gate, in float32. A dropped assignment keeps its gate, and adds nothing.
-      kept: Whether it is carried out.
-      logits: Feeds the z-loss, which is zero without it.
-      probs: Sums to one over the experts. Feeds the balance loss and the entropy, which are zero without it.
+      weights: The gate of each assignment, in float32. A dropped assignment keeps its gate, and adds nothing.
+      kept: Whether each assignment is carried out.
+      logits: The router's logits. Without them, the z-loss is zero.
+      probs: Probabilities that sum to one over the experts. Without them, the balance loss and the entropy are zero.
       preference: The scores that experts were picked by; -inf forbids one. The `reroute` rule needs it.
-      margins: How far each expert's score lies above what it needed to be picked. Feeds quantile balancing.
+      margins: How far each expert's score lies above what it needed to be picked. Quantile balancing uses it.
       aux_loss: The router's own loss for each token. Its mean over the real tokens is added to `Stats.aux_loss`.
       null: Where the choice is a null expert, which is neither kept nor dropped. The layer sets it.
       rerouted_from: The experts that were asked for, if the `reroute` rule has run.
@@ -53,6 +53,7 @@ class Routing:
     aux_loss: Float[Array, "batch seq"] | None = None
 
     def replace(self, **changes: Array | None) -> Self:
+        """Returns a copy with these fields changed."""
         if "experts" in changes:  # They were not rerouted from where the old ones were.
             changes.setdefault("rerouted_from", None)
         return dataclasses.replace(self, **changes)  # type: ignore[arg-type]
@@ -60,11 +61,13 @@ class Routing:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RoutingContext:
-    """The facts of one call, which the layer hands to its router and drop rule.
+    """The second argument of a router or a drop rule, which describes the call.
 
     Attributes:
-      num_experts: For a router, the null experts count too. They come last.
+      num_experts: How many experts there are. For a router, this includes the null experts, which come last.
+      top_k: How many experts each token is sent to.
       capacity: Slots per expert in a group without padding. When dropless, it is the number of assignments in a group.
+      sequences_per_group: How many consecutive sequences compete for the same slots.
       training: False after `eval()`.
       mask: False at padding.
       capacity_pool: How many neighbouring experts share their slots.
@@ -103,6 +106,7 @@ class RoutingContext:
 
     @property
     def token_ids(self) -> Int[Array, "batch seq"]:
+        """The ids that the layer's caller passed as `token_ids=`."""
         if self._token_ids is None:
             raise UsageError("This layer routes by token id. Call it as layer(x, token_ids=ids).")
         return self._token_ids
@@ -128,6 +132,7 @@ class RoutingContext:
         return x.reshape(groups, self.sequences_per_group, seq, *rest).swapaxes(1, 2).reshape(groups, -1, *rest)
 
     def ungroup(self, x: Shaped[Array, "groups tokens ..."]) -> Shaped[Array, "batch seq ..."]:
+        """Undoes `group`."""
         groups, _, *rest = x.shape
         return x.reshape(groups, -1, self.sequences_per_group, *rest).swapaxes(1, 2).reshape(*self.mask.shape, *rest)
 

@@ -202,7 +202,7 @@ def load(run_dir: str | os.PathLike[str], *, step: Step = None, allow_import: bo
 
     Args:
       step: Which checkpoint, or "best" for that of the lowest held-out loss. By default it is the newest whole one.
-      allow_import: Lets the run's config import the architecture, mixer or other parts that it names. That runs code.
+      allow_import: Imports, and so executes, any architecture, mixer or other part that the run's config names.
 
     Returns:
       A `Transformer`, or the architecture that the run names.
@@ -225,7 +225,7 @@ def load_hf(
     dtype: DTypeLike = "float32",
     revision: str | None = None,
 ) -> Transformer:
-    """Loads a Hugging Face model of a known family, in evaluation mode, on the current mesh.
+    """Loads a Hugging Face model of a known family, in evaluation mode, on the current mesh. Needs the `hf` extra.
 
     Args:
       capacity_factor: For evaluation and training alike. `None` is dropless, as these models are published.
@@ -253,12 +253,12 @@ def load_hf(
 
 
 class Run:
-    """What `moe.train` returns. Each use reads the folder anew, so it also follows a run that is still training.
+    """A run folder, as `moe.train` returns it. Each use reads the folder anew, so it follows a run that still trains.
 
-    It serves as a path, in `moe.load`, `moe.evaluate`, `init_from` and `branch_from`.
+    You can pass it in place of its `path` to `moe.load`, `moe.evaluate`, `init_from` and `branch_from`.
 
     Args:
-      allow_import: Lets `model` import the code that the run names. That runs code.
+      allow_import: Lets `model` import, and so execute, the code that the run's config names.
 
     Example:
       run = moe.Run("runs/tiny")

@@ -55,7 +55,7 @@ def save(
         special tokens, the chat template, the list of what was trained on, and the config's other keys.
       overrides: The `model` keys that differ from those of `like`. The number of blocks, the size of the vocabulary
         and the settings of the MoE layers are read from the model. A config that builds another model is refused.
-      allow_import: Lets `like` import the code that it names. That runs code.
+      allow_import: Lets `like` import, and so execute, the code that its config names.
 
     Returns:
       The new `Run`.

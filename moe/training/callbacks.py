@@ -19,11 +19,13 @@ from moe.training.metrics import OUR_NAMES
 
 
 class Callback:
-    """Subclass it, and override any of the four hooks. With several processes, the hooks run in each.
+    """The base class for code that runs during training. Override any of the four hooks.
+
+    With several processes, the hooks run in each.
 
     Attributes:
-      runs_last: Its hooks run once a step's row is complete, with the evaluation and what others have logged. That
-        suits a callback which sends rows somewhere. It is then too late to log or to stop.
+      runs_last: If true, the hooks run once a step's row is complete, with the evaluation and what others have
+        logged. That suits a callback which sends rows somewhere. It is then too late to log or to stop.
 
     Example:
       class StopWhenGood(moe.Callback):
@@ -36,20 +38,20 @@ class Callback:
 
     @functools.cached_property
     def state(self) -> dict[str, Any]:
-        """What is saved with each checkpoint, and restored before `on_start`. It is JSON, so arrays become lists."""
+        """A dictionary that each checkpoint saves as JSON, so arrays become lists. It is restored before `on_start`."""
         return {}
 
     def on_start(self, event: "Event") -> None:
-        """Is called before the first step of this call, also when it resumes."""
+        """Runs before the first step, also when the run resumes."""
 
     def on_step(self, event: "Event") -> None:
-        """Is called after every step."""
+        """Runs after every step."""
 
     def on_evaluation(self, event: "Event") -> None:
-        """Is called after `on_step`, where the step has an evaluation. The metrics then have `val_loss` too."""
+        """Runs after `on_step`, if the step has an evaluation. The metrics then have `val_loss` too."""
 
     def on_end(self, event: "Event") -> None:
-        """Is called however the call ends. If `event.error` is None, the metrics are the run's summary."""
+        """Runs however training ends. If `event.error` is None, the metrics are the run's summary."""
 
 
 class Reporter(Callback):
@@ -60,7 +62,7 @@ class Reporter(Callback):
 
 @dataclasses.dataclass(eq=False, repr=False)
 class Event:
-    """What a hook is given. Only reading `metrics` or `model` makes the run wait for its devices.
+    """The argument of a callback's hooks. Only reading `metrics` or `model` makes the run wait for its devices.
 
     Attributes:
       step: How many steps are done.
@@ -134,7 +136,7 @@ class Event:
         self.added |= {name: as_json(value, f"event.log({name}=...)") for name, value in values.items()}
 
     def stop(self) -> None:
-        """Ends the run after this step, with an evaluation, a checkpoint and a summary. The same call would go on."""
+        """Ends the run after this step, with an evaluation, a checkpoint and a summary. Training again resumes it."""
         self._check_in_time("stop")
         self.wants_stop = True
 

@@ -66,7 +66,9 @@ class Tracker(Reporter, abc.ABC):
 
 
 class WandbCallback(Tracker):
-    """A resumed run goes on in the same W&B run. Needs the `wandb` extra.
+    """Sends a run's config, metrics and summary to Weights & Biases. Needs the `wandb` extra.
+
+    A resumed run goes on in the same W&B run.
 
     Args:
       project: By default `WANDB_PROJECT`, or else "ragged-moe".
@@ -105,7 +107,9 @@ class WandbCallback(Tracker):
 
 
 class MLflowCallback(Tracker):
-    """A resumed run goes on in the same MLflow run, or in a new one if that was deleted. Needs the `mlflow` extra.
+    """Sends a run's config, metrics and summary to MLflow. Needs the `mlflow` extra.
+
+    A resumed run goes on in the same MLflow run, or in a new one if that was deleted.
 
     Args:
       experiment: By default `MLFLOW_EXPERIMENT_NAME`, or else "ragged-moe".

@@ -52,7 +52,7 @@ class FeedForward(nnx.Module):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ExpertTraits(Traits):
-    """What a subclass of `Experts` declares in its attribute `traits`, if it overrides a method such as `__call__`.
+    """What a subclass of `Experts` can still do after it overrides a method. Set it as the attribute `traits`.
 
     Attributes:
       fused: Its call gives what `Experts` gives, so the layer may run the fused kernels in its place.
@@ -76,8 +76,9 @@ class ExpertTraits(Traits):
 
 
 class Experts(FeedForward):
-    """`num_experts` feed-forward networks, created sharded over the current mesh.
+    """The default experts: `num_experts` feed-forward networks, created sharded over the current mesh.
 
+    The weights are `up`, `gate` and `down`, each with a `kernel` of `[experts, in, out]`.
     The gated activations are those of Shazeer (arXiv 2002.05202).
 
     Args:
@@ -86,7 +87,7 @@ class Experts(FeedForward):
       dtype: The type to compute in; by default that of the rows.
       param_dtype: The type that the weights are held in.
       kernel_init: A Flax initializer, called for each expert's matrix. By default LeCun's normal.
-      implementation: One of `ragged_dot`'s. "native", "triton" and "mosaic" run the network as one operation.
+      implementation: A back end of `moe.ops.ragged_dot`. "native", "triton" and "mosaic" fuse the whole network.
 
     Example:
       experts = moe.Experts(32, 16, num_experts=4, rngs=nnx.Rngs(0))
@@ -125,7 +126,7 @@ class Experts(FeedForward):
         super().__init__(linear, d_model, d_hidden, Activation.checked(activation, activation_options))
 
     def __call__(self, rows: Float[Array, "m d"], group_sizes: Int[Array, " experts"]) -> Float[Array, "m d"]:
-        """Rows come sorted by expert. Those past `sum(group_sizes)` come out zero."""
+        """Passes rows, sorted by expert, through their experts. Rows past `sum(group_sizes)` come out zero."""
         rows, group_sizes = jnp.asarray(rows, self.dtype), jnp.asarray(group_sizes)
         if rows.ndim != 2 or group_sizes.ndim != 1:
             shapes = f"{list(rows.shape)} and {list(group_sizes.shape)}"
@@ -179,7 +180,7 @@ class MLP(FeedForward):
     """A dense feed-forward network, which splits its hidden units over the mesh's `tensor` axis.
 
     Args:
-      activation: With its options, as `moe.Experts` takes them.
+      activation: As in `moe.Experts`, and so is `activation_options`.
       output_gate: Multiplies each token's output by the sigmoid of a learned projection of its input.
       sequence_parallel: The input and output are split along the sequence over the `tensor` axis.
 
@@ -212,6 +213,7 @@ class MLP(FeedForward):
         self.sequence_parallel = sequence_parallel
 
     def __call__(self, x: Float[ArrayLike, "... d_model"]) -> Float[Array, "... d_model"]:
+        """Returns the network's output for each token."""
         x, layout = jnp.asarray(x), sharding.activations(self.sequence_parallel)
         divides = all(size % sharding.shard_count(axis) == 0 for size, axis in zip(x.shape, layout, strict=False))
         if x.ndim != 3 or not divides:  # The mesh cannot split it as it does a batch, so it is left to XLA.

@@ -91,17 +91,17 @@ class TensorTrain(nnx.Module):
 
 
 class TensorTrainExperts(FeedForward):
-    """Experts that learn how large they need to be. Call `after_step` once per optimizer step.
+    """Experts whose matrices are tensor trains with learned ranks. Call `after_step` once per optimizer step.
 
     After CoMERA (arXiv 2405.14377).
 
     Args:
       rank: The ranks at the start, where the sizes allow it.
-      size_weight: Weighs the size penalty in `aux_loss`: the size with each rank as the sum of its gates, over that of
-        full matrices.
+      size_weight: The weight of the size penalty in `aux_loss`. The penalty is the experts' size, counting each rank as
+        the sum of its gates, divided by the size of full matrices.
       compression: The target, as the size of full matrices over the size after `prune`.
-      steer_steps: From the first of these steps, the penalty gives way: the weakest gates in excess of the target fade,
-        and are shut by the last.
+      steer_steps: `(first, last)`. The penalty ends at the first step. The weakest gates in excess of the target then
+        fade, and reach zero by the last.
 
     Example:
       layer = moe.MoE(32, 16, 4, 2, experts=functools.partial(moe.TensorTrainExperts, rank=4), rngs=nnx.Rngs(0))
@@ -152,11 +152,13 @@ class TensorTrainExperts(FeedForward):
         return self._apply(jnp.asarray(rows), group_sizes)
 
     def penalty(self) -> Float[Array, ""]:
+        """Returns the weighted size penalty, which the layer adds to `Stats.aux_loss`."""
         sizes = sum(train.size(*(gate.sum(1) for gate in train.gates)) for train in self.projections)
         applies = self.target is None or self.steps[...] < self.steer_steps[0]
         return self.size_weight * jnp.mean(applies * sizes) / self.full_size
 
     def after_step(self) -> None:
+        """Counts an optimizer step, and with a `compression` target steers the gates towards it."""
         self.steps[...] += 1
         if self.target is not None:
             gates = [gate for train in self.projections for gate in train.rank_gates]
@@ -185,6 +187,6 @@ class TensorTrainExperts(FeedForward):
         return len(self.steps) * sum(train.size(*train.open_ranks()) for train in self.projections)
 
     def prune(self) -> None:
-        """Cuts shut gates and their slices of the cores out, in place. The outputs stay the same."""
+        """Removes the units of each rank whose gate is zero, in place. The outputs stay the same."""
         for train in self.projections:
             train.prune()
