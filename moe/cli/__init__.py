@@ -4,10 +4,24 @@ import argparse
 import os
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from moe import __version__
-from moe.cli import doctor, evaluate, export, generate, inspect, plan, prepare, report, shared, sweep, train, tune
+from moe.cli import (
+    doctor,
+    evaluate,
+    export,
+    generate,
+    inspect,
+    plan,
+    prepare,
+    report,
+    shared,
+    submit,
+    sweep,
+    train,
+    tune,
+)
 from moe.errors import RunError, Stopped, UsageError, collective_advice, first_line, is_out_of_memory, plain_warnings
 from moe.runtime import setup
 
@@ -16,6 +30,7 @@ _COMMANDS = {
     "train": train,
     "prepare": prepare,
     "sweep": sweep,
+    "submit": submit,
     "report": report,
     "eval": evaluate,
     "generate": generate,
@@ -38,11 +53,12 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
             description=module.__doc__,
             usage=f"moe {name} {module.USAGE}",
             formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=module is not submit,  # It passes unknown options on.
         )
         module.add_arguments(command)
     # Overrides may follow the options, where argparse no longer looks for them.
     arguments, later = parser.parse_known_args(argv)
-    if unknown := [word for word in later if word.startswith("-")]:
+    if (unknown := [word for word in later if word.startswith("-")]) and arguments.command != "submit":
         parser.error(f"unknown option {unknown[0]}. Config keys are written without dashes, as key=value.")
     if later and "words" not in arguments:
         parser.error(f"moe {arguments.command} does not take {later[0]}.")
@@ -80,10 +96,15 @@ def _last_words(message: str) -> None:
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs a command, and returns 0, or 1 for a failed run or check, 2 for a mistake in input, or 128 + a signal."""
     arguments = _parse(argv)
+    return execute(_COMMANDS[arguments.command].run, arguments)
+
+
+def execute(run: Callable[[argparse.Namespace], int], arguments: argparse.Namespace) -> int:
+    """Sets the process up for a command, runs it, and turns its errors into messages and exit codes."""
     setup.for_a_command()
     try:
         with plain_warnings():
-            code = _COMMANDS[arguments.command].run(arguments)
+            code = run(arguments)
         sys.stdout.flush()
         return code
     except Stopped as error:  # By all processes together, so they can part in order.

@@ -2,9 +2,10 @@
 
 import argparse
 import shlex
+from collections.abc import Sequence
 
 from moe.config.loading import check_key_names
-from moe.config.overrides import as_changes
+from moe.config.overrides import Changes, as_changes
 from moe.config.schema import Config
 
 USAGE = "SWEEP [key=value ...] [--dry-run] [--shard I/N]"
@@ -21,9 +22,14 @@ def add_arguments(command: argparse.ArgumentParser) -> None:
     command.add_argument("--shard", metavar="I/N", help="take every N-th run; I counts from 0 or from 1")
 
 
-def run(arguments: argparse.Namespace) -> int:
-    changes = as_changes(arguments.words)
+def given_changes(words: Sequence[str]) -> Changes:
+    changes = as_changes(words)
     check_key_names([(key, value) for key, value in changes if key.partition(".")[0] in Config.model_fields])
+    return changes
+
+
+def run(arguments: argparse.Namespace) -> int:
+    changes = given_changes(arguments.words)
     from moe.study import runner
     from moe.study.jobs import plan_again, plan_here
     from moe.study.sweeping import run_plan

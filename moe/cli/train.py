@@ -4,7 +4,7 @@ import argparse
 import json
 
 from moe.cli import shared
-from moe.config.schema import describe_keys
+from moe.config.schema import Config, describe_keys
 from moe.runtime import hardware, setup
 
 USAGE = f"{shared.CONFIG_USAGE} [--coordinator HOST:PORT ...]"
@@ -22,7 +22,11 @@ def add_arguments(command: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     shared.join_processes(arguments)
-    given = shared.given_config(arguments)
+    train(shared.given_config(arguments))
+    return 0
+
+
+def train(given: Config) -> None:
     from moe.ops import native
 
     if not hardware.has_nvidia_gpu():
@@ -36,4 +40,3 @@ def run(arguments: argparse.Namespace) -> int:
     config = resolve(given, open_data=open_data)
     shared.use_cache(config.train.compilation_cache)
     train_resolved(config, open_data=open_data)
-    return 0

@@ -193,6 +193,7 @@ class Plan(NamedTuple):
     tunings: list[Tuning]
     cards: list[str]
     trunk_flops: int  # Of one trunk.
+    cluster: str | None = None  # The platform of a cluster that gives each run the devices of its mesh.
 
 
 class Manifest(pydantic.BaseModel):

@@ -11,6 +11,7 @@ import tempfile
 import warnings
 from collections.abc import Callable, Container, Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import jax
 from flax import nnx
@@ -61,6 +62,31 @@ from moe.training.optimizer import build_optimizer
 from moe.training.schedule import jump_in_rate
 
 
+@contextlib.contextmanager
+def on_abstract_mesh(config: Config, devices: int, platform: str) -> Iterator[None]:
+    """Sets the mesh that a run will have on devices that need not be here."""
+    mesh = sharding.abstract_mesh(mesh_shape(config.mesh, devices, platform))
+    with jax.sharding.use_abstract_mesh(mesh), importing_late(config):
+        yield
+
+
+class _Machine(NamedTuple):
+    """Where the runs will be: on these cards, on the platform of a cluster, or else on this CPU."""
+
+    cards: Sequence[str]
+    cluster: str | None
+
+    @property
+    def platform(self) -> str:
+        return self.cluster or ("gpu" if self.cards else "cpu")
+
+    def mesh_of(self, config: Config) -> contextlib.AbstractContextManager[None]:
+        devices = config.mesh.fewest_devices
+        if not self.cluster:
+            devices = min(len(self.cards), devices) if self.cards else jax.device_count()
+        return on_abstract_mesh(config, devices, self.platform)
+
+
 class _Builder:
     """Builds runs as the trainer would, for the devices that they will get.
 
@@ -68,9 +94,8 @@ class _Builder:
       history_before: Gives the history of the runs that a config descends from, none of which may be held out.
     """
 
-    def __init__(self, cards: Sequence[str], history_before: Callable[[Config], Path | None]) -> None:
-        self._cards = cards
-        self._platform = "gpu" if cards else "cpu"
+    def __init__(self, machine: _Machine, history_before: Callable[[Config], Path | None]) -> None:
+        self._machine = machine
         self._built: dict[str, Parts] = {}
 
         def open_corpus(config: Config) -> Corpus:
@@ -78,22 +103,15 @@ class _Builder:
 
         self._open_data = dataset.remembering(functools.partial(dataset.open_data, open_corpus=open_corpus))
 
-    @contextlib.contextmanager
-    def _on_its_mesh(self, config: Config) -> Iterator[None]:
-        devices = min(len(self._cards), config.mesh.fewest_devices) if self._cards else jax.device_count()
-        mesh = sharding.abstract_mesh(mesh_shape(config.mesh, devices, self._platform))
-        with jax.sharding.use_abstract_mesh(mesh), importing_late(config):
-            yield
-
     def parts(self, config: Config) -> Parts:
         """Returns a config's parts. Most tuned values and many sizes need only another optimizer."""
         preflight.check_keys(config)
         named_callbacks(config)
         key = config.model_dump_json(exclude={"optimizer": True, "train": {"steps"}})
-        with self._on_its_mesh(config):
+        with self._machine.mesh_of(config):
             if parts := self._built.get(key):
                 return parts._replace(optimizer=build_optimizer(config, parts.model.split(parts.model.abstract)[0]))
-            parts = self._built[key] = build(config, self._platform, self._open_data)
+            parts = self._built[key] = build(config, self._machine.platform, self._open_data)
         leak_of_run(config, parts.model.abstract)  # Calls the user's own parts.
         return parts
 
@@ -103,7 +121,7 @@ class _Builder:
         buffers = nnx.filter_state(buffers, nnx.Not(nnx.RngState))
         if trunk is not None:
             buffers = nnx.filter_state(buffers, nnx.Not(weights.new_beside(trunk)))
-        with self._on_its_mesh(config):
+        with self._machine.mesh_of(config):
             optimizer = jax.eval_shape(parts.optimizer.transformation.init, params)
         arrays = jax.tree.leaves_with_path({**nnx.merge_state(params, buffers), "optimizer": optimizer})
         name = functools.partial(jax.tree_util.keystr, simple=True, separator=".")
@@ -154,10 +172,10 @@ def _tasks(keys: SweepKeys) -> Tasks | None:
 
 
 class _SharedTrunk:
-    def __init__(self, sweep: Sweep, config: ResolvedConfig, step: int, cards: Sequence[str]) -> None:
+    def __init__(self, sweep: Sweep, config: ResolvedConfig, step: int, machine: _Machine) -> None:
         self._config = config
         self._step = step
-        self._builder = _Builder(cards, trained_before)
+        self._builder = _Builder(machine, trained_before)
         try:
             if step > config.train.steps:
                 raise UsageError(f"branch_at={step} is past its train.steps={config.train.steps}.")
@@ -196,14 +214,14 @@ class _SharedTrunk:
 
 
 class _Planner:
-    def __init__(self, sweep: Sweep, cards: Sequence[str]) -> None:
+    def __init__(self, sweep: Sweep, machine: _Machine) -> None:
         self._sweep = sweep
         self._folder = SweepFolder(sweep.run_dir)
         step = sweep.keys.branch_at
-        self.trunk = _SharedTrunk(sweep, sweep.trunk, step, cards) if sweep.trunk and step else None
+        self.trunk = _SharedTrunk(sweep, sweep.trunk, step, machine) if sweep.trunk and step else None
         self._tasks = _tasks(sweep.keys)
         self._checked: dict[str, tuple[Job, str]] = {}
-        self._builder = _Builder(cards, lambda config: self.trunk.history if self.trunk else trained_before(config))
+        self._builder = _Builder(machine, lambda config: self.trunk.history if self.trunk else trained_before(config))
         self._folders: dict[tuple[bool, str], Path] = {}
         self.warnings: dict[str, str] = {}  # Each with the first setting that earns it.
 
@@ -322,34 +340,39 @@ class _Planner:
                     yield self.job(cell, {key: best[key] for key in cell.grid}, seed)
 
 
-def plan_jobs(sweep: Sweep, cards: Sequence[str], *, warns: bool = True) -> Plan:
+def plan_jobs(sweep: Sweep, cards: Sequence[str], cluster: str | None = None, *, warns: bool = True) -> Plan:
     """Returns the plan of a sweep, in which the runs that tune come first."""
-    planner = _Planner(sweep, cards)
+    planner = _Planner(sweep, _Machine(cards, cluster))
     searches = [planner.search(cell) for cell in sweep.cells if cell.grid and cell.setting in sweep.tuned_settings]
     tunings = [own for own, _ in searches]
     jobs = [*(job for _, trials in searches for job in trials), *planner.reported(tunings)]
     for warning, name in planner.warnings.items() if warns else ():
         warn(f"From the setting {name!r} on: {warning}")
-    return Plan(sweep, jobs, tunings, list(cards), planner.trunk.flops if planner.trunk else 0)
+    return Plan(sweep, jobs, tunings, list(cards), planner.trunk.flops if planner.trunk else 0, cluster)
 
 
-def plan_here(source: str | Tree, changes: Changes) -> Plan:
+def plan_here(source: str | Tree, changes: Changes, cluster: str | None = None) -> Plan:
     """Plans a sweep in this process, which then keeps off the GPUs for good."""
     setup.keep_off_the_gpus()
     sweep = load_sweep(source, changes, lambda run_dir: SweepFolder(run_dir).kept_keys())
-    return plan_jobs(sweep, hardware.usable_cards())
+    return plan_jobs(sweep, hardware.usable_cards(), cluster)
 
 
 def plan_again(earlier: Plan) -> Plan:
     """Plans a sweep again, with what tuning has found since."""
     setup.keep_off_the_gpus()
-    plan = plan_jobs(earlier.sweep, earlier.cards, warns=False)
-    if {job.run_dir for job in earlier.jobs if job.tunes and not job.widens} - {job.run_dir for job in plan.jobs}:
+    plan = plan_jobs(earlier.sweep, earlier.cards, earlier.cluster, warns=False)
+    check_unchanged(plan, [job.run_dir for job in earlier.jobs if job.tunes and not job.widens])
+    return plan
+
+
+def check_unchanged(plan: Plan, earlier_runs: Sequence[Path]) -> None:
+    """Refuses a plan that lacks runs of an earlier plan of the same keys."""
+    if set(earlier_runs) - {job.run_dir for job in plan.jobs}:
         raise RunError(
             "The data, the code or the first weights have changed since the sweep began. Start it again, and it redoes "
             "what that touches."
         )
-    return plan
 
 
 def in_subprocess(planner: Callable[..., Plan], *arguments: object) -> Plan:

@@ -9,18 +9,21 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import filelock
 from tqdm import tqdm
 
+from moe.config.keys import Tree
 from moe.errors import UsageError, counted
 from moe.study.folder import Job, read_result, record_crash
 from moe.study.tuning import MAX_WIDENINGS
 
 WORKER = [sys.executable, "-P", "-m", "moe.study.worker"]
-_LOG = "log.txt"
+LOG = "log.txt"
+CLAIM = ".claim"  # Whoever does a run holds this lock in its folder.
 SETTLED = ("finished", "diverged", "given up")  # A crash may have been the machine's fault, so it is tried again.
 
 
@@ -45,9 +48,13 @@ def _distinct(jobs: Sequence[Job], key: Callable[[Job], Hashable]) -> list[Job]:
     return [job for job in jobs if first[key(job)] is job]
 
 
-def listing(jobs: Sequence[Job], trunk_flops: int) -> str:
-    """Returns the table that a dry run prints. A trunk counts once, with the FLOPs of one that has not begun."""
-    statuses = [job.status() for job in jobs]
+def listing(jobs: Sequence[Job], trunk_flops: int, under_way: Mapping[Path, str] | None = None) -> str:
+    """Returns the table that a dry run prints. A trunk counts once, with the FLOPs of one that has not begun.
+
+    Args:
+      under_way: The status of the runs in these folders, in place of their result's.
+    """
+    statuses = [(not job.waits and (under_way or {}).get(job.run_dir)) or job.status() for job in jobs]
     rows = [("Run", "Parameters", "Steps", "FLOPs", "Status", "Folder")]
     for job, status in zip(jobs, statuses, strict=True):
         figures = f"{job.parameters:,}", f"{job.config.train.steps:,}", f"{job.flops:.3g}"
@@ -73,22 +80,21 @@ def environment() -> dict[str, str]:
     return os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
 
 
-def order(job: Job) -> bytes:
-    """Returns the line that tells a worker what to do."""
+def order(job: Job) -> Tree:
+    """Returns all that a worker needs to know of a run, as JSON can hold it."""
     trunk = job.trunk and {
         "config": job.trunk.config.model_dump(mode="json"),
         "step": job.trunk.step,
         "inputs": job.trunk.inputs,
     }
-    fields = {
+    return {
         "config": job.config.model_dump(mode="json"),
         "capacities": job.capacities,
         "inputs": job.inputs,
         "trunk": trunk,
         "tasks": job.tasks and job.tasks.model_dump(),
-        "log": str(job.run_dir / _LOG),
+        "log": str(job.run_dir / LOG),
     }
-    return json.dumps(fields).encode() + b"\n"
 
 
 class _Worker:
@@ -101,7 +107,7 @@ class _Worker:
         self.cards = cards
         self._uses_cache = first.config.train.compilation_cache  # JAX reads that setting once.
         variables = environment() | ({"CUDA_VISIBLE_DEVICES": ",".join(cards)} if cards else {})
-        with (first.run_dir / _LOG).open("ab") as log:
+        with (first.run_dir / LOG).open("ab") as log:
             # In its own session, so that Ctrl-C reaches it once, through `close`.
             self._process = subprocess.Popen(
                 WORKER, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log, env=variables, start_new_session=True
@@ -115,7 +121,7 @@ class _Worker:
 
     def start(self, job: Job) -> None:
         with contextlib.suppress(BrokenPipeError):
-            self._orders.write(order(job))
+            self._orders.write(json.dumps(order(job)).encode() + b"\n")
             self._orders.flush()
 
     def is_done(self) -> bool:
@@ -128,7 +134,7 @@ class _Worker:
 
     def outcome(self, job: Job) -> tuple[bool, str]:
         """Records a crash, which the worker cannot. Returns whether there was one, and a line about the run."""
-        code, log = self._process.returncode or 0, job.run_dir / _LOG
+        code, log = self._process.returncode or 0, job.run_dir / LOG
         result = read_result(job.run_dir)
         if job.status() not in SETTLED:
             log.touch()
@@ -167,7 +173,7 @@ def _worker_for(job: Job, cards: list[str], idle: list[_Worker]) -> _Worker:
 def _claim(job: Job) -> filelock.BaseFileLock | None:
     """Returns the job's lock, or None if another sweep has the job or has done it since this one began."""
     job.run_dir.mkdir(parents=True, exist_ok=True)
-    claim = filelock.FileLock(job.run_dir / ".claim", timeout=0)
+    claim = filelock.FileLock(job.run_dir / CLAIM, timeout=0)
     with contextlib.suppress(filelock.Timeout):
         claim.acquire()
         if job.status() not in SETTLED:

@@ -1,5 +1,6 @@
 """A process that does a sweep's runs: it trains each, then evaluates it at each capacity."""
 
+import contextlib
 import functools
 import gc
 import importlib.metadata
@@ -15,6 +16,7 @@ import threading
 import time
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TypeVar
 
 import filelock
 import jax
@@ -26,7 +28,7 @@ from moe.config.capacity import final_capacity
 from moe.config.keys import Tree
 from moe.config.models import abstract_model
 from moe.config.parts import imported_by_run, importing_late
-from moe.config.schema import Config, ResolvedConfig
+from moe.config.schema import Config, MeshConfig, ResolvedConfig
 from moe.errors import Diverged, RunError, Stopped, UsageError, counted, plain_warnings
 from moe.evaluation import tasks
 from moe.evaluation.leaks import leak_when_evaluated
@@ -36,14 +38,17 @@ from moe.layers.loans import EXCHANGE_DEVICES
 from moe.layers.moe import MoE
 from moe.routing.capacity import Capacity, capacity_name
 from moe.runs.folder import Row, RunFolder
-from moe.runtime import compilation_cache, setup
+from moe.runtime import compilation_cache, processes, setup
 from moe.sources.dataset import OpenData, remembering
 from moe.sources.opening import load, open_model
 from moe.study import identity
 from moe.study.folder import Inputs, Tasks, Trunk, read_result, write_result
+from moe.study.runner import CLAIM
 from moe.training.building import build
 from moe.training.callbacks import Callback, Event
 from moe.training.trainer import train_resolved
+
+T = TypeVar("T")
 
 _PACKAGES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
 _MOST_RUNS = 32  # In one process, since JAX keeps every program that it has compiled.
@@ -109,6 +114,16 @@ def sizes(config: Config) -> dict[str, int]:
     return found
 
 
+def _leaders(value: T) -> T:
+    """Returns the value of the process that writes the files. Another may look before they are there."""
+    return processes.gather(value)[0]
+
+
+def _record(run_dir: Path, result: Tree) -> None:
+    if processes.is_leader():
+        write_result(run_dir, result)
+
+
 class _StopAt(Callback):
     def __init__(self, step: int) -> None:
         self._step = step
@@ -118,19 +133,26 @@ class _StopAt(Callback):
             event.stop()
 
 
+def _grow(trunk: Trunk, mesh: MeshConfig) -> None:
+    """Trains what is left of a trunk. If another run is doing that, it waits."""
+    with contextlib.ExitStack() as stack:
+        if processes.is_leader():
+            trunk.run_dir.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(filelock.FileLock(trunk.run_dir / CLAIM))
+        if not _leaders(trunk.checkpoint.exists() or RunFolder(trunk.run_dir).summary() is not None):
+            train_resolved(
+                trunk.config.model_copy(update={"mesh": mesh}),
+                [_StopAt(trunk.step)],
+                check=functools.partial(identity.check_origin, trunk.inputs, trunk.config),
+            )
+
+
 def _on_its_trunk(config: ResolvedConfig, trunk: Trunk) -> ResolvedConfig:
     """Returns the config as a branch of the trunk. The first run to need that trains it, and any other waits."""
     if RunFolder(str(config.run_dir)).checkpoints.exist():
         return config.model_copy(update={"branch_from": None})
-    trunk.run_dir.mkdir(parents=True, exist_ok=True)
-    with filelock.FileLock(trunk.run_dir / ".claim"):
-        if not trunk.checkpoint.exists() and RunFolder(trunk.run_dir).summary() is None:
-            train_resolved(
-                trunk.config.model_copy(update={"mesh": config.mesh}),
-                [_StopAt(trunk.step)],
-                check=functools.partial(identity.check_origin, trunk.inputs, trunk.config),
-            )
-    if not trunk.checkpoint.exists():
+    _grow(trunk, config.mesh)
+    if not _leaders(trunk.checkpoint.exists()):
         raise RunError(
             f"The trunk {trunk.run_dir} has ended without a checkpoint of step {trunk.step}. If a callback stopped it, "
             "give the sweep trunk: {callbacks: {}}. Otherwise delete that folder."
@@ -140,10 +162,10 @@ def _on_its_trunk(config: ResolvedConfig, trunk: Trunk) -> ResolvedConfig:
 
 def _summary(config: ResolvedConfig, inputs: Inputs, trunk: Trunk | None, open_data: OpenData) -> Row:
     folder = RunFolder(str(config.run_dir))
-    if folder.summary() is None:
+    if _leaders(folder.summary()) is None:
         check = functools.partial(identity.check_origin, inputs, config)
         train_resolved(_on_its_trunk(config, trunk) if trunk else config, open_data=open_data, check=check)
-    return folder.summary() or {}
+    return _leaders(folder.summary()) or {}
 
 
 def _task_scores(config: Config, asked: Tasks, capacities: Sequence[Capacity]) -> dict[str, float]:
@@ -165,13 +187,15 @@ def work(
     asked: Tasks | None = None,
 ) -> None:
     run_dir = Path(str(config.run_dir))
-    result: Tree = {"provenance": _provenance(), **sizes(config), "evaluations": {}} | read_result(run_dir)
+    result: Tree = {"provenance": _provenance(), **sizes(config), "evaluations": {}} | _leaders(read_result(run_dir))
+    if result["status"] == "diverged":  # In another sweep, while this run was queued.
+        return
     result.pop("error", None)
     open_data = remembering()
     try:
         summary = _summary(config, inputs, trunk, open_data)
     except Diverged as error:
-        write_result(run_dir, result | {"status": "diverged", "error": str(error).partition(". ")[0] + "."})
+        _record(run_dir, result | {"status": "diverged", "error": str(error).partition(". ")[0] + "."})
         return
     data = open_data(config)
     identity.check(inputs, identity.inputs_of(config, data, inputs["start"]))
@@ -188,11 +212,11 @@ def work(
         result["dense_flops_per_token"] = cost.dense_flops_per_token
     result["leak"] = summary["leak"] or leak_when_evaluated(config, model, capacities)
     result["status"] = "finished"
-    write_result(run_dir, result)
+    _record(run_dir, result)
     if asked and asked.digest not in result.setdefault("tasks", {}):
         del model  # The harness opens its own.
         result["tasks"][asked.digest] = _task_scores(config, asked, capacities)
-        write_result(run_dir, result)
+        _record(run_dir, result)
 
 
 def _take_orders(orders: queue.SimpleQueue[bytes], is_idle: threading.Event) -> None:
@@ -215,7 +239,7 @@ def _write_output_to(path: str) -> None:
             os.dup2(log.fileno(), stream.fileno())
 
 
-def _carry_out(order: Tree) -> bool:
+def carry_out(order: Tree, *, trunk_alone: bool = False) -> bool:
     """Does a run, and returns whether the process is fit for another. A user's code may have changed anything."""
     config = ResolvedConfig(Config.model_validate(order["config"]))
     trunk = None
@@ -223,7 +247,13 @@ def _carry_out(order: Tree) -> bool:
         trunk = Trunk(ResolvedConfig(Config.model_validate(shared["config"])), shared["step"], shared["inputs"])
     if config.train.compilation_cache:
         compilation_cache.turn_on()
-    work(config, order["capacities"], order["inputs"], trunk, order["tasks"] and Tasks.model_validate(order["tasks"]))
+    compilation_cache.turn_off_unless_shared()
+    if trunk and trunk_alone:
+        with contextlib.suppress(Diverged):  # Each branch finds that again, and records it.
+            _grow(trunk, config.mesh)
+    else:
+        asked = order["tasks"] and Tasks.model_validate(order["tasks"])
+        work(config, order["capacities"], order["inputs"], trunk, asked)
     return not any(imported_by_run(each) or each.callbacks for each in (config, trunk.config if trunk else config))
 
 
@@ -238,7 +268,7 @@ def main() -> None:
         order = json.loads(line)
         _write_output_to(order["log"])
         try:
-            can_go_on = _carry_out(order)
+            can_go_on = carry_out(order)
         except (UsageError, RunError, Stopped) as error:
             sys.exit(" ".join(str(error).split()))
         is_idle.set()

@@ -1,0 +1,133 @@
+"""One attempt at a job: it starts the tasks, has them save in time, and queues the job again if it was cut short."""
+
+import contextlib
+import json
+import os
+import re
+import signal
+import socket
+import subprocess
+from collections.abc import Iterator
+from pathlib import Path
+
+import filelock
+
+from moe.cluster import slurm
+from moe.errors import RunError, note
+from moe.runs.folder import RunFolder
+from moe.runtime import setup
+from moe.study.folder import record_crash
+from moe.study.runner import CLAIM
+
+_MOST_TIMES_AT_ONE_STEP = 3  # The first may have spent its time on filling the caches.
+_TERMINATED = 128 + signal.SIGTERM
+
+
+@contextlib.contextmanager
+def _process_flags() -> Iterator[list[str]]:
+    """Yields the flags by which several tasks find the first, which runs on this node."""
+    if int(os.environ.get("SLURM_NTASKS") or os.environ["SLURM_JOB_NUM_NODES"]) == 1:
+        yield []
+        return
+    host = slurm.call("sinfo", "--all", "--noheader", f"--nodes={os.environ['SLURMD_NODENAME']}", "--format=%o")
+    with socket.socket() as reservation:  # It never listens, so the task can, and no other job is given its port.
+        reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reservation.bind((host, 0))
+        yield ["--cluster=slurm", f"--coordinator={host}:{reservation.getsockname()[1]}"]
+
+
+class _Attempt:
+    def __init__(self, order: slurm.Order) -> None:
+        self._order = order
+        self._job_id = os.environ["SLURM_JOB_ID"]
+        self._log = slurm.log_file(order["run_dir"])
+        self._log.touch()
+        self._log_start = self._log.stat().st_size
+        self._is_warned = False
+
+    def _facts(self) -> dict[str, str]:
+        """Returns what Slurm knows of the job. A path may look like a field, and comes after those that count."""
+        return dict(reversed(re.findall(r"(\w+)=(\S*)", slurm.call("scontrol", "show", "job", self._job_id))))
+
+    def _output(self) -> str:
+        with self._log.open("rb") as log:
+            log.seek(self._log_start)
+            return log.read().decode(errors="replace")
+
+    def _pass_warning_on(self, *_: object) -> None:
+        self._is_warned = True
+        with contextlib.suppress(RunError):
+            if self._facts()["JobState"] == "RUNNING":  # Otherwise Slurm has told the tasks itself.
+                slurm.call("scancel", "--signal=TERM", self._job_id)
+
+    def _run_tasks(self) -> int:
+        # Naming the platform makes a GPU that JAX cannot use an error.
+        on_gpus = self._order["platform"] == "gpu" and self._order["kind"] != "sweep"
+        variables = {"JAX_PLATFORMS": "cuda,cpu" if on_gpus else "cpu", "JAX_NUM_CPU_DEVICES": "1"}
+        if cpus := os.environ.get("SLURM_CPUS_PER_TASK"):  # The srun of Slurm 22.05 does not inherit it.
+            variables["SRUN_CPUS_PER_TASK"] = cpus
+        # Whatever the site's defaults, a task that has saved must not bring down one that is still saving.
+        srun = ["srun", "--export=ALL", "--kill-on-bad-exit=0", "--wait=0"]
+        with _process_flags() as flags:
+            signal.signal(signal.SIGTERM, self._pass_warning_on)
+            command = [*srun, *slurm.JOB, "--task", *flags]
+            return subprocess.run(
+                command, input=json.dumps(self._order).encode(), env=os.environ | variables
+            ).returncode
+
+    def _check_progress(self) -> None:
+        """Raises if one time limit after another finds the run at the same step."""
+        run_dir = self._order["run_dir"]
+        step = max(RunFolder(run_dir).checkpoints.steps(), default=0)
+        with slurm.own_file(run_dir, "steps.txt").open("a+") as steps:
+            print(step, file=steps)
+            steps.seek(0)
+            times = steps.read().split().count(str(step))
+        if times >= _MOST_TIMES_AT_ONE_STEP:
+            raise RunError(
+                f"The job ran out of time {times} times at step {step}, so it is not queued again. Submit it with a "
+                "longer --time, or if saving is what takes too long, with more seconds in --signal=B:TERM@SECONDS."
+            )
+
+    def _last_words(self) -> str:
+        lines = [line for line in self._output().splitlines() if line.strip()]
+        ours = [line.removeprefix("Error: ") for line in lines if line.startswith("Error: ")]
+        # How a task was killed says more than whatever it printed last.
+        others = [line for line in lines if not re.match("srun: (?!error: .*: (Killed|Out Of Memory|Segm))", line)]
+        return (ours or others or ["It printed nothing."])[-1][-500:]
+
+    def run(self) -> int:
+        if (code := self._run_tasks()) == 0:
+            return 0
+        facts = self._facts()
+        is_running = facts["JobState"] == "RUNNING"
+        if is_running and code != _TERMINATED and not self._is_warned:
+            raise RunError(self._last_words())
+        is_preempted = facts.get("PreemptTime", "None") != "None"
+        # Once a job is ending, only its log tells scancel from the end of a pre-emption's grace time.
+        is_cancelled = re.search(rf"\*\*\* JOB {self._job_id} ON \S+ CANCELLED AT \S+ \*\*\*", self._output())
+        if not (is_running or facts["Reason"] == "TimeLimit" or (is_preempted and not is_cancelled)):
+            return _TERMINATED  # It was cancelled, or Slurm has queued it again already.
+        if not is_preempted:
+            self._check_progress()
+        note(f"Job {self._job_id} {'was pre-empted' if is_preempted else 'is out of time'}, and is queued again.")
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        slurm.call("scontrol", "requeue", self._job_id)
+        return _TERMINATED
+
+
+def supervise(order: slurm.Order) -> int:
+    """Does an attempt, and returns its exit code. A run of a sweep is claimed first, and its crash is recorded."""
+    setup.keep_off_the_gpus()
+    if order["kind"] != "run":
+        return _Attempt(order).run()
+    run_dir = Path(order["run_dir"])
+    try:
+        with filelock.FileLock(run_dir / CLAIM, timeout=1):
+            return _Attempt(order).run()
+    except filelock.Timeout:
+        note("This run is left to another sweep on this folder.")
+        return 0
+    except RunError as error:
+        record_crash(run_dir, str(error))
+        raise
