@@ -5,7 +5,7 @@ ARGS ?=
 # cuda, cuda12 or nothing, by the driver and the cards. It is asked only when something is to be installed.
 CUDA = $(shell $(PYTHON) -I moe/runtime/driver.py)
 
-.PHONY: train test lint benchmark wheels qualify pins
+.PHONY: train test lint docs benchmark wheels qualify pins
 
 train: .venv/installed
 	.venv/bin/python scripts/train.py $(CONFIG) $(ARGS)
@@ -18,6 +18,13 @@ lint: .venv-dev/installed
 	.venv-dev/bin/ruff format --check
 	.venv-dev/bin/mypy
 	.venv-dev/bin/lint-imports --no-cache
+
+# From scratch each time, since Sphinx would keep the pages of names that are gone.
+docs: .venv-dev/installed
+	.venv-dev/bin/python docs/write_config.py
+	rm -rf build/html build/doctrees docs/reference
+	.venv-dev/bin/sphinx-build -M html . build --conf-dir docs --quiet -W --keep-going
+	@echo "To read it: $(PYTHON) -m http.server --bind 127.0.0.1 --directory build/html"
 
 benchmark: .venv/installed
 	.venv/bin/python -m experiments.benchmarks $(ARGS)

@@ -88,13 +88,8 @@ def test_every_public_name_shows_a_call_that_runs(small_clone, monkeypatch):
 
 
 def test_no_example_hides_from_those_tests():
-    assert {kind for page in PAGES for kind in re.findall(r"```(\w+)", page.read_text())} == {
-        "json",
-        "python",
-        "sh",
-        "text",
-        "yaml",
-    }
+    kinds = {kind for page in PAGES for kind in re.findall(r"```(\w+)", page.read_text())}
+    assert kinds == {"json", "python", "sh", "text", "yaml"}
 
 
 def test_the_examples_of_extending():
@@ -150,32 +145,15 @@ def test_the_notebook_on_a_published_model_with_a_small_one(monkeypatch, tmp_pat
     assert json.loads(next(tmp_path.glob("*/pruned/config.json")).read_text())["num_local_experts"] == 3
 
 
-def test_the_api_page_has_every_public_name_and_no_other():
-    page = (ROOT / "docs/api.md").read_text()
-    public = {f"{module.__name__}.{name}" for module in MODULES for name in module.__all__}
-    assert set(re.findall(r"(?<![\w.])moe(?:\.\w+)+", page)) == public
-    table = page[page.index("## Stats") : page.index("## The model")]
-    listed = re.findall(r"`(\w+)`", " ".join(re.findall(r"^\| ([^|]*)", table, re.MULTILINE)))
-    properties = [name for name, value in vars(moe.Stats).items() if isinstance(value, property)]
-    assert sorted(listed) == sorted([field.name for field in dataclasses.fields(moe.Stats) if field.repr] + properties)
+def test_the_reference_lists_every_public_name_and_no_other():
+    listed = re.findall(r"^   (moe\.[\w.]+)$", (ROOT / "docs/api.md").read_text(), re.MULTILINE)
+    assert sorted(listed) == sorted(public_objects())
 
 
-def test_the_api_page_has_the_signatures_of_the_code():
-    def arguments(function):
-        parameters = inspect.signature(function.__init__ if inspect.isclass(function) else function).parameters
-        return [(p.name, p.kind, p.default) for p in parameters.values() if p.name != "self"]
-
-    page = re.sub(r"```python.*?```", "", (ROOT / "docs/api.md").read_text(), flags=re.DOTALL)
-    made_for_you = {"Batch", "Callback", "CausalityReport", "Event", "Routing", "RoutingContext", "Stats"}
-    made_for_you |= {"BlockContext", "Inspection", "RunError", "UsageError", "UsageWarning"}
-    wanted = {name: value for name, value in public_objects().items() if name.removeprefix("moe.") not in made_for_you}
-    for instance, kind in (("layer", moe.MoE), ("model", moe.Transformer)):
-        methods = set(re.findall(rf"\| `{instance}\.(\w+)\(", page)) & vars(kind).keys()
-        wanted |= {f"{instance}.{name}": getattr(kind, name) for name in methods} | {instance: kind.__call__}
-    for name, function in wanted.items():
-        written = re.search(rf"[` ]{re.escape(name)}\(((?:[^()]|\([^()]*\))*)\)", page)
-        assert written, name
-        assert arguments(eval(f"(lambda {written[1]}: None)")) == arguments(function), name
+@pytest.mark.parametrize("kind", [moe.Batch, moe.CausalityReport, moe.Routing, moe.RoutingContext, moe.Stats])
+def test_the_reference_describes_every_field(kind):
+    described = re.findall(r"^  (\w+): ", inspect.getdoc(kind), re.MULTILINE)
+    assert set(described) == {field.name for field in dataclasses.fields(kind) if not field.name.startswith("_")}
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("docs/*.ipynb")), ids=lambda path: path.name)

@@ -41,7 +41,7 @@ def _filled(x: Shaped[Array, "b s ..."], mask: Bool[Array, "b s"] | None, fill: 
 class MoE(nnx.Module):
     """Sends each token to `top_k` of `num_experts` feed-forward networks, and drops what exceeds their capacity.
 
-    It returns the experts' weighted sum alone: add the residual yourself. `train()` and `eval()` switch its mode.
+    It returns the experts' weighted sum: add the residual yourself. `layer.train()` and `layer.eval()` switch its mode.
 
     Under `jax.set_mesh` it uses whichever of the axes `data`, `fsdp`, `expert` and `tensor` the mesh has, Auto or
     Explicit. Build it under the mesh, and its weights are created sharded. For equal router scores, the result is the

@@ -64,7 +64,7 @@ def add_lora(
 
     Args:
       alpha: An adapter's term is multiplied by `alpha / rank`; by default that ratio is 1.
-      targets: Among "attention", "experts", and "dense" for dense blocks and shared experts.
+      targets: Among "attention", "experts", and "dense" for dense blocks and shared experts. By default all.
       tokens: Ids whose vectors in the head are trained too. A base model may never have learned to write them.
 
     Returns:
