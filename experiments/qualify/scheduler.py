@@ -21,8 +21,9 @@ from moe.doctor.verification import verify_kernels
 from moe.runtime import setup
 from moe.sources.dataset import without_files
 from moe.training.building import build
+from moe.training.norms import Metrics
 from moe.training.resolving import resolve
-from moe.training.step import Metrics, State, Step
+from moe.training.step import State, Step
 
 FLAG = "xla_gpu_enable_latency_hiding_scheduler"
 LIMIT = 0.02  # Of an array's norm. Atomic sums alone differ by far less.

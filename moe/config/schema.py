@@ -301,11 +301,18 @@ class TrainConfig(Section):
     )
     microbatches: Count = key(1, "Parts of the batch whose gradients are accumulated.", BRANCH)
     log_every: Count = key(20, "Steps between rows of metrics.", RESUME)
+    log_blocks: bool = key(True, "Rows have each block's norms and largest logits.", RESUME)
     eval_every: Count | None = key(300, "Steps between evaluations. The last step always has one.", RESUME)
     eval_tokens: Count | None = key(262_144, "The most held-out tokens to evaluate on. null: all.", RESUME)
     sample_tokens: Natural = key(200, "The length of the text sample at the end.", RESUME)
     max_skips_in_a_row: Natural = key(
         4, "How many steps in a row may be skipped as not finite, before the run stops.", RESUME
+    )
+    skip_spikes: bool = key(
+        False, "Skip a step whose loss or gradient norm is six standard deviations above those of the last 128.", BRANCH
+    )
+    ema_decay: Share | None = key(
+        None, "Evaluate, load and export a moving average of the weights with this decay, such as 0.999.", BRANCH
     )
     profile_steps: tuple[Count, Count] | None = key(
         None, "[first, last]: steps to write a profiler trace of.", RESUME | Policy.NOT_FROM_TRUNK

@@ -18,8 +18,8 @@ from moe.layers import parallel, parts
 from moe.layers.linear import Linear
 from moe.model.rotary import Rotary, Scaling
 from moe.ops import norm
-from moe.ops.attention import cached, causal_attention
-from moe.ops.attention.operands import positions_in_segments
+from moe.ops.attention import blockwise, cached, causal_attention
+from moe.ops.attention.operands import Inputs, Visibility, positions_in_segments, reach
 from moe.ops.back_ends import BackEnd
 from moe.ops.counting import PRODUCT, Label
 from moe.ops.table import ATTENTION, NORMS, PLAIN_NORM
@@ -139,6 +139,20 @@ class BaseAttention(nnx.Module):
         label = Label(PRODUCT, self._multiply_adds(x.shape[1]) / self.head_dim)
         return self._read_out(label.on(attend)(*operands, sinks))
 
+    def max_logits(
+        self, x: Float[Array, "b s d"], mask: Bool[Array, "b s"] | None, segment_ids: Int[Array, "b s"] | None
+    ) -> Float[Array, "b s"]:
+        """Returns the largest logit that each token has in any head, before the softmax. Needs Auto axes."""
+
+        def of_own_heads(attention: BaseAttention, x: Array, mask: Array | None, segment_ids: Array | None) -> Array:
+            positions = None if segment_ids is None else positions_in_segments(segment_ids)
+            seen = Visibility(mask, reach(x.shape[:2], segment_ids, attention.window))
+            return blockwise.largest_scores(Inputs(*attention._heads(x, positions, x.shape[1], None), seen)).max((2, 3))
+
+        return parallel.shares(of_own_heads, self, x, mask, segment_ids, sequence_parallel=self.sequence_parallel).max(
+            0
+        )
+
     def _heads(
         self, x: Float[Array, "b s d"], positions: Array | None, length: int, values: Array | None
     ) -> tuple[Array, Array, Array]:
@@ -178,8 +192,8 @@ class BaseAttention(nnx.Module):
             lax.dynamic_update_slice_in_dim(old, part, cache.used, 1) for old, part in zip(cache[:2], pair, strict=True)
         ]
         keys, values = (sharding.constrain(part, "batch", "whole", "heads") for part in pair)
-        reach = jnp.clip(positions, 0, self.window and self.window - 1)
-        heads, log_total = cached.attend(query, keys, values, reach, cache.used)
+        visible = jnp.clip(positions, 0, self.window and self.window - 1)
+        heads, log_total = cached.attend(query, keys, values, visible, cache.used)
         if self.sinks is not None:
             heads = (heads * jax.nn.sigmoid(log_total - self.sinks[...][:, None])).astype(x.dtype)
         return self._read_out(heads), Cache(keys, values, cache.used + x.shape[1])

@@ -267,10 +267,14 @@ def _laid_out(x: Carry, tokens: Tokens) -> Carry:
     return jax.tree.map(constrain, x)
 
 
+def call_block(block: nnx.Module, x: Carry, context: BlockContext) -> Carry:
+    return parts.call("block", block, _laid_out(x, context._tokens), context)
+
+
 def run_block(block: nnx.Module, x: Carry, tokens: Tokens, inputs: Sequence[LayerInputs]) -> tuple[Carry, list[Stats]]:
     """Returns what the block hands on, and the stats of its MoE layers. Needs Auto axes."""
     context = BlockContext(block, tokens, inputs)
-    return parts.call("block", block, _laid_out(x, tokens), context), context._collected()
+    return call_block(block, x, context), context._collected()
 
 
 def route_block(
@@ -278,7 +282,7 @@ def route_block(
 ) -> tuple[Carry, list[Routing]]:
     """Returns what the block hands on, and the routing in its MoE layers. Needs Auto axes."""
     context = _RoutingContext(block, tokens, inputs)
-    return parts.call("block", block, _laid_out(x, tokens), context), context._collected()
+    return call_block(block, x, context), context._collected()
 
 
 BlockCache = tuple[PyTree, list[Ledger | None]]  # The block's own, and that of each of its MoE layers.

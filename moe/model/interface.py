@@ -111,6 +111,11 @@ def before_logits(model: Model, tokens: Ids, mask: Mask) -> tuple[Float[Array, "
     return predict(model, tokens, mask)[0], lambda logits: logits
 
 
+def can_measure_blocks(model: Model) -> bool:
+    """Returns whether the model has a `measure_blocks` that goes through the blocks as its own call does."""
+    return parts.is_in_force(model, "measure_blocks", "hidden_states")
+
+
 def batch_unit(model: Model) -> int:
     """Returns the smallest batch that has whole groups, and an equal part for each device."""
     groups = [layer.sequences_per_group for layer in moe_layers(model) if layer.sequences_per_group != "batch"]

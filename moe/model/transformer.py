@@ -36,6 +36,7 @@ from moe.model.block import (
     scaled,
 )
 from moe.model.cost import cost_of
+from moe.model.measuring import Figures, measure_block
 from moe.model.norm import RMSNorm
 from moe.model.rotary import Scaling
 from moe.model.vocabulary import Embedding, Head, cross_entropy
@@ -339,6 +340,20 @@ class Transformer(nnx.Module):
         inputs = self.checked_inputs(tokens, mask, segment_ids)
         return sharding.jit(Transformer._routings, sharding.spec("batch"))(self, *inputs)
 
+    def measure_blocks(
+        self,
+        tokens: Int[ArrayLike, "batch seq"],
+        mask: Bool[ArrayLike, "batch seq"] | None = None,
+        *,
+        segment_ids: Int[ArrayLike, "batch seq"] | None = None,
+    ) -> list[Figures]:
+        """Returns each block's `activation_rms`, and if it has them its `max_attention_logit` and `max_router_logit`.
+
+        The first is the root mean square of what the block hands on. Padding counts in none of them.
+        """
+        inputs = self.checked_inputs(tokens, mask, segment_ids)
+        return sharding.jit(Transformer._figures, jax.P())(self, *inputs)
+
     def embedded(self, ids: Int[Array, "batch seq"], mask: Bool[Array, "batch seq"] | None = None) -> Hidden:
         """Returns the embedded tokens, which are the first block's input."""
         ids = ids if mask is None else jnp.where(mask, ids, 0)
@@ -360,6 +375,10 @@ class Transformer(nnx.Module):
     def _routings(self, tokens: Tokens, inputs: list[list[LayerInputs]]) -> list[Routing]:
         x, blocks = self.embedded(tokens.ids, tokens.mask), list(zip(self.blocks, inputs, strict=True))
         return run_blocks(route_block, blocks, x, tokens, scan=False)[1]
+
+    def _figures(self, tokens: Tokens, inputs: list[list[LayerInputs]]) -> list[Figures]:
+        x, blocks = self.embedded(tokens.ids, tokens.mask), list(zip(self.blocks, inputs, strict=True))
+        return run_blocks(measure_block, blocks, x, tokens, scan=self.scan_blocks)[1]
 
     def empty_cache(self, batch: int, length: int, group_lengths: Sequence[int] = ()) -> list[BlockCache] | None:
         """Returns a cache for `extend`, or None if a block keeps none. A capacity needs the `group_lengths`."""

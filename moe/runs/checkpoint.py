@@ -33,7 +33,7 @@ from moe.runs.record import (
 )
 from moe.runtime import processes
 
-Trees = Mapping[str, PyTree]  # "model" and "optimizer".
+Trees = Mapping[str, PyTree]  # "model" and "optimizer", and under `train.ema_decay` "average".
 _Leaf = jax.Array | jax.ShapeDtypeStruct
 
 
@@ -150,7 +150,7 @@ def save(path: Path, trees: Trees, progress: Progress) -> Callable[[], object]:
             value, finite = checksum(x)
             # Optax starts a best loss at infinity, and a user's model may keep a mask of them.
             if not finite and (x.ndim if tree == "optimizer" else name not in untrained):
-                raise Diverged(f"Training diverged by step {path.name}: {tree} {name} is not finite. It was not saved.")
+                raise Diverged(f"Training diverged by step {path.name}: {tree} {name} is not finite.")
             arrays[tree][name] = StoredArray(type=_type(x), checksum=value)
     record = make_record(int(path.name), progress, arrays)
     return orbax().save_checkpointables_async(_for_orbax(path), _not_empty(stored), custom_metadata=record).result
@@ -163,23 +163,29 @@ def restore(path: Path, abstract: Trees) -> Restored:
     """
     wanted = {name: _to_stored(tree) for name, tree in abstract.items()}
     record = _agreed_record(path)
-    if wrong := [line for tree, named in wanted.items() for line in _misfits(record["arrays"][tree], named)]:
+    if wrong := [line for tree, named in wanted.items() for line in _misfits(record["arrays"].get(tree, {}), named)]:
         listed = wrong if len(wrong) <= 5 else [*wrong[:5], "and more"]
         raise UsageError(f"{path} does not fit the config: {'; '.join(listed)}.")
     if is_for_evaluation := "optimizer" not in wanted:
-        wanted["optimizer"] = _needed_for_averages(path, record, wanted["model"])
+        wanted = _needed_for_averages(path, record, wanted["model"])
     stored = _load(path, _not_empty(wanted))
     for tree, named in _not_empty(wanted).items():
         for name in sorted(named):
             if checksum(stored[tree][name]).value != record["arrays"][tree][name]["checksum"]:
                 raise Damaged(f"{path} is damaged: the checksum of {tree} {name} is wrong")
-    if is_for_evaluation and wanted["optimizer"]:
-        stored["model"] = averages.averaged(stored["model"], stored["optimizer"])
+    if is_for_evaluation:
+        stored = {"model": averages.averaged(stored)}
     trees = {name: _from_stored(stored.get(name, {}), like) for name, like in abstract.items()}
     return Restored(trees, record["progress"])
 
 
-def _needed_for_averages(path: Path, record: Record, weights: Mapping[str, _Leaf]) -> dict[str, _Leaf]:
+def _needed_for_averages(path: Path, record: Record, weights: dict[str, _Leaf]) -> dict[str, dict[str, _Leaf]]:
+    """Returns the arrays that the weights to evaluate are made of, by tree."""
+    if moving := averages.moving_average_of(record["arrays"].get("average", {})):
+        return {
+            "model": {name: x for name, x in weights.items() if name not in moving},
+            "average": {averages.IN_MOVING_AVERAGE + name: x for name, x in weights.items() if name in moving},
+        }
     stored, needed = record["arrays"].get("optimizer", {}), {}
     for name, (z, b1) in averages.averaged_by(weights, stored).items():
         layout = weights[name].sharding
@@ -188,13 +194,14 @@ def _needed_for_averages(path: Path, record: Record, weights: Mapping[str, _Leaf
         needed[b1] = jax.ShapeDtypeStruct((), dtype_of(stored[b1]), sharding=whole)
     if needed and not (path / "optimizer").exists():
         warn(f"{path} has lost its optimizer, which held the average. These are the weights that took the gradients.")
-        return {}
-    return dict(needed)
+        return {"model": weights}
+    return {"model": weights, "optimizer": dict(needed)}
 
 
-def for_evaluation(weights: PyTree, optimizer: PyTree) -> PyTree:
+def for_evaluation(weights: PyTree, optimizer: PyTree, average: PyTree = None) -> PyTree:
     """Returns the weights as a reader of their checkpoint would get them."""
-    named = averages.averaged(_named(weights), _named(optimizer))  # type: ignore[arg-type]
+    trees = {"model": _named(weights), "optimizer": _named(optimizer), "average": _named(average)}
+    named = averages.averaged(trees)  # type: ignore[arg-type]
     return jax.tree.unflatten(jax.tree.structure(weights), named.values())
 
 

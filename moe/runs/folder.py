@@ -19,11 +19,12 @@ from moe.data.corpus import Corpus
 from moe.data.record import Record
 from moe.data.special_tokens import declared_ids
 from moe.data.tokenizer import read_tokenizer
-from moe.errors import UsageError, check_format
+from moe.errors import RunError, UsageError, check_format
 from moe.files import read_json, with_null_for_nan, write_json, write_text
 from moe.hf import hub
 from moe.optimizers.averages import averaged_by
-from moe.runs.record import read_record
+from moe.runs.checkpoint import Trees
+from moe.runs.record import Progress, read_record
 from moe.runs.store import Checkpoints
 from moe.runtime import processes
 
@@ -33,11 +34,10 @@ FORMAT_VERSION = 2
 _BASE = "frozen_weights"
 _HISTORY, _TRAINED_BEFORE = "trained_on.npy", "trained_before.npy"
 FILES = "files.json"
-_OUR_NAMES = (
+_FAILURE, _LAST_FINITE = "failure.json", "last_finite"
+_OF_THE_RUN = (
     "config.yaml",
     "metrics.jsonl",
-    "summary.json",
-    "checkpoints",
     _BASE,
     FILES,
     _HISTORY,
@@ -46,6 +46,7 @@ _OUR_NAMES = (
     hub.MORE_TEMPLATES,
     *hub.COMPANIONS,
 )
+_OUR_NAMES = (*_OF_THE_RUN, "summary.json", "checkpoints", _FAILURE, _LAST_FINITE)
 
 _MEANING_OF_A_DOCUMENT = {"data.start_token", "data.end_token", "data.version"}
 
@@ -219,6 +220,7 @@ class RunFolder:
             (self._root / "tokenizer.json").unlink(missing_ok=True)
         if step < config.train.steps:
             self._summary.unlink(missing_ok=True)
+        (self._root / _FAILURE).unlink(missing_ok=True)
         write_text(self._metrics, "".join(_line(row) for row in rows if row["step"] <= step))
 
     def keep_inputs(self, source: Path | None, corpus: Corpus | None, trained_before: Path | None) -> None:
@@ -290,6 +292,41 @@ class RunFolder:
     def append_row(self, row: Row) -> None:
         with self._metrics.open("a", encoding="utf-8") as file:
             file.write(_line(row))
+
+    def add_missing_rows(self, rows: Sequence[Row]) -> None:
+        """Puts each row in its place, unless its step has one."""
+        if processes.is_leader():
+            by_step = {row["step"]: row for row in (*rows, *self.rows())}
+            write_text(self._metrics, "".join(_line(by_step[step]) for step in sorted(by_step)))
+
+    def failure(self) -> Row | None:
+        """Returns the `step` at which the run diverged and the `error`, or None if it did not."""
+        return read_json(file) if (file := self._root / _FAILURE).exists() else None
+
+    def write_failure(self, failure: Row) -> None:
+        if processes.is_leader():
+            write_json(self._root / _FAILURE, with_null_for_nan(failure))
+
+    def keep_last_finite(self, step: int, trees: Trees, progress: Progress) -> Path:
+        """Saves a diverged run's state as a run folder in this one, since it is not fit to replace a checkpoint."""
+        kept = self._root / _LAST_FINITE
+        if processes.is_leader():
+            shutil.rmtree(kept, ignore_errors=True)
+            kept.mkdir(exist_ok=True)
+        processes.gather(None)
+        checkpoints = Checkpoints(kept / "checkpoints")
+        try:
+            checkpoints.save(step, trees, progress)
+            checkpoints.wait()
+        except RunError:
+            shutil.rmtree(kept, ignore_errors=True)
+            raise
+        for name in (*_OF_THE_RUN, "run.json") if processes.is_leader() else ():
+            if (own := self._root / name).is_dir():
+                shutil.copytree(own, kept / name, copy_function=_link_or_copy)
+            elif own.exists():
+                shutil.copyfile(own, kept / name)
+        return self.path / _LAST_FINITE
 
     def sync_rows(self) -> None:
         """Flushes the rows to disk, so that not even a power cut loses those before a checkpoint."""

@@ -21,6 +21,7 @@ from moe.hf import hub, settings
 from moe.hf.tensors import Tensors
 from moe.model import weights
 from moe.model.rotary import longest_context
+from moe.optimizers.averages import moving_average_of
 from moe.runs import record
 from moe.runs.folder import RunFolder
 
@@ -99,7 +100,11 @@ class RunSource(Source):
 
     @functools.cached_property
     def identity(self) -> dict[str, record.StoredArray]:
-        return record.read_record(Path(self.location))["arrays"]["model"]
+        return self.arrays["model"] | moving_average_of(self.arrays.get("average", {}))
+
+    @functools.cached_property
+    def arrays(self) -> dict[str, dict[str, record.StoredArray]]:
+        return record.read_record(Path(self.location))["arrays"]
 
     @property
     def shapes(self) -> Shapes:

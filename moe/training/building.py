@@ -64,7 +64,8 @@ class Parts(NamedTuple):
         """Returns the step, at the capacities that the config has after `done` steps."""
         train, layout = config.train, NamedSharding(mesh, sharding.spec("microbatch", "batch"))
         batch = self.data.collate.shapes(train.microbatches, train.batch_size // train.microbatches, sharding=layout)
-        return Step(self.model, batch, self.objective, self.optimizer, capacities(config, done), mesh)
+        in_use = capacities(config, done)
+        return Step(self.model, batch, self.objective, self.optimizer, in_use, mesh, by_block=train.log_blocks)
 
 
 def _model(config: Config, platform: str) -> ModelSpec:

@@ -1,10 +1,11 @@
 """Rows of metrics."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from moe.layers.loans import FIGURES, DeviceLoad
+from moe.model.measuring import Figures
 from moe.routing.stats import BY_EXPERT, Stats, own_experts
 from moe.runs.folder import Row
 
@@ -13,7 +14,7 @@ _BY_LAYER = ("entropy", "max_violation", "dead_experts")
 SPEEDS = ("tokens_per_second", "tflops", "mfu")
 # What a row may hold without any callback.
 OUR_NAMES = {
-    *("step", "loss", "grad_norm", "learning_rate", "skipped_steps", "capacity_factor", "layers"),
+    *("step", "loss", "grad_norm", "learning_rate", "skipped_steps", "capacity_factor", "layers", "blocks"),
     *FIGURES,
     *("val_loss", "val_bits_per_byte", "val_drop_rate", "val_tokens", "val_sets"),
     *_OF_THE_MODEL,
@@ -37,6 +38,12 @@ def routing_row(stats: Stats, load: DeviceLoad) -> Row:
     return row
 
 
+def figures_by_block(figures: Sequence[Figures]) -> dict[str, list[float | None]]:
+    """Returns a list by block for each figure, with None where a block lacks it."""
+    names = sorted({name for own in figures for name in own})
+    return {name: [float(own[name]) if name in own else None for own in figures] for name in names}
+
+
 def numbers_in(row: Row) -> dict[str, float]:
     return {name: value for name, value in row.items() if isinstance(value, int | float)}
 
@@ -55,6 +62,10 @@ def scalars(row: Row) -> Iterator[tuple[str, float]]:
         for layer, value in enumerate(layers):
             if not isinstance(value, list):
                 yield f"{name}/layer_{layer}", value
+    for name, blocks in row.get("blocks", {}).items():
+        for block, value in enumerate(blocks):
+            if value is not None:
+                yield f"{name}/block_{block}", value
 
 
 def scalars_by_expert(row: Row) -> Iterator[tuple[str, float]]:

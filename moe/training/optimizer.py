@@ -49,12 +49,14 @@ class Optimizer(NamedTuple):
       schedule: The learning rate, unless the transformation brings its own.
       descent: Takes the place of the gradient and the update, for a method that interleaves them.
       fingerprint: Identifies a transformation that was given in Python.
+      ema_decay: That of a moving average of the weights, if one is kept.
     """
 
     transformation: optax.GradientTransformationExtraArgs
     schedule: optax.Schedule | None = None
     descent: Callable[..., tuple] | None = None
     fingerprint: str | None = None
+    ema_decay: float | None = None
 
 
 class _Method(NamedTuple):
@@ -118,18 +120,19 @@ def _changed_keys(settings: OptimizerConfig) -> list[str]:
 
 def build_optimizer(config: Config, params: nnx.State, given: GivenOptimizer | None = None) -> Optimizer:
     """Returns the config's optimizer or the `given` one, checked against `params`, which need no values."""
-    schedule = build_schedule(config)
+    schedule, ema_decay = build_schedule(config), config.train.ema_decay
     if given is not None:
         axes = _muon_axes(config.optimizer.options)  # Resolving the config has added them.
         given = functools.partial(given, **axes) if axes and callable(given) else given
         followed = schedule if takes_schedule(given) else None
-        return Optimizer(_built(given, schedule), followed, fingerprint=_fingerprint(given, params))
+        return Optimizer(
+            _built(given, schedule), followed, fingerprint=_fingerprint(given, params), ema_decay=ema_decay
+        )
     method = _method(config)
     transformation = _built(build_transformation(config), schedule)
     _check(config, method, transformation, params)
-    return Optimizer(
-        transformation, schedule, method.descent and functools.partial(method.descent, config.optimizer.clip_norm)
-    )
+    descent = method.descent and functools.partial(method.descent, config.optimizer.clip_norm)
+    return Optimizer(transformation, schedule, descent, ema_decay=ema_decay)
 
 
 def _check(

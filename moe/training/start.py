@@ -11,6 +11,7 @@ from moe.config.schema import ResolvedConfig, changes, keys_with
 from moe.data.dataset import Dataset
 from moe.errors import UsageError, warn
 from moe.model import weights
+from moe.model.interface import Model
 from moe.model.rotary import longest_context
 from moe.runs import checkpoint
 from moe.runs.folder import Lineage, Offset, Row, RunFolder
@@ -105,10 +106,11 @@ class Origin:
     def _anew(self, step: Step) -> Start:
         config, warm_start = self._config, self.warm_start
         processes.say(f"Starting {self.folder.path}")
-        state = step.initialize(config.seed)
-        if warm_start is not None:
+        if warm_start is None:
+            state = step.initialize(config.seed)
+        else:
             processes.say(str(warm_start))
-            state = self._filled(step, state, warm_start)
+            state = step.starting_from(self._filled(step, step.initialize(config.seed), warm_start))
         base = warm_start if config.model.lora.rank else None
         self._write(0, [], self._lineage(base), base)
         self._keep_inputs(warm_start.source.folder if warm_start else None)
@@ -148,8 +150,11 @@ class Origin:
         abstract, base = self._with_frozen_weights(step, trunk.run)
         is_new = weights.new_beside(trunk.identity)  # A new drop rule may bring a random stream.
         new_buffers, stored = nnx.split_state(abstract.buffers, is_new, ...)
-        restored = checkpoint.restore(Path(trunk.location), abstract._replace(buffers=stored).as_trees())
-        state = abstract.with_trees(restored.trees)
+        average = abstract.average if "average" in trunk.arrays else None
+        restored = checkpoint.restore(
+            Path(trunk.location), abstract._replace(buffers=stored, average=average).as_trees()
+        )
+        state = step.with_average(abstract.with_trees(restored.trees))
         if new_buffers:
             fresh = nnx.filter_state(step.initial_buffers(self._config.seed), is_new)
             state = state._replace(buffers=nnx.merge_state(state.buffers, fresh))
@@ -174,10 +179,10 @@ class Origin:
         if self._parts.optimizer.schedule is not None and (jump := jump_in_rate(before.config(), self._config, step)):
             warn(jump)
 
-    def _filled(self, step: Step, state: State, warm_start: WarmStart) -> State:
+    def _filled(self, step: Step, state: State, warm_start: WarmStart) -> Model:
         model = step.model(state, capacity_in(self._config, 1))
         warm_start.fill(model)
-        return step.state_of(model, state.optimizer)
+        return model
 
     def _with_frozen_weights(self, step: Step, folder: RunFolder) -> tuple[State, WarmStart | None]:
         """Returns the abstract state with any weights under adapters, which the checkpoints in `folder` leave out."""
@@ -185,7 +190,8 @@ class Origin:
         if not abstract.frozen:
             return abstract, None
         base = find_lora_base(folder, self._config, self._parts.model.abstract)
-        return abstract._replace(frozen=self._filled(step, abstract, base).frozen), base
+        _, frozen, _ = step.spec.split(self._filled(step, abstract, base))
+        return abstract._replace(frozen=frozen), base
 
     def _write(self, done: int, rows: list[Row], lineage: Lineage, base: WarmStart | None) -> None:
         self.folder.begin(self._config, self.data.hashes, self.data.tokenizer_file, done, rows, lineage)

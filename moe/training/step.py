@@ -7,6 +7,7 @@ from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding
@@ -17,10 +18,12 @@ from moe.config.models import set_by_layer
 from moe.data.batch import Batch
 from moe.layers import finding
 from moe.model.interface import Model
+from moe.optimizers.averages import MovingAverage
 from moe.routing.capacity import Capacity
 from moe.routing.stats import all_requests, pool, with_earlier
-from moe.runs.checkpoint import Trees
+from moe.runs.checkpoint import Trees, for_evaluation
 from moe.training import compiling
+from moe.training.norms import NO_LIMITS, BlockNorms, Limits, Metrics
 from moe.training.objective import Objective, Outcome, Shares, checked_outcome
 from moe.training.optimizer import Optimizer
 
@@ -52,21 +55,22 @@ class State(NamedTuple):
     frozen: nnx.State  # The weights under LoRA's adapters. No checkpoint holds them.
     buffers: nnx.State  # What no gradient trains: random streams, selection biases and counts.
     optimizer: optax.OptState
+    average: MovingAverage | None = None
 
     def as_trees(self) -> Trees:
         """Returns the state as a checkpoint holds it."""
-        return {"model": nnx.merge_state(self.params, self.buffers), "optimizer": self.optimizer}
+        trees = {"model": nnx.merge_state(self.params, self.buffers), "optimizer": self.optimizer}
+        return trees if self.average is None else trees | {"average": self.average}
 
     def with_trees(self, trees: Trees) -> "State":
         """Returns the state that a checkpoint holds, over these frozen weights."""
         params, buffers = nnx.split_state(trees["model"], nnx.Param, ...)
-        return State(params, self.frozen, buffers, trees["optimizer"])
+        return State(params, self.frozen, buffers, trees["optimizer"], trees.get("average"))
 
-
-class Metrics(NamedTuple):
-    outcome: Outcome
-    grad_norm: Float[Array, ""]
-    finite: Bool[Array, ""]  # If not, the step changed nothing.
+    @property
+    def evaluated(self) -> nnx.State:
+        """The trained parameters as evaluation takes them: their average, if the run keeps one."""
+        return for_evaluation(self.params, self.optimizer, self.average)
 
 
 class Step:
@@ -75,6 +79,7 @@ class Step:
     Args:
       batch: The shapes of a step's microbatches, with their sharding.
       capacities: Those that it will be called at. Each gets a program.
+      by_block: Whether its metrics have the norms of each block.
     """
 
     def __init__(
@@ -85,6 +90,8 @@ class Step:
         optimizer: Optimizer,
         capacities: Sequence[Capacity],
         mesh: Mesh,
+        *,
+        by_block: bool = False,
     ) -> None:
         self.spec = model
         self.batch = batch
@@ -93,15 +100,19 @@ class Step:
         self._capacities = capacities
         self.mesh = mesh
         self._graph = nnx.graphdef(model.abstract)
+        self._by_block = by_block
+        self._newest_share = compiling.as_argument(np.float32(1 - (optimizer.ema_decay or 0)))
         params, frozen, buffers = model.split(model.abstract)
-        self.abstract_state = sharding.placed(State(params, frozen, buffers, jax.eval_shape(self._init, params)), mesh)
+        self.abstract_state = sharding.placed(State(params, frozen, buffers, *jax.eval_shape(self._init, params)), mesh)
         self._layout = jax.tree.map(lambda x: x.sharding, self.abstract_state)
         self._held: dict[Capacity, list[Array]] = {}
         self._compiling: dict[Capacity, Future[jax.stages.Compiled]] = {}
 
-    def __call__(self, state: State, batch: Batch, capacity: Capacity) -> tuple[State, Metrics]:
+    def __call__(
+        self, state: State, batch: Batch, capacity: Capacity, limits: Limits = NO_LIMITS
+    ) -> tuple[State, Metrics]:
         """Returns the next state, in the memory of `state`."""
-        return self.compiled[capacity](state, batch, self._placed[capacity])
+        return self.compiled[capacity](state, batch, limits, self._placed[capacity])
 
     def placed(self, batch: Batch) -> Batch:
         """Cuts a whole batch on the host into microbatches on the devices."""
@@ -109,7 +120,8 @@ class Step:
 
     @functools.cached_property
     def traced(self) -> dict[Capacity, jax.stages.Traced]:
-        traced, arguments, mesh = {}, (self.abstract_state, self.batch), self.mesh
+        traced, mesh = {}, self.mesh
+        arguments = self.abstract_state, self.batch, sharding.placed(NO_LIMITS, mesh)
         for capacity in self._capacities:
             step, held = compiling.hoisted(functools.partial(self._step, capacity), *arguments)
             jitted = compiling.in_place(step, (self._layout, NamedSharding(mesh, jax.P())), mesh)
@@ -151,28 +163,37 @@ class Step:
         set_by_layer(model, "capacity_factor", capacity)
         return model
 
-    def state_of(self, model: Model, optimizer: optax.OptState) -> State:
-        return State(*self.spec.split(model), optimizer)
+    def starting_from(self, model: Model) -> State:
+        """Returns the first state of a run on these weights. Some optimizers keep a copy of those."""
+        params, frozen, buffers = self.spec.split(model)
+        layout = self._layout.optimizer, self._layout.average
+        return State(params, frozen, buffers, *jax.jit(self._init, out_shardings=layout)(params))
+
+    def with_average(self, state: State) -> State:
+        """Starts the moving average of a state that should have one and has none, as a branch's may."""
+        if state.average is not None or self.optimizer.ema_decay is None:
+            return state
+        return state._replace(average=jax.jit(MovingAverage.of, out_shardings=self._layout.average)(state.evaluated))
 
     def initialize(self, seed: int) -> State:
         """Returns the first state. Our arrays are made one by one, since a program for all would compile for long."""
         if self.spec.has_plain_flax and self.mesh.shape["fsdp"] > 1:  # Or they would first be whole on each device.
-            return jax.jit(lambda: self._new_state(seed, self._init), out_shardings=self._layout)()
-        state = self._new_state(seed, jax.jit(self._init, out_shardings=self._layout.optimizer))
+            return jax.jit(lambda: self.starting_from(self._new_model(seed)), out_shardings=self._layout)()
+        state = self.starting_from(self._new_model(seed))
         # The step reuses this memory, and a user's class may hold an array twice, or share it with its module.
         return jax.device_put(jax.tree.map(jnp.array, state) if self.spec.has_plain_flax else state, self._layout)
 
     def initial_buffers(self, seed: int) -> nnx.State:
         """Returns the buffers of the first state, without making its weights."""
-        return jax.jit(lambda: self._new_state(seed, self._init).buffers, out_shardings=self._layout.buffers)()
+        return jax.jit(lambda: self.spec.split(self._new_model(seed))[2], out_shardings=self._layout.buffers)()
 
-    def _new_state(self, seed: int, init_optimizer: Callable[[nnx.State], optax.OptState]) -> State:
-        params, frozen, buffers = self.spec.split(self.spec.make(nnx.Rngs(jax.random.key(seed))))
-        return State(params, frozen, buffers, init_optimizer(params))
+    def _new_model(self, seed: int) -> Model:
+        return self.spec.make(nnx.Rngs(jax.random.key(seed)))
 
-    def _init(self, params: nnx.State) -> optax.OptState:
+    def _init(self, params: nnx.State) -> tuple[optax.OptState, MovingAverage | None]:
         # A step donates its state, so no two arrays of that may be one.
-        return jax.tree.map(jnp.copy, self.optimizer.transformation.init(params))
+        optimizer = jax.tree.map(jnp.copy, self.optimizer.transformation.init(params))
+        return optimizer, None if self.optimizer.ema_decay is None else MovingAverage.of(params)
 
     def _loss(
         self,
@@ -230,7 +251,7 @@ class Step:
 
         return jax.lax.scan(add, self._no_requests(state, batch, capacity), (batch, Shares.of(batch)))[1].mean()
 
-    def _step(self, capacity: Capacity, state: State, batch: Batch) -> tuple[State, Metrics]:
+    def _step(self, capacity: Capacity, state: State, batch: Batch, limits: Limits) -> tuple[State, Metrics]:
         transformation, descent = self.optimizer.transformation, self.optimizer.descent
         if descent is None:
             grads, (outcome, buffers) = self.gradients(state, batch, capacity)
@@ -241,17 +262,23 @@ class Step:
                     grads, state.optimizer, state.params, value=value, grad=grads, value_fn=value_at
                 )
                 grad_norm = optax.tree.norm(grads)
-                finite = jnp.isfinite(value + grad_norm)
-                params = _select(finite, optax.apply_updates(state.params, updates), state.params)
+                is_taken = jnp.isfinite(value + grad_norm) & limits.admit(outcome.loss, grad_norm)
+                params = _select(is_taken, optax.apply_updates(state.params, updates), state.params)
+                # XLA fuses this norm into the update. That of `updates` would read the optimizer's state again.
+                norms = BlockNorms.of(grads, optax.tree.sub(params, state.params), self.spec.abstract)
+                metrics = Metrics(outcome, grad_norm, is_taken, norms)
             model = self.model(state._replace(params=params, buffers=buffers), capacity)
         else:
             model = self.model(state, capacity)
-            outcome, grad_norm, finite, optimizer = descent(model, _first(batch), transformation, state.optimizer)
+            metrics, optimizer = descent(model, _first(batch), transformation, state.optimizer, limits)
             params, _, _ = self.spec.split(nnx.clone(model))
         if not state.frozen:  # Under LoRA, routers and experts stay as they are.
-            finding.after_step(model, outcome.stats)
-        new = _select(finite, self.state_of(model, optimizer), state._replace(params=params))
-        return new, Metrics(outcome, grad_norm, finite)
+            finding.after_step(model, metrics.outcome.stats)
+        new = State(*self.spec.split(model), optimizer)
+        if state.average is not None:
+            new = new._replace(average=state.average.updated(new.evaluated, self._newest_share))
+        new = _select(metrics.is_taken, new, state._replace(params=params))
+        return new, metrics if self._by_block else metrics._replace(blocks=None)
 
 
 def _first(microbatches: Batch) -> Batch:

@@ -43,12 +43,13 @@ def summarise(config: Config, parts: Parts, origin: Origin, loop: Loop) -> Row:
         summary["chats"] = {key: {n: own[n] for n in ("kept", "too_long", "unscored")} for key, own in tallies.items()}
     tokens = origin.tokens_up_to(loop.step)
     return summary | {
-        "skipped_steps": loop.skips.up_to(loop.step),
+        "skipped_steps": loop.health.skipped_up_to(loop.step),
+        **loop.health.figures(),
         **loop.totals.figures(loop.step, tokens),
         "parameters": cost.parameters,
         "active_parameters": cost.active_parameters,
         "trained_parameters": cost.trained_parameters,
-        **sizes(loop.model(), loop.state.optimizer),
+        **sizes(loop.model(), (loop.state.optimizer, loop.state.average)),
         "compiled_bytes": sum(loop.train_step.memory()),
         "tokens": tokens,
         "epochs": sum(tokens_read.values()) / data.tokens,

@@ -1,6 +1,7 @@
 """How long the steps take: a stopwatch for their speed, and the profiler."""
 
 import contextlib
+import math
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,6 +19,7 @@ class Stopwatch:
         self._seconds = 0.0
         self._steps = 0
         self._since: float | None = None
+        self._before = math.nan
 
     def launch(self) -> None:
         self._steps += 1
@@ -33,10 +35,12 @@ class Stopwatch:
         return self._steps > 0
 
     def seconds_per_step(self) -> float:
-        return self._elapsed() / self._steps
+        """Returns the mean since the last reset, or until then that before it."""
+        return self._elapsed() / self._steps if self._steps else self._before
 
     def reset(self) -> None:
         """Starts the count anew, while the watch is paused."""
+        self._before = self.seconds_per_step()
         self._seconds = 0.0
         self._steps = 0
 

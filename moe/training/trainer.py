@@ -144,6 +144,8 @@ def _begin(
         processes.say(
             "Compiling the training step" if programs == 1 else f"Compiling the step at {programs} capacities"
         )
+        if loop.probe is not None:  # First, since the step may be compiling on other cores.
+            loop.probe.compiled  # noqa: B018
         step.compiled  # noqa: B018
     return loop
 
@@ -196,7 +198,10 @@ def _run(config: ResolvedConfig, parts: Parts, origin: Origin, loop: Loop) -> No
         folder.write_summary((folder.summary() or result) | ending.added)
 
     outcome = "Done" if loop.step == config.train.steps else f"Stopped at step {loop.step}"
+    outcome += ", with problems" if result["problems"] else ""
     processes.say(f"{outcome}: {messages.about_held_out(result)}. Results are in {folder.path}")
+    for problem in result["problems"]:
+        processes.say(f"  {problem}")
     if "pruned_parameters" in result:
         processes.say(f"Pruning would leave {result['pruned_parameters']:,} of {result['parameters']:,} parameters.")
     if text := summary.sample(config, parts.data, folder.tokenizer_file, loop.model()):

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Int
+from jaxtyping import Array, Float, Int
 
 from moe.ops.attention.operands import MASKED, Gradients, Inputs, Results, Visibility, is_visible
 from moe.ops.precision import wide_dot, wide_type
@@ -72,6 +72,17 @@ def backward(inputs: Inputs, results: Results, result_grads: Results) -> Gradien
         return jax.tree.map(functools.partial(_join, seq=seq), _backward(_split_inputs(inputs), *others))
 
     return _by_sequence(pull_back, inputs, results, result_grads)
+
+
+def largest_scores(inputs: Inputs) -> Float[Array, "batch seq heads 1"]:
+    """Returns the largest logit that each query sees."""
+    query, key, _, seen = _split_inputs(inputs)
+
+    def visit(peak: Array, i: Array, j: Array, scores: Array) -> Array:
+        return _put(peak, i, jnp.maximum(peak[i], scores.max(-1, keepdims=True)))
+
+    start = jnp.full_like(query[..., :1], MASKED, wide_type(query))
+    return _join(_for_each_pair(visit, start, query, key, seen), inputs.query.shape[1])
 
 
 def _pairs(blocks: int, reach: Int[Array, "blocks batch block"] | None) -> tuple[Array, Array, Array | int]:
