@@ -40,7 +40,7 @@ def add_model(command: argparse.ArgumentParser, *, words: str, about: str, batch
     command.add_argument("words", nargs="*", metavar=words, help=about)
     command.add_argument("--batch-size", type=int, default=batch_size, metavar="N", help="default: %(default)s")
     command.epilog = (
-        "keys: mesh.*, model.*, and in data: column, token_dtype, tokenizer, and those of markers and chats."
+        "keys: mesh.*, model.*, and in data: column, token_dtype, tokenizer, and those of special tokens and chats."
     )
 
 

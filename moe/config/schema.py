@@ -104,9 +104,9 @@ class DataConfig(Section):
         BRANCH | TEXT,
     )
     source: Text | None = key(None, "In place of path: a function that returns examples, as module:name.", BRANCH)
-    source_options: Tree = key({}, "Its keyword arguments.", BRANCH | WHOLE)
+    source_options: Tree = key({}, "Keyword arguments for the source.", BRANCH | WHOLE)
     mix: Named[MixedSource] | None = key(
-        None, "In place of either: named parts, each with a path or a source, and a weight.", BRANCH | WHOLE
+        None, "In place of path or source: named parts, each with one of them and a weight.", BRANCH | WHOLE
     )
     max_tokens: Annotated[int, Field(ge=1), Number] | None = key(
         None, "The most training tokens to take from each source. null: all.", BRANCH
@@ -127,7 +127,7 @@ class DataConfig(Section):
     )
     bpe_size: Annotated[Count, Field(ge=257, le=1 << 20)] = key(4096, "The vocabulary that tokenizer=bpe trains.")
     start_token: Marker = key("auto", "The id or token that begins a document. auto: as the model declares.", BRANCH)
-    end_token: Marker = key("auto", "The one that ends it. null: a newline.", BRANCH)
+    end_token: Marker = key("auto", "The id or token that ends a document. null: a newline.", BRANCH)
     chat_template: Text | None = key(
         None, "A Jinja file, Jinja itself, or a model to take it from. null: the tokenizer's own.", BRANCH | TEXT
     )
@@ -176,9 +176,9 @@ class MoEConfig(Section):
     top_k: ByLayer[Count] = key(2, "Experts per token, or a list by MoE layer.", BRANCH)
     d_hidden: ByLayer[Count] = key(128, "The width of one expert, or a list by MoE layer.")
     capacity_factor: Factors = key(
-        1.25, "Slots per expert over an even share, or a list by MoE layer. null: dropless.", BRANCH
+        1.25, "Slots per expert, as a multiple of an even share, or a list by MoE layer. null: dropless.", BRANCH
     )
-    eval_capacity_factor: Factors = key(None, "The same in evaluation.", RESUME)
+    eval_capacity_factor: Factors = key(None, "The capacity factor in evaluation. null: dropless.", RESUME)
     sequences_per_group: Count | Literal["batch"] = key(
         1, "Sequences that compete for slots, or batch for a whole microbatch.", BRANCH
     )
@@ -192,10 +192,10 @@ class MoEConfig(Section):
         {}, "The router's keyword arguments, such as score, noise or bias_update_rate.", BRANCH | WHOLE
     )
     experts: Text | None = key(None, "tensor_train, or your own expert module as module:name.")
-    experts_options: Tree = key({}, "Its keyword arguments.", WHOLE)
+    experts_options: Tree = key({}, "Keyword arguments for the experts.", WHOLE)
     shared_experts: Natural = key(0, "Further experts that see every token.")
-    shared_d_hidden: Count | None = key(None, "The width of each of those. null: d_hidden.")
-    shared_gate: bool = key(False, "A learned sigmoid gate on their output.")
+    shared_d_hidden: Count | None = key(None, "The width of each shared expert. null: d_hidden.")
+    shared_gate: bool = key(False, "A learned sigmoid gate on the shared experts' output.")
     null_experts: ByLayer[Natural] = key(0, "Further choices that compute nothing, or a list by MoE layer.")
     activation: Text = key("swiglu", "swiglu, clamped_swiglu, geglu, gelu, relu or relu2.")
     activation_options: Tree = key({}, "The limit and alpha of clamped_swiglu.", WHOLE)
@@ -230,26 +230,26 @@ class LoRAConfig(Section):
 
 class ModelConfig(Section):
     architecture: Text | None = key(None, "Your own language model, as module:name. null: moe.Transformer.")
-    architecture_options: Tree = key({}, "Its keyword arguments, beside the model keys that it names.", WHOLE)
+    architecture_options: Tree = key({}, "Keyword arguments for the architecture, beside its model keys.", WHOLE)
     block: Text | None = key(None, "Your own block, as module:name. null: moe.Block.")
-    block_options: Tree = key({}, "Its keyword arguments.", WHOLE)
+    block_options: Tree = key({}, "Keyword arguments for the block.", WHOLE)
     mixer: Text | Annotated[list[Text | None], Field(min_length=1)] | None = key(
         None, "module:name, in place of attention. A list repeats over the blocks, and null is attention."
     )
     mixer_options: Tree = key({}, "Keyword arguments, for each mixer that takes them.", WHOLE)
     vocab_size: Count | None = key(None, "null: the tokenizer's, rounded up to a multiple of 128.")
     d_model: Count = key(96, "The width of the residual stream.")
-    num_layers: Annotated[Count, Field(le=4096)] = key(2, "Blocks.")
+    num_layers: Annotated[Count, Field(le=4096)] = key(2, "The number of blocks.")
     num_heads: Count = key(4, "Query heads.")
     num_kv_heads: Count | None = key(None, "Key and value heads. null: num_heads.")
     head_dim: Count | None = key(None, "null: d_model / num_heads.")
     d_hidden: Count | None = key(None, "The width of dense feed-forward blocks. null: 4 * d_model.")
-    activation: Text = key("swiglu", "That of dense feed-forward blocks, among those of the experts.")
-    activation_options: Tree = key({}, "Its options.", WHOLE)
+    activation: Text = key("swiglu", "The dense blocks' activation. Values are as for the experts.")
+    activation_options: Tree = key({}, "The limit and alpha of clamped_swiglu.", WHOLE)
     dense_bias: bool = key(False, "Biases in dense feed-forward blocks.")
     rope_theta: Positive = key(10_000.0, "The base of the rotary positions.")
     rope_scaling: Tree | None = key(None, "A type of yarn, llama3 or linear, with its factor and other options.")
-    rope_fraction: Positive = key(1.0, "The share of each head's features that turn.")
+    rope_fraction: Positive = key(1.0, "The share of each head's features that are rotary.")
     rope_interleaved: bool = key(False, "Pair each feature with its neighbour, and not with the other half's.")
     latent_attention: Tree | None = key(None, "kv_rank and rope_dim, and optionally query_rank and value_dim.")
     attention_scale: Positive | None = key(None, "Multiplies the scores. null: one over the root of head_dim.")
@@ -263,7 +263,7 @@ class ModelConfig(Section):
     embedding_scale: Positive = key(1.0, "Multiplies the embedded tokens.")
     residual_scale: Positive = key(1.0, "Multiplies what attention and the networks add to the residual stream.")
     logit_temperature: Positive = key(1.0, "Divides the logits.")
-    norm_epsilon: Positive = key(1e-6, "Of every RMSNorm.")
+    norm_epsilon: Positive = key(1e-6, "The epsilon of every RMSNorm.")
     init_scale: Positive = key(1.0, "Multiplies the initial embedding and kernels.")
     attention: Text | None = key(
         None, "native, cudnn, triton, blockwise or strips. null: by platform and input.", MACHINE
@@ -279,7 +279,7 @@ class ModelConfig(Section):
         "float32", "Activations: float32 or bfloat16. Weights stay float32.", BRANCH
     )
     moe_every: Count = key(1, "Every n-th block has experts.")
-    dense_layers: list[Natural] = key([], "Blocks that stay dense all the same, counted from 0.")
+    dense_layers: list[Natural] = key([], "Blocks that stay dense despite moe_every, counted from 0.")
     moe: MoEConfig | None = key(MoEConfig(), "null: a dense model.")
     lora: LoRAConfig = key(LoRAConfig(), None, Policy.NOT_FROM_SOURCE)
 
@@ -292,7 +292,7 @@ class TrainConfig(Section):
     batch_size: Count = key(16, "Sequences per step, over all devices and microbatches.", BRANCH)
     seq_len: Count = key(128, "Tokens per sequence.")
     objective: Text | None = key(None, "Your own loss, as module:name. null: the cross-entropy.", BRANCH)
-    objective_options: Tree = key({}, "Its keyword arguments.", BRANCH | WHOLE)
+    objective_options: Tree = key({}, "Keyword arguments for the objective.", BRANCH | WHOLE)
     capacity_schedule: Schedule | None = key(
         None, "The capacity factor once so many steps are done, such as {0: null, 500: 1.0}.", BRANCH | WHOLE
     )
@@ -336,16 +336,18 @@ class OptimizerConfig(Section):
     warmup_steps: Natural = key(40, "Steps of linear warm-up.", BRANCH)
     decay_fraction: Annotated[Positive, Field(le=1)] = key(0.2, "The share of all steps in which wsd decays.", BRANCH)
     final_fraction: Annotated[NonNegative, Field(le=1)] = key(
-        0.05, "Where the decay ends, at the last step, over the peak.", BRANCH
+        0.05, "The rate at the last step, as a share of the peak.", BRANCH
     )
     weight_decay: NonNegative = key(0.1, "On weight matrices; not on embeddings, gains or biases.", BRANCH)
     weight_decays: dict[Text, NonNegative] = key(
-        {}, "In its place, by a pattern of parameter names, such as {'*.router.*': 0}.", BRANCH | WHOLE
+        {}, "Weight decay by a pattern of parameter names, such as {'*.router.*': 0}.", BRANCH | WHOLE
     )
-    lr_multipliers: dict[Text, NonNegative] = key({}, "Multiples of the rate, by such patterns.", BRANCH | WHOLE)
+    lr_multipliers: dict[Text, NonNegative] = key(
+        {}, "Multiples of the rate, by a pattern of parameter names.", BRANCH | WHOLE
+    )
     b1: Share = key(0.9, "The decay of the momentum, in Adam and CAME.", BRANCH)
-    b2: Share = key(0.95, "That of the squared gradient.", BRANCH)
-    b3: Share = key(0.9999, "That of CAME's instability.", BRANCH)
+    b2: Share = key(0.95, "The decay of the squared gradient.", BRANCH)
+    b3: Share = key(0.9999, "The decay of CAME's instability.", BRANCH)
     eps: Positive = key(1e-8, "Adam's epsilon.", BRANCH)
     clip_norm: Positive | None = key(1.0, "The largest global gradient norm. null: no clipping.", BRANCH)
 
