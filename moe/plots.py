@@ -117,12 +117,12 @@ def _experts_in(stats: "Stats | Inspection", layer: int) -> int:
     return int(by_layer[layer])
 
 
-def _colours_of_layers(layers: int) -> np.ndarray:
+def colours_of_layers(layers: int) -> np.ndarray:
     return plt.get_cmap("viridis")(np.linspace(0, 0.85, layers))
 
 
 def _line_by_layer(ax: Axes, x: Sequence[int], shares: np.ndarray, **style: str) -> None:
-    colours = _colours_of_layers(len(shares))
+    colours = colours_of_layers(len(shares))
     for layer, share in enumerate(shares):
         ax.plot(x, share, color=colours[layer], label=f"layer {layer}", **style)  # type: ignore[arg-type]
     ax.yaxis.set_major_formatter(PercentFormatter(1))
@@ -254,7 +254,7 @@ def router_saturation(found: "Inspection", *, ax: Axes | None = None) -> Axes:
         ax.axhline(chances[0], color="black", linestyle="--", linewidth=1, label="chance")
     else:
         ax.plot([], color="black", linestyle="--", linewidth=1, label="chance, by layer")
-        for chance, colour in zip(chances, _colours_of_layers(len(chances)), strict=True):
+        for chance, colour in zip(chances, colours_of_layers(len(chances)), strict=True):
             ax.axhline(chance, color=colour, linestyle="--", linewidth=1)
     _line_by_layer(ax, list(found.agreement), np.transpose(list(found.agreement.values())), marker="o")
     return ax

@@ -178,7 +178,7 @@ def one_plot(monkeypatch):
 
 
 def assert_report_shows(page, name):
-    assert name in page.locator("td").all_inner_texts()
+    assert name in page.locator("td").all_text_contents()
     assert page.locator("script, img:not([src^='data:'])").count() == 0
     assert_fits_and_has_its_pictures(page)
 
@@ -197,4 +197,11 @@ def test_a_sweeps_report(visit, one_plot, tmp_path):
 def test_a_ladders_report(visit, one_plot, sweep, tmp_path):  # noqa: F811
     name = f"лучше 好 {HOSTILE}"
     sweep(plots=True, settings={"plain": {}, name: LADDER["settings"]["better"]})
-    assert_report_shows(visit(tmp_path / "out/report.html", **PHONE), name)
+    page = visit(tmp_path / "out/report.html", **PHONE)
+    assert_report_shows(page, name)
+    assert f"“{name}” needs fewer FLOPs" in page.locator("p").first.inner_text()
+    assert page.locator("details table:visible").count() == 0
+    page.click("nav >> text=Size: m")
+    assert page.locator("details[open] summary").all_inner_texts() == ["Size: m"]
+    assert 0 <= page.locator("details[open] summary").bounding_box()["y"] < 100
+    assert_fits_and_has_its_pictures(page)

@@ -1,20 +1,19 @@
-"""A sweep's whole folder: a study at each size, and what tuning found. Without sizes, there is one study."""
+"""All that a report is about: a study at each size, and what tuning found. Without sizes, there is one study."""
 
 import dataclasses
-import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from moe.config.keys import Tree, flatten
+from moe.config.keys import Tree
 from moe.config.loading import to_config
-from moe.config.overrides import dotted
 from moe.config.schema import Config
 from moe.routing.capacity import DROPLESS, capacity_name
 from moe.runs.folder import Row
 from moe.study import tuning
 from moe.study.folder import MEASURES, Manifest, Measure, Setting, SweepFolder, run_at, tuning_loss
-from moe.study.results import AT_TRAINING, EVALUATIONS, Run, Study, read_run
+from moe.study.results import Run, Study, evaluations_of, read_run
 from moe.study.sweep_file import TUNING_SEED, Cost
+from moe.study.varied import cell, varied_keys
 
 
 class Tuned(NamedTuple):
@@ -23,22 +22,6 @@ class Tuned(NamedTuple):
     search: tuning.Search
     losses: list[float | None]  # At each point of the grid: infinite if it diverged, None if it is still to do.
     left_out: list[str]  # A sentence for each point that stopped the grid from widening.
-
-
-def _keys(config: Config) -> Tree:
-    """Returns a config's dotted keys, with each option of a part as a key of its own."""
-    keys: Tree = {}
-    for key, value in flatten(config).items():
-        keys |= dict(dotted(value, f"{key}.")) if key.endswith("options") else {key: value}
-    return keys
-
-
-def _cell(config: Config, key: str) -> object:
-    """Returns a key's value for a CSV file. The key may lie inside any mapping, as the weight of a source does."""
-    value: object = config.model_dump(mode="json")
-    for name in key.split("."):
-        value = value.get(name) if isinstance(value, dict) else None
-    return json.dumps(value) if isinstance(value, dict | list) else value
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,6 +33,7 @@ class Ladder:
     studies: dict[str | None, Study]  # By size.
     tunings: list[Tuned]
     undecided: dict[tuple[str, str | None], list[str]]  # The keys that a setting at a size awaits from tuning.
+    notes: Sequence[str] = ()  # Sentences on how the runs were put together.
 
     @property
     def has_sizes(self) -> bool:
@@ -61,37 +45,25 @@ class Ladder:
 
     @property
     def evaluations(self) -> dict[str, str]:
-        """The capacities to report, with their titles. Where no run has a capacity, one says all."""
-        at = self.measure.at
-        differ = any(run.row[at(AT_TRAINING)] != run.row.get(at(DROPLESS)) for run in self.finished())
-        return dict(list(EVALUATIONS.items())[: 1 + differ])
+        return evaluations_of([run for study in self.studies.values() for run in study.runs])
+
+    @property
+    def main(self) -> str:
+        """The capacity at which every finished run was evaluated."""
+        return next(iter(self.evaluations))
 
     def finished(self) -> list[Run]:
         return [run for study in self.studies.values() for run in study.finished()]
 
-    def _varied(self) -> dict[tuple[str, str | None], Row]:
-        """Returns, for each setting at each size, the keys that are tuned or differ between runs."""
-        configs = {(name, size): c for size, study in self.studies.items() for name, c in study.configs.items()}
-        keys = list(map(_keys, configs.values()))
-
-        def varies(key: str) -> bool:
-            is_of_experts = f"{key}.".startswith("model.moe.")  # A dense model has no say in those.
-            return len({repr(own.get(key)) for own in keys if not (is_of_experts and "model.moe" in own)}) > 1
-
-        columns = [*filter(varies, dict.fromkeys(key for own in keys for key in own))]
-        columns += [key for tuned in self.tunings for key in tuned.search.grid]
-        return {
-            cell: {key: None if key in self.undecided[cell] else _cell(config, key) for key in columns}
-            for cell, config in configs.items()
-        }
-
     def table(self) -> list[Row]:
         """Returns the rows of `results.csv`: one for each reported run, all with the same columns."""
-        varied = self._varied()
+        runs = [(size, run) for size, study in self.studies.items() for run in study.runs]
+        keys = varied_keys([run.config for _, run in runs]) + [key for own in self.tunings for key in own.search.grid]
         rows = [
-            run.row | ({"size": size} if size else {}) | varied[run.setting, size]
-            for size, study in self.studies.items()
-            for run in study.runs
+            run.row
+            | ({"size": size} if size else {})
+            | {key: None if key in self.undecided[run.setting, size] else cell(run.config, key) for key in keys}
+            for size, run in runs
         ]
         found = (name for row in sorted(rows, key=len, reverse=True) for name in row)
         first = ["setting", *["size"] * self.has_sizes, "seed", "status", self.measure.column]
@@ -100,7 +72,10 @@ class Ladder:
 
 
 def _read_study(folder: SweepFolder, manifest: Manifest, settings: Mapping[str, Setting]) -> Study:
-    configs = {name: to_config(setting.config) for name, setting in settings.items()}
+    def config(keys: Tree) -> Config:
+        return to_config(keys | {"data": {"version": manifest.data_version} | keys["data"]})  # The oldest name none.
+
+    configs = {name: config(setting.config) for name, setting in settings.items()}
     measure = MEASURES[manifest.measure]
 
     def run(name: str, seed: int) -> Run:

@@ -1,18 +1,20 @@
 """What the report says of a ladder as a whole, and of tuning."""
 
 import math
+from collections.abc import Callable
 
+from moe.routing.capacity import DROPLESS
 from moe.runs.folder import Row
 from moe.study import figures, tuning
 from moe.study.document import NONE, Block, Heading, Table
 from moe.study.figures import ladders
 from moe.study.figures.canvas import has_gaps
 from moe.study.ladder import Ladder, Tuned
-from moe.study.results import EVALUATIONS
-from moe.study.scaling import Scaling, interval
+from moe.study.results import AT_TRAINING
+from moe.study.scaling import COSTS, Scaling, interval
 from moe.study.statistics import CONFIDENCE, Estimate
 from moe.study.sweep_file import TUNING_SEED
-from moe.study.verdicts import Verdict, caveats, grouped, names
+from moe.study.verdicts import Verdict, caveats, grouped, names, shown
 
 _TRENDS = {
     "grows": "Its gap in loss grows with size.",
@@ -44,18 +46,50 @@ def _of_loss(verdicts: dict[str, Verdict], setting: str) -> str | None:
     return f"Its loss is {'; '.join(clauses)}." if clauses else None
 
 
-def _headlines(title: str, scaling: Scaling) -> list[str]:
+def _verdicts(scaling: Scaling) -> dict[str, Verdict]:
+    return {str(size): Verdict(study, scaling.capacity) for size, study in scaling.ladder.studies.items()}
+
+
+def _others(ladder: Ladder) -> list[str]:
+    return [name for name in ladder.settings if name != ladder.baseline]
+
+
+def _by_multiplier(scaling: Scaling) -> list[str]:
+    """Returns the settings that have a multiplier, the highest first."""
+    judged = [name for name in _others(scaling.ladder) if not scaling.why_not(name)]
+    return sorted(judged, key=lambda name: -scaling.comparisons[name].log_multiplier.mean)
+
+
+def _answer(title: str, scaling: Scaling) -> list[str]:
+    """Returns which settings beat the baseline, and by how much."""
     ladder = scaling.ladder
-    verdicts = {str(size): Verdict(study, scaling.capacity) for size, study in ladder.studies.items()}
-    losses = {name: _of_loss(verdicts, name) for name in ladder.settings if name != ladder.baseline}
     if scaling.obstacle:
-        known = [f"{names([name])}: {loss}" for name, loss in losses.items() if loss]
-        return [f"{title}: nothing is fitted, since {scaling.obstacle}.", *known]
+        return [f"{title}: nothing is fitted, since {scaling.obstacle}."]
+    if not _others(ladder):
+        return []
+    so_far = "" if all(verdict.is_final for verdict in _verdicts(scaling).values()) else ", so far"
+    saving = f"fewer {scaling.unit} than {names([ladder.baseline])} for the same loss{so_far}"
+    multipliers = {name: scaling.comparisons[name].log_multiplier for name in _by_multiplier(scaling)}
+    if not (winners := [name for name, own in multipliers.items() if own.excludes_zero and own.mean > 0]):
+        return [f"{title}: no setting is shown to need {saving}."]
+    best = _multiplier(multipliers[winners[0]])
+    if len(winners) == 1:
+        return [f"{title}: {names(winners)} needs {saving}. Its compute multiplier is {best}."]
+    return [f"{title}: {names(winners)} need {saving}. The first has the highest compute multiplier, {best}."]
+
+
+def _in_words(title: str, scaling: Scaling) -> list[str]:
+    """Returns a sentence or two on each setting."""
+    verdicts = _verdicts(scaling)
+    losses = {name: _of_loss(verdicts, name) for name in _others(scaling.ladder)}
+    if scaling.obstacle:
+        lines = [f"{names([name])}: {loss}" for name, loss in losses.items() if loss]
+        return [f"{title}:", *lines] if lines else []
     lines = [
         " ".join([f"{names([name])}:", _of_cost(scaling, name), loss or ""]).strip() for name, loss in losses.items()
     ]
     head = (
-        f"{title}, the {scaling.unit} that {names([ladder.baseline])} needs for a setting's loss, over that "
+        f"{title}, the {scaling.unit} that {names([scaling.ladder.baseline])} needs for a setting's loss, over that "
         f"setting's own, with the {CONFIDENCE:.0%} interval:"
     )
     return [head, *lines] if lines else []
@@ -90,10 +124,14 @@ def _law(scaling: Scaling) -> str:
 
 
 def findings(ladder: Ladder) -> list[str]:
-    scalings = _scalings(ladder)
-    lines = [line for title, scaling in scalings.items() for line in _headlines(title, scaling)]
-    lines += [_law(scaling) for scaling in scalings.values() if not scaling.obstacle][:1]
+    lines = [line for title, scaling in _scalings(ladder).items() for line in _answer(title, scaling)]
     return lines + _uncounted(ladder) + caveats(list(ladder.studies.values()))
+
+
+def details(ladder: Ladder) -> list[str]:
+    scalings = _scalings(ladder)
+    lines = [line for title, scaling in scalings.items() for line in _in_words(title, scaling)]
+    return lines + [_law(scaling) for scaling in scalings.values() if not scaling.obstacle][:1]
 
 
 def _where(tuned: Tuned) -> str:
@@ -132,61 +170,91 @@ def tuning_blocks(ladder: Ladder) -> list[Block]:
         for key, values in tuned.search.grid.items()
     ]
     return [
-        Heading("Tuning"),
-        Table(["Setting", "Size", "Key", "Best", "Grid"], rows, numeric=False),
-        f"By the held-out loss at the training capacity, at seed {TUNING_SEED}, whose runs are in no other figure. A "
+        Heading("Tuning", folded=ladder.has_sizes),
+        Table(["Setting", "Size", "Key", "Best", "Grid"], rows, numeric=False, name="tuning").without_empty_columns(),
+        f"By the final held-out loss at seed {TUNING_SEED}, whose runs are in no other figure. A "
         "setting that is not listed takes the baseline's values, unless it has its own. It might do better with "
         "others.",
         *figures.draw(ladder, ladders.tuning_losses),
     ]
 
 
-def _table(scaling: Scaling) -> Table:
-    baseline = scaling.comparisons[scaling.ladder.baseline]
+def _overview(scaling: Scaling) -> Table:
+    """Returns each setting's multiplier, and the reading of its loss at each size."""
+    verdicts, judged = _verdicts(scaling), _by_multiplier(scaling)
 
     def cells(name: str) -> list[str]:
-        own, slope = scaling.comparisons[name], scaling.comparisons[name].gap_slope
+        gaps = (verdict.above_baseline.get(name) for verdict in verdicts.values())
+        readings = [gap.reading if gap else NONE for gap in gaps]
+        if name not in judged:
+            return [name, NONE, NONE, *readings]
+        return [name, _multiplier(scaling.comparisons[name].log_multiplier), scaling.reading(name), *readings]
+
+    header = ["Setting", "Multiplier", "Reading", *(f"Loss at {size}" for size in verdicts)]
+    rows = [cells(name) for name in dict.fromkeys([*judged, *_others(scaling.ladder)])]
+    return Table(header, rows, name="multipliers").without_empty_columns()
+
+
+def _trends(scaling: Scaling) -> Table:
+    def cells(name: str) -> list[str]:
+        own, baseline = scaling.comparisons[name], scaling.comparisons[scaling.ladder.baseline]
         at_largest = NONE
         if own.predicted_loss is not None and baseline.predicted_loss is not None:
             at_largest = f"{own.predicted_loss - baseline.predicted_loss:+.4f} and {own.gaps[-1].mean:+.4f}"
         return [
             name,
             f"{own.sizes} x {own.seeds}",
-            _multiplier(own.log_multiplier),
-            scaling.reading(name),
             _multiplier(own.log_multipliers[-1]),
-            f"{slope.mean:+.4f} ± {slope.margin:.4f}" if slope else NONE,
+            shown(own.gap_slope, "+.4f") if own.gap_slope else NONE,
             own.trend or NONE,
             at_largest,
         ]
 
     header = [
-        *("Setting", "Sizes x seeds", "Multiplier", "Reading", "At its largest size"),
+        *("Setting", "Sizes x seeds", "Multiplier at its largest size"),
         *(f"Gap's change with 10 times the {scaling.unit}", "Trend", "Largest gap, predicted and measured"),
     ]
-    shown = [name for name in scaling.comparisons if name != scaling.ladder.baseline and not scaling.why_not(name)]
-    return Table(header, [cells(name) for name in shown])
+    return Table(header, [cells(name) for name in _by_multiplier(scaling)], name="trends").without_empty_columns()
+
+
+def _tables(ladder: Ladder, table_of: Callable[[Scaling], Table]) -> list[Block]:
+    """Returns a table for each capacity of evaluation that has any figure to show."""
+    blocks: list[Block] = []
+    for title, scaling in _scalings(ladder).items():
+        if len((table := table_of(scaling)).header) > 1:
+            blocks += [Heading(title, 3)] * (len(ladder.evaluations) > 1)
+            blocks.append(
+                table if scaling.capacity == ladder.main else table._replace(name=f"{table.name}_{scaling.capacity}")
+            )
+    return blocks
 
 
 def scaling_blocks(ladder: Ladder) -> list[Block]:
-    blocks: list[Block] = [Heading("Scaling"), *figures.draw(ladder, ladders.scaling_law, ladders.gap_by_size)]
+    blocks: list[Block] = []
+    if overviews := _tables(ladder, _overview):
+        blocks += [
+            Heading("Against the baseline"),
+            *overviews,
+            f"A multiplier is the {COSTS[ladder.cost]} that {names([ladder.baseline])} needs for a setting's loss, "
+            f"over that setting's own, as the geometric mean over its sizes. Its {CONFIDENCE:.0%} interval leaves out "
+            "one seed at a time, and so covers seed noise, also in the law. It does not cover the law's form, the "
+            "noise in tuning, or sizes beyond these. A loss is read against the baseline's of the same size.",
+        ]
+    if pictures := figures.draw(ladder, ladders.scaling_law, ladders.gap_by_size):
+        blocks += [Heading("Scaling"), *pictures]
     if len(ladder.settings) > 1 and not any(has_gaps(study, study.settings) for study in ladder.studies.values()):
         blocks.append("No gap can be plotted yet: no setting has finished a size and a seed that the baseline has too.")
-    tables = {title: _table(scaling) for title, scaling in _scalings(ladder).items() if not scaling.obstacle}
-    for title, table in tables.items():
-        blocks += [Heading(title, 3), table] if table.rows else []
-    if any(table.rows for table in tables.values()):
-        blocks.append(
-            "The multiplier is the geometric mean over a setting's sizes. Its interval leaves out one seed at a time, "
-            "and so covers seed noise, also in the law. It does not cover the law's form, the noise in tuning, or "
-            "sizes beyond these. The prediction is from the smaller sizes alone, as if their multiplier held."
-        )
+    if lines := details(ladder):
+        blocks += [Heading("Setting by setting", folded=True), *lines]
+    if trends := _tables(ladder, _trends):
+        note = "A prediction is from the smaller sizes alone, as if their multiplier held."
+        blocks += [Heading("Trends with size", folded=True), *trends, note]
     return blocks
 
 
 def scaling_table(ladder: Ladder) -> list[Row]:
     """Returns the rows of `scaling.csv`."""
-    at_training, dropless = (Scaling(ladder, capacity) for capacity in EVALUATIONS)
+    at_training, dropless = (Scaling(ladder, capacity) for capacity in (AT_TRAINING, DROPLESS))
     return [
         {"setting": name, **at_training.row(name), "cost": ladder.cost}
         | {f"dropless_{key}": value for key, value in dropless.row(name).items() if key.startswith("compute_")}

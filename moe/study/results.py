@@ -1,4 +1,4 @@
-"""The runs of a sweep at one size, each read into a row of figures."""
+"""The runs to compare at one size, each read into a row of figures."""
 
 import dataclasses
 import functools
@@ -10,17 +10,22 @@ from pathlib import Path
 import jax.numpy as jnp
 import numpy as np
 
-from moe.config.capacity import final_capacity
+from moe.config.capacity import capacities, final_capacity
 from moe.config.schema import Config
 from moe.errors import UsageError
 from moe.layers.loans import EXCHANGE_DEVICES, FIGURES, DeviceLoad
 from moe.routing.capacity import DROPLESS, capacity_name
-from moe.runs.folder import Row, RunFolder
+from moe.runs.folder import Lineage, Row, RunFolder
 from moe.study.folder import BITS_PER_BYTE, Measure, read_result
 from moe.study.statistics import BySeed, Estimate, differences, estimate
 
 AT_TRAINING = "training_capacity"  # In place of a capacity's name: the one that each run ends its training at.
-EVALUATIONS = {AT_TRAINING: "At the training capacity", DROPLESS: "Evaluated dropless"}
+AT_OWN = "eval_capacity_factor"  # Likewise: the one at which each run evaluated itself.
+EVALUATIONS = {
+    AT_TRAINING: "At the training capacity",
+    DROPLESS: "Evaluated dropless",
+    AT_OWN: "At each run's eval_capacity_factor",
+}
 _TOTALS = ("train_drop_rate", "expert_flops_per_token", *FIGURES, "flops")
 
 
@@ -29,9 +34,11 @@ class Run:
     """A run's files, and the figures that follow from them.
 
     Attributes:
+      summary: For a run that diverged, what it recorded of that.
       history: The rows of `metrics.jsonl`, which for a branch begin with its trunk's.
       scores: Those of benchmarks, by task/metric.
-      ancestors: The `first` step, `last` step and `batch_size` of each trunk that it goes on from.
+      hashes: Those of its data, once it has begun.
+      folder: None while it waits for tuning.
     """
 
     setting: str
@@ -41,8 +48,26 @@ class Run:
     summary: Row = dataclasses.field(default_factory=dict)
     history: Sequence[Row] = ()
     scores: dict[str, float] = dataclasses.field(default_factory=dict)
-    ancestors: Sequence[Row] = ()
+    lineage: Lineage = dataclasses.field(default_factory=Lineage)
+    hashes: dict[str, str] = dataclasses.field(default_factory=dict)
+    folder: Path | None = None
     measure: Measure = BITS_PER_BYTE
+
+    @property
+    def ancestors(self) -> Sequence[Row]:
+        """The `first` step, `last` step and `batch_size` of each trunk that it goes on from."""
+        return self.lineage["trunk"].get("ancestors", ()) if "trunk" in self.lineage else ()
+
+    @property
+    def step(self) -> int:
+        """The last step that it has logged."""
+        return self.history[-1]["step"] if self.history else 0
+
+    @property
+    def problems(self) -> list[str]:
+        """What went wrong in training, in sentences."""
+        ending = [self.result["error"]] if self.result["status"] == "diverged" else []
+        return [*self.summary.get("problems", ()), *ending]
 
     @property
     def finished(self) -> bool:
@@ -54,8 +79,11 @@ class Run:
 
     @property
     def held_out(self) -> Row:
-        """The evaluation at the training capacity."""
-        return self.result["evaluations"][self.capacity]
+        """The evaluation at the training capacity. Outside a sweep, it lacks the counts, or is empty."""
+        return self.result["evaluations"].get(self.capacity, {})
+
+    def loss(self, capacity: str) -> float | None:
+        return self.row.get(self.measure.column if capacity == AT_OWN else self.measure.at(capacity))
 
     @property
     def basis(self) -> tuple[str, ...]:
@@ -77,9 +105,8 @@ class Run:
         seconds, tokens_left, own_speed = 0.0, self.summary["tokens"], self.summary["tokens_per_second"]
         for ancestor in self.ancestors:
             tokens = (ancestor["last"] - ancestor["first"]) * self._tokens_in(ancestor["last"])
-            speeds = [
-                row["tokens_per_second"] for row in self.history if ancestor["first"] < row["step"] <= ancestor["last"]
-            ]
+            rows = (row for row in self.history if ancestor["first"] < row["step"] <= ancestor["last"])
+            speeds = [speed for row in rows if (speed := row.get("tokens_per_second"))]
             seconds += tokens / statistics.median(speeds or [own_speed])
             tokens_left -= tokens
         return seconds + tokens_left / own_speed
@@ -100,14 +127,13 @@ class Run:
             requested, kept = (np.array(row["layers"][name]) for name in ("requested", "kept"))
             # Rows from before there were guests have the counts alone.
             load = DeviceLoad.of(requested, kept, self.config.mesh.expert, guests=0).figures()
-            flops = kept.sum() * self.result["flops_per_assignment"]
-            return {
-                "train_drop_rate": row["drop_rate"],
-                "expert_flops_per_token": flops / self._tokens_in(row.get("step", 0)),
-                **{name: row.get(name, value) for name, value in load.items()},
-            }
+            found = {"train_drop_rate": row["drop_rate"]} | {name: row.get(name, own) for name, own in load.items()}
+            if "flops_per_assignment" in self.result:
+                flops = kept.sum() * self.result["flops_per_assignment"]
+                found["expert_flops_per_token"] = flops / self._tokens_in(row.get("step", 0))
+            return found
 
-        by_step = list(map(figures, self.history))
+        by_step = [figures(row) for row in self.history if "layers" in row]
         values = {name: [own[name] for own in by_step if name in own] for name in _TOTALS}
         return {name: float(np.mean(own)) for name, own in values.items() if own}
 
@@ -120,16 +146,16 @@ class Run:
             return row | {"error": result.get("error")}
         row |= {name: summary[name] for name in ("val_bits_per_byte", "val_loss", "val_tokens")}
         evaluations = {AT_TRAINING: self.held_out, **result["evaluations"]}
-        row |= {self.measure.at(name): figures[self.measure.column] for name, figures in evaluations.items()}
+        row |= {self.measure.at(name): own[self.measure.column] for name, own in evaluations.items() if own}
         row |= self.scores
         if has_experts:
-            imbalances = [max(counts) / max(np.mean(counts), 1e-9) for counts in self.held_out["requested"]]
+            imbalances = [max(counts) / max(np.mean(counts), 1e-9) for counts in self.held_out.get("requested", ())]
             row |= {
                 "capacity_factor": self.capacity,
                 "slots_per_expert": result.get("slots_per_expert"),
-                "drop_rate": self.held_out["val_drop_rate"],
-                "token_drop_rate": self.held_out["val_token_drop_rate"],
-                "load_imbalance": float(np.mean(imbalances)),
+                "drop_rate": self.held_out.get("val_drop_rate"),
+                "token_drop_rate": self.held_out.get("val_token_drop_rate"),
+                "load_imbalance": float(np.mean(imbalances)) if imbalances else None,
                 "exchange_bytes": self.exchange_bytes,
             }
         row |= self.spent
@@ -143,8 +169,21 @@ class Run:
             if name in summary
         }
         row |= {"causal": not result["leak"], "data_sha256": summary["data"]["sha256"]}
-        row |= {name: result["provenance"][name] for name in ("commit", "hardware")}
+        row |= {name: result["provenance"].get(name) for name in ("commit", "hardware")}
         return row | ({"error": result["error"]} if "error" in result else {})
+
+
+def evaluations_of(runs: Sequence[Run]) -> dict[str, str]:
+    """Returns the capacities at which to compare runs, with their titles. Every finished run has the first."""
+    finished = [run for run in runs if run.finished]
+    limited = [run for run in runs if run.capacity != DROPLESS]
+    # Without a capacity, that of training is only another name for dropless.
+    options = [capacity for capacity in EVALUATIONS if limited or capacity != AT_TRAINING]
+    first = next(capacity for capacity in options if all(run.loss(capacity) is not None for run in finished))
+    if first == DROPLESS and not limited:
+        return {first: "By held-out loss"}
+    others = (own for own in (AT_TRAINING, DROPLESS) if any(run.loss(own) is not None for run in limited))
+    return {capacity: EVALUATIONS[capacity] for capacity in (first, *others)}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -170,8 +209,33 @@ class Study:
         return list(dict.fromkeys(run.setting for run in self.finished()))
 
     @property
+    def begun(self) -> list[str]:
+        """The settings that have logged anything."""
+        return list(dict.fromkeys(run.setting for run in self.runs if run.history))
+
+    @property
     def with_experts(self) -> list[str]:
         return [name for name in self.settings if self.configs[name].model.moe is not None]
+
+    @functools.cached_property
+    def evaluations(self) -> dict[str, str]:
+        return evaluations_of(self.runs)
+
+    @property
+    def main(self) -> str:
+        """The capacity at which every finished run was evaluated. It is that of training where possible."""
+        return next(iter(self.evaluations))
+
+    @property
+    def has_capacity(self) -> bool:
+        """Whether any setting has one at any step."""
+        return any(capacities(config) != [None] for config in self.configs.values())
+
+    @property
+    def spans_devices(self) -> bool:
+        """Whether any setting spreads its experts over devices, or has the pools or guests that are made for that."""
+        layers = ((config.mesh, config.model.moe) for config in self.configs.values())
+        return any(moe and (mesh.expert > 1 or moe.guest_experts or moe.capacity_pool > 1) for mesh, moe in layers)
 
     def values(self, setting: str, column: str) -> BySeed:
         return {run.seed: run.row[column] for run in self.finished(setting) if run.row.get(column) is not None}
@@ -180,11 +244,32 @@ class Study:
         return estimate(self.values(setting, column)).mean
 
     def losses(self, setting: str, capacity: str) -> BySeed:
-        return self.values(setting, self.measure.at(capacity))
+        return {run.seed: loss for run in self.finished(setting) if (loss := run.loss(capacity)) is not None}
+
+    @property
+    def reference(self) -> Run:
+        """The run whose held-out data the others must share: the baseline's first, if that has finished any."""
+        return (self.finished(self.baseline) or self.finished())[0]
+
+    def mismatch(self, setting: str) -> str | None:
+        """Returns why the setting's losses measure something else than the baseline's, or None."""
+        for run in self.finished(setting):
+            own, other = run.basis, self.reference.basis
+            whom = "from seed to seed" if self.reference.setting == setting else f"than “{self.reference.setting}”"
+            if own[1:] != other[1:]:
+                return f"has another tokenizer {whom}, and some data has no bytes to count"
+            if own != other:
+                return f"holds out other {self.measure.data} {whom}"
+        return None
+
+    def gaps(self, setting: str, capacity: str) -> BySeed:
+        """Returns the setting's loss minus the baseline's at each seed. There is none on other held-out data."""
+        if self.mismatch(setting) or self.mismatch(self.baseline):
+            return {}
+        return differences(self.losses(setting, capacity), self.losses(self.baseline, capacity))
 
     def gap(self, setting: str, capacity: str) -> Estimate:
-        """Returns the setting's loss minus the baseline's, paired by seed."""
-        return estimate(differences(self.losses(setting, capacity), self.losses(self.baseline, capacity)))
+        return estimate(self.gaps(setting, capacity))
 
     def leak(self, setting: str) -> str | None:
         return next((run.result["leak"] for run in self.finished(setting)), None)
@@ -193,22 +278,47 @@ class Study:
         return f"{setting} †" if self.leak(setting) else setting
 
 
-def read_run(pending: Run, run_dir: Path, tasks: str | None) -> Run:
+def _own_result(folder: RunFolder, config: Config) -> Row:
+    """Returns what a run says of itself, in the form of the `result.json` that a sweep would have written."""
+    if (summary := folder.summary()) is None:
+        if failure := folder.failure():
+            return {"status": "diverged", "error": failure["error"].partition(". ")[0].rstrip(".") + "."}
+        return {"status": "unfinished"}
+    moe, capacity = config.model.moe, None
+    if moe is not None:
+        has_no_dropless_form = moe.router == "expert_choice"
+        capacity = moe.eval_capacity_factor or (final_capacity(config) if has_no_dropless_form else None)
+    versions = ", ".join(f"{name} {version}" for name, version in summary["versions"].items())
+    hardware = f"{math.prod(summary['mesh'].values())} x {summary['device']}"
+    return {
+        "status": "finished",
+        "evaluations": {capacity_name(capacity): summary},
+        "leak": summary["leak"],
+        "provenance": {"versions": versions, "hardware": hardware},
+    }
+
+
+def read_run(pending: Run, run_dir: Path, tasks: str | None = None, *, in_sweep: bool = True) -> Run:
     """Returns the run with what its folder holds. `tasks` is the digest of the benchmarks whose scores count."""
     result, folder = read_result(run_dir), RunFolder(run_dir)
+    advice = "Move it away, and the sweep redoes it." if in_sweep else "Leave it out of the report."
     try:
+        if not in_sweep and result["status"] == "pending":
+            result = _own_result(folder, pending.config)
         run = dataclasses.replace(
             pending,
             result=result,
-            summary=folder.summary() or {},
+            summary=folder.summary() or folder.failure() or {},
             history=folder.rows(),
             scores=result.get("tasks", {}).get(tasks, {}),
-            ancestors=folder.lineage().get("trunk", {}).get("ancestors", ()),
+            lineage=folder.lineage(),
+            folder=run_dir,
+            hashes=folder.manifest().get("data", {}) if (run_dir / "run.json").exists() else {},
         )
         if run.finished and not run.history:
-            raise UsageError(f"{run_dir} has no rows in metrics.jsonl. Move it away, and the sweep redoes it.")
-        if not math.isfinite(run.row.get(run.measure.at(AT_TRAINING), 0)):
+            raise UsageError(f"{run_dir} has no rows in metrics.jsonl. {advice}")
+        if not math.isfinite(run.loss(AT_TRAINING) or 0):
             return dataclasses.replace(run, result={"status": "diverged", "error": "The held-out loss is not finite."})
     except (KeyError, TypeError) as error:
-        raise UsageError(f"{run_dir} is incomplete ({error!r}). Move it away, and the sweep redoes it.") from error
+        raise UsageError(f"{run_dir} is incomplete ({error!r}). {advice}") from error
     return run

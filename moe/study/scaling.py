@@ -12,7 +12,8 @@ from scipy import optimize
 
 from moe.runs.folder import Row
 from moe.study.ladder import Ladder
-from moe.study.statistics import Estimate, estimate, jackknife
+from moe.study.results import Study
+from moe.study.statistics import BySeed, Estimate, estimate, jackknife
 from moe.study.verdicts import FEWEST_SEEDS, flaw
 
 _EXPONENTS = 1e-3, 3.0  # Published ones lie near 0.05 to 0.5.
@@ -180,24 +181,24 @@ class Scaling:
     def __init__(self, ladder: Ladder, capacity: str) -> None:
         self.ladder = ladder
         self.capacity = capacity
-        self._column = ladder.measure.at(capacity)
         self.unit = COSTS[ladder.cost]
         sizes = [size for size in ladder.studies if len(self._seeds(ladder.baseline, size)) >= FEWEST_SEEDS]
         self.sizes = sorted(sizes, key=lambda size: self.cost(ladder.baseline, size))
 
     def _seeds(self, setting: str, size: str | None) -> set[int]:
         study = self.ladder.studies[size]
-        return study.values(setting, self._column).keys() & study.values(setting, self.ladder.cost).keys()
+        return study.losses(setting, self.capacity).keys() & study.values(setting, self.ladder.cost).keys()
 
     def cost(self, setting: str, size: str | None) -> float:
         return self.ladder.studies[size].mean(setting, self.ladder.cost)
 
     def _rungs(self, setting: str, sizes: list[str | None], seeds: list[int]) -> Rungs:
-        def table(column: str) -> np.ndarray:
-            found = {size: self.ladder.studies[size].values(setting, column) for size in sizes}
+        def table(values: Callable[[Study], BySeed]) -> np.ndarray:
+            found = {size: values(self.ladder.studies[size]) for size in sizes}
             return np.array([[found[size][s] if size in found else np.nan for s in seeds] for size in self.sizes])
 
-        return Rungs(table(self.ladder.cost), table(self._column))
+        costs = table(lambda study: study.values(setting, self.ladder.cost))
+        return Rungs(costs, table(lambda study: study.losses(setting, self.capacity)))
 
     def _paired(self, setting: str) -> Comparison | None:
         baseline = self.ladder.baseline

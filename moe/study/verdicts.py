@@ -7,11 +7,15 @@ from typing import NamedTuple
 
 from moe.config.capacity import capacities, final_capacity
 from moe.config.parts import imported_by_run, imported_parts
+from moe.errors import counted
 from moe.routing.capacity import DROPLESS, loosest
-from moe.study.results import AT_TRAINING, EVALUATIONS, Study
+from moe.study.results import AT_TRAINING, Run, Study
 from moe.study.statistics import Estimate, Reading, differences, estimate, reading
 
 FEWEST_SEEDS = 2
+_MOST_TROUBLES = 3  # Runs whose problems stand beside the verdict.
+# Budgets count as equal within these ratios. Dropped tokens alone change the FLOPs, so those have more room.
+_EQUAL_BUDGET, _SIMILAR_FLOPS = 1.02, 1.25
 # What the leader is to a rival, by the rival's reading. One can be better only where the seeds differ between pairs.
 _TO_A_RIVAL = {"equivalent": "is equivalent to", "undecided": "cannot be told apart from", "better": "is worse than"}
 
@@ -48,7 +52,6 @@ class Verdict:
 
     def __init__(self, study: Study, capacity: str) -> None:
         self.study = study
-        self.shares_data = len({run.basis for run in study.finished()}) <= 1
         self._losses = {name: study.losses(name, capacity) for name in study.configs}
         flaws = {name: flaw([study], name, capacity) for name in study.configs}
         self.unranked = {name: reason for name in study.configs if (reason := flaws[name] or self._lack(name))}
@@ -59,10 +62,15 @@ class Verdict:
         if not self.study.finished(setting):
             return "has no finished run"
         if not self._losses[setting]:
-            return "has no such loss"
-        if not self.shares_data:
-            return f"lacks common held-out {self.study.measure.data}"
-        return "has one seed" if len(self._losses[setting]) < FEWEST_SEEDS else None
+            return "was not evaluated so"
+        if mismatch := self.study.mismatch(setting):
+            return mismatch
+        seeds, baseline = self._losses[setting].keys(), self._losses.get(self.study.baseline, {}).keys()
+        if len(seeds) < FEWEST_SEEDS:
+            return "has one seed"
+        if len(seeds & baseline) < FEWEST_SEEDS <= len(baseline):
+            return "shares fewer than two seeds with the baseline"
+        return None
 
     def _gap(self, setting: str, other: str) -> Gap:
         size = estimate(differences(self._losses[setting], self._losses[other]))
@@ -82,9 +90,13 @@ class Verdict:
     @functools.cached_property
     def leader(self) -> str:
         """The ranked setting of lowest loss. It is found by paired gaps, since a mean over other seeds may be luck."""
-        return functools.reduce(
-            lambda best, name: name if self._gap(name, best).size.mean < 0 else best, self._candidates
-        )
+
+        def lower(best: str, name: str) -> str:
+            if (gap := self._gap(name, best).size).seeds:
+                return name if gap.mean < 0 else best
+            return min(best, name, key=lambda own: estimate(self._losses[own]).mean)
+
+        return functools.reduce(lower, self._candidates)
 
     @functools.cached_property
     def above_leader(self) -> dict[str, Gap]:
@@ -143,30 +155,78 @@ def _unranked(verdict: Verdict) -> list[str]:
 
 
 def _headline(verdict: Verdict) -> str:
-    if not verdict.shares_data:
-        return "the settings are held out on different data, so their losses cannot be ranked."
-    if len(verdict.study.seeds) < FEWEST_SEEDS:
-        return "with one seed there is no measure of noise, so the settings cannot be told apart."
+    study = verdict.study
+    if len(study.seeds) < FEWEST_SEEDS:
+        others = [f"{names([name])} also {reason}." for name in study.settings if (reason := study.mismatch(name))]
+        return " ".join(["with one seed there is no measure of noise, so the settings cannot be told apart.", *others])
     if len(verdict.ranked) < 2:
-        return " ".join(["fewer than two settings can be compared.", *_unranked(verdict)])
+        return " ".join(["no verdict, since fewer than two settings can be compared.", *_unranked(verdict)])
     return " ".join([_outcome(verdict), *_lead(verdict), *_readings(verdict), *_unranked(verdict)])
+
+
+def shown(value: Estimate, layout: str) -> str:
+    """Returns a mean with its interval, if it has one."""
+    return format(value.mean, layout) + (f" ± {value.margin:{layout.lstrip('+')}}" if value.seeds > 1 else "")
+
+
+def _alone(study: Study, capacity: str) -> str:
+    """Returns the loss of the only setting."""
+    (name,) = study.configs
+    loss = estimate(study.losses(name, capacity))
+    where = f", {study.evaluations[capacity].lower()}" * study.has_capacity
+    seeds = f", over {loss.seeds} seeds" * (loss.seeds > 1)
+    return f"{names([name])} ends at {shown(loss, '.4f')} held-out {study.measure.unit}{where}{seeds}."
+
+
+def _budgets(study: Study) -> list[str]:
+    """Says if the settings had unequal budgets. They are equal at the same tokens, or at the same FLOPs."""
+    ratios, spans = {}, []
+    for column, unit, layout in (("tokens", "tokens", ",.0f"), ("flops", "FLOPs", ".3g")):
+        spent = {name: study.mean(name, column) for name in study.settings}
+        if spent and all(value > 0 for value in spent.values()):
+            least, most = min(spent, key=spent.__getitem__), max(spent, key=spent.__getitem__)
+            ratios[column] = spent[most] / spent[least]
+            if ratios[column] > _EQUAL_BUDGET:
+                spans.append(
+                    f"{names([least])} has {spent[least]:{layout}} {unit} and {names([most])} {spent[most]:{layout}}"
+                )
+    tokens, flops = ratios.get("tokens", 1), ratios.get("flops", ratios.get("tokens", 1))
+    if flops <= (_SIMILAR_FLOPS if tokens <= _EQUAL_BUDGET else _EQUAL_BUDGET):
+        return []
+    return [f"The budgets are unequal, and no verdict allows for that: {'; '.join(spans)}."]
 
 
 def findings(study: Study) -> list[str]:
     lines = []
-    for capacity, title in EVALUATIONS.items():
+    for capacity, title in study.evaluations.items() if study.settings else ():
+        if len(study.configs) == 1:
+            lines.append(_alone(study, capacity))
+            continue
         if any(sees_future(study, name, capacity) for name in study.settings):
             title += ", among the causal settings"
         lines.append(f"{title}: {_headline(Verdict(study, capacity))}")
-    return lines + caveats([study])
+    return (lines or ["No run has finished, so there is no final loss to report."]) + _budgets(study) + caveats([study])
+
+
+def _troubles(runs: Sequence[Run]) -> list[str]:
+    troubled = [run for run in runs if run.problems]
+    lines = [f"{names([run.setting])}, seed {run.seed}: {' '.join(run.problems)}" for run in troubled[:_MOST_TROUBLES]]
+    if more := len(troubled) - len(lines):
+        lines.append(f"“Health” has the problems of {counted(more, 'more run')}.")
+    return lines
 
 
 def caveats(studies: Sequence[Study]) -> list[str]:
     lines, runs = [], [run for study in studies for run in study.runs]
     finished = [run for run in runs if run.finished]
     if unfinished := len(runs) - len(finished):
-        lines.append(f"{unfinished} of {len(runs)} runs are not finished, and are left out of every figure.")
-    windows = {(run.config.train.seq_len, run.row["val_tokens"], run.summary["data"]["held_out"]) for run in finished}
+        if len(runs) > 1:
+            lines.append(f"{unfinished} of {len(runs)} runs are not finished. They count only in curves and health.")
+        else:
+            lines.append(f"It has logged {runs[0].step:,} of its {runs[0].config.train.steps:,} steps.")
+    lines += _troubles(runs)
+    alike = (run for study in studies for run in study.finished() if not study.mismatch(run.setting))
+    windows = {(run.config.train.seq_len, run.row["val_tokens"], run.summary["data"]["held_out"]) for run in alike}
     if len(windows) > 1:
         data = studies[0].measure.data
         lines.append(f"The runs cut the held-out {data} into different windows. The intervals do not cover that.")
@@ -179,7 +239,9 @@ def caveats(studies: Sequence[Study]) -> list[str]:
             f"For {names(own)}, the training loss is that of another objective. "
             "Held-out losses are all cross-entropies."
         )
-    uncounted = (run for run in finished if "flops" not in run.summary and imported_by_run(run.config))
+    uncounted = (
+        run for run in finished if "flops" in run.row.keys() - run.summary.keys() and imported_by_run(run.config)
+    )
     if older := dict.fromkeys(run.setting for run in uncounted):
         lines.append(
             f"The FLOPs of {names(older)} were counted from weights, which misses shared ones and what an objective "
@@ -232,4 +294,5 @@ def _advice(verdict: Verdict) -> str | None:
 def capacity_advice(study: Study) -> list[str]:
     """Returns which capacity to use, if the baseline can be compared over seeds with a tighter setting."""
     uses = {AT_TRAINING: "To serve at the training capacity", DROPLESS: "To serve dropless"}
+    uses = {capacity: use for capacity, use in uses.items() if capacity in study.evaluations}
     return [f"{use}: {advice}" for capacity, use in uses.items() if (advice := _advice(Verdict(study, capacity)))]

@@ -13,6 +13,7 @@ import pytest
 import yaml
 
 from moe import cli
+from moe.config.yaml_text import to_yaml
 from moe.study import figures, runner
 from moe.study.folder import write_result
 from tests.training.small import FIXTURES
@@ -59,6 +60,7 @@ class Trainer:
         loss += 0.01 * self.rates * math.log2(config.optimizer.learning_rate / best_rate(config)) ** 2
         loss += self.extra_loss(config)
         shutil.copytree(TEMPLATE, job.run_dir, dirs_exist_ok=True)
+        (job.run_dir / "config.yaml").write_text(to_yaml(config))
         result, summary = (json.loads((TEMPLATE / name).read_text()) for name in ("result.json", "summary.json"))
         summary |= {"step": config.train.steps, "tokens": 128 * config.train.steps, "val_bits_per_byte": loss}
         summary["tokens_per_second"] = 500 if config.model.qk_norm else 1000
@@ -143,8 +145,9 @@ def test_flops_are_said_to_leave_out_another_optimizer(sweep):
 def test_a_setting_that_leaks_has_a_multiplier_only_when_evaluated_dropless(sweep):
     sweep()
     edit_results("*-better-*/*", leak="it peeks")
-    assert "“better”: no multiplier, since it sees future tokens" in sweep()
+    assert "“better”: 1.50" in sweep()  # Every setting is dropless, so that is the only evaluation.
     row = table("scaling")[1]
+    assert row["note"] == "it sees future tokens"
     assert (row["compute_multiplier"], float(row["dropless_compute_multiplier"])) == ("", pytest.approx(1.5, rel=1e-3))
 
 

@@ -219,7 +219,7 @@ def test_without_bytes_every_figure_is_in_nats_per_token(folder, monkeypatch):
 
     edit(folder / "sweep.json", lambda m: m["settings"]["tight"]["config"]["data"].update(tokenizer="bpe"))
     monkeypatch.setattr(figures, "draw", lambda *_: [])
-    assert "cannot be ranked" in write_report(folder)
+    assert "“tight” is not ranked: it has another tokenizer than “dropless”" in write_report(folder)
 
 
 def test_layers_may_differ_in_their_number_of_experts(folder):
@@ -238,7 +238,8 @@ def test_other_data_is_not_ranked(folder, no_plots):
         result(folder, "tight", 0).with_name("summary.json"),
         lambda summary: summary["data"].update(held_out_sha256="0"),
     )
-    assert "cannot be ranked" in write_report(folder)
+    assert "“tight” is not ranked: it holds out other text than “dropless”" in write_report(folder)
+    assert re.search(r"\| tight \| 2 \| [\d. ±]+ \| \W \| holds", (folder / "report.md").read_text(encoding="utf-8"))
 
 
 def test_the_page_is_whole_with_failed_runs_and_hostile_names(folder):

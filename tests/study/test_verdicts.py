@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from moe.study import figures, report
+from moe.study import comparing, figures, report
 from moe.study.figures import ladders
 from moe.study.figures.canvas import Canvas
 from moe.study.figures.losses import loss_by_capacity
@@ -32,17 +32,16 @@ def stored():
 def study_of(losses, tokens=1000, leaking=()):
     """The baseline is "a". A loss of None is a run still to do, and an infinite one has diverged."""
     study = stored().studies[None]
-    template = study.finished("dense")[0]
+    template = study.finished("tight")[0]
 
     def run(name, seed, loss):
         if loss is None or loss == np.inf:
-            return Run(name, seed, template.config, {"status": "pending" if loss is None else "diverged"})
+            return Run(name, seed, template.config, {"status": "diverged" if loss else "pending", "error": "So."})
         result = {
-            "evaluations": {"dropless": template.held_out | {"val_bits_per_byte": loss}},
-            "dense_flops_per_token": 1000,
+            "evaluations": {"0.5": template.held_out | {"val_bits_per_byte": loss}},
             "leak": "it peeks" if name in leaking else None,
         }
-        summary = template.summary | {"tokens": tokens}
+        summary = template.summary | {"tokens": tokens, "flops": 1000 * tokens}
         return dataclasses.replace(template, setting=name, seed=seed, result=template.result | result, summary=summary)
 
     runs = [run(name, seed, loss) for name, own in losses.items() for seed, loss in enumerate(own)]
@@ -60,8 +59,8 @@ def page(tmp_path, monkeypatch):
     monkeypatch.setattr(figures, "draw", lambda *_: [])
 
     def page(studies):
-        monkeypatch.setattr(report, "read_ladder", lambda _: ladder_of(studies))
-        report.write_report(STORED, tmp_path)
+        monkeypatch.setattr(comparing, "read_ladder", lambda _: ladder_of(studies))
+        report.write_report(STORED, out=tmp_path)
         return (tmp_path / "report.md").read_text(encoding="utf-8")
 
     return page
@@ -77,9 +76,9 @@ def headline(text):
 
 def column(text, title):
     """By setting, from the first table with readings."""
-    header, _, *rows = re.search(r"^\| Setting .*Reading.*\n(\|.*\n)+", text, re.MULTILINE)[0].splitlines()
+    header, _, *rows = re.search(r"^\| Setting .*(Reading|Loss at).*\n(\|.*\n)+", text, re.MULTILINE)[0].splitlines()
     header, *rows = ([cell.strip(" †") for cell in line.split("|")[1:-1]] for line in (header, *rows))
-    return {row[0]: row[header.index(title)] for row in rows}
+    return {row[0]: row[header.index(title)] for row in rows if title in header}
 
 
 def readings(text):
@@ -147,10 +146,18 @@ def test_a_ladders_headline_never_disagrees_with_its_tables(page):
         top, *sections = page(studies).split("## Size: ")
         tables = dict(zip(sizes, map(readings, sections), strict=True))
         lines = dict(re.findall(r"^“(\w)”: (.*)", top, re.MULTILINE))
+        ahead = re.match(r"(.*) needs? fewer FLOPs than “a”", headline(top))
+        savers = [name for name, line in lines.items() if "needs fewer" in line]
+        assert sorted(quoted(ahead[1]) if ahead else []) == savers
         for name in "bc":
             claims = re.findall(rf"(?:is|;) ({READINGS}) at ([^;.]*)", lines.get(name, ""))
             said = {size: reading for reading, names in claims for size in quoted(names)}
             assert said == {size: table[name] for size, table in tables.items() if name in table}
+            assert said == {
+                size: cell
+                for size in sizes
+                if (cell := column(top, f"Loss at {size}").get(name)) in READINGS.split("|")
+            }
             seen |= set(said.values())
             if re.match(r"\d", lines.get(name, "")):
                 reading = column(top, "Reading")[name]

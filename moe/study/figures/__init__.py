@@ -1,5 +1,6 @@
 """The report's plots."""
 
+import functools
 import io
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -22,7 +23,19 @@ _STYLE: Any = {
     "axes.axisbelow": True,
     "grid.color": "#ebebeb",
     "legend.frameon": False,
+    "pdf.fonttype": 42,  # TrueType. Many publishers refuse the default, Type 3.
+    "svg.fonttype": "none",  # Text, and not its outlines.
+    "svg.hashsalt": "moe",  # With `_UNDATED`, the same runs give the same bytes.
 }
+_UNDATED = {"pdf": {"CreationDate": None}, "svg": {"Date": None}}
+
+
+def _as_file(figure: Figure, suffix: str) -> bytes:
+    file = io.BytesIO()
+    with matplotlib.rc_context(_STYLE):
+        figure.savefig(file, dpi=110, format=suffix, metadata=_UNDATED.get(suffix))
+    figure.set_layout_engine("none")  # Every format then has the same layout.
+    return file.getvalue()
 
 
 def draw(results: T, *plots: Callable[[T], Figure | None]) -> list[Picture]:
@@ -32,8 +45,6 @@ def draw(results: T, *plots: Callable[[T], Figure | None]) -> list[Picture]:
         for plot in plots:
             if (figure := plot(results)) is not None:
                 make_legible(figure)
-                png = io.BytesIO()
-                figure.savefig(png, dpi=110, format="png")
                 caption = " ".join((plot.__doc__ or "").format(**results.measure._asdict()).split())
-                pictures.append(Picture(plot.__name__, caption, png.getvalue()))
+                pictures.append(Picture(plot.__name__, caption, functools.cache(functools.partial(_as_file, figure))))
     return pictures

@@ -10,12 +10,13 @@ from jaxtyping import Float
 from matplotlib.axes import Axes
 from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 from matplotlib.typing import ColorType
 
 from moe.config.capacity import capacities
 from moe.config.keys import flatten
-from moe.study.results import AT_TRAINING, Run, Study
+from moe.study.results import Run, Study
 from moe.study.statistics import Estimate
 
 MAX_SETTINGS = 20
@@ -61,7 +62,8 @@ def _text(value: object) -> str:
 
 
 def wrapped(text: str, width: int) -> str:
-    return textwrap.fill(text, width, max_lines=3, placeholder="…")
+    text = textwrap.fill(text, width, max_lines=3, placeholder="…")
+    return f"\N{ZERO WIDTH SPACE}{text}" if text.startswith("_") else text  # Or a legend would leave it out.
 
 
 def panels(*labels: tuple[str, str]) -> tuple[Figure, Sequence[Axes]]:
@@ -97,38 +99,57 @@ def error_bars(
 
 def has_gaps(study: Study, settings: Iterable[str]) -> bool:
     """Returns whether any of these settings has finished a seed that the baseline has too."""
-    return any(study.gap(name, AT_TRAINING).seeds for name in settings if name != study.baseline)
+    return any(study.gap(name, study.main).seeds for name in settings if name != study.baseline)
 
 
 def logged(run: Run, name: str) -> Points:
-    """Returns the steps and values of a metric. One that was not finite is NaN, so all seeds have the same steps."""
-    train = run.config.train
-    every = (train.eval_every or train.steps) if name.startswith("val_") else 1
-    rows = [row for row in run.history if row["step"] % every == 0 or row["step"] == train.steps]
-    return np.array([row["step"] for row in rows]), np.array([row.get(name) for row in rows], float)
+    """Returns the steps that logged a metric, and its values. One that was not finite is NaN."""
+    rows = [row for row in run.history if name in row]
+    return np.array([row["step"] for row in rows]), np.array([row[name] for row in rows], float)
 
 
 def smoothed(curve: Points, points: int = 40) -> Points:
     steps, values = curve
-    parts = np.array_split(np.arange(len(steps)), min(points, len(steps)))
+    if len(steps) <= points:
+        return curve
+    parts = np.array_split(np.arange(len(steps)), points)
     return np.array([steps[part].mean() for part in parts]), np.array([values[part].mean() for part in parts])
 
 
+def mean_of(curves: Sequence[Points]) -> Points:
+    """Returns the mean curve, as far as all reach. Seeds may log at other steps, and a callback may stop one early."""
+    x = np.unique(np.concatenate([own for own, _ in curves]))
+    x = x[(x >= max(own[0] for own, _ in curves)) & (x <= min(own[-1] for own, _ in curves))]
+    return x, np.mean([np.interp(x, *curve) for curve in curves], axis=0)
+
+
+def whole_numbers(ax: Axes, most: int = 6) -> None:
+    ax.xaxis.set_major_locator(MaxNLocator(most, integer=True, min_n_ticks=1, steps=[1, 2, 5, 10]))
+
+
 class Canvas:
-    """The settings that a study's plots show, and their styles. A series has one hue, darker at tighter capacity."""
+    """The settings that a study's plots show, and their styles. A series has one hue, darker at tighter capacity.
+
+    Attributes:
+      begun: The settings that have logged anything.
+      settings: Those of them that have a finished run.
+    """
 
     def __init__(self, study: Study) -> None:
         self.study = study
         self.measure = study.measure
-        self.settings = study.settings[:MAX_SETTINGS]
+        self.begun = study.begun[:MAX_SETTINGS]
+        self.settings = [name for name in self.begun if name in study.settings]
         self.with_experts = [name for name in study.with_experts if name in self.settings]
+        self.runs = [run for run in study.runs if run.setting in self.begun and run.history]
         self.series = series_of(study, self.settings)
         in_series = {name for series in self.series for name in series.settings.values()}
-        self.others = [name for name in self.settings if name not in in_series]
+        self.others = [name for name in self.begun if name not in in_series]
         layers = [config.model.moe for config in study.configs.values() if config.model.moe]
         is_dropless = all(moe.eval_capacity_factor is None for moe in layers)
         self.loss_label = f"held-out {study.measure.unit}"
-        self.logged_loss_label = self.loss_label + ", evaluated dropless" * is_dropless
+        self.logged_loss_label = self.loss_label + ", evaluated dropless" * (is_dropless and study.has_capacity)
+        self.final_loss_label = self.loss_label + f", {study.evaluations[study.main].lower()}" * study.has_capacity
 
     def style(self, name: str) -> dict[str, Any]:
         for index, series in enumerate(self.series):
@@ -139,15 +160,25 @@ class Canvas:
         return {"color": f"C{index % 10}", "linestyle": "-" if index < 10 else "--"}
 
     def lines(self, ax: Axes, names: Sequence[str], curve: Curve, **style: Any) -> None:
+        """Draws each setting's mean over its finished runs."""
         for name in names:
-            curves = [curve(run) for run in self.study.finished(name)]
-            shortest = min(len(points[0]) for points in curves)  # A callback may have stopped a seed early.
-            x, y = (np.mean([points[axis][:shortest] for points in curves], axis=0) for axis in (0, 1))
-            ax.plot(x, y, markersize=4, **self.style(name), **style)
-        ax.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1, steps=[1, 2, 5, 10]))
+            if curves := [own for own in map(curve, self.study.finished(name)) if len(own[0])]:
+                ax.plot(*mean_of(curves), markersize=4, **self.style(name), **style)
+        whole_numbers(ax)
+
+    def line_of_run(self, ax: Axes, run: Run, points: Points) -> None:
+        """Draws one run. If it has not finished, it is dotted, and ends in a cross if it diverged, or else a ring."""
+        style = self.style(run.setting)
+        style |= {"linewidth": 1} if run.finished else {"linestyle": ":", "linewidth": 2}
+        ax.plot(*points, **style)
+        x, y = (values[np.isfinite(points[1])][-1:] for values in points)
+        if not run.finished or len(points[0]) == 1:
+            marker = "." if run.finished else "x" if run.result["status"] == "diverged" else "o"
+            ax.plot(x, y, marker, color=style["color"], markerfacecolor="white")
 
     def legend(self, figure: Figure, names: Sequence[str]) -> Figure:
         labels = [wrapped(self.study.label(name), 28) for name in names]
         size = "medium" if sum(label.count("\n") + 1 for label in labels) < 16 else "x-small"
-        figure.legend(figure.axes[0].lines[: len(names)], labels, loc="outside right upper", fontsize=size)
+        handles = [Line2D([], [], **self.style(name)) for name in names]
+        figure.legend(handles, labels, loc="outside right upper", fontsize=size)
         return figure

@@ -40,44 +40,50 @@ def _by_rank(name: str, run: Run) -> Points:
     return np.arange(len(loads)) + 1, loads
 
 
-def _drops(canvas: Canvas, xlabel: str, curve: Curve, **style: Any) -> Figure | None:
-    if not canvas.with_experts:
+def _counted(canvas: Canvas) -> list[str]:
+    """Returns the settings whose held-out routing was counted by expert, as a sweep does."""
+    finished = canvas.study.finished
+    return [name for name in canvas.with_experts if all("requested" in run.held_out for run in finished(name))]
+
+
+def _drops(canvas: Canvas, names: Sequence[str], xlabel: str, curve: Curve, **style: Any) -> Figure | None:
+    if not names or not canvas.study.has_capacity:
         return None
     figure, (ax,) = panels((xlabel, "assignments dropped"))
     figure.set_figheight(3.4)
-    canvas.lines(ax, canvas.with_experts, curve, **style)
+    canvas.lines(ax, names, curve, **style)
     ax.yaxis.set_major_formatter(PercentFormatter(1))
     top = max(0.01, ax.get_ylim()[1])
     ax.set_ylim(-0.03 * top, top)
-    return canvas.legend(figure, canvas.with_experts)
+    return canvas.legend(figure, names)
 
 
 def drops_over_training(canvas: Canvas) -> Figure | None:
     """Drops in the training batches."""
-    return _drops(canvas, "step", lambda run: smoothed(logged(run, "drop_rate")))
+    return _drops(canvas, canvas.with_experts, "step", lambda run: smoothed(logged(run, "drop_rate")))
 
 
 def drops_by_layer(canvas: Canvas) -> Figure | None:
     """Drops by layer, on held-out {data} at the training capacity."""
-    return _drops(canvas, "MoE layer", _by_layer, marker="o")
+    return _drops(canvas, _counted(canvas), "MoE layer", _by_layer, marker="o")
 
 
 def drops_by_position(canvas: Canvas) -> Figure | None:
     """Drops by position, on held-out {data} at the training capacity."""
-    return _drops(canvas, "position in the sequence", _by_position)
+    return _drops(canvas, _counted(canvas), "position in the sequence", _by_position)
 
 
 def expert_load(canvas: Canvas) -> Figure | None:
-    """What each expert is asked for and what it keeps, on held-out {data} at the training capacity. Experts are
-    ranked by requests within each layer and seed, then averaged."""
-    if not canvas.with_experts:
+    """The experts' assignments on held-out {data}, routed as in training. Experts are ranked by requests within each
+    layer and seed, then averaged."""
+    if not (settings := _counted(canvas)):
         return None
-    names = "requested", "kept"
+    names = ("requested", "kept") if canvas.study.has_capacity else ("requested",)
     figure, axes = panels(*(("expert, busiest first", f"{name}, over an even share") for name in names))
     for ax, name in zip(axes, names, strict=True):
-        canvas.lines(ax, canvas.with_experts, functools.partial(_by_rank, name), marker="o")
+        canvas.lines(ax, settings, functools.partial(_by_rank, name), marker="o")
         ax.set_ylim(0, 1.05 * axes[0].dataLim.y1)
-    return canvas.legend(figure, canvas.with_experts)
+    return canvas.legend(figure, settings)
 
 
 def experts_by_set(canvas: Canvas) -> Figure | None:

@@ -12,7 +12,6 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 from moe.study import tuning
 from moe.study.figures.canvas import MARKERS, MAX_SETTINGS, error_bars, has_gaps, panels, wrapped
 from moe.study.ladder import Ladder, Tuned
-from moe.study.results import AT_TRAINING
 from moe.study.scaling import COSTS, Scaling, interval
 from moe.study.statistics import estimate
 
@@ -58,18 +57,19 @@ def _mark_sizes(ax: Axes, costs: dict[str | None, float]) -> None:
 
 
 def scaling_law(ladder: Ladder) -> Figure | None:
-    """Left: held-out loss at the training capacity against what each run spent, with 95% intervals. Right: each
+    """Left: held-out loss against what each run spent, with 95% intervals. Right: each
     setting's compute multiplier at each size. Above 1, the baseline needs more for the same loss."""
     if not (marks := _costs(ladder, ladder.baseline, *ladder.settings)):
         return None
-    scaling, styles = Scaling(ladder, AT_TRAINING), _styles(ladder)
-    labels = [(f"{scaling.unit} of training", f"held-out {ladder.measure.unit}")]
+    scaling, styles = Scaling(ladder, ladder.main), _styles(ladder)
+    where = f", {ladder.evaluations[ladder.main].lower()}" * (len(ladder.evaluations) > 1)
+    labels = [(f"{scaling.unit} of training", f"held-out {ladder.measure.unit}{where}")]
     if any(not scaling.why_not(name) for name in list(styles)[1:]):
         labels.append((f"size, and the baseline's {scaling.unit}", "compute multiplier"))
     figure, (left, *right) = panels(*labels)
     for name, style in styles.items():
         sizes = [size for size, study in ladder.studies.items() if study.values(name, ladder.cost)]
-        losses = [estimate(ladder.studies[size].losses(name, AT_TRAINING)) for size in sizes]
+        losses = [estimate(ladder.studies[size].losses(name, ladder.main)) for size in sizes]
         costs = [scaling.cost(name, size) for size in sizes]
         if sizes:
             error_bars(left, costs, losses, label=_label(ladder, name), linestyle="none", **style)
@@ -117,8 +117,8 @@ def gap_by_size(ladder: Ladder) -> Figure | None:
     if not styles:
         return None
     xlabel = f"size, and the baseline's {COSTS[ladder.cost]}"
-    labels = (xlabel, wrapped(f"{ladder.measure.unit} above {ladder.baseline}", 40)), (xlabel, "")
-    figure, axes = panels(*labels[: len(ladder.evaluations)])
+    ylabel = wrapped(f"{ladder.measure.unit} above {ladder.baseline}", 40)
+    figure, axes = panels((xlabel, ylabel), *[(xlabel, "")] * (len(ladder.evaluations) - 1))
     for ax in axes[1:]:
         ax.sharey(axes[0])
     margin = next(iter(ladder.studies.values())).margin
@@ -129,7 +129,7 @@ def gap_by_size(ladder: Ladder) -> Figure | None:
             error_bars(ax, places.tolist(), list(gaps.values()), label=_label(ladder, name), **style)
         ax.axhline(0, color="black", linewidth=0.8, zorder=1)
         ax.axhspan(-margin, margin, color="#dddddd", zorder=0)
-        ax.set_title(title)
+        ax.set_title(title * (len(axes) > 1))
         _mark_sizes(ax, costs)
     figure.legend(*axes[0].get_legend_handles_labels(), loc="outside right upper")
     return figure

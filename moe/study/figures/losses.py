@@ -9,10 +9,8 @@ from matplotlib.figure import Figure
 
 from moe.config.capacity import final_capacity
 from moe.config.schema import Config
-from moe.routing.capacity import DROPLESS
-from moe.study.figures.canvas import MARKERS, Canvas, error_bars, has_gaps, logged, panels, smoothed, wrapped
-from moe.study.results import AT_TRAINING, EVALUATIONS
-from moe.study.statistics import differences, estimate
+from moe.study.figures.canvas import MARKERS, Canvas, Curve, error_bars, has_gaps, logged, panels, smoothed, wrapped
+from moe.study.statistics import estimate
 
 
 def _mean_factor(config: Config) -> float:
@@ -22,24 +20,25 @@ def _mean_factor(config: Config) -> float:
     return float(np.mean([factor or math.inf for factor in factors]))
 
 
-def loss_by_capacity(canvas: Canvas) -> Figure:
+def loss_by_capacity(canvas: Canvas) -> Figure | None:
     """Held-out loss with 95% intervals; small dots are single seeds. A difference from the baseline whose interval
     crosses zero is within seed noise."""
     study = canvas.study
+    if len(canvas.settings) < 2:
+        return None
     labels = ("", canvas.loss_label), ("", wrapped(f"difference from {study.baseline}", 40))
     figure, axes = panels(*labels[: 1 + has_gaps(study, canvas.settings)])
     layers = {name: study.configs[name].model.moe for name in canvas.settings}
     factors = {name: _mean_factor(study.configs[name]) for name, moe in layers.items() if moe}
     order = [*sorted(factors, key=factors.__getitem__), *(name for name in layers if name not in factors)]
     is_trend = len(set(factors.values())) == len(factors)
-    series = {"evaluated at the training capacity": AT_TRAINING, "evaluated dropless": DROPLESS}
-    for index, (label, capacity) in enumerate(series.items()):
-        x, colour = np.arange(len(order)) + 0.2 * index - 0.1, ("#0072b2", "#d55e00")[index]
-        values, baseline = [study.losses(name, capacity) for name in order], study.losses(study.baseline, capacity)
-        gaps = [differences(own, baseline) for own in values]
-        for ax, samples in zip(axes, (values, gaps), strict=False):
+    for index, (capacity, title) in enumerate(study.evaluations.items()):
+        x = np.arange(len(order)) + 0.2 * index - 0.1 * (len(study.evaluations) - 1)
+        colour = ("#0072b2", "#d55e00", "#009e73")[index]
+        for ax, sample_of in zip(axes, (study.losses, study.gaps), strict=False):
+            samples = [sample_of(name, capacity) for name in order]
             estimates = [estimate(sample) for sample in samples]
-            error_bars(ax, x.tolist(), estimates, color=colour, marker="os"[index], linestyle="none", label=label)
+            error_bars(ax, x.tolist(), estimates, color=colour, marker="osD"[index], linestyle="none", label=title)
             means = [e.mean for e in estimates]
             if is_trend:
                 ax.plot(x[: len(factors)], means[: len(factors)], color=colour, linewidth=1, alpha=0.6)
@@ -51,13 +50,16 @@ def loss_by_capacity(canvas: Canvas) -> Figure:
         names = [wrapped(study.label(name), 30) for name in order]
         ax.set_xticks(range(len(order)), names, rotation=35, ha="right", rotation_mode="anchor")
         ax.tick_params("x", labelsize="medium" if len(order) < 10 else "x-small")
-    figure.legend(*axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=2)
+        ax.set_xlim(-0.5, len(order) - 0.5)
+    if study.has_capacity:
+        figure.legend(*axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=3)
     return figure
 
 
 def capacity_matrix(canvas: Canvas) -> Figure | None:
     """Held-out {unit} of each trained model at each evaluation capacity. Its own capacity is in bold."""
-    study, names = canvas.study, canvas.with_experts
+    study = canvas.study
+    names = [name for name in canvas.with_experts if any(study.losses(name, own) for own in study.capacities)]
     if not names or len(study.capacities) < 2:
         return None
     cells = [[estimate(study.losses(name, c)) for c in study.capacities] for name in names]
@@ -76,18 +78,28 @@ def capacity_matrix(canvas: Canvas) -> Figure | None:
     return figure
 
 
-def learning_curves(canvas: Canvas) -> Figure:
-    """The training loss, averaged over neighbouring steps, and the held-out loss at eval_capacity_factor."""
-    figure, (left, right) = panels(("step", "training loss, nats"), ("step", canvas.logged_loss_label))
-    canvas.lines(left, canvas.settings, lambda run: smoothed(logged(run, "loss")))
-    canvas.lines(right, canvas.settings, lambda run: logged(run, canvas.measure.column), marker="o")
-    # The first steps' fall would squeeze the rest flat.
-    curves = [np.asarray(line.get_ydata()) for line in left.lines]
-    late = np.concatenate([y[len(y) // 10 :] for y in curves])
+def learning_curves(canvas: Canvas) -> Figure | None:
+    """The training loss, averaged over neighbouring steps, and the held-out loss. A solid line is a mean over the
+    finished seeds. A run that is not finished is dotted, and ends in a cross if it diverged."""
+    if not canvas.runs:
+        return None
+    curves: dict[str, Curve] = {"training loss, nats": lambda run: smoothed(logged(run, "loss"))}
+    if any(canvas.measure.column in row for run in canvas.runs for row in run.history):
+        curves[canvas.logged_loss_label] = lambda run: logged(run, canvas.measure.column)
+    figure, axes = panels(*(("step", label) for label in curves))
+    for ax, curve, marker in zip(axes, curves.values(), ("", "o"), strict=False):
+        canvas.lines(ax, canvas.settings, curve, marker=marker)
+        for run in canvas.runs:
+            if not run.finished:
+                canvas.line_of_run(ax, run, curve(run))
+    # The first steps' fall, or a run that blew up, would squeeze the rest flat. The plots of health show those.
+    sound = [run for run in canvas.runs if not run.problems]
+    losses = [smoothed(logged(run, "loss"))[1] for run in sound]
+    late = np.concatenate([[np.nan], *(y[len(y) // 10 :] for y in losses)])
     low, high = np.fmin.reduce(late), np.fmax.reduce(late)
     if high > low:
-        left.set_ylim(low - 0.05 * (high - low), high + 0.05 * (high - low))
-    return canvas.legend(figure, canvas.settings)
+        axes[0].set_ylim(low - 0.05 * (high - low), high + 0.05 * (high - low))
+    return canvas.legend(figure, canvas.begun)
 
 
 def loss_by_factor(canvas: Canvas) -> Figure | None:
@@ -97,11 +109,13 @@ def loss_by_factor(canvas: Canvas) -> Figure | None:
     if not any(has_gaps(study, series.settings.values()) for series in canvas.series):
         return None
     above = wrapped(f"{study.measure.unit} above {study.baseline}", 40)
-    figure, axes = panels(("capacity factor in training", above), ("capacity factor in training", ""))
-    axes[1].sharey(axes[0])
-    dense = [name for name in canvas.others if name not in canvas.with_experts and name != study.baseline]
+    xlabel = "capacity factor in training"
+    figure, axes = panels((xlabel, above), *[(xlabel, "")] * (len(study.evaluations) - 1))
+    for ax in axes[1:]:
+        ax.sharey(axes[0])
+    dense = [name for name in canvas.settings if name not in canvas.with_experts and name != study.baseline]
     factors = sorted({factor for series in canvas.series for factor in series.settings})
-    for ax, (capacity, title) in zip(axes, EVALUATIONS.items(), strict=True):
+    for ax, (capacity, title) in zip(axes, study.evaluations.items(), strict=True):
         for index, series in enumerate(canvas.series):
             gaps = [study.gap(name, capacity) for name in series.settings.values()]
             style = {"color": f"C{index}", "linestyle": "--" if series.leaks else "-"}
@@ -122,16 +136,16 @@ def loss_by_factor(canvas: Canvas) -> Figure | None:
 
 def _loss_by_cost(canvas: Canvas, column: str, unit: float, xlabel: str, shows_drops: bool = False) -> Figure | None:
     study = canvas.study
-    if not any(study.values(name, column) for name in canvas.settings):
+    if len({f"{study.mean(name, column):.4g}" for name in canvas.settings if study.values(name, column)}) < 2:
         return None
-    figure, (ax,) = panels((xlabel, f"{canvas.loss_label}, at the training capacity"))
+    figure, (ax,) = panels((xlabel, canvas.final_loss_label))
 
     def show(names: Sequence[str], label: str, **style: Any) -> None:
         if not (names := [name for name in names if study.values(name, column)]):
             return
         costs = [study.mean(name, column) / unit for name in names]
-        losses = [estimate(study.losses(name, AT_TRAINING)) for name in names]
-        if shows_drops:
+        losses = [estimate(study.losses(name, study.main)) for name in names]
+        if shows_drops and study.has_capacity:
             rates = (study.mean(name, "train_drop_rate") for name in names)
             label += f" ({', '.join(f'{rate:.0%}' for rate in rates)} dropped)"
         error_bars(ax, costs, losses, label=wrapped(label, 28), **style)
@@ -147,18 +161,19 @@ def _loss_by_cost(canvas: Canvas, column: str, unit: float, xlabel: str, shows_d
 
 
 def loss_by_flops(canvas: Canvas) -> Figure | None:
-    """Final held-out loss, with 95% intervals, against the model FLOPs of the whole training. A dropped assignment
-    costs none. A line joins settings that differ only in their capacity factor."""
+    """Final held-out loss, with 95% intervals, against the model FLOPs of the whole training."""
     return _loss_by_cost(canvas, "flops", 1e12, "TFLOPs of training")
 
 
 def loss_by_time(canvas: Canvas) -> Figure | None:
-    """The same losses against time, which is tokens over the run's median speed. That leaves out compiling,
+    """Final held-out loss against time, which is tokens over the run's median speed. That leaves out compiling,
     evaluating and saving."""
     return _loss_by_cost(canvas, "seconds", 1, "seconds of training")
 
 
 def loss_by_busiest_device(canvas: Canvas) -> Figure | None:
-    """The same losses against the rows of the busiest device in training, over the mean device's. Every layer waits
-    for that device. A drop moves a setting to the left only where it evens the devices out."""
+    """Final held-out loss against the rows of the busiest device in training, over the mean device's. Every layer
+    waits for that device."""
+    if not canvas.study.spans_devices:
+        return None
     return _loss_by_cost(canvas, "device_imbalance", 1, "rows of the busiest device, over the mean", shows_drops=True)
