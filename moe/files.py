@@ -8,6 +8,7 @@ import io
 import json
 import os
 import re
+import shutil
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
@@ -104,9 +105,7 @@ def is_url(place: str) -> bool:
 def writable_path(name: str, path: str | os.PathLike[str]) -> Path:
     """Returns a local path. It refuses a URL, of which `Path` would make a folder named "gs:"."""
     if is_url(os.fspath(path)):
-        raise UsageError(
-            f"{name} is {os.fspath(path)}, a URL. Only local paths can be written to: mount it as a folder."
-        )
+        raise UsageError(f"{name} is {os.fspath(path)}, a URL. Give a local path, and upload what is written there.")
     return Path(path).expanduser()
 
 
@@ -120,6 +119,13 @@ def write_text(path: Path, text: str) -> None:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def link_or_copy(source: str | Path, target: str | Path) -> None:
+    try:
+        os.link(source, target)  # It takes no room while the original lasts.
+    except OSError:
+        shutil.copyfile(source, target)
 
 
 def read_json(path: Path, max_bytes: int = 256 << 20) -> dict[str, Any]:

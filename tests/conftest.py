@@ -21,6 +21,12 @@ if "MOE_TEST_CACHE" not in os.environ:
     atexit.register(shutil.rmtree, os.environ["MOE_TEST_CACHE"], ignore_errors=True)
 os.environ["XDG_CACHE_HOME"] = os.environ["MOE_TEST_CACHE"]
 os.environ.pop("MOE_TILES", None)
+# Nor may they reach a cloud, or look for its credentials.
+for name in [name for name in os.environ if name.startswith(("AWS_", "GOOGLE_"))]:
+    del os.environ[name]
+os.environ |= {"AWS_ACCESS_KEY_ID": "tester", "AWS_SECRET_ACCESS_KEY": "no-secret-of-anyone"}
+os.environ |= {"AWS_ENDPOINT_URL": "http://127.0.0.1:0", "GOOGLE_BASE_URL": "http://127.0.0.1:0"}
+os.environ["GOOGLE_SKIP_SIGNATURE"] = "true"
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("MPLBACKEND", "agg")
 jax.config.update("jax_num_cpu_devices", 8)

@@ -6,11 +6,12 @@ from pathlib import Path
 import filelock
 import pydantic
 
+from moe.buckets.client import is_bucket
 from moe.cluster import slurm
 from moe.config import yaml_text
 from moe.config.keys import Tree
 from moe.config.overrides import Changes
-from moe.errors import RunError, counted, note
+from moe.errors import RunError, UsageError, counted, note
 from moe.files import read_json, write_json
 from moe.runs.folder import RunFolder
 from moe.study import runner
@@ -151,6 +152,8 @@ def submit_sweep(path: str, changes: Changes, command: str, cluster: slurm.Clust
     file = SweepFile(path)
     plan = plan_here(path, changes, cluster.platform)
     run_dir, base = plan.sweep.run_dir, plan.sweep.keys.base
+    if is_bucket(run_dir):
+        raise UsageError("The jobs of a submitted sweep share files and locks, so run_dir must be a shared folder.")
     if isinstance(base, str):
         base = yaml_text.read_mapping(file.folder / Path(base).expanduser())
     changes = [*changes, ("base", base), ("run_dir", run_dir)]

@@ -372,7 +372,9 @@ class MeshConfig(Section):
 
 class Config(Section):
     run_dir: Text | None = key(
-        None, "Where results go. null: runs/ and the config file's name.", RESUME | TEXT | Policy.NOT_FROM_TRUNK
+        None,
+        "Where results go: a folder, or an s3:// or gs:// URL. null: runs/ and the config file's name.",
+        RESUME | TEXT | Policy.NOT_FROM_TRUNK,
     )
     init_from: Text | None = key(
         None, "A run, a step in its checkpoints, or a Hugging Face model, to take weights and model keys from.", TEXT

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from moe.buckets.mirror import local_path
 from moe.data import tokenizer as tokenizing
 from moe.data.conversations import Message
 from moe.data.special_tokens import SpecialTokens
@@ -200,7 +201,7 @@ def find_sources(named: str | None, folder: Path | None, files: Sequence[str] = 
         return _sources_in(folder)
     if "{{" in named:
         return named, ""
-    path = Path(named).expanduser()
+    path = local_path(named)
     if os.path.isfile(path) and path.suffix != ".json":  # noqa: PTH113 (pathlib raises on a long name)
         sources = read_text(path, _MAX_BYTES), ""
     else:

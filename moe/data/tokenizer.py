@@ -6,6 +6,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from moe.buckets.client import is_bucket
+from moe.buckets.mirror import address, local_path
 from moe.errors import UsageError, first_line, import_extra
 from moe.files import read_json, read_text
 
@@ -28,10 +30,11 @@ def _library() -> Any:
 
 def find_tokenizer(name: str) -> Path:
     """Returns the `tokenizer.json` that a file, a folder or a model on the Hugging Face hub stands for."""
-    if (path := Path(name).expanduser()).exists():
+    if (path := local_path(name)).exists():
         return path / "tokenizer.json" if path.is_dir() else path
     if path.suffix.lower() == ".json" or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
-        raise UsageError(f"data.tokenizer: {path} does not exist.")
+        fault = "is not the tokenizer of a run. Download it" if is_bucket(name) else "does not exist"
+        raise UsageError(f"data.tokenizer: {address(path)} {fault}.")
     hub = import_extra("huggingface_hub", "data.tokenizer")
     try:
         return Path(hub.hf_hub_download(name, "tokenizer.json"))
@@ -45,7 +48,7 @@ def find_tokenizer(name: str) -> Path:
 def folder_with(name: str, companions: Iterable[str]) -> Path:
     """Returns the tokenizer's folder. From the hub, it gets those of the `companions` that the model has."""
     file = find_tokenizer(name)
-    if not Path(name).expanduser().exists():
+    if not is_bucket(name) and not Path(name).expanduser().exists():
         for companion in companions:
             # Offline, a cache may not know of a file that is absent. Only one that could change those tokens matters.
             if (error := _why_unknown(name, companion, file.parent.name)) and not _names_start_and_end(file.parent):

@@ -13,6 +13,7 @@ import numpy as np
 import yaml
 from flax import nnx
 
+from moe.buckets.mirror import local_path
 from moe.data import special_tokens as specials
 from moe.data.tokenizer import BYTE_IDS, BYTES, read_tokenizer
 from moe.errors import UsageError, import_extra, warn
@@ -123,7 +124,7 @@ def check_target(folder: str | os.PathLike[str], argument: str = "folder") -> Pa
 
 
 def _folder_of(like: str | os.PathLike[str]) -> Path:
-    path = Path(like).expanduser()
+    path = local_path(like)
     if not path.is_dir():
         hub_id, _, revision = os.fspath(like).partition("@")
         return hub.find_folder(hub_id, revision or None) if hub.is_hub_id(hub_id) else hub.find_folder(like)

@@ -161,7 +161,7 @@ def _held_out(
         batch_size += -batch_size % interface.batch_unit(opened.abstract)
         data = open_data(run.config, functools.partial(corpus_of, folder=run.run))
         if data.held_out.sha256 != run.run.manifest()["data"]["held_out_sha256"]:
-            raise UsageError(f"The held-out data of {run.folder} is no longer what it was. Name the data to inspect.")
+            raise UsageError(f"The held-out data of {run.run} is no longer what it was. Name the data to inspect.")
         sets = {"held out": data.held_out, **{f"val_sets.{name}": own for name, own in data.val_sets.items()}}
         if seq_len != run.config.train.seq_len:
             if (corpus := data.corpus) is None or corpus.chats or run.config.data.functions:

@@ -18,6 +18,7 @@ from jax import lax
 from jaxtyping import Array, Bool, PyTree, Shaped, UInt32
 
 from moe import sharding
+from moe.buckets.mirror import fetch
 from moe.errors import Diverged, UsageError, is_out_of_memory, warn
 from moe.ops.hashing import mix
 from moe.optimizers import averages
@@ -168,6 +169,7 @@ def restore(path: Path, abstract: Trees) -> Restored:
         raise UsageError(f"{path} does not fit the config: {'; '.join(listed)}.")
     if is_for_evaluation := "optimizer" not in wanted:
         wanted = _needed_for_averages(path, record, wanted["model"])
+    fetch(path, without=["optimizer"] if is_for_evaluation else [])
     stored = _load(path, _not_empty(wanted))
     for tree, named in _not_empty(wanted).items():
         for name in sorted(named):
@@ -192,7 +194,7 @@ def _needed_for_averages(path: Path, record: Record, weights: dict[str, _Leaf]) 
         whole = jax.NamedSharding(layout.mesh, jax.P())  # type: ignore[union-attr]
         needed[z] = jax.ShapeDtypeStruct(weights[name].shape, dtype_of(stored[z]), sharding=layout)
         needed[b1] = jax.ShapeDtypeStruct((), dtype_of(stored[b1]), sharding=whole)
-    if needed and not (path / "optimizer").exists():
+    if needed and not fetch(path / "optimizer").exists():
         warn(f"{path} has lost its optimizer, which held the average. These are the weights that took the gradients.")
         return {"model": weights}
     return {"model": weights, "optimizer": dict(needed)}

@@ -10,6 +10,8 @@ from typing import Any, NotRequired, TypedDict, cast
 
 import filelock
 
+from moe.buckets.mirror import Mirror, address, fetch, local_path
+from moe.buckets.writer import writing
 from moe.config.keys import Policy, Tree
 from moe.config.loading import load_config
 from moe.config.schema import Config, ResolvedConfig, changes, function_of, keys_with
@@ -19,8 +21,8 @@ from moe.data.corpus import Corpus
 from moe.data.record import Record
 from moe.data.special_tokens import declared_ids
 from moe.data.tokenizer import read_tokenizer
-from moe.errors import RunError, UsageError, check_format
-from moe.files import read_json, with_null_for_nan, write_json, write_text
+from moe.errors import Diverged, RunError, Stopped, UsageError, check_format
+from moe.files import link_or_copy, read_json, with_null_for_nan, write_json, write_text
 from moe.hf import hub
 from moe.optimizers.averages import averaged_by
 from moe.runs.checkpoint import Trees
@@ -79,8 +81,10 @@ class Lineage(TypedDict, total=False):
 
 
 class RunFolder:
+    """A run's files. For a bucket's URL, `path` is its mirror, and messages name the URL."""
+
     def __init__(self, path: str | Path, keep: int | None = None, keep_best: bool = False) -> None:
-        self.path = Path(path).expanduser()
+        self.path = local_path(path)
         self.checkpoints = Checkpoints(self.path / "checkpoints", keep, keep_best)
         self._root = self.path.absolute()  # A callback may change the working folder.
         self.base = self._root / _BASE
@@ -88,11 +92,14 @@ class RunFolder:
         self._metrics = self._root / "metrics.jsonl"
         self._summary = self._root / "summary.json"
 
+    def __str__(self) -> str:
+        return address(self.path)
+
     def manifest(self) -> dict[str, Any]:
         if not self._manifest.exists():
-            raise UsageError(f"{self.path} is no run folder: it has no run.json.")
+            raise UsageError(f"{self} is no run folder: it has no run.json.")
         manifest = read_json(self._manifest)
-        check_format(manifest.get("format_version"), FORMAT_VERSION, self.path)
+        check_format(manifest.get("format_version"), FORMAT_VERSION, self)
         return manifest
 
     def has_begun(self) -> bool:
@@ -117,11 +124,11 @@ class RunFolder:
     @property
     def history(self) -> Path | None:
         """The file that lists the documents that the run trains on. An older run may have none."""
-        return file if (file := self._root / _HISTORY).exists() else None
+        return file if (file := fetch(self._root / _HISTORY)).exists() else None
 
     @property
     def trained_before(self) -> Path | None:
-        return file if (file := self._root / _TRAINED_BEFORE).exists() else None
+        return file if (file := fetch(self._root / _TRAINED_BEFORE)).exists() else None
 
     def file_record(self) -> Record | None:
         """Returns what was decided about the run's data files when it began, if it wrote that down."""
@@ -129,24 +136,41 @@ class RunFolder:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """Locks the folder, in the leading process alone. The system frees it when its holder dies, however it dies."""
-        with contextlib.ExitStack() as stack:
-            if processes.is_leader():
-                self._lock(stack)
+        """Locks the folder, in the leading process alone. The system frees it when its holder dies, however it dies.
+
+        A mirror is uploaded meanwhile, and all processes wait for the last upload, since one that left would end it.
+        """
+        is_mirror = Mirror.around(self._root) is not None
+        if is_mirror and not processes.see_one_folder(self._root.parents[1]):
+            raise UsageError(
+                f"run_dir: the hosts write {self} to the cache first, and do not all see the same one. "
+                "Set XDG_CACHE_HOME to a shared folder."
+            )
+        try:
+            with contextlib.ExitStack() as stack:
+                if processes.is_leader():
+                    self.checkpoints.writer = stack.enter_context(writing(self._root, "run.json"))
+                    self._lock(stack)
+                processes.gather(None)
+                yield
+        except (Stopped, Diverged):  # Which all processes raise together.
+            if is_mirror:
+                processes.gather(None)
+            raise
+        if is_mirror:
             processes.gather(None)
-            yield
 
     def _lock(self, stack: contextlib.ExitStack) -> None:
         taken = [name for name in _OUR_NAMES if (self._root / name).exists()]
         if taken and not self._manifest.exists():
-            raise UsageError(f"run_dir: {self.path} is no run folder, and its {taken[0]} would be overwritten.")
+            raise UsageError(f"run_dir: {self} is no run folder, and its {taken[0]} would be overwritten.")
         try:
             self._root.mkdir(parents=True, exist_ok=True)
             stack.enter_context(filelock.FileLock(self._root / ".lock", timeout=0))
         except filelock.Timeout as error:
-            raise UsageError(f"run_dir: another job is training in {self.path}. Choose another folder.") from error
+            raise UsageError(f"run_dir: another job is training in {self}. Choose another folder.") from error
         except OSError as error:
-            raise UsageError(f"run_dir: cannot write to {self.path}: {error.strerror}.") from error
+            raise UsageError(f"run_dir: cannot write to {self}: {error.strerror}.") from error
 
     def keys_of_given_optimizer(self) -> list[str]:
         """Returns the keys that only describe an optimizer given in Python, whose hash is compared in their place."""
@@ -164,9 +188,7 @@ class RunFolder:
         manifest = self.manifest() if self._manifest.exists() else {}
         if not self.checkpoints.exist():
             if self._summary.exists():
-                raise UsageError(
-                    f"{self.path} holds a finished run without checkpoints. Set run_dir to start a new one."
-                )
+                raise UsageError(f"{self} holds a finished run without checkpoints. Set run_dir to start a new one.")
             return False
         free = {*keys_with(Policy.RESUME), *self.keys_of_given_optimizer()}
         if same_data := manifest.get("data") == hashes:
@@ -189,7 +211,7 @@ class RunFolder:
             differences.append(f"its data differs{cause}")
         if differences:
             raise UsageError(
-                f"{self.path} holds another run: {'; '.join(differences)}. "
+                f"{self} holds another run: {'; '.join(differences)}. "
                 "Set run_dir to start a new one, and branch_from or init_from to start it from this one."
             )
         return True
@@ -236,7 +258,7 @@ class RunFolder:
         for name, file in {_HISTORY: own, _TRAINED_BEFORE: before}.items():
             (self._root / name).unlink(missing_ok=True)
             if file is not None:
-                _link_or_copy(str(file), str(self._root / name))
+                link_or_copy(file, self._root / name)
 
     def _keep_companions(self, source: Path | None, corpus: Corpus | None) -> None:
         """Keeps the special token ids of the model in `source`, and the chat template."""
@@ -265,7 +287,7 @@ class RunFolder:
         kept = draft / "checkpoints" / checkpoint.name
         arrays = read_record(checkpoint)["arrays"]
         unused = [] if averaged_by(arrays["model"], arrays["optimizer"]) else ["optimizer"]
-        shutil.copytree(checkpoint, kept, ignore=shutil.ignore_patterns(*unused), copy_function=_link_or_copy)
+        shutil.copytree(checkpoint, kept, ignore=shutil.ignore_patterns(*unused), copy_function=link_or_copy)
         for name in ("run.json", "config.yaml", "tokenizer.json"):
             if (run / name).exists():
                 shutil.copyfile(run / name, draft / name)
@@ -341,13 +363,6 @@ class RunFolder:
     def write_summary(self, summary: Row) -> None:
         if processes.is_leader():
             write_json(self._summary, with_null_for_nan(summary))
-
-
-def _link_or_copy(source: str, target: str) -> None:
-    try:
-        os.link(source, target)  # It takes no room while the original lasts.
-    except OSError:
-        shutil.copyfile(source, target)
 
 
 def _line(row: Row) -> str:

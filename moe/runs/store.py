@@ -8,6 +8,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
+from moe.buckets.mirror import address, fetch
+from moe.buckets.writer import Writer
 from moe.errors import Diverged, RunError, UsageError, is_out_of_memory, warn
 from moe.runs import checkpoint
 from moe.runs.checkpoint import Trees
@@ -36,6 +38,7 @@ class Checkpoints:
 
     def __init__(self, folder: Path, keep: int | None = None, keep_best: bool = False) -> None:
         self.folder = folder.resolve()
+        self.writer: Writer | None = None  # It uploads them, if the run is in a bucket.
         self._keep = keep
         self._keep_best = keep_best
         self._pending: tuple[int, Future[object]] | None = None
@@ -62,7 +65,7 @@ class Checkpoints:
     def check_resumable(self) -> None:
         """Refuses what `moe.save` wrote, which has no optimizer to go on with."""
         if any(progress.get(SAVED) for progress in self.progress().values()):
-            run = self.folder.parent
+            run = address(self.folder.parent)
             raise UsageError(
                 f"{run} holds a model that moe.save wrote, without an optimizer, so it can be neither resumed nor "
                 f"branched. Train it with init_from={run}, in a new run_dir."
@@ -104,13 +107,14 @@ class Checkpoints:
                 return Found(step, restored.trees, restored.progress, newer)
         causes = "".join(f"\n  {why}" for why in damaged.values())
         raise Damaged(
-            f"No checkpoint in {self.folder} is whole. Restore one from a backup, or use another run_dir.{causes}"
+            f"No checkpoint in {address(self.folder)} is whole. "
+            f"Restore one from a backup, or use another run_dir.{causes}"
         )
 
     def set_aside(self, step: int) -> Path:
         numbered = (f"{step}.damaged-{number}" for number in itertools.count(2))
         places = (self.folder / name for name in itertools.chain([f"{step}.damaged"], numbered))
-        return self.path(step).rename(next(place for place in places if not place.exists()))
+        return fetch(self.path(step)).rename(next(place for place in places if not place.exists()))
 
     def save(self, step: int, trees: Trees, progress: Progress) -> None:
         self.wait()
@@ -126,6 +130,8 @@ class Checkpoints:
         """Reports a save that has failed, without waiting for one that is under way."""
         if self._pending is not None and self._pending[1].done():
             self.wait()
+        if self.writer:
+            self.writer.check()
 
     def wait(self) -> None:
         """Waits for a save to be whole, and only then deletes older steps."""
@@ -138,6 +144,8 @@ class Checkpoints:
         except Exception as error:
             raise self._failed(step, error) from error
         self.prune()
+        if self.writer:
+            self.writer.upload_soon()
 
     def prune(self) -> None:
         """Deletes the steps that are not to be kept, but no unreadable one. No save may be under way."""

@@ -1,9 +1,6 @@
 """JAX's cache of compiled programs on disk."""
 
-import contextlib
 import os
-import uuid
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -48,19 +45,6 @@ def turn_on() -> None:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
-def _is_shared(folder: str | None) -> bool:
-    """Returns whether all processes see one folder. Equal paths do not prove that, so the leader leaves a mark."""
-    with contextlib.ExitStack() as cleanup:
-        name = f".mark-{uuid.uuid4().hex}"
-        if folder and processes.is_leader():
-            with contextlib.suppress(OSError):
-                Path(folder).mkdir(parents=True, exist_ok=True)
-                Path(folder, name).touch()
-                cleanup.callback(Path(folder, name).unlink)
-        name = processes.gather(name)[0]
-        return all(processes.gather(bool(folder) and Path(folder or "", name).exists()))
-
-
 def _is_safe(folder: str | None) -> bool:
     """Returns whether all processes find the same programs. If only one does, the others wait for it to compile.
 
@@ -68,7 +52,7 @@ def _is_safe(folder: str | None) -> bool:
     """
     folders = processes.gather(folder)
     is_one_bucket = len(set(folders)) == 1 and "://" in (folder or "")
-    return not any(folders) or is_one_bucket or _is_shared(folder)
+    return not any(folders) or is_one_bucket or processes.see_one_folder(folder)
 
 
 def _folder_in_use() -> str | None:

@@ -1,9 +1,12 @@
 """One run over several processes. With a single process, everything here does the obvious."""
 
+import contextlib
 import json
 import os
 import re
 import sys
+import uuid
+from pathlib import Path
 from typing import TypeVar
 
 import jax
@@ -70,3 +73,16 @@ def gather(value: T) -> list[T]:
         longest = multihost_utils.process_allgather(np.int32(len(text))).max()
         texts = multihost_utils.process_allgather(np.frombuffer(text.ljust(longest), np.uint8))
     return [json.loads(row.tobytes()) for row in texts]
+
+
+def see_one_folder(folder: str | Path | None) -> bool:
+    """Returns whether all processes see one folder. Equal paths do not prove that, so the leader leaves a mark."""
+    with contextlib.ExitStack() as cleanup:
+        name = f".mark-{uuid.uuid4().hex}"
+        if folder and is_leader():
+            with contextlib.suppress(OSError):
+                Path(folder).mkdir(parents=True, exist_ok=True)
+                Path(folder, name).touch()
+                cleanup.callback(Path(folder, name).unlink)
+        name = gather(name)[0]
+        return all(gather(bool(folder) and Path(folder or "", name).exists()))

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import jax
 
+from moe.buckets.mirror import local_path
 from moe.config.building import build_corpus, build_loader
 from moe.config.schema import Config, DataConfig
 from moe.data import history
@@ -20,7 +21,7 @@ def _run_before(config: Config) -> RunFolder | None:
     """Returns the run that `config` starts from, if that is one."""
     if (name := config.branch_from or config.init_from) is None:
         return None
-    path = Path(name).expanduser()
+    path = local_path(name)
     folder = path.parents[1] if path.name.isdecimal() and path.parent.name == "checkpoints" else path
     return RunFolder(folder) if (folder / "run.json").exists() else None
 
@@ -40,7 +41,7 @@ def _history_made_again(run: RunFolder, config: Config) -> Iterator[Path]:
         if corpus.hashes != run.manifest().get("data"):
             raise UsageError("Its data has changed.")
     except UsageError as error:
-        warn(f"{run.path} has no list of what it trained on, so some of that may be held out here. {error}")
+        warn(f"{run} has no list of what it trained on, so some of that may be held out here. {error}")
 
 
 def _histories(run: RunFolder | None, seen: frozenset[Path] = frozenset()) -> Iterator[Path]:

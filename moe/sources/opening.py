@@ -5,7 +5,6 @@ import fnmatch
 import functools
 import os
 from collections.abc import Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import jax
@@ -14,6 +13,7 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from moe import sharding
+from moe.buckets.mirror import address, local_path
 from moe.config import kernels
 from moe.config.building import build_mesh
 from moe.config.keys import Tree
@@ -201,6 +201,7 @@ def load(run_dir: str | os.PathLike[str], *, step: Step = None, allow_import: bo
     """Loads the model of a run, in evaluation mode, on the current mesh or else the default device.
 
     Args:
+      run_dir: A folder, or an `s3://` or `gs://` URL, of the run or of one step in its `checkpoints`.
       step: Which checkpoint, or "best" for that of the lowest held-out loss. By default it is the newest whole one.
       allow_import: Imports, and so executes, any architecture, mixer or other part that the run's config names.
 
@@ -258,6 +259,7 @@ class Run:
     You can pass it in place of its `path` to `moe.load`, `moe.evaluate`, `init_from` and `branch_from`.
 
     Args:
+      path: A folder, or an `s3://` or `gs://` URL. For a URL, the attribute `path` is the run's folder in the cache.
       allow_import: Lets `model` import, and so execute, the code that the run's config names.
 
     Example:
@@ -266,10 +268,14 @@ class Run:
     """
 
     def __init__(self, path: str | os.PathLike[str], *, allow_import: bool = False) -> None:
-        self.path = Path(path).expanduser().absolute()
+        self.path = local_path(path).absolute()
         self.allow_import = allow_import
-        self._folder = RunFolder(self.path)
-        self._folder.manifest()
+        self._address = address(self.path)
+        RunFolder(self.path).manifest()
+
+    @property
+    def _folder(self) -> RunFolder:
+        return RunFolder(self._address)
 
     @property
     def config(self) -> Tree:
@@ -288,10 +294,10 @@ class Run:
 
     def model(self, step: Step = None) -> Model:
         """Loads the model as `moe.load` does. `step` is a number or "best"; by default the newest."""
-        return load(self.path, step=step, allow_import=self.allow_import)
+        return load(self, step=step, allow_import=self.allow_import)
 
     def __fspath__(self) -> str:
-        return str(self.path)
+        return self._address
 
     def __repr__(self) -> str:
-        return f"moe.Run({str(self.path)!r})"
+        return f"moe.Run({self._address!r})"

@@ -11,6 +11,8 @@ import jax
 from jax.typing import DTypeLike
 from jaxtyping import PyTree
 
+from moe.buckets.client import is_bucket
+from moe.buckets.mirror import address, local_path
 from moe.config.capacity import as_of
 from moe.config.loading import to_config
 from moe.config.schema import Config, ModelConfig
@@ -74,10 +76,10 @@ class RunSource(Source):
     """
 
     def __init__(self, path: str | os.PathLike[str], step: Step = None) -> None:
-        path = Path(path).expanduser()
+        path = local_path(path)
         if path.name.isdecimal() and path.parent.name == "checkpoints":
             if step is not None:
-                raise UsageError(f"{path} is one step, which contradicts step={step!r}.")
+                raise UsageError(f"{address(path)} is one step, which contradicts step={step!r}.")
             path, step = path.parents[1], int(path.name)
         self.run = RunFolder(path)
         self.folder = self.run.path
@@ -95,7 +97,7 @@ class RunSource(Source):
         steps = self.run.checkpoints.steps()
         if not steps or step not in (None, *steps):
             wanted = "" if step is None else f" of step {step!r}"
-            raise UsageError(f"{self.folder} has no checkpoint{wanted}. Its steps are {steps}.")
+            raise UsageError(f"{self.run} has no checkpoint{wanted}. Its steps are {steps}.")
         return None if step is None else int(step)
 
     @functools.cached_property
@@ -161,10 +163,12 @@ class HFSource(Source):
 
 def find_source(name: str) -> Source:
     """Returns the run, step, folder or hub model of this name. A hub id may end in `@` and a revision."""
+    if is_bucket(name):
+        return RunSource(name)
     hub_id, _, revision = name.partition("@")
     if hub.is_hub_id(hub_id):
         return HFSource(hub_id, revision or None)
-    path = Path(name).expanduser()
+    path = local_path(name)
     if (path / "run.json").exists():
         return RunSource(path)
     if (path / "config.json").exists():

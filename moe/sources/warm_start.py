@@ -12,6 +12,7 @@ import numpy as np
 from flax import nnx
 
 from moe import sharding
+from moe.buckets.mirror import address
 from moe.config import parts
 from moe.config.keys import Policy, Tree, flatten
 from moe.config.overrides import with_keys
@@ -93,7 +94,8 @@ def check_tokenizer(key: str, source: Source, file: Path | None) -> None:
     theirs = source.tokenizer_file
     is_known = theirs is not None or isinstance(source, RunSource)
     if is_known and not are_alike(theirs, file):
-        raise UsageError(f"{key}: {source.folder} has another tokenizer. Set data.tokenizer={theirs or 'bytes'}.")
+        fix = address(theirs) if theirs else "bytes"
+        raise UsageError(f"{key}: {address(source.folder)} has another tokenizer. Set data.tokenizer={fix}.")
 
 
 class _Copied(NamedTuple):
@@ -231,7 +233,7 @@ class WarmStart:
 def describe_lora_base(base: WarmStart) -> dict[str, str]:
     """Returns what `run.json` records of the frozen weights of a LoRA run, which its checkpoints leave out."""
     digest = hashlib.sha256(json.dumps(base.source.identity, sort_keys=True).encode()).hexdigest()
-    return {"location": base.source.location, "sha256": digest}
+    return {"location": address(base.source.location), "sha256": digest}
 
 
 def find_lora_base(folder: RunFolder, config: Config, model: Model) -> WarmStart:
@@ -247,10 +249,10 @@ def find_lora_base(folder: RunFolder, config: Config, model: Model) -> WarmStart
             base = WarmStart(config.model_copy(update={"init_from": location}), model, folder.tokenizer_file)
             if describe_lora_base(base)["sha256"] == recorded.get("sha256"):
                 return base
-            problems.append(f"{location} holds other weights now.")
+            problems.append(f"{address(location)} holds other weights now.")
         except UsageError as error:
             problems.append(str(error).removeprefix("init_from: "))
     raise UsageError(
-        f"{folder.path} holds adapters, and the weights under them are not found. {' '.join(problems)} "
+        f"{folder} holds adapters, and the weights under them are not found. {' '.join(problems)} "
         "If they have moved, set init_from to the new place: in the command, or in the run's config.yaml."
     )

@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple, TypedDict
 
 import pydantic
 
+from moe.buckets.mirror import address, local_path
 from moe.config.capacity import final_capacity
 from moe.config.overrides import Changes
 from moe.config.schema import Config, DataConfig, ResolvedConfig
@@ -217,12 +218,14 @@ class Manifest(pydantic.BaseModel):
 
 class SweepFolder:
     def __init__(self, path: str | Path) -> None:
-        self.path = Path(path).expanduser()
+        self.path = local_path(path)
         self._manifest = self.path / "sweep.json"
 
     def manifest(self) -> Manifest:
         if not self._manifest.exists():
-            raise UsageError(f"{self.path} is no sweep's folder: it has no sweep.json. Give the run_dir of moe sweep.")
+            raise UsageError(
+                f"{address(self.path)} is no sweep's folder: it has no sweep.json. Give the run_dir of moe sweep."
+            )
         manifest = read_json(self._manifest)
         check_format(manifest.get("format_version"), FORMAT_VERSION, self.path)
         try:

@@ -21,7 +21,6 @@ from moe.config.overrides import Changes, dotted, gives_length, with_keys
 from moe.config.schema import Config, ResolvedConfig
 from moe.data.dataset import Dataset
 from moe.errors import UsageError, suggest
-from moe.files import writable_path
 from moe.sources.dataset import OpenData, remembering
 from moe.study.tuning import Grid, Point, middle
 from moe.training.resolving import resolve
@@ -116,7 +115,6 @@ class SweepFile:
             key = ".".join(map(str, first["loc"][:2]))
             cause = first["msg"].removeprefix("Value error, ")
             raise UsageError(f"{self.locate(key)}: {key} is {first['input']!r:.60}. {cause}.") from error
-        writable_path("run_dir", keys.run_dir or "")
         self._check_together(keys)
         return keys
 

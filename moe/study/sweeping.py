@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
+from moe.buckets.writer import writing
 from moe.config.loading import FileOrMapping
 from moe.config.overrides import Overrides, as_changes, as_tree
 from moe.errors import UsageError, counted, warn
@@ -47,6 +48,11 @@ def sweep(sweep: FileOrMapping, overrides: Overrides = None) -> list[Row]:
 
 def run_plan(plan: Plan, command: str, next_plan: Callable[[Plan], Plan], shard: str | None = None) -> int:
     """Does what is left of a shard, and plans again for as long as tuning decides more. Returns how many crashed."""
+    with writing(SweepFolder(plan.sweep.run_dir).path, "sweep.json"):
+        return _run_plan(plan, command, next_plan, shard)
+
+
+def _run_plan(plan: Plan, command: str, next_plan: Callable[[Plan], Plan], shard: str | None) -> int:
     crashes = 0
     crashed: set[Path] = set()
     while True:

@@ -120,7 +120,7 @@ def check_held_out(earlier: RunSource, config: Config, sources: Sequence[Source]
             and source.sha256 not in drawn
         ):
             raise UsageError(
-                f"data.val_fraction={now.val_fraction} would hold out examples of {source.key} that {earlier.folder} "
+                f"data.val_fraction={now.val_fraction} would hold out examples of {source.key} that {earlier.run} "
                 f"trained on. Keep it at {before.val_fraction}, or return a validation split."
             )
 

@@ -7,6 +7,7 @@ import os
 import shlex
 from pathlib import Path
 
+from moe.buckets.mirror import address
 from moe.config.capacity import after_trunk, as_written, capacity_in
 from moe.config.keys import Policy, Tree, flatten
 from moe.config.loading import to_config
@@ -34,9 +35,9 @@ def from_source(config: Config) -> Config:
     given = config.model_dump(exclude_unset=True)
     merged = _overlaid({"model": inherited_keys(theirs, config)}, given)
     if config.data.tokenizer is None and tokenizer:
-        merged = with_keys(merged, [("data.tokenizer", str(tokenizer))])
+        merged = with_keys(merged, [("data.tokenizer", address(tokenizer))])
     if not tokenizer and config.data.chat_template is None and (template := folder / "chat_template.jinja").is_file():
-        merged = with_keys(merged, [("data.chat_template", str(template))])  # Bytes have no folder to look in.
+        merged = with_keys(merged, [("data.chat_template", address(template))])  # Bytes have no folder to look in.
     merged = with_keys(merged, _special_tokens(config, folder, tokenizer))
     if (folder / "run.json").exists():
         merged = _overlaid({"data": _split_of(RunFolder(folder), config.data)}, merged)
@@ -102,7 +103,7 @@ def from_trunk(config: Config) -> Config:
     merged = _overlaid(with_keys({}, inherited.items()), given)
     recorded_names = theirs.data.tokenizer, folder.config().data.tokenizer
     if folder.tokenizer_file and _needs_the_copy(merged["data"]["tokenizer"], *recorded_names):
-        merged["data"]["tokenizer"] = str(folder.tokenizer_file)
+        merged["data"]["tokenizer"] = address(folder.tokenizer_file)
     return after_trunk(_without_unnamed_code(to_config(merged), config, "branch_from"), theirs, step)
 
 

@@ -43,10 +43,10 @@ def check_unchanged(folder: RunFolder, now: dict[str, str]) -> None:
     """Refuses to go on under other code. Whatever adds or drops a name also changes the function that uses it."""
     before = folder.lineage().get("code", {})
     if before.get(_PYTHON, now.get(_PYTHON)) != now.get(_PYTHON):
-        warn(f"{folder.path} began under Python {before[_PYTHON]}, so an edit to your code since then would go unseen.")
+        warn(f"{folder} began under Python {before[_PYTHON]}, so an edit to your code since then would go unseen.")
     elif edited := [name for name in before if now.get(name, before[name]) != before[name]]:
         raise UsageError(
-            f"{first_of(edited)} has changed since {folder.path} began, so its rows would not be of one run. "
-            f"Undo the change to resume. Or set a new run_dir: with branch_from={folder.path} to go on from its last "
+            f"{first_of(edited)} has changed since {folder} began, so its rows would not be of one run. "
+            f"Undo the change to resume. Or set a new run_dir: with branch_from={folder} to go on from its last "
             "step, or alone to start again."
         )

@@ -7,7 +7,6 @@ from moe.config import models
 from moe.config.capacity import capacities, is_overruled
 from moe.config.schema import Config, LoRAConfig, MoEConfig
 from moe.errors import UsageError
-from moe.files import writable_path
 from moe.layers.experts.networks import traits_of
 from moe.layers.finding import moe_layers
 from moe.layers.moe import MoE
@@ -21,7 +20,6 @@ MAX_CAPACITIES = 64  # In one run, since each is compiled.
 
 def check_keys(config: Config) -> None:
     """Refuses keys that contradict each other."""
-    writable_path("run_dir", config.run_dir or "")
     if config.model.lora.rank and not config.init_from:
         raise UsageError("model.lora.rank freezes the weights, so it needs init_from to say which.")
     if not config.model.lora.rank and config.model.lora != LoRAConfig():

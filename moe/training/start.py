@@ -5,6 +5,7 @@ from pathlib import Path
 
 from flax import nnx
 
+from moe.buckets.mirror import address
 from moe.config.capacity import capacity_in
 from moe.config.keys import Policy
 from moe.config.schema import ResolvedConfig, changes, keys_with
@@ -39,10 +40,10 @@ def check_continuation(config: ResolvedConfig, has_given_optimizer: bool) -> Non
     # Two optimizers may have states of one shape, so a checkpoint that fits proves nothing.
     was_given = "optimizer" in continued.lineage()
     if was_given and not has_given_optimizer:
-        raise UsageError(f"{continued.path} was trained with moe.train(optimizer=...). Pass that optimizer again.")
+        raise UsageError(f"{continued} was trained with moe.train(optimizer=...). Pass that optimizer again.")
     if has_given_optimizer and not was_given:
         raise UsageError(
-            f"{continued.path} was trained with its config's optimizer, so it cannot go on with optimizer=. "
+            f"{continued} was trained with its config's optimizer, so it cannot go on with optimizer=. "
             "Set run_dir to start a new run, and init_from to start it from these weights."
         )
     if is_new:
@@ -105,7 +106,7 @@ class Origin:
 
     def _anew(self, step: Step) -> Start:
         config, warm_start = self._config, self.warm_start
-        processes.say(f"Starting {self.folder.path}")
+        processes.say(f"Starting {self.folder}")
         if warm_start is None:
             state = step.initialize(config.seed)
         else:
@@ -123,12 +124,12 @@ class Origin:
         found = folder.checkpoints.newest_whole(abstract.as_trees())
         if found.step > config.train.steps:
             raise UsageError(
-                f"{folder.path} is at step {found.step}, past train.steps={config.train.steps}. "
+                f"{folder} is at step {found.step}, past train.steps={config.train.steps}. "
                 "Set run_dir to start a new run."
             )
         for damaged, why in found.damaged.items() if processes.is_leader() else ():
             warn(f"{why}. It is set aside as {folder.checkpoints.set_aside(damaged).name}.")
-        processes.say(f"Resuming {folder.path} from step {found.step}")
+        processes.say(f"Resuming {folder} from step {found.step}")
         if goes_on := found.step < config.train.steps:
             self._warn_of_a_jump(folder, found.step)
         before, lineage = folder.lineage(), self._lineage(base)
@@ -159,14 +160,14 @@ class Origin:
             fresh = nnx.filter_state(step.initial_buffers(self._config.seed), is_new)
             state = state._replace(buffers=nnx.merge_state(state.buffers, fresh))
 
-        processes.say(f"Branching {self.folder.path} from step {trunk.step} of {trunk.folder}")
+        processes.say(f"Branching {self.folder} from step {trunk.step} of {trunk.run}")
         theirs = trunk.run.config()
         for change in changes(theirs, self._config, ignored=keys_with(Policy.NOT_FROM_TRUNK)):
             processes.say(f"  {change}")
         self._warn_of_a_jump(trunk.run, trunk.step)
         lineage = self._lineage(base)
         lineage["trunk"] = {
-            "location": trunk.location,
+            "location": address(trunk.location),
             "step": trunk.step,
             "config": theirs.model_dump(mode="json"),
             "ancestors": [ancestor._asdict() for ancestor in self.ancestors],

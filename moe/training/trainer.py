@@ -21,6 +21,7 @@ from moe.evaluation import leaks
 from moe.model.cost import Cost
 from moe.model.interface import Model
 from moe.runs import checkpoint
+from moe.runs.folder import Row, RunFolder
 from moe.runtime import compilation_cache, hardware, processes
 from moe.sources import dataset
 from moe.sources.opening import Run
@@ -90,7 +91,8 @@ def train_resolved(
         cost = parts.cost(config, capacity_in(config, origin.branched_at + 1))
         with origin.folder.locked():
             loop = _begin(config, parts, origin, cost, mesh, callbacks)
-            _run(config, parts, origin, loop)
+            result = _run(config, parts, origin, loop)
+        _say_outcome(config, parts, origin.folder, loop, result)  # Not before a bucket has it all.
     return Run(origin.path, allow_import=True)
 
 
@@ -177,7 +179,7 @@ def _first_leak(config: ResolvedConfig, model: Model, is_packed: bool) -> str | 
     return _warn_of_leak(leaks.leak_of_run(config, model) or leaks.leak_of_model(model, seq_len))
 
 
-def _run(config: ResolvedConfig, parts: Parts, origin: Origin, loop: Loop) -> None:
+def _run(config: ResolvedConfig, parts: Parts, origin: Origin, loop: Loop) -> Row:
     folder, leak = origin.folder, _first_leak(config, loop.model(), parts.data.collate.is_packed)
     with loop.stops.watching_output():
         try:
@@ -196,10 +198,13 @@ def _run(config: ResolvedConfig, parts: Parts, origin: Origin, loop: Loop) -> No
         raise UsageError(f"event.log: the summary itself has {taken[0]}. Choose another name.")
     if ending.added:
         folder.write_summary((folder.summary() or result) | ending.added)
+    return result
 
+
+def _say_outcome(config: ResolvedConfig, parts: Parts, folder: RunFolder, loop: Loop, result: Row) -> None:
     outcome = "Done" if loop.step == config.train.steps else f"Stopped at step {loop.step}"
     outcome += ", with problems" if result["problems"] else ""
-    processes.say(f"{outcome}: {messages.about_held_out(result)}. Results are in {folder.path}")
+    processes.say(f"{outcome}: {messages.about_held_out(result)}. Results are in {folder}")
     for problem in result["problems"]:
         processes.say(f"  {problem}")
     if "pruned_parameters" in result:

@@ -153,13 +153,14 @@ def test_nothing_is_written_to_a_folder_named_after_a_url(tmp_path, monkeypatch,
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(jax.config, "update", lambda *_: None)
     for words in (
-        ["train", *SMALL, "run_dir=gs://bucket/run"],
-        ["sweep", str(FIXTURES / "sweep.yaml"), "run_dir=s3://bucket/run"],
         ["report", str(FIXTURES / "sweep_v1"), "--out", "gs://bucket/run"],
         ["plan", "--hlo", "gs://bucket/run"],
     ):
         assert cli.main(words) == 2
         assert "://bucket/run, a URL" in capsys.readouterr().err
+    for words in (["train", *SMALL], ["sweep", str(FIXTURES / "sweep.yaml")]):
+        assert cli.main([*words, "run_dir=az://bucket/run"]) == 2
+        assert "Mount az:// as one" in capsys.readouterr().err
     with pytest.raises(UsageError, match="a URL"):
         moe.hf.save(None, "hf://someone/model")
     assert not list(tmp_path.iterdir())

@@ -1,0 +1,169 @@
+"""The one job that writes under a URL. It holds the lease, and uploads in the background."""
+
+import contextlib
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import filelock
+
+from moe.buckets import layout, lease
+from moe.buckets.client import BucketError
+from moe.buckets.lease import Lost
+from moe.buckets.mirror import Mirror
+from moe.buckets.upload import upload
+from moe.errors import RunError, Stopped, UsageError, note, warn
+
+UPLOAD_SECONDS = 30.0  # Between uploads of the small files.
+PATIENCE_SECONDS = 300.0  # With a bucket that fails as the job ends.
+
+
+class Writer:
+    def __init__(self, mirror: Mirror) -> None:
+        self._mirror = mirror
+        self._lease = mirror.lease()
+        self._is_due = threading.Event()
+        self._is_ending = threading.Event()
+        self._is_over = threading.Event()
+        self._uploads = threading.Thread(target=self._keep_uploading, daemon=True)
+        self._lost: Lost | None = None
+        self._failure: BaseException | None = None
+        self._has_warned = False
+
+    def upload_soon(self) -> None:
+        self._is_due.set()
+
+    def check(self) -> None:
+        """Raises if the lease is lost, and warns once of each outage. It waits for nothing."""
+        if self._lost:
+            raise self._lost
+        failure = self._failure
+        if failure and not self._has_warned:
+            warn(f"{failure} The work goes on in {self._mirror.folder}, and is uploaded once that is possible.")
+        elif self._has_warned and not failure:
+            note(f"{self._mirror.url} has caught up.")
+        self._has_warned = bool(failure)
+
+    def begin(self, manifest: str) -> None:
+        mirror = self._mirror
+        if not mirror.bucket.read(manifest) and not mirror.bucket.is_empty(but_for=layout.LEASE):
+            raise UsageError(f"run_dir: {mirror.url} holds other files, and no {manifest}. Choose another folder.")
+        self._lease.take()
+        threading.Thread(target=self._keep_renewing, daemon=True).start()
+        with mirror.index() as entries:
+            if not (self._lease.claim.leads and mirror.is_intact(entries)):
+                self._lease.set_leading(False)
+                mirror.follow(entries, layout.is_needed_to_write)
+                self._lease.set_leading(True)
+        self._uploads.start()
+
+    def finish(self) -> None:
+        """Uploads the rest, and gives the lease back."""
+        self._is_ending.set()
+        self._is_due.set()
+        if not self._lost:
+            note(f"Uploading the rest to {self._mirror.url}")
+        self._uploads.join()
+        if self._lost:
+            raise self._lost
+        if self._failure:
+            raise RunError(
+                f"{self._failure} The newest results are only in {self._mirror.folder}. "
+                "The same command on this machine uploads them."
+            )
+        self.abandon()
+        self._lease.set_leading(False)
+        with contextlib.suppress(BucketError, Lost):  # It then runs out by itself.
+            self._lease.renew(give_back=True)
+
+    def abandon(self) -> None:
+        self._is_over.set()
+        self._is_due.set()
+
+    def _renew(self) -> None:
+        if self._is_over.is_set():
+            raise Lost("The job has ended.")
+        self._lease.renew()
+
+    def _keep_renewing(self) -> None:
+        while not self._is_over.wait(lease.RENEW_SECONDS):
+            try:
+                self._renew()
+            except Lost as error:
+                self._lost = error
+                return
+            except Exception:
+                pass  # The next upload fails alike, and says why.
+
+    def _keep_uploading(self) -> None:
+        pause = UPLOAD_SECONDS
+        while not self._is_ending.is_set() and not self._lost:
+            self._is_due.wait(pause)
+            self._is_due.clear()
+            began = time.monotonic()
+            if not self._is_ending.is_set():
+                self._upload()
+            # A long metrics.jsonl is sent whole each time, and must not keep the network busy.
+            pause = UPLOAD_SECONDS if self._failure else min(max(UPLOAD_SECONDS, 10 * (time.monotonic() - began)), 600)
+        self._upload()
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        while self._failure and not self._lost and time.monotonic() < deadline:
+            time.sleep(lease.RENEW_SECONDS / 2)
+            self._upload()
+
+    def _upload(self) -> None:
+        try:
+            if self._is_over.is_set():
+                raise Lost("The job has ended.")
+            upload(self._mirror, self._renew)
+            self._failure = None
+        except Lost as error:
+            self._lost = error
+        except BaseException as error:  # Even a panic of the library must not pass for an upload.
+            self._failure = error
+
+
+@contextlib.contextmanager
+def _ignoring_sigterm() -> Iterator[None]:
+    with contextlib.ExitStack() as cleanup:
+        if threading.current_thread() is threading.main_thread():
+            cleanup.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, signal.SIG_IGN))
+        yield
+
+
+@contextlib.contextmanager
+def writing(folder: Path, manifest: str) -> Iterator[Writer | None]:
+    """Uploads a mirror's folder while the block runs, and the rest when it ends. Any other folder gives None.
+
+    Args:
+      manifest: The file by which the bucket's files are known to be ours.
+    """
+    mirror = Mirror.around(folder)
+    if mirror is None or mirror.folder != folder:  # A sweep uploads its runs.
+        yield None
+        return
+    with contextlib.ExitStack() as cleanup:
+        with mirror.index():  # Under which readers try the lock.
+            try:
+                cleanup.enter_context(mirror.writer_lock)
+            except filelock.Timeout:
+                raise UsageError(f"run_dir: another job is training in {mirror.url}. Choose another folder.") from None
+        writer = Writer(mirror)
+        cleanup.callback(writer.abandon)
+        writer.begin(manifest)
+        try:
+            yield writer
+        except BaseException as error:
+            try:
+                with _ignoring_sigterm():
+                    writer.finish()
+            except RunError as failure:
+                if isinstance(error, Stopped):  # Whose words promise that the step is safe.
+                    raise
+                if failure is not error:
+                    warn(str(failure))
+            raise
+        with _ignoring_sigterm():
+            writer.finish()
