@@ -9,7 +9,8 @@ MARKER = "_CHECKPOINT_METADATA"
 MANIFESTS = ("run.json", "sweep.json")
 
 _IN_CHECKPOINT = re.compile(r"((?:.*?/)?checkpoints)/(\d+)(\.damaged[-\d]*|)/")
-_PASSING = re.compile(r"(^|/)(\.(lock|claim|lease|nfs\w+)|[^/]*\.(tmp|deleting|orbax-checkpoint-tmp[^/]*))(/|$)")
+_LOGS = re.compile(r"(.*/seed-\d+/)?(tensorboard|wandb)/")
+_PASSING = re.compile(r"\.(.*lock|claim|lease|nfs\w+)|__pycache__|.*\.(tmp|deleting|orbax-checkpoint-tmp.*)")
 
 
 class Checkpoint(NamedTuple):
@@ -44,25 +45,28 @@ def whole_checkpoints(keys: Collection[str]) -> set[Checkpoint]:
 
 def is_superseded(old: Checkpoint, others: Collection[Checkpoint]) -> bool:
     """Returns whether a run can have deleted or renamed `old` in favour of one of `others`."""
+    if "last_finite" in old.folder.split("/"):
+        return True
     return any(own.folder == old.folder and (own.step >= old.step or own.is_base) for own in others)
 
 
 def is_passing(key: str) -> bool:
     """Returns whether it is a lock, or is being written or deleted."""
-    return bool(_PASSING.search(key))
+    return any(map(_PASSING.fullmatch, key.split("/")))
 
 
 def is_ending(key: str) -> bool:
     """Returns whether the file says that a run has ended."""
-    return key.rpartition("/")[2] in ("summary.json", "result.json")
+    return key.rpartition("/")[2] in ("summary.json", "failure.json", "result.json")
 
 
 def is_needed_to_write(key: str) -> bool:
     """Returns False for the arrays of a checkpoint, and for logs that are never read again."""
     if checkpoint := checkpoint_of(key):
         return key == checkpoint.marker
-    return not {"tensorboard", "wandb"} & {*key.split("/")[:-1]}
+    return not _LOGS.match(key)
 
 
 def is_needed_to_read(key: str) -> bool:
-    return is_needed_to_write(key) and not key.endswith(".npy")
+    """Also returns False for the lists of what a run trained on, which can be long."""
+    return is_needed_to_write(key) and not key.endswith(("trained_on.npy", "trained_before.npy"))

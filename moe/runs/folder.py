@@ -345,7 +345,7 @@ class RunFolder:
             raise
         for name in (*_OF_THE_RUN, "run.json") if processes.is_leader() else ():
             if (own := self._root / name).is_dir():
-                shutil.copytree(own, kept / name, copy_function=_link_or_copy)
+                shutil.copytree(own, kept / name, copy_function=link_or_copy)
             elif own.exists():
                 shutil.copyfile(own, kept / name)
         return self.path / _LAST_FINITE
