@@ -24,7 +24,7 @@ root_doc = "README"
 include_patterns = ["README.md", "CHANGELOG.md", "docs/*", "docs/reference/*", "experiments/**.md"]
 exclude_patterns = [".*", "build", "runs", "tests", "docs/runs"]  # Only so that they are not searched.
 myst_heading_anchors = 3
-smartquotes = False
+smartquotes_action = "D"  # Quotes stay straight, since they enclose values to type.
 nb_execution_mode = "off"
 
 templates_path = [str(SITE / "templates")]

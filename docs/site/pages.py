@@ -4,6 +4,9 @@ import contextlib
 import io
 import re
 
+from docutils import nodes
+from sphinx import addnodes
+
 from moe import cli
 
 
@@ -33,5 +36,14 @@ def complete(app, name, source):
         source[0] = f"---\norphan: true\n---\n{title}{source[0]}"
 
 
+def link_names(app, page):
+    """Links each `moe.name` in a page's text to the reference, if it is there."""
+    for code in list(page.findall(nodes.literal)):
+        if isinstance(code.parent, nodes.paragraph) and re.fullmatch(r"moe(\.\w+)+", code.astext()):
+            link = addnodes.pending_xref("", code.deepcopy(), refdomain="py", reftype="obj", reftarget=code.astext())
+            code.replace_self(link)
+
+
 def setup(app):
     app.connect("source-read", complete)
+    app.connect("doctree-read", link_names)
