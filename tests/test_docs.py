@@ -89,7 +89,7 @@ def test_every_public_name_shows_a_call_that_runs(small_clone, monkeypatch):
 
 def test_no_example_hides_from_those_tests():
     kinds = {kind for page in PAGES for kind in re.findall(r"```(\w+)", page.read_text())}
-    assert kinds == {"json", "python", "sh", "text", "yaml"}
+    assert kinds == {"json", "latex", "python", "sh", "text", "yaml"}
 
 
 def test_the_examples_of_extending():
