@@ -11,6 +11,7 @@ from moe.layers import parts
 from moe.layers.moe import MoE
 from moe.model.attention import BaseAttention
 from moe.model.block import BlockContext, Carry, Hidden, LayerInputs, Tokens, call_block
+from moe.ops.attention.operands import MASKED
 
 Figures = dict[str, Float[Array, ""]]
 
@@ -18,7 +19,7 @@ Figures = dict[str, Float[Array, ""]]
 class _MeasuringContext(BlockContext):
     def __init__(self, block: nnx.Module, tokens: Tokens, inputs: Sequence[LayerInputs]) -> None:
         super().__init__(block, tokens, inputs)
-        self.largest: Figures = {}
+        self._logits: dict[str, list[Float[Array, "batch seq"]]] = {}
 
     def mix(self, mixer: nnx.Module, x: Hidden, **options: Array) -> Hidden:
         if isinstance(mixer, BaseAttention) and parts.is_in_force(mixer, "max_logits"):
@@ -32,8 +33,14 @@ class _MeasuringContext(BlockContext):
         return super()._call_layer(layer, x, options)
 
     def _note(self, name: str, logits: Float[Array, "batch seq"]) -> None:
-        largest = jnp.where(self.mask, logits, -jnp.inf).max().astype(jnp.float32)
-        self.largest[name] = jnp.maximum(largest, self.largest.get(name, -jnp.inf))
+        self._logits.setdefault(name, []).append(logits.astype(jnp.float32))
+
+    def largest(self) -> Figures:
+        def of(logits: Float[Array, "calls batch seq"]) -> Float[Array, ""]:
+            is_sound = (logits > MASKED).all(where=self.mask)  # XLA's maximum may pass over a NaN.
+            return jnp.where(is_sound, logits.max(where=self.mask, initial=-jnp.inf), jnp.nan)
+
+        return {name: of(jnp.stack(calls)) for name, calls in self._logits.items()}
 
 
 def _rms(carry: Carry, mask: Bool[Array, "batch seq"]) -> Float[Array, ""]:
@@ -53,4 +60,4 @@ def measure_block(
     """Returns what the block hands on, and its figures. Needs Auto axes."""
     context = _MeasuringContext(block, tokens, inputs)
     x = call_block(block, x, context)
-    return x, [{"activation_rms": _rms(x, context.mask), **context.largest}]
+    return x, [{"activation_rms": _rms(x, context.mask), **context.largest()}]

@@ -29,6 +29,7 @@ SMALL = [
     *("model.moe.capacity_factor=1.0", "model.moe.router_options={noise: 0.3, bias_update_rate: 0.01}"),
     *("train.steps=6", "train.batch_size=8", "train.seq_len=16", "train.log_every=1", "train.sample_tokens=0"),
     *("optimizer.warmup_steps=2", "optimizer.learning_rate=0.02", "checkpoint.every=2", "mesh.data=1"),
+    "train.log_blocks=false",  # It is one more program to compile.
 ]
 
 

@@ -93,6 +93,13 @@ def test_padding_other_documents_and_tokens_outside_the_window_do_not_count(leng
         assert [float(block[name]) for block in got] == pytest.approx(np.array(want[name]), rel=1e-4)
 
 
+def test_the_first_block_without_figures_is_the_one_that_fails():
+    model = moe.Transformer(256, 8, 3, 2, rngs=nnx.Rngs(0))
+    model.blocks[1].attention_norm.scale[...] *= np.nan
+    figures = jax.device_get(model.measure_blocks(TOKENS[None]))
+    assert [np.isnan(list(block.values())).tolist() for block in figures] == [[False] * 2, [True] * 2, [True] * 2]
+
+
 class Stack(nnx.Module):
     def __init__(self, vocab_size, d_model, *, rngs):
         self.embed = nnx.Embed(vocab_size, d_model, rngs=rngs)

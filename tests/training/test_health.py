@@ -119,7 +119,7 @@ def test_the_summary_tells_of_spikes_between_rows_and_of_a_loss_that_ends_higher
 @pytest.mark.parametrize("runs_ahead", [False, True])
 def test_a_diverged_run_keeps_its_last_rows_and_state_and_its_checkpoints(runs_ahead, tmp_path, monkeypatch):
     monkeypatch.setattr(cards, "runs_ahead", lambda: runs_ahead)
-    keys = "train.log_every=10", "checkpoint.every=20", "checkpoint.keep=1"
+    keys = "train.log_every=10", "checkpoint.every=20", "checkpoint.keep=1", "train.log_blocks=true"
     broken = {"losses": dict.fromkeys(range(43, 60), "nan")}
     with pytest.raises(moe.RunError, match=r"at step 43: .* to 47,.* last finite state is in .*last_finite\.$"):
         train(tmp_path / "run", *keys, **broken)
@@ -130,7 +130,7 @@ def test_a_diverged_run_keeps_its_last_rows_and_state_and_its_checkpoints(runs_a
     assert (json.loads((run.path / "failure.json").read_text())["step"], run.summary) == (last, None)
     assert [path.name for path in (run.path / "checkpoints").iterdir()] == ["40"]
 
-    unbroken = train(tmp_path / "unbroken", "train.steps=42")
+    unbroken = train(tmp_path / "unbroken", *keys, "train.steps=42")
     chex.assert_trees_all_equal(weights(run.path / "last_finite"), weights(unbroken))
     train(tmp_path / "run", *keys, **broken, callbacks=[StopAt(42)])
     assert not (run.path / "failure.json").exists()
