@@ -15,6 +15,7 @@ from moe.cli import (
     inspect,
     plan,
     prepare,
+    repeat,
     report,
     shared,
     submit,
@@ -28,6 +29,7 @@ from moe.runtime import setup
 # Each has a docstring, a USAGE, `add_arguments` and `run`.
 _COMMANDS = {
     "train": train,
+    "repeat": repeat,
     "prepare": prepare,
     "sweep": sweep,
     "submit": submit,
@@ -71,7 +73,7 @@ def _explain(error: BaseException, arguments: argparse.Namespace) -> tuple[str, 
     if isinstance(error, UsageError | RunError):
         return f"Error: {error}", error.exit_code
     if isinstance(error, KeyboardInterrupt):
-        if arguments.command in ("train", "sweep"):
+        if arguments.command in ("train", "repeat", "sweep"):
             return "Interrupted. The same command resumes from the last checkpoint.", 130
         return "Interrupted.", 130
     if isinstance(error, BrokenPipeError):

@@ -8,25 +8,15 @@ import dataclasses
 import dis
 import functools
 import hashlib
-import inspect
 import sys
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
 
-import moe
-from moe.config import parts
+from moe.config import own_files, parts
 
-_INSTALLED = {"site-packages", "dist-packages"}
 _TAKES_AN_ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM")
 
 Named = Iterable[tuple[str, object]]
-
-
-def is_own(file: Path) -> bool:
-    """Says whether a file is the user's: neither installed, nor ours, nor Python's."""
-    ours, standard = (Path(str(module.__file__)).parent for module in (moe, inspect))
-    return not (_INSTALLED & set(file.parts) or file.is_relative_to(ours) or file.is_relative_to(standard))
 
 
 def _is_in_own_module(value: object) -> bool:
@@ -37,7 +27,7 @@ def _is_in_own_module(value: object) -> bool:
     else:
         name = (value if isinstance(value, type) else type(value)).__module__
     file = getattr(sys.modules.get(name), "__file__", None)
-    return name == "__main__" or (file is not None and is_own(Path(file)))
+    return name == "__main__" or (file is not None and own_files.is_own(file))
 
 
 def _is_setting(value: object) -> bool:
@@ -120,7 +110,7 @@ def _definitions(name: str, value: object, seen: dict[int, object]) -> Named:
             yield name, getattr(value, "__name__", None)
         return
     elif isinstance(value, FunctionType):
-        yield name, list(_instructions(value.__code__))
+        yield name, value
         used = _used_by(value)
     elif isinstance(value, type):
         members = _members(value)
@@ -136,12 +126,28 @@ def _definitions(name: str, value: object, seen: dict[int, object]) -> Named:
         yield from _definitions(inner_name, own, seen)
 
 
+def _digest(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:16]
+
+
 def digests(imported: Iterable[tuple[str, str]]) -> dict[str, str]:
-    """Returns one for each definition that the parts reach. `imported` has the parts' keys and names."""
+    """Returns one for each definition that the parts reach. `imported` has the parts' keys and names.
+
+    Instructions vary with line breaks and the version of Python. So a function in a file gets a second digest after a
+    space, of what the whole file means, and is unchanged if either one is.
+    """
     seen: dict[int, object] = {}
-    found = (
-        definition
-        for key, name in imported
-        for definition in _definitions(name.replace(":", "."), parts.import_part(key, name), seen)
-    )
-    return {name: hashlib.sha256(repr(meaning).encode()).hexdigest()[:16] for name, meaning in found}
+    roots = [(name.replace(":", "."), parts.import_part(key, name)) for key, name in imported]
+    files, found = own_files.imported(), {}
+    for name, value in (definition for root in roots for definition in _definitions(*root, seen)):
+        forms = [value]
+        if isinstance(value, FunctionType):
+            forms = [list(_instructions(value.__code__))]
+            if file := files.get(value.__globals__.get("__name__", "")):
+                forms += filter(None, [file.place_of(value.__code__)])
+        found[name] = " ".join(map(_digest, forms))
+    return found
+
+
+def differ(before: str, now: str) -> bool:
+    return set(before.split()).isdisjoint(now.split())

@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
+from moe.config import own_files
 from moe.config.schema import Config, ModelConfig
 from moe.errors import UsageError, suggest
 from moe.layers.experts import EXPERTS
@@ -49,7 +50,8 @@ def import_part(key: str, path: str) -> Part:
     importlib.invalidate_caches()  # A notebook may just have written the file.
     try:
         with working_folder_on_the_path():
-            return getattr(importlib.import_module(module), name)
+            is_new = module not in sys.modules
+            part = getattr(importlib.import_module(module), name)
     except (ImportError, AttributeError, ValueError, TypeError, SyntaxError) as error:
         if module == "__main__":
             raise UsageError(
@@ -57,6 +59,9 @@ def import_part(key: str, path: str) -> Part:
                 f"Put it in a file, and name it as my_file:{name}."
             ) from error
         raise UsageError(f"Cannot import {key}={path!r}: {error}. Write it as module:name.") from error
+    if is_new:
+        own_files.imported()  # Now, since they may be edited before the run copies them.
+    return part
 
 
 def name_of(part: object) -> str | None:
@@ -91,6 +96,12 @@ def imported_by_run(config: Config) -> list[tuple[str, str]]:
     names += [(".".join(key.split(".")[:2]), keys["source"]) for key, keys in config.data.functions.items()]
     own = [(key, name) for key, name in names if name and is_import(name) and name.rpartition(":")[0] not in _OPTAX]
     return imported_parts(config.model) + own
+
+
+def of_the_main_module(config: Config) -> list[str]:
+    """Returns the names of the parts and callbacks that a script or a notebook defines."""
+    names = [*(name for _, name in imported_by_run(config)), *config.callbacks]
+    return [name for name in names if module_of(name) == "__main__"]
 
 
 def find_part(key: str, name: str, known: Mapping[str, Part], *, allow_import: bool) -> Part:

@@ -33,6 +33,7 @@ from moe.model.interface import Model
 from moe.model.transformer import Transformer
 from moe.routing.capacity import check_capacity_factor
 from moe.routing.types import DropRule
+from moe.runs import provenance
 from moe.runs.folder import Row, RunFolder
 from moe.runtime import compilation_cache
 from moe.sources.source import HFSource, RunSource, Source, Step, find_source
@@ -145,6 +146,7 @@ def open_model(
             f"{name} names code to import: {code[0][1]}. "
             "If you trust it, add --allow-import, or in Python pass allow_import=True."
         )
+    provenance.lend_code(source.folder, source.config.model)
     own = source.config.model_dump(exclude={"mesh", "data"})
     own["data"] = {"chat_loss": source.config.data.chat_loss}  # So that it scores what its run did.
     config = to_config(with_keys(own, changes))
@@ -212,6 +214,8 @@ def load(run_dir: str | os.PathLike[str], *, step: Step = None, allow_import: bo
       model = moe.load("runs/tiny", step="best")
     """
     source = RunSource(run_dir, step)
+    if allow_import:
+        provenance.lend_code(source.folder, source.config.model)
     # An objective may load its teacher while it is traced, and in `moe plan` under a mesh that is not there.
     with jax.core.eval_context(), jax.sharding.use_abstract_mesh(jax.sharding.get_mesh().abstract_mesh):
         model = _read_model(source, source.config, allow_import=allow_import)

@@ -101,6 +101,7 @@ class Inputs(TypedDict):
     data: dict[str, str]
     code: list[str]
     start: object  # Identifies the weights that it begins with.
+    first_hashes: dict[str, str]  # The hash in `code` that stands for each module, by the hash of what it means.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -214,6 +215,7 @@ class Manifest(pydantic.BaseModel):
     cost: Cost = "flops"
     data_version: int = 1  # The default of `data.version` in this folder.
     date: str | None = None  # That of `data.date`.
+    first_hashes: dict[str, str] = {}  # Those of all `Inputs` so far.
 
 
 class SweepFolder:
@@ -239,6 +241,9 @@ class SweepFolder:
 
     def date(self) -> str | None:
         return self.manifest().date if self._manifest.exists() else str(datetime.date.today())
+
+    def first_hashes(self) -> dict[str, str]:
+        return self.manifest().first_hashes if self._manifest.exists() else {}
 
     def kept_keys(self) -> Changes:
         """Returns the config keys that all runs share, whenever and with whichever release they start."""
@@ -267,6 +272,8 @@ class SweepFolder:
                 awaits=list(job.tuned) if job.waits else [],
             )
         has_bytes = all(job.measure == BITS_PER_BYTE for job in plan.jobs)
+        inputs = [own.inputs for job in plan.jobs for own in (job, job.trunk) if own]
+        first_hashes = {meaning: first for own in inputs for meaning, first in own["first_hashes"].items()}
         manifest = Manifest(
             name=sweep.name,
             command=command,
@@ -279,6 +286,7 @@ class SweepFolder:
             measure="val_bits_per_byte" if has_bytes else "val_loss",
             data_version=self.data_version(),
             date=self.date(),
+            first_hashes=self.first_hashes() | first_hashes,
             **sweep.keys.model_dump(include={"seeds", "branch_at", "margin", "cost"}),
         )
         try:

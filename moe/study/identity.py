@@ -1,24 +1,19 @@
 """The fingerprint of a sweep's run, and the check that a worker trains on the inputs that it covers."""
 
-import ast
-import contextlib
 import hashlib
-import importlib.util
 import inspect
 import json
-from collections.abc import Iterable, Iterator
-from importlib.machinery import ModuleSpec, PathFinder
+from collections.abc import Iterable
 from pathlib import Path
 
-from moe.config import parts
-from moe.config.own_code import is_own
+from moe.config import own_files, parts
 from moe.config.schema import Config
 from moe.data.dataset import Dataset
 from moe.errors import RunError
 from moe.sources.source import RunSource
 from moe.sources.warm_start import WarmStart
 from moe.study.folder import Inputs
-from moe.training.own_inputs import named_in_options
+from moe.training.own_inputs import named_in_layer_options, named_in_options
 from moe.training.start import Origin
 from moe.training.trackers import TRACKERS
 
@@ -30,53 +25,17 @@ _IN_WORDS = {
 }
 
 
-def _specs(name: str) -> Iterator[ModuleSpec]:
-    """Yields the specs of a module's packages and its own, as far as they exist. Nothing is imported."""
-    first, *rest = name.split(".")
-    with contextlib.suppress(ValueError):  # A notebook or script has none.
-        spec = importlib.util.find_spec(first)
-        while spec is not None:
-            yield spec
-            places = list(spec.submodule_search_locations or ())
-            spec = PathFinder.find_spec(f"{spec.name}.{rest.pop(0)}", places) if rest and places else None
-
-
-def _imports(spec: ModuleSpec) -> Iterator[str]:
-    """Yields the names that a module imports, within functions too. `from a import b` may name the module a.b."""
-    nodes: Iterable[ast.AST] = ()
-    with contextlib.suppress(SyntaxError, ValueError):  # Then it cannot import anything.
-        nodes = ast.walk(ast.parse(Path(str(spec.origin)).read_bytes()))
-    for node in nodes:
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            with contextlib.suppress(ImportError):
-                base = importlib.util.resolve_name("." * node.level + (node.module or ""), spec.parent)
-                yield from (f"{base}.{alias.name}" for alias in node.names)
-        elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith(("import_module", "__import__")):
-            yield from (
-                first.value
-                for first in node.args[:1]
-                if isinstance(first, ast.Constant) and isinstance(first.value, str)
-            )
-
-
-def _own_files(imported: Iterable[tuple[str, str]]) -> list[Path]:
-    """Returns the file of each (key, module:name), and then the user's other files that those import, however deep."""
-    waiting, defining = [], []
+def _own_files(imported: Iterable[tuple[str, str]]) -> list[tuple[str, Path]]:
+    """Returns the module and file of each (key, module:name), and then the user's others that those import."""
+    names, defining = [], []
     for key, name in imported:
         part = parts.import_part(key, name)
         module = inspect.getmodule(getattr(part, "func", part))
-        waiting += [parts.module_of(name), getattr(module, "__name__", "")]
-        defining += [Path(file)] if (file := getattr(module, "__file__", None)) else []
-    found: dict[str, Path] = {}
+        names += [parts.module_of(name), getattr(module, "__name__", "")]
+        defining += [(names[-1], Path(file))] if (file := getattr(module, "__file__", None)) else []
     with parts.working_folder_on_the_path():
-        while waiting:
-            for spec in _specs(waiting.pop()):
-                if spec.name not in found and spec.has_location and is_own(Path(str(spec.origin))):
-                    found[spec.name] = Path(str(spec.origin))
-                    waiting += _imports(spec)
-    return defining + [file for _, file in sorted(found.items()) if file not in defining and file.stat().st_size]
+        found = [(name, Path(str(spec.origin))) for name, spec in own_files.reached_from(names).items()]
+    return defining + [(name, file) for name, file in found if file not in dict(defining).values()]
 
 
 def _own_callbacks(config: Config) -> dict[str, object]:
@@ -90,12 +49,28 @@ def of_start(trunk: RunSource | None, warm_start: WarmStart | None) -> object:
     return None if warm_start is None else warm_start.source.identity
 
 
-def inputs_of(config: Config, data: Dataset, start: object) -> Inputs:
+def inputs_of(config: Config, data: Dataset, start: object, first_hashes: dict[str, str] | None = None) -> Inputs:
+    """Returns the hashes of a run's inputs.
+
+    Args:
+      first_hashes: For each meaning that a module has had in the sweep, the hash of the first file that had it. That
+        stands for every later one, so a comment changes nothing. New meanings are added.
+    """
     imported = [*parts.imported_by_run(config), *(("callbacks", name) for name in _own_callbacks(config))]
-    code = [hashlib.sha256(file.read_bytes()).hexdigest() for file in _own_files(imported)]
+    known = {} if first_hashes is None else first_hashes
+    code: list[str] = []
+    used = {}
+    for name, file in _own_files(imported):
+        source = file.read_bytes()
+        meaning = own_files.meaning(name, source)
+        used[meaning] = known.setdefault(meaning, hashlib.sha256(source).hexdigest() if source else "")
+        code += filter(None, [used[meaning]])  # Stored fingerprints leave empty files out.
     code += [digest for _, digest in named_in_options(config)]
+    for name, digest in named_in_layer_options(config):  # Each counts once it differs from what the sweep first saw.
+        used[name] = known.setdefault(name, digest)
+        code += [digest] if digest != used[name] else []
     sets = {f"val_sets.{name}": own.sha256 for name, own in data.val_sets.items()}
-    return Inputs(data=data.hashes | sets, code=code, start=start)
+    return Inputs(data=data.hashes | sets, code=code, start=start, first_hashes=used)
 
 
 def _without_ragged(config: Config) -> Config:
@@ -123,7 +98,8 @@ def fingerprint(config: Config, inputs: Inputs, place: str | int | None) -> str:
     return hashlib.sha256(json.dumps(facts, sort_keys=True, default=str).encode()).hexdigest()[:12]
 
 
-def check(planned: Inputs, found: Inputs) -> None:
+def check(planned: Inputs, config: Config, data: Dataset, start: object = None) -> None:
+    found = inputs_of(config, data, start or planned["start"], dict(planned["first_hashes"]))
     for name, words in _IN_WORDS.items():
         if dict(planned)[name] != dict(found)[name]:
             raise RunError(f"{words} changed since the sweep began. Start it again, and it redoes what that touches.")
@@ -132,4 +108,4 @@ def check(planned: Inputs, found: Inputs) -> None:
 def check_origin(planned: Inputs, config: Config, origin: Origin) -> None:
     """Refuses a run whose inputs are not the planned ones. One that is under way has its first weights behind it."""
     start = of_start(origin.trunk, origin.warm_start) if planned["start"] else None
-    check(planned, inputs_of(config, origin.data, start or planned["start"]))
+    check(planned, config, origin.data, start)

@@ -172,7 +172,9 @@ def _tasks(keys: SweepKeys) -> Tasks | None:
 
 
 class _SharedTrunk:
-    def __init__(self, sweep: Sweep, config: ResolvedConfig, step: int, machine: _Machine) -> None:
+    def __init__(
+        self, sweep: Sweep, config: ResolvedConfig, step: int, machine: _Machine, first_hashes: dict[str, str]
+    ) -> None:
         self._config = config
         self._step = step
         self._builder = _Builder(machine, trained_before)
@@ -189,7 +191,7 @@ class _SharedTrunk:
         self._arrays = self._builder.stored_arrays(config, parts)
         own = parts.data.corpus.history if parts.data.corpus else None
         self.history = history.merged(list(filter(None, (own, trained_before(config)))))
-        self._inputs = identity.inputs_of(config, parts.data, start)
+        self._inputs = identity.inputs_of(config, parts.data, start, first_hashes)
         self.fingerprint = identity.fingerprint(config, self._inputs, step)
         self.flops = parts.most_flops(config, _steps_before(config), step)
 
@@ -217,8 +219,11 @@ class _Planner:
     def __init__(self, sweep: Sweep, machine: _Machine) -> None:
         self._sweep = sweep
         self._folder = SweepFolder(sweep.run_dir)
+        self._first_hashes = self._folder.first_hashes()
         step = sweep.keys.branch_at
-        self.trunk = _SharedTrunk(sweep, sweep.trunk, step, machine) if sweep.trunk and step else None
+        self.trunk = (
+            _SharedTrunk(sweep, sweep.trunk, step, machine, self._first_hashes) if sweep.trunk and step else None
+        )
         self._tasks = _tasks(sweep.keys)
         self._checked: dict[str, tuple[Job, str]] = {}
         self._builder = _Builder(machine, lambda config: self.trunk.history if self.trunk else trained_before(config))
@@ -235,7 +240,7 @@ class _Planner:
             if trunk is not None:
                 trunk.check_branch(cell.setting, config, parts)
             start = None if trunk else _starting_weights(config, parts, self._sweep.keys.seeds)
-            inputs = identity.inputs_of(config, parts.data, start)
+            inputs = identity.inputs_of(config, parts.data, start, self._first_hashes)
         except UsageError as error:
             raise UsageError(f"{cell}: {error}") from error
         for warning in parts.warnings(config, branch.ancestors_with(config, cell.trunk, None)):

@@ -3,14 +3,10 @@
 import contextlib
 import functools
 import gc
-import importlib.metadata
 import json
 import os
-import platform
 import queue
-import re
 import signal
-import subprocess
 import sys
 import threading
 import time
@@ -22,14 +18,13 @@ import filelock
 import jax
 import jax.numpy as jnp
 
-import moe
 from moe.config.building import build_mesh
 from moe.config.capacity import final_capacity
 from moe.config.keys import Tree
 from moe.config.models import abstract_model
 from moe.config.parts import imported_by_run, importing_late
 from moe.config.schema import Config, MeshConfig, ResolvedConfig
-from moe.errors import Diverged, RunError, Stopped, UsageError, counted, plain_warnings
+from moe.errors import Diverged, RunError, Stopped, UsageError, plain_warnings
 from moe.evaluation import tasks
 from moe.evaluation.leaks import leak_when_evaluated
 from moe.evaluation.scoring import at_capacity, held_out_row, score_held_out
@@ -38,7 +33,7 @@ from moe.layers.loans import EXCHANGE_DEVICES
 from moe.layers.moe import MoE
 from moe.routing.capacity import Capacity, capacity_name
 from moe.runs.folder import Row, RunFolder
-from moe.runtime import compilation_cache, processes, setup
+from moe.runtime import compilation_cache, processes, setup, versions
 from moe.sources.dataset import OpenData, remembering
 from moe.sources.opening import load, open_model
 from moe.study import identity
@@ -50,40 +45,8 @@ from moe.training.trainer import train_resolved
 
 T = TypeVar("T")
 
-_PACKAGES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
 _MOST_RUNS = 32  # In one process, since JAX keeps every program that it has compiled.
 _COUNTS = ("requested", "kept", "dropped", "requested_by_position", "dropped_by_position")
-
-
-def _commit() -> str:
-    package = Path(moe.__file__).parent
-
-    def git(*words: str) -> str:
-        return subprocess.run(["git", *words], cwd=package, capture_output=True, text=True, check=True).stdout.strip()
-
-    try:
-        git("ls-files", "--error-unmatch", "__init__.py")  # An installed copy may lie inside some other checkout.
-        commit = git("rev-parse", "--short=12", "HEAD")
-        return f"{commit} with changes" if git("status", "--porcelain", ".") else commit
-    except (OSError, subprocess.CalledProcessError):
-        return "unknown: not run from a checkout"
-
-
-def _hardware() -> str:
-    if jax.default_backend() != "cpu":
-        return f"{jax.device_count()} x {jax.devices()[0].device_kind}"
-    cpuinfo = Path("/proc/cpuinfo")
-    named = re.search(r"model name\s*: (.+)", cpuinfo.read_text()) if cpuinfo.exists() else None
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    name = named[1] if named else platform.processor() or platform.machine()
-    return f"{counted(cores or 1, 'core')} of {name}"
-
-
-def _provenance() -> dict[str, str]:
-    """Returns the code, the packages and the hardware that a result comes from."""
-    versions = [f"ragged-moe {moe.__version__}", f"Python {platform.python_version()}"]
-    versions += [f"{name} {importlib.metadata.version(name)}" for name in _PACKAGES]
-    return {"commit": _commit(), "versions": ", ".join(versions), "hardware": _hardware()}
 
 
 def sizes(config: Config) -> dict[str, int]:
@@ -187,7 +150,9 @@ def work(
     asked: Tasks | None = None,
 ) -> None:
     run_dir = Path(str(config.run_dir))
-    result: Tree = {"provenance": _provenance(), **sizes(config), "evaluations": {}} | _leaders(read_result(run_dir))
+    result: Tree = {"provenance": versions.in_brief(), **sizes(config), "evaluations": {}} | _leaders(
+        read_result(run_dir)
+    )
     if result["status"] == "diverged":  # In another sweep, while this run was queued.
         return
     result.pop("error", None)
@@ -198,7 +163,7 @@ def work(
         _record(run_dir, result | {"status": "diverged", "error": str(error).partition(". ")[0] + "."})
         return
     data = open_data(config)
-    identity.check(inputs, identity.inputs_of(config, data, inputs["start"]))
+    identity.check(inputs, config, data)
     missing = [capacity for capacity in capacities if capacity_name(capacity) not in result["evaluations"]]
     with jax.set_mesh(build_mesh(config.mesh, jax.devices())), importing_late(config):
         model = load(run_dir, step=summary["step"], allow_import=True)

@@ -7,6 +7,7 @@ import jax
 from jax.sharding import Mesh
 
 from moe import sharding
+from moe.config import own_files
 from moe.config.building import build_mesh
 from moe.config.capacity import capacity_in
 from moe.config.keys import flatten
@@ -25,7 +26,7 @@ from moe.runs.folder import Row, RunFolder
 from moe.runtime import compilation_cache, hardware, processes
 from moe.sources import dataset
 from moe.sources.opening import Run
-from moe.training import disk, messages, preflight, summary
+from moe.training import disk, messages, preflight, recording, summary
 from moe.training.building import Parts, build
 from moe.training.callbacks import Callback
 from moe.training.hooks import Hooks, checked_callbacks, named_callbacks
@@ -63,6 +64,7 @@ def train(
       print(run.summary["val_bits_per_byte"])
     """
     callbacks = checked_callbacks(callbacks)
+    own_files.imported()  # Now, since they may be edited before the run copies them.
     compilation_cache.check_shared()
     open_data = dataset.remembering()
     with jax.set_mesh(None):  # The config says which mesh to use.
@@ -134,6 +136,8 @@ def _begin(
     checkpoint.orbax()  # Now, and not when the first checkpoint is due.
 
     start = done, _, progress = origin.begin(step, resumes=resumes)
+    if done < train.steps or not resumes:
+        recording.record_start(config, origin, done, resumed=resumes)
     if done < train.steps and processes.is_leader():
         callbacks = [TensorBoard(), *callbacks, ProgressBar(train.steps)]
     hooks = Hooks(callbacks)

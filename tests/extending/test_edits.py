@@ -1,5 +1,6 @@
 """A run does not resume under other code, and an edit that changes nothing does not stop it."""
 
+import platform
 import sys
 
 import pytest
@@ -46,6 +47,7 @@ class Net(Base):
 
 @jax.jit
 def decorated(x):
+    if x is None: pass
     return x * 2
 
 
@@ -109,6 +111,7 @@ def edit(tmp_path, monkeypatch):
     [
         ("A comment.", "Another.\n\n", None),
         ("Says what it is.", "Says more.", None),
+        ("None: pass", "None:\n        pass", None),  # Which compiles to other instructions.
         ("def unused():\n    return 1", "def unused():\n    return 2", None),
         ("STEPS = 100", "STEPS = 200", None),
         ("LOG = []", "LOG = [1]", None),
@@ -144,10 +147,10 @@ def test_only_what_a_part_reaches_counts_as_an_edit(edit, old, new, changed):
         return own_code.digests([("train.objective", "edited:loss"), ("model.architecture", "edited:Net")])
 
     before, after = digests(), digests(old, new)
-    assert next((name for name in before if after.get(name) != before[name]), None) == changed
+    assert next((name for name in before if own_code.differ(before[name], after.get(name, ""))), None) == changed
 
 
-def test_a_run_is_refused_under_an_edited_objective_and_loses_nothing(edit, tmp_path):
+def test_a_run_is_refused_under_an_edited_objective_and_loses_nothing(edit, tmp_path, monkeypatch, recwarn):
     keys = "train.objective=edited:loss", "model.moe=null"
     edit()
     rows = train_small(tmp_path / "run", *keys, "train.steps=2").metrics
@@ -156,6 +159,11 @@ def test_a_run_is_refused_under_an_edited_objective_and_loses_nothing(edit, tmp_
         train_small(tmp_path / "run", *keys, "train.steps=4")
     edit("A comment.", "Another.")
     assert train_small(tmp_path / "run", *keys, "train.steps=2").metrics == rows
+
+    monkeypatch.setattr(platform, "python_version", lambda: "4.0")
+    monkeypatch.setattr(own_code, "_instructions", lambda code: iter([("OTHER", None)]))
+    train_small(tmp_path / "run", *keys, "train.steps=2")
+    assert not [own for own in recwarn if "under Python" in str(own.message)]
 
 
 def test_the_code_that_is_loaded_counts_and_not_its_file(edit, tmp_path):

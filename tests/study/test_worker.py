@@ -51,7 +51,7 @@ def test_a_worker_trains_on_what_was_hashed_or_not_at_all(tmp_path, monkeypatch,
     Path("later_rule.py").write_text("def rule(routing, context): return routing\n")
     config = small_config("run", "data.path=text.txt", "model.moe.drop=later_rule:rule")
     inputs = identity.inputs_of(config, open_data(config), None)
-    Path(edited).write_text(Path(edited).read_text() + "# More.")
+    Path(edited).write_text(Path(edited).read_text() + "more = 1")
     with pytest.raises(moe.RunError, match="changed since the sweep began"):
         worker.work(config, [None], inputs)
     assert not Path("run").exists()

@@ -45,6 +45,8 @@ def test_two_processes_stop_together_mend_a_checkpoint_and_match_one(pair, tmp_p
     assert (code, other_code, "Devices: 4 x cpu" in leader, "Devices" in follower) == (143, 143, True, False)
     assert "compilation cache" not in leader
     assert column(run_dir, "step") == list(range(1, stop + 1))
+    (record,) = run_dir.glob("provenance/*/start.json")
+    assert "--process-id=0" in record.read_text()
 
     # Only the second process reads these files.
     shards = list(run_dir.glob(f"checkpoints/{stop}/optimizer/ocdbt.process_1/d/*"))
