@@ -3,12 +3,14 @@
 import subprocess
 import sys
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import pytest
 
 from tests.test_browser import CHROMIUM, PHONE, browser  # noqa: F401
 
 ROOT = Path(__file__).parents[1]
+ADDRESS = "http://manual.test"  # Playwright answers for it. From file:, the search could not fetch its excerpts.
 pytestmark = [
     pytest.mark.slow,
     pytest.mark.exhaustive,
@@ -25,18 +27,19 @@ def site(tmp_path_factory):
 
 
 @pytest.fixture
-def page(browser):  # noqa: F811
-    """A phone without a network. The test fails if a page throws, or asks for anything but a file."""
-    page, faults = browser.new_page(offline=True, **PHONE), []
+def page(browser, site):  # noqa: F811
+    """A phone that is handed the site's files. The test fails if a page throws, or asks for anything else."""
+    page, faults = browser.new_page(base_url=ADDRESS, offline=True, **PHONE), []
+    page.route(f"{ADDRESS}/**", lambda route: route.fulfill(path=site / urlsplit(route.request.url).path[1:]))
     page.on("pageerror", faults.append)
-    page.on("request", lambda request: request.url.startswith("file:") or faults.append(request.url))
+    page.on("request", lambda request: request.url.startswith(ADDRESS) or faults.append(request.url))
     yield page
     page.close()
     assert faults == []
 
 
 def test_the_menu_leads_to_a_study_and_its_results(site, page):
-    page.goto((site / "index.html").as_uri())
+    page.goto("/index.html")
     page.locator(".primary-toggle:visible").click()
     page.locator("dialog[open]").get_by_text("Training recipes").click()
     results = page.get_by_role("link", name="results.csv").get_attribute("href")
@@ -45,8 +48,8 @@ def test_the_menu_leads_to_a_study_and_its_results(site, page):
     assert page.evaluate("document.documentElement.scrollWidth") == PHONE["viewport"]["width"]
 
 
-def test_a_search_finds_a_method_with_its_shapes(site, page):
-    page.goto(f"{(site / 'search.html').as_uri()}?q=token_losses")
+def test_a_search_finds_a_method_with_its_shapes(page):
+    page.goto("/search.html?q=token_losses")
     page.get_by_role("link", name="moe.Transformer.token_losses").click()
     assert "'batch seq'" in page.locator("[id='moe.Transformer.token_losses']").inner_text()
     assert page.locator("[id='moe.Transformer.checked_inputs']").count() == 0
