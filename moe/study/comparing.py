@@ -144,11 +144,11 @@ def _merged(settings: Sequence[_Setting], key: Callable[[_Setting], object]) -> 
 
 def _give_sizes(settings: Sequence[_Setting]) -> None:
     """Beside a ladder, a setting without a size gets that of the setting from which the fewest keys set it apart."""
-    if sized := [setting for setting in settings if setting.size]:
-        for setting in settings:
-            config = setting.example.config
-            nearest = min(sized, key=lambda other: len(varied_keys([config, other.example.config])))
-            setting.size = setting.size or nearest.size
+    sized = [setting for setting in settings if setting.size]
+    for setting in settings:
+        if sized and not setting.size:
+            distances = {other: len(varied_keys([setting.example.config, other.example.config])) for other in sized}
+            setting.size = min(distances, key=distances.__getitem__).size
 
 
 def _common_path(setting: _Setting) -> tuple[str, ...]:
