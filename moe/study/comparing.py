@@ -7,6 +7,7 @@ import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 
+from moe.buckets.mirror import address, local_path
 from moe.config.schema import Config
 from moe.errors import UsageError, first_of
 from moe.routing.capacity import DROPLESS
@@ -58,9 +59,9 @@ def _holds_results(folder: Path) -> bool:
 
 def find(place: str | Path) -> list[Path]:
     """Returns the local folder of a run or a sweep. Any other folder stands for those right inside it."""
-    path = Path(place).expanduser()
+    path = local_path(place)
     if not path.is_dir():
-        raise UsageError(f"{place} is no folder. Give the run_dir of a run or of a sweep.")
+        raise UsageError(f"There is no run and no sweep at {place}. Give the run_dir of one.")
     if found := [path] if _holds_results(path) else sorted(filter(_holds_results, path.iterdir())):
         return found
     raise UsageError(
@@ -71,7 +72,7 @@ def find(place: str | Path) -> list[Path]:
 
 def _place(folder: Path) -> PurePosixPath:
     """Returns the whole path or URL of a folder, to make names of."""
-    return PurePosixPath(str(folder.resolve()).encode(errors="replace").decode())
+    return PurePosixPath(address(folder.resolve()).encode(errors="replace").decode())
 
 
 def title(folders: Sequence[Path]) -> str:
@@ -87,7 +88,7 @@ def _placeless(config: Config) -> Config:
 
 def _placed(run: Run) -> Config:
     """Returns the run's config with its folder, which thus gets a column in `results.csv`."""
-    return run.config.model_copy(update={"run_dir": run.folder and str(run.folder)})
+    return run.config.model_copy(update={"run_dir": run.folder and address(run.folder)})
 
 
 def _of_run(folder: Path) -> _Setting:
@@ -235,7 +236,7 @@ def read_folders(given_folders: Sequence[Path]) -> Ladder:
             for run in sorted(setting.runs, key=lambda run: run.seed)
         ]
         return Study(
-            command=shlex.join(["moe", "report", *map(str, given_folders)]),
+            command=shlex.join(["moe", "report", *map(address, given_folders)]),
             baseline=baseline,
             seeds=sorted({run.seed for run in runs}),
             capacities=[*dict.fromkeys(c for study in studies for c in study.capacities if c != DROPLESS), DROPLESS],

@@ -55,7 +55,9 @@ summary { cursor: pointer; margin-top: 1.2rem; border-bottom: 1px solid #ddd }
 summary > * { display: inline; border: 0 }
 details > div { scroll-margin-top: 4rem }
 table { display: block; overflow-x: auto; border-collapse: collapse; margin: 1rem 0; font-size: 0.9rem;
-  font-variant-numeric: tabular-nums }
+  font-variant-numeric: tabular-nums;  /* A shadow shows that there is more to the right. */
+  background: linear-gradient(#fff, #fff) right / 2rem 100% no-repeat local,
+    linear-gradient(to left, #0003, #0000) right / 1rem 100% no-repeat scroll }
 th, td { padding: 0.3rem 0.7rem; border-bottom: 1px solid #ddd; text-align: left; vertical-align: top }
 th { vertical-align: bottom }
 td:first-child { min-width: 7rem }

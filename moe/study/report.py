@@ -7,6 +7,7 @@ from pathlib import Path
 
 import filelock
 
+from moe.buckets.mirror import address
 from moe.errors import UsageError
 from moe.files import is_url, printable, read_json, writable_path, write_json, write_text
 from moe.study import comparing, ladder_report
@@ -114,4 +115,4 @@ def write_report(*places: str | Path, out: str | Path | None = None, formats: Se
     except OSError as error:
         raise UsageError(f"Cannot write the report to {path}: {error.strerror}.") from error
     more = ladder_report.details(ladder) if ladder.has_sizes else capacity_advice(ladder.studies[None])
-    return printable("\n".join([*_findings(ladder), *more, f"The report is {path / 'report.html'}"]))
+    return printable("\n".join([*_findings(ladder), *more, f"The report is {address(path / 'report.html')}"]))

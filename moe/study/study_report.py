@@ -40,7 +40,9 @@ def _keys(study: Study, undecided: Mapping[str, Sequence[str]]) -> list[Block]:
             return "after tuning"
         if key.startswith("model.moe.") and run.config.model.moe is None:
             return None
-        return own if isinstance(own := cell(run.config, key), str) else json.dumps(own)
+        if (own := cell(run.config, key)) is None and "options." in key:
+            return "default"
+        return own if isinstance(own, str) else json.dumps(own)
 
     keys = [key for key in varied_keys([run.config for run in study.runs]) if key != "run_dir"]
     columns = {key: [value(run, key) for run in study.runs] for key in keys}
@@ -183,8 +185,8 @@ def _costs(study: Study) -> list[Block]:
         "Expert MFLOPs per token": "Expert FLOPs cover the forward and backward pass of the assignments computed.",
         "Device imbalance": "Device imbalance is the busiest device's rows over the mean device's, per step and after "
         f"lending to guests, with the experts on the run's own expert axis or else on {EXCHANGE_DEVICES} devices.",
-        "Busiest device": "The busiest device has the same rows over an even share of those requested, which dropping "
-        "lowers by itself.",
+        "Busiest device": "“Busiest device” is that device's rows over an even share of those requested, which "
+        "dropping lowers by itself.",
         "Compiled memory, MiB": "Compiled memory is one device's during a step.",
         "Exchange buffer, MiB": "The exchange buffer is what a device would receive into, in one layer, on a mesh of "
         f"expert={EXCHANGE_DEVICES} where each device has this run's microbatch. It is derived, not measured. A "

@@ -63,5 +63,5 @@ def _run_plan(plan: Plan, command: str, next_plan: Callable[[Plan], Plan], shard
         if not any(job.waits for job in plan.jobs) or (later := next_plan(plan)).tunings == plan.tunings:
             break
         plan = later
-    print(write_report(plan.sweep.run_dir))
+    print(write_report(SweepFolder(plan.sweep.run_dir).path))  # A bucket then gets it too.
     return crashes

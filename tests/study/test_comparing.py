@@ -256,7 +256,7 @@ def test_a_report_goes_into_no_run_and_over_no_other_sweeps(report, tmp_path):
     assert report(run, out=()).endswith("reports/a/report.html\n")
     assert "is a sweep's folder" in report(folder, run, out=("--out", folder), code=2)
     assert {path.relative_to(tmp_path).parts[0] for path in set(tmp_path.rglob("*")) - before} == {"reports"}
-    assert "is no folder" in report("missing", code=2)
+    assert "no run and no sweep at missing" in report("missing", code=2)
     assert "neither run.json nor sweep.json" in report("reports", code=2)
 
 

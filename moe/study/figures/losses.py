@@ -154,7 +154,7 @@ def _loss_by_cost(canvas: Canvas, column: str, unit: float, xlabel: str, shows_d
         dashes = "--" if series.leaks else "-"
         show(list(series.settings.values()), series.label, color=f"C{index}", marker="o", linestyle=dashes)
     for index, name in enumerate(canvas.others):
-        colour, marker = canvas.style(name)["color"], MARKERS[index % len(MARKERS)]
+        colour, marker = canvas.style(name)["color"], MARKERS[(index + index // 10) % len(MARKERS)]
         show([name], study.label(name), color=colour, marker=marker, linestyle="none")
     figure.legend(loc="outside right upper", fontsize="medium" if len(ax.containers) < 14 else "x-small")
     return figure
