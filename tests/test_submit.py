@@ -19,6 +19,7 @@ import moe
 from moe import cli
 from moe.cluster.slurm import Cluster
 from moe.config.overrides import as_changes
+from moe.runtime.hardware import has_nvidia_gpu
 from moe.study.folder import read_result, write_result
 from tests import private_slurm
 from tests.private_slurm import wait_until
@@ -128,6 +129,10 @@ def test_a_script_keeps_text_as_text_and_a_dry_run_writes_nothing(submit, folder
 )
 def test_a_mistake_is_found_before_there_is_a_job(submit, words, message):
     assert message in submit("train", *SMALL, *words, "--dry-run", code=2)
+
+
+def test_a_sweep_needs_a_folder(submit):
+    assert "share files and locks" in submit(*write_sweep(run_dir="nowhere://a/b"), "--dry-run", code=2)
 
 
 def test_without_slurm(submit, monkeypatch):
@@ -280,7 +285,7 @@ def test_a_sweep_queues_each_run_once_and_only_what_is_left(slurm, submit, monke
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("ending", ["time limit", "abrupt", "main"])
 def test_a_job_that_slurm_ends_without_warning_is_queued_again(slurm, submit, ending):
-    options = ["--signal=B:WINCH@1", "--time=60"] if ending == "time limit" else [f"--partition={ending}"]
+    options = ["--signal=B:CONT@1", "--time=60"] if ending == "time limit" else [f"--partition={ending}"]
     job = Job(slurm, submit("train", *SMALL, "callbacks=gate:Gate", *options))
     job.wait(Path("waiting").exists)
     if ending == "time limit":
@@ -318,6 +323,15 @@ def test_a_job_that_never_gets_further_stops(slurm, submit):
         job.warn()
     job.reach("FAILED 2")
     assert "ran out of time 3 times at step 0" in job.output()
+
+
+@real
+@pytest.mark.exhaustive
+@pytest.mark.skipif(has_nvidia_gpu(), reason="needs a machine without a GPU")
+def test_a_job_on_two_nodes_whose_gpus_are_of_no_use_fails_once(slurm, submit):
+    job = Job(slurm, submit("train", *SMALL, "mesh.expert=4", "--gpus-per-node=2", "--cpus-per-task=1"))
+    job.reach("FAILED 0")
+    assert job.output().count("asked for GPUs, and JAX cannot use them") == 2
 
 
 def finish_sweep(slurm):

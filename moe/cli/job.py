@@ -8,7 +8,17 @@ from moe import cli
 from moe.cli import shared, train
 from moe.cluster import slurm
 from moe.config.loading import to_config
-from moe.runtime import setup
+from moe.errors import RunError
+from moe.runtime import hardware, setup
+
+
+def _check_gpus() -> None:
+    """Refuses to hold GPUs while training on CPU."""
+    import jax
+
+    if (platform := jax.default_backend()) != "gpu":
+        cause = hardware.idle_gpu_warning(platform) or "Its node shows no NVIDIA GPU."
+        raise RunError(f"This job asked for GPUs, and JAX cannot use them. {cause}")
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -17,13 +27,16 @@ def run(arguments: argparse.Namespace) -> int:
         from moe.cluster.attempt import supervise
 
         return supervise(order)
-    shared.join_processes(arguments)
-    if order["kind"] == "train":
-        train.train(to_config(order["work"]))
-    elif order["kind"] == "sweep":
+    if order["kind"] == "sweep":
         from moe.cluster.sweeps import go_on
 
-        return go_on(order["run_dir"])
+        go_on(order["run_dir"])
+        return 0
+    shared.join_processes(arguments)
+    if order["platform"] == "gpu":
+        _check_gpus()
+    if order["kind"] == "train":
+        train.train(to_config(order["work"]))
     else:
         from moe.study import worker
 

@@ -1,7 +1,10 @@
 """Send a run or a sweep to Slurm, which goes on through time limits and pre-emption, or show what is left of it."""
 
 import argparse
+import itertools
 import shlex
+from collections.abc import Sequence
+from pathlib import Path
 
 from moe.cli import shared, sweep
 from moe.cluster import slurm
@@ -20,10 +23,18 @@ def add_arguments(command: argparse.ArgumentParser) -> None:
     command.epilog = "Any other option goes to sbatch, such as --partition=gpu or --time=4:00:00."
 
 
+def _sbatch_options(words: Sequence[str]) -> list[str]:
+    options = [word for word in words if word.startswith("-") and word != "--"]
+    for word, following in itertools.pairwise([*words, "--"]):
+        is_value = not following.startswith("-") and "=" not in following and not Path(following).is_file()
+        if word in options and (not word.startswith("--") or ("=" not in word and is_value)):
+            raise UsageError(f"Write {word} in sbatch's long form, as one word, such as --partition=gpu.")
+    return options
+
+
 def run(arguments: argparse.Namespace) -> int:
-    options = [word for word in arguments.words if word.startswith("-") and word != "--"]
     words = [word for word in arguments.words if not word.startswith("-")]
-    cluster = slurm.Cluster(arguments.gpus_per_node, options, arguments.dry_run)
+    cluster = slurm.Cluster(arguments.gpus_per_node, _sbatch_options(arguments.words), arguments.dry_run)
     cluster.check()
     if arguments.kind == "train":
         given = shared.given_config(argparse.Namespace(words=words))

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import filelock
+import tenacity
 
 from moe.cluster import slurm
 from moe.errors import RunError, note
@@ -22,6 +23,9 @@ from moe.study.runner import CLAIM
 _MOST_TIMES_AT_ONE_STEP = 3  # The first may have spent its time on filling the caches.
 _TERMINATED = 128 + signal.SIGTERM
 
+# A busy controller lets calls time out, and no user is there to try again.
+_ask = tenacity.retry(stop=tenacity.stop_after_attempt(3), wait=tenacity.wait_fixed(2), reraise=True)(slurm.call)
+
 
 @contextlib.contextmanager
 def _process_flags() -> Iterator[list[str]]:
@@ -29,7 +33,7 @@ def _process_flags() -> Iterator[list[str]]:
     if int(os.environ.get("SLURM_NTASKS") or os.environ["SLURM_JOB_NUM_NODES"]) == 1:
         yield []
         return
-    host = slurm.call("sinfo", "--all", "--noheader", f"--nodes={os.environ['SLURMD_NODENAME']}", "--format=%o")
+    host = _ask("sinfo", "--all", "--noheader", f"--nodes={os.environ['SLURMD_NODENAME']}", "--format=%o")
     with socket.socket() as reservation:  # It never listens, so the task can, and no other job is given its port.
         reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         reservation.bind((host, 0))
@@ -47,7 +51,7 @@ class _Attempt:
 
     def _facts(self) -> dict[str, str]:
         """Returns what Slurm knows of the job. A path may look like a field, and comes after those that count."""
-        return dict(reversed(re.findall(r"(\w+)=(\S*)", slurm.call("scontrol", "show", "job", self._job_id))))
+        return dict(reversed(re.findall(r"(\w+)=(\S*)", _ask("scontrol", "show", "job", self._job_id))))
 
     def _output(self) -> str:
         with self._log.open("rb") as log:
@@ -61,9 +65,8 @@ class _Attempt:
                 slurm.call("scancel", "--signal=TERM", self._job_id)
 
     def _run_tasks(self) -> int:
-        # Naming the platform makes a GPU that JAX cannot use an error.
-        on_gpus = self._order["platform"] == "gpu" and self._order["kind"] != "sweep"
-        variables = {"JAX_PLATFORMS": "cuda,cpu" if on_gpus else "cpu", "JAX_NUM_CPU_DEVICES": "1"}
+        # In place of any that suited the login node.
+        variables = {"JAX_PLATFORMS": "cpu" if self._order["platform"] == "cpu" else "", "JAX_NUM_CPU_DEVICES": "1"}
         if cpus := os.environ.get("SLURM_CPUS_PER_TASK"):  # The srun of Slurm 22.05 does not inherit it.
             variables["SRUN_CPUS_PER_TASK"] = cpus
         # Whatever the site's defaults, a task that has saved must not bring down one that is still saving.
@@ -75,6 +78,10 @@ class _Attempt:
                 command, input=json.dumps(self._order).encode(), env=os.environ | variables
             ).returncode
 
+    def _record_crash(self, cause: str) -> None:
+        if self._order["kind"] == "run":
+            record_crash(Path(self._order["run_dir"]), cause)
+
     def _check_progress(self) -> None:
         """Raises if one time limit after another finds the run at the same step."""
         run_dir = self._order["run_dir"]
@@ -84,10 +91,12 @@ class _Attempt:
             steps.seek(0)
             times = steps.read().split().count(str(step))
         if times >= _MOST_TIMES_AT_ONE_STEP:
-            raise RunError(
+            cause = (
                 f"The job ran out of time {times} times at step {step}, so it is not queued again. Submit it with a "
                 "longer --time, or if saving is what takes too long, with more seconds in --signal=B:TERM@SECONDS."
             )
+            self._record_crash(cause)
+            raise RunError(cause)
 
     def _last_words(self) -> str:
         lines = [line for line in self._output().splitlines() if line.strip()]
@@ -102,7 +111,8 @@ class _Attempt:
         facts = self._facts()
         is_running = facts["JobState"] == "RUNNING"
         if is_running and code != _TERMINATED and not self._is_warned:
-            raise RunError(self._last_words())
+            self._record_crash(self._last_words())
+            return code
         is_preempted = facts.get("PreemptTime", "None") != "None"
         # Once a job is ending, only its log tells scancel from the end of a pre-emption's grace time.
         is_cancelled = re.search(rf"\*\*\* JOB {self._job_id} ON \S+ CANCELLED AT \S+ \*\*\*", self._output())
@@ -112,22 +122,18 @@ class _Attempt:
             self._check_progress()
         note(f"Job {self._job_id} {'was pre-empted' if is_preempted else 'is out of time'}, and is queued again.")
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        slurm.call("scontrol", "requeue", self._job_id)
+        _ask("scontrol", "requeue", self._job_id)
         return _TERMINATED
 
 
 def supervise(order: slurm.Order) -> int:
-    """Does an attempt, and returns its exit code. A run of a sweep is claimed first, and its crash is recorded."""
+    """Does an attempt, and returns its exit code. A run of a sweep is claimed first."""
     setup.keep_off_the_gpus()
     if order["kind"] != "run":
         return _Attempt(order).run()
-    run_dir = Path(order["run_dir"])
     try:
-        with filelock.FileLock(run_dir / CLAIM, timeout=1):
+        with filelock.FileLock(Path(order["run_dir"], CLAIM), timeout=1):  # `moe submit` holds it for a moment.
             return _Attempt(order).run()
     except filelock.Timeout:
         note("This run is left to another sweep on this folder.")
         return 0
-    except RunError as error:
-        record_crash(run_dir, str(error))
-        raise

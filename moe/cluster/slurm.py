@@ -121,8 +121,6 @@ class Cluster:
         if not re.fullmatch(r"([\w.+-]+:)?[0-9]{1,4}", self.gpus_per_node):
             raise UsageError(f"--gpus-per-node is {self.gpus_per_node!r}. Give a count, such as 8 or h100:8.")
         for option in self.options:
-            if not re.match(r"--[a-z][a-z-]*(=|$)", option) or option in ("--time", "--partition", "--account"):
-                raise UsageError(f"Write {option} in sbatch's long form, as one word, such as --partition=gpu.")
             if _SIZES.match(option):
                 raise UsageError(
                     f"{option}: a job's size follows from its mesh. Give --gpus-per-node, and mesh.data for more "

@@ -6,13 +6,12 @@ from pathlib import Path
 import filelock
 import pydantic
 
-from moe.buckets.client import is_bucket
 from moe.cluster import slurm
 from moe.config import yaml_text
 from moe.config.keys import Tree
 from moe.config.overrides import Changes
 from moe.errors import RunError, UsageError, counted, note
-from moe.files import read_json, write_json
+from moe.files import is_url, read_json, write_json
 from moe.runs.folder import RunFolder
 from moe.study import runner
 from moe.study.folder import MOST_CRASHES, Job, Plan, SweepFolder
@@ -150,10 +149,10 @@ def _advance(plan: Plan, submission: _Submission) -> bool:
 
 def submit_sweep(path: str, changes: Changes, command: str, cluster: slurm.Cluster) -> None:
     file = SweepFile(path)
+    if is_url(place := str(dict(changes).get("run_dir", file.tree.get("run_dir")))):
+        raise UsageError(f"run_dir is {place}, and a sweep's jobs share files and locks. Give a folder that all see.")
     plan = plan_here(path, changes, cluster.platform)
     run_dir, base = plan.sweep.run_dir, plan.sweep.keys.base
-    if is_bucket(run_dir):
-        raise UsageError("The jobs of a submitted sweep share files and locks, so run_dir must be a shared folder.")
     if isinstance(base, str):
         base = yaml_text.read_mapping(file.folder / Path(base).expanduser())
     changes = [*changes, ("base", base), ("run_dir", run_dir)]
@@ -161,8 +160,8 @@ def submit_sweep(path: str, changes: Changes, command: str, cluster: slurm.Clust
         _advance(plan, _Submission(name=file.name, source=file.tree, changes=changes, command=command, cluster=cluster))
 
 
-def go_on(run_dir: str) -> int:
-    """Plans a submitted sweep again, in the job that follows its runs, and returns that job's exit code."""
+def go_on(run_dir: str) -> None:
+    """Plans a submitted sweep again, in the job that follows its runs."""
     with filelock.FileLock(slurm.own_file(run_dir, ".lock")):
         submission = _Submission.model_validate(read_json(slurm.own_file(run_dir, _SUBMISSION)))
         try:
@@ -177,4 +176,3 @@ def go_on(run_dir: str) -> int:
         raise RunError(
             "Some runs crashed or were cancelled. Each has a log.txt, and the same command tries them again."
         )
-    return 0
