@@ -18,7 +18,9 @@ import yaml
 import moe
 from moe import cli
 from moe.cluster.slurm import Cluster
+from moe.cluster.sweeps import go_on
 from moe.config.overrides import as_changes
+from moe.errors import RunError
 from moe.runtime.hardware import has_nvidia_gpu
 from moe.study.folder import read_result, write_result
 from tests import private_slurm
@@ -280,6 +282,37 @@ def test_a_sweep_queues_each_run_once_and_only_what_is_left(slurm, submit, monke
     submit(*words)
     assert sorted(name.split("-")[-2] for (name,) in slurm.jobs("Name", "PENDING")) == ["1", "2", "3", "out"]
 
+    with filelock.FileLock(runs[3] / ".claim"):  # A `moe sweep` got there while the job was queued.
+        slurm("scontrol", "release", ids[1])
+        wait_until(lambda: [ids[1]] in slurm.jobs(states="COMPLETED"))
+    assert "left to another sweep" in (runs[3] / "log.txt").read_text()
+
+
+@real
+def test_each_stage_of_tuning_queues_the_next_from_the_file_as_it_was(slurm, submit):
+    def end_stage(*losses):
+        """Stands in for the runs, and returns their rates. Those without a loss count as cancelled."""
+        scripts = [slurm("scontrol", "write", "batch_script", job, "-") for (job,) in slurm.jobs(states="PENDING")]
+        *runs, follower = orders("\n".join([*scripts, ""]))
+        assert follower["kind"] == "sweep"
+        for run, loss in zip(runs, losses, strict=False):
+            evaluations = {"dropless": {"val_bits_per_byte": loss}}
+            write_result(Path(run["run_dir"]), {"status": "finished", "evaluations": evaluations})
+        slurm.clear()
+        return [run["work"]["config"]["optimizer"]["learning_rate"] for run in runs]
+
+    submit(*write_sweep(tune={RATE: [0.001, 0.002]}), "--hold")
+    Path("sweep.yaml").write_text("edited: since")
+    assert end_stage(3.0, 2.0) == [0.001, 0.002]
+    go_on("out")
+    assert end_stage(2.5) == [0.004]
+    go_on("out")
+    assert end_stage() == [0.002]
+    with pytest.raises(RunError, match="crashed or were cancelled"):
+        go_on("out")
+    assert slurm.is_idle()
+    assert Path("out/report.html").exists()
+
 
 @real
 @pytest.mark.exhaustive
@@ -373,3 +406,12 @@ def test_branches_of_two_tasks_follow_their_trunk_and_match_a_local_sweep(slurm,
             assert float(rows[local["setting"]][name]) == pytest.approx(local[name], rel=1e-5)
     assert "2 runs, 0 still to do" in submit(*words, "mesh.expert=2")
     assert slurm.is_idle()
+
+
+@real
+@pytest.mark.exhaustive
+def test_a_trunk_that_crashes_starts_no_branch_and_the_report_is_written(slurm, submit):
+    submit(*write_sweep(settings={"a": {}}, branch_at=3, trunk={"callbacks": "gate:Crash"}))
+    finish_sweep(slurm)
+    assert slurm.jobs("State")[-3:] == [["FAILED"], ["CANCELLED"], ["FAILED"]]
+    assert Path("out/report.html").exists()

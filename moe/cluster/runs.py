@@ -9,7 +9,7 @@ from moe.runs.folder import RunFolder
 from moe.runtime import setup
 from moe.sources.dataset import remembering
 from moe.study.jobs import on_abstract_mesh
-from moe.training import preflight
+from moe.training import own_inputs, preflight
 from moe.training.building import build
 from moe.training.hooks import named_callbacks
 from moe.training.resolving import resolve
@@ -28,7 +28,8 @@ def _checked(given: Config, platform: str) -> ResolvedConfig:
         parts = build(config, platform, open_data)
         origin, corpus = Origin(config, parts), parts.data.corpus
         parts.cost(config, capacity_in(config, origin.branched_at + 1))
-        origin.folder.is_resumed_by(config, parts.data.hashes, corpus.record.changes if corpus else ())
+        if origin.folder.is_resumed_by(config, parts.data.hashes, corpus.record.changes if corpus else ()):
+            own_inputs.check_unchanged(origin.folder, own_inputs.digests(config))
         for warning in parts.warnings(config, origin.ancestors):
             warn(warning)
     return config
