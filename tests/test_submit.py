@@ -24,6 +24,7 @@ from moe.errors import RunError
 from moe.runtime.hardware import has_nvidia_gpu
 from moe.study.folder import read_result, write_result
 from tests import private_slurm
+from tests.buckets.conftest import remote, server  # noqa: F401
 from tests.private_slurm import wait_until
 from tests.training.small import FIXTURES, SMALL, column, train_small
 
@@ -131,6 +132,14 @@ def test_a_script_keeps_text_as_text_and_a_dry_run_writes_nothing(submit, folder
 )
 def test_a_mistake_is_found_before_there_is_a_job(submit, words, message):
     assert message in submit("train", *SMALL, *words, "--dry-run", code=2)
+
+
+@pytest.mark.slow
+def test_a_run_that_diverged_is_queued_again_only_with_another_config(submit):
+    wild = f"{RATE}=1e38", "train.max_skips_in_a_row=0", "run_dir=run"
+    assert cli.main(["train", *SMALL, *wild]) == 1
+    assert re.match(r"run diverged at step \d", submit("train", *SMALL, *wild, "--dry-run"))
+    assert orders(submit("train", *SMALL, *wild, "train.max_skips_in_a_row=9", "--dry-run"))
 
 
 def test_a_sweep_needs_a_folder(submit):
@@ -365,6 +374,24 @@ def test_a_job_on_two_nodes_whose_gpus_are_of_no_use_fails_once(slurm, submit):
     job = Job(slurm, submit("train", *SMALL, "mesh.expert=4", "--gpus-per-node=2", "--cpus-per-task=1"))
     job.reach("FAILED 0")
     assert job.output().count("asked for GPUs, and JAX cannot use them") == 2
+
+
+@real
+@pytest.mark.exhaustive
+def test_a_run_in_a_bucket_is_queued_again(slurm, submit, remote):  # noqa: F811
+    words = "train", *SMALL, "mesh.expert=2", "callbacks=gate:Gate", f"run_dir={remote.url}"
+    job = Job(slurm, submit(*words))
+    job.wait(Path("waiting").exists)
+    assert "in the queue already" in submit(*words)
+    job.warn()
+    job.wait(lambda: "*** STEP" in job.output())
+    Path("go").touch()
+    job.reach("PENDING 1")
+    assert remote.steps()[-1] in (3, 4)
+    job.restart(1)
+    job.reach("COMPLETED 1")
+    assert (remote.steps()[-1], "is done" in submit(*words)) == (6, True)
+    assert os.environ["AWS_SECRET_ACCESS_KEY"] not in (job.log.parent / "slurm/job.sh").read_text()
 
 
 def finish_sweep(slurm):

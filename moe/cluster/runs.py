@@ -1,8 +1,9 @@
 """`moe submit train`: checks a run where its devices are not, and queues it unless it is queued or done."""
 
+from moe.buckets.mirror import Mirror
 from moe.cluster import slurm
 from moe.config.capacity import capacity_in
-from moe.config.schema import Config, ResolvedConfig
+from moe.config.schema import Config, ResolvedConfig, changes
 from moe.errors import note, warn
 from moe.files import is_url
 from moe.runs.folder import RunFolder
@@ -35,6 +36,17 @@ def _checked(given: Config, platform: str) -> ResolvedConfig:
     return config
 
 
+def _ending(folder: RunFolder, config: ResolvedConfig) -> str | None:
+    """Returns how the run has ended, if another job would change nothing."""
+    if (mirror := Mirror.around(folder.path)) and mirror.lease().claim.leads:  # Not all of it is uploaded.
+        return None
+    if folder.summary() is not None and folder.config().train.steps == config.train.steps:
+        return "is done"
+    if (failure := folder.failure()) and not changes(folder.config(), config, ignored=()):
+        return f"diverged at step {failure['step']} with this config"
+    return None
+
+
 def submit_run(given: Config, cluster: slurm.Cluster) -> None:
     config = _checked(given, cluster.platform)
     run_dir, devices, steps = str(config.run_dir), config.mesh.fewest_devices, config.train.steps
@@ -49,8 +61,8 @@ def submit_run(given: Config, cluster: slurm.Cluster) -> None:
             if earlier.exists() and earlier.read_text(encoding="utf-8") != script:
                 warn(f"The job keeps the config and options that it was given. To change them: scancel {job.job_id}")
             print(f"{run_dir} is in the queue already: {job}. {saved}.")
-        elif folder.summary() is not None and folder.config().train.steps == steps:
-            print(f"{run_dir} is done, so there is nothing to queue.")
+        elif ending := _ending(folder, config):
+            print(f"{run_dir} {ending}, so there is nothing to queue.")
             return
         elif cluster.is_dry:
             print(script, end="")
