@@ -1,11 +1,10 @@
 """One Orbax checkpoint. Arrays are stored under dotted names, free of any library's tree types, and with checksums."""
 
-import functools
+import contextlib
 import glob
 import hashlib
 import importlib
 import math
-import tempfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import ModuleType
@@ -20,6 +19,7 @@ from jaxtyping import Array, Bool, PyTree, Shaped, UInt32
 from moe import sharding
 from moe.buckets.mirror import fetch
 from moe.errors import Diverged, UsageError, is_out_of_memory, warn
+from moe.files import cache_folder
 from moe.ops.hashing import mix
 from moe.optimizers import averages
 from moe.runs.record import (
@@ -120,17 +120,14 @@ def _type(x: _Leaf) -> str:
     return f"{x.dtype}{list(x.shape)}"
 
 
-@functools.cache
-def _links() -> tempfile.TemporaryDirectory[str]:
-    return tempfile.TemporaryDirectory(prefix="moe-")
-
-
 def _for_orbax(path: Path) -> Path:
     """Returns a link in place of a path like `run[1]`, which Orbax would take for a pattern."""
     if glob.escape(str(path)) == str(path):
         return path
-    link = Path(_links().name, hashlib.sha256(bytes(path.parent)).hexdigest()[:16])
-    if not link.is_symlink():
+    # Not in a temporary folder, since all processes of a save must give Orbax the same path.
+    link = cache_folder() / "links" / hashlib.sha256(bytes(path.parent)).hexdigest()[:16]
+    link.parent.mkdir(parents=True, exist_ok=True)
+    with contextlib.suppress(FileExistsError):
         link.symlink_to(path.parent)
     return link / path.name
 
