@@ -349,7 +349,7 @@ class Transformer(nnx.Module):
     ) -> list[Figures]:
         """Returns each block's `activation_rms`, and if it has them its `max_attention_logit` and `max_router_logit`.
 
-        The first is the root mean square of what the block hands on. Padding counts in none of them.
+        `activation_rms` is the root mean square of the block's output. Padding counts in none of them.
         """
         inputs = self.checked_inputs(tokens, mask, segment_ids)
         return sharding.jit(Transformer._figures, jax.P())(self, *inputs)
