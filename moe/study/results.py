@@ -16,6 +16,7 @@ from moe.errors import UsageError
 from moe.layers.loans import EXCHANGE_DEVICES, FIGURES, DeviceLoad
 from moe.routing.capacity import DROPLESS, capacity_name
 from moe.runs.folder import Lineage, Row, RunFolder
+from moe.runs.provenance import first_start
 from moe.study.folder import BITS_PER_BYTE, Measure, read_result
 from moe.study.statistics import BySeed, Estimate, differences, estimate
 
@@ -294,7 +295,7 @@ def _own_result(folder: RunFolder, config: Config) -> Row:
         "status": "finished",
         "evaluations": {capacity_name(capacity): summary},
         "leak": summary["leak"],
-        "provenance": {"versions": versions, "hardware": hardware},
+        "provenance": start[1] if (start := first_start(folder.path)) else {"versions": versions, "hardware": hardware},
     }
 
 

@@ -86,6 +86,8 @@ def test_a_run_goes_from_machine_to_machine_with_the_losses_of_an_unbroken_one(
     assert run.summary["val_loss"] == unbroken.summary["val_loss"] and not with_arrays(remote)
     np.testing.assert_array_equal(logits(run.model()), logits(unbroken.model()))
     assert with_arrays(remote) == {"checkpoints/6/model"}
+    starts = [json.loads(content) for key, content in sorted(remote.files().items()) if key.endswith("/start.json")]
+    assert [start["step"] for start in starts] == [0, 3, 3]
     assert not [key for key, content in remote.files().items() if b"no-secret-of-anyone" in content]
 
 
