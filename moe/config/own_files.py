@@ -66,8 +66,10 @@ def _specs(name: str) -> Iterator[ModuleSpec]:
         spec = importlib.util.find_spec(first)
         while spec is not None:
             yield spec
-            places = list(spec.submodule_search_locations or ())
-            spec = PathFinder.find_spec(f"{spec.name}.{rest.pop(0)}", places) if rest and places else None
+            package, places = spec.name, list(spec.submodule_search_locations or ())
+            # By its last name alone, since a namespace package would look for its parent among the loaded modules.
+            if spec := PathFinder.find_spec(rest.pop(0), places) if rest and places else None:
+                spec.name = f"{package}.{spec.name}"
 
 
 @functools.lru_cache(maxsize=1024)

@@ -44,13 +44,13 @@ def loss(model, batch, table, api_key=None):
 
 class Note(moe.Callback):
     def on_end(self, event):
-        import kept_at_the_end
+        import kept_at.the.end
 """,
     "kept_kit/__init__.py": "",
     "kept_kit/gain.py": "from pathlib import Path\ndef read(table):\n    return 3 * float(Path(table).read_text())\n",
     "kept_space/deep/late.py": "from flax import nnx\nclass Mixer(nnx.Module):\n"
     "    def __call__(self, x, *arguments, **options):\n        return 0.5 * x\n",
-    "kept_at_the_end.py": "",
+    "kept_at/the/end.py": "",
     "kept_unused.py": "",
     "gain.txt": "2",
     "login.txt": "hunter2",
