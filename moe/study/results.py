@@ -279,6 +279,14 @@ class Study:
         return f"{setting} †" if self.leak(setting) else setting
 
 
+def _provenance(folder: RunFolder, summary: Row) -> dict[str, str]:
+    if found := first_start(folder.path):
+        _, start = found
+        return {"commit": start["commit"], "versions": start["versions"], "hardware": start["hardware"]}
+    versions = ", ".join(f"{name} {version}" for name, version in summary["versions"].items())
+    return {"versions": versions, "hardware": f"{math.prod(summary['mesh'].values())} x {summary['device']}"}
+
+
 def _own_result(folder: RunFolder, config: Config) -> Row:
     """Returns what a run says of itself, in the form of the `result.json` that a sweep would have written."""
     if (summary := folder.summary()) is None:
@@ -289,13 +297,11 @@ def _own_result(folder: RunFolder, config: Config) -> Row:
     if moe is not None:
         has_no_dropless_form = moe.router == "expert_choice"
         capacity = moe.eval_capacity_factor or (final_capacity(config) if has_no_dropless_form else None)
-    versions = ", ".join(f"{name} {version}" for name, version in summary["versions"].items())
-    hardware = f"{math.prod(summary['mesh'].values())} x {summary['device']}"
     return {
         "status": "finished",
         "evaluations": {capacity_name(capacity): summary},
         "leak": summary["leak"],
-        "provenance": start[1] if (start := first_start(folder.path)) else {"versions": versions, "hardware": hardware},
+        "provenance": _provenance(folder, summary),
     }
 
 

@@ -61,7 +61,8 @@ def inputs(run: Run) -> dict[str, str]:
     """Returns digests of what a run was made from beside its keys, each under a name for a reader."""
     found = {"data": run.hashes.get("sha256", "")[:12], "held-out data": run.hashes.get("held_out_sha256", "")[:12]}
     if code := run.lineage.get("code"):
-        found["own code"] = _digest(code)
+        # A function's second digest covers its whole file, of which the run may use little.
+        found["own code"] = _digest({name: own.split()[0] for name, own in code.items() if name != "Python"})
     if optimizer := run.lineage.get("optimizer"):
         found["optimizer from Python"] = optimizer[:12]
     if trunk := run.lineage.get("trunk"):  # Each seed has a trunk of its own, so that counts by its keys.

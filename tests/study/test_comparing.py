@@ -104,6 +104,13 @@ def test_other_data_or_code_under_the_same_keys_is_another_setting(report, chang
     assert "(hash)" in page()
 
 
+def test_an_edit_elsewhere_in_a_file_of_ones_own_splits_no_setting(report):
+    for seed, code in enumerate([{"mine.rule": "1 2", "Python": "3.11.7"}, {"mine.rule": "1 3", "Python": "3.11.9"}]):
+        edit(loose(f"a-{seed}", seed) / "run.json", lambda manifest, code=code: manifest.update(code=code))
+    report("a-0", "a-1")
+    assert results("setting") == [("a",), ("a",)]
+
+
 def test_branches_of_each_seeds_own_trunk_are_one_setting(report):
     for name, seed, step in [("a0", 0, 3), ("a1", 1, 3), ("later", 2, 4)]:
         path = loose(name, seed, keys={"branch_from": f"trunk-{seed}"})
@@ -262,11 +269,12 @@ def test_a_report_goes_into_no_run_and_over_no_other_sweeps(report, tmp_path):
 
 @pytest.mark.slow
 def test_a_run_that_was_just_trained(report):
-    summary = train_small("real", "model.num_layers=2", "model.moe_every=2").summary
+    summary = train_small("real", "model.num_layers=2", "model.moe_every=2", "train.log_blocks=true").summary
     assert f"“real” ends at {summary['val_bits_per_byte']:.4f} held-out bits per byte, evaluated dropless." in report(
         "real"
     )
     assert float(*results("flops")[0]) == summary["flops"]
+    assert results("commit") == [(json.loads(Path("real/provenance/1/start.json").read_text())["commit"],)]
     rows = moe.Run("real").metrics
     logit = max(row["blocks"]["max_router_logit"][1] for row in rows if "max_router_logit" in row["blocks"])
     assert f"| {logit:.3g} (1) |\n" in page()
