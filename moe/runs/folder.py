@@ -348,6 +348,7 @@ class RunFolder:
                 shutil.copytree(own, kept / name, copy_function=link_or_copy)
             elif own.exists():
                 shutil.copyfile(own, kept / name)
+        processes.gather(None)  # A process that left now would end the leader.
         return self.path / _LAST_FINITE
 
     def sync_rows(self) -> None:
