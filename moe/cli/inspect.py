@@ -13,7 +13,9 @@ USAGE = "MODEL [DATA ...] [key=value ...] [--capacity-factor F] [--out FILE] [..
 def add_arguments(command: argparse.ArgumentParser) -> None:
     about = "files, folders or patterns, by default a run's held-out text; and overrides of the model's config"
     shared.add_model(command, words="DATA key=value", about=about, batch_size=8)
-    command.add_argument("--capacity-factor", metavar="F", help="a number or none; default: that of its training")
+    command.add_argument(
+        "--capacity-factor", metavar="F", help="a number or none; default: the factor it was trained at"
+    )
     command.add_argument("--seq-len", type=int, metavar="N", help="default: a run's own, or else up to 2048")
     command.add_argument("--out", default="routing.html", metavar="FILE", help="default: %(default)s")
     shared.add_process_flags(command)

@@ -70,9 +70,11 @@ def aligned(rows: Sequence[Sequence[str]]) -> str:
 def add_process_flags(command: argparse.ArgumentParser) -> None:
     group = command.add_argument_group("several processes")
     group.add_argument("--coordinator", metavar="HOST:PORT", help="where process 0 listens, without authentication")
-    group.add_argument("--num-processes", type=int, metavar="N")
-    group.add_argument("--process-id", type=int, metavar="I", help="from 0")
-    group.add_argument("--cluster", choices=launchers.LAUNCHERS, help="take N and I from it, and share out the GPUs")
+    group.add_argument("--num-processes", type=int, metavar="N", help="how many take part")
+    group.add_argument("--process-id", type=int, metavar="I", help="which one this is, counted from 0")
+    group.add_argument(
+        "--cluster", choices=launchers.LAUNCHERS, help="take N and I from this launcher, and share the GPUs"
+    )
 
 
 def is_one_of_several(arguments: argparse.Namespace) -> bool:
