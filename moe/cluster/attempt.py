@@ -74,9 +74,8 @@ class _Attempt:
         with _process_flags() as flags:
             signal.signal(signal.SIGTERM, self._pass_warning_on)
             command = [*srun, *slurm.JOB, "--task", *flags]
-            return subprocess.run(
-                command, input=json.dumps(self._order).encode(), env=os.environ | variables
-            ).returncode
+            done = subprocess.run(command, input=json.dumps(self._order).encode(), env=os.environ | variables)
+        return done.returncode
 
     def _record_crash(self, cause: str) -> None:
         if self._order["kind"] == "run":
@@ -110,10 +109,11 @@ class _Attempt:
             return 0
         facts = self._facts()
         is_running = facts["JobState"] == "RUNNING"
-        if is_running and code != _TERMINATED and not self._is_warned:
+        is_preempted = facts.get("PreemptTime", "None") != "None"
+        # The code alone does not tell: a task that outlives another by a moment fails with an error of its own.
+        if is_running and not (code == _TERMINATED or self._is_warned or is_preempted):
             self._record_crash(self._last_words())
             return code
-        is_preempted = facts.get("PreemptTime", "None") != "None"
         # Once a job is ending, only its log tells scancel from the end of a pre-emption's grace time.
         is_cancelled = re.search(rf"\*\*\* JOB {self._job_id} ON \S+ CANCELLED AT \S+ \*\*\*", self._output())
         if not (is_running or facts["Reason"] == "TimeLimit" or (is_preempted and not is_cancelled)):

@@ -25,8 +25,8 @@ JOB = [sys.executable, "-P", "-m", "moe.cli.job"]
 _SECONDS_TO_SAVE = 300
 _SIZES = re.compile(r"--(nodes|ntasks|ntasks-per-node|gpus|gpus-per-task)(=|$)|--gres=(.*,)?gpu")
 _OURS = re.compile(r"--(array|chdir|clusters|error|job-name|no-requeue|open-mode|output|test-only|wait|wrap)(=|$)")
-# A job that queues others would hand them its own size, and a default for squeue or scancel could hide a job.
-_NOT_INHERITED = re.compile(r"SLURM_(?!CONF|CLUSTERS|JWT)|SRUN_CPUS_PER_TASK|SQUEUE_|SCANCEL_")
+# A job that queues others would hand them its own size, and a default for the other commands could hide a job.
+_NOT_INHERITED = re.compile(r"SLURM_(?!CONF|CLUSTERS|JWT)|SRUN_CPUS_PER_TASK|SQUEUE_|SINFO_|SCANCEL_")
 
 Kind = Literal["train", "run", "trunk", "sweep"]  # A run alone, a sweep's run, its trunk, and its next stage.
 

@@ -150,9 +150,8 @@ def work(
     asked: Tasks | None = None,
 ) -> None:
     run_dir = Path(str(config.run_dir))
-    result: Tree = {"provenance": versions.in_brief(), **sizes(config), "evaluations": {}} | _leaders(
-        read_result(run_dir)
-    )
+    earlier = _leaders(read_result(run_dir))
+    result: Tree = {"provenance": versions.in_brief(), **sizes(config), "evaluations": {}} | earlier
     if result["status"] == "diverged":  # In another sweep, while this run was queued.
         return
     result.pop("error", None)
