@@ -56,6 +56,7 @@ class Lease:
         self._bucket = Bucket(url, patience=10)
         self._file = file
         self._lock = threading.Lock()
+        self._renewed = 0.0  # By the wall clock, which goes on while a machine sleeps.
         self.claim = Claim(**read_json(file)) if file.exists() else Claim()
 
     def look(self) -> Seen:
@@ -94,13 +95,22 @@ class Lease:
                 )
         return seen
 
-    def renew(self, *, give_back: bool = False) -> None:
-        """Returns only if no other writer has had the lease since it was taken."""
+    def renew(self) -> None:
+        """Returns only if no other writer has had the lease since it was taken, and none can for a while."""
         with self._lock:
-            if not self.claim.holds(seen := self.look()):
-                cause = f"A job on {seen.host!r} has taken over" if seen.tag else "Someone has deleted"
-                raise Lost(f"{cause} {self._bucket.url}, so this job stops, and uploads nothing more.")
-            self._write(seen, None if give_back else self.claim.holder)
+            seen = self._own()
+            if time.time() - self._renewed >= RENEW_SECONDS / 2:  # Google takes one write a second to an object.
+                self._write(seen, self.claim.holder)
+
+    def give_back(self) -> None:
+        with self._lock:
+            self._write(self._own(), None)
+
+    def _own(self) -> Seen:
+        if not self.claim.holds(seen := self.look()):
+            cause = f"A job on {seen.host!r} has taken over" if seen.tag else "Someone has deleted"
+            raise Lost(f"{cause} {self._bucket.url}, so this job stops, and uploads nothing more.")
+        return seen
 
     def set_leading(self, leads: bool) -> None:
         with self._lock:
@@ -111,5 +121,7 @@ class Lease:
         self.claim.renewals += 1
         write_json(self._file, dataclasses.asdict(self.claim))  # First, since the reply may never come.
         content = json.dumps({"holder": holder, "host": socket.gethostname(), "renewals": self.claim.renewals}).encode()
+        sent = time.time()
         self._bucket.write(LEASE, content, replaces=seen.tag)
+        self._renewed = sent
         return content

@@ -52,9 +52,11 @@ class _Upload:
 
         self._delete(filter(layout.is_ending, [*gone, *loose]))
         self._send(key for key in loose if key in layout.MANIFESTS)
-        self._send(key for key in loose if key not in layout.MANIFESTS and not layout.is_ending(key))
+        rest = [key for key in loose if key not in layout.MANIFESTS and not layout.is_ending(key)]
+        self._send(filter(layout.is_needed_to_write, rest))
         for checkpoint in sorted(here, key=lambda own: (not own.is_base, bool(own.suffix), -own.step)):
             self._send_checkpoint(checkpoint, [key for key in changed if layout.checkpoint_of(key) == checkpoint])
+        self._send(key for key in rest if not layout.is_needed_to_write(key))
         self._send(filter(layout.is_ending, loose))
         self.save_index()
 

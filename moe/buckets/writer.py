@@ -4,7 +4,7 @@ import contextlib
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import filelock
@@ -20,6 +20,14 @@ UPLOAD_SECONDS = 30.0  # Between uploads of the small files.
 PATIENCE_SECONDS = 300.0  # With a bucket that fails as the job ends.
 
 
+@contextlib.contextmanager
+def on_sigterm(handler: Callable[..., object]) -> Iterator[None]:
+    with contextlib.ExitStack() as cleanup:
+        if threading.current_thread() is threading.main_thread():
+            cleanup.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, handler))
+        yield
+
+
 class Writer:
     def __init__(self, mirror: Mirror) -> None:
         self._mirror = mirror
@@ -29,7 +37,7 @@ class Writer:
         self._is_over = threading.Event()
         self._uploads = threading.Thread(target=self._keep_uploading, daemon=True)
         self._lost: Lost | None = None
-        self._failure: BaseException | None = None
+        self._failure: Exception | None = None
         self._has_warned = False
 
     def upload_soon(self) -> None:
@@ -60,29 +68,35 @@ class Writer:
         self._uploads.start()
 
     def finish(self) -> None:
-        """Uploads the rest, and gives the lease back."""
-        self._is_ending.set()
-        self._is_due.set()
-        if not self._lost:
-            note(f"Uploading the rest to {self._mirror.url}")
-        self._uploads.join()
-        if self._lost:
-            raise self._lost
-        if self._failure:
-            raise RunError(
-                f"{self._failure} The newest results are only in {self._mirror.folder}. "
-                "The same command on this machine uploads them."
-            )
-        self.abandon()
-        self._lease.set_leading(False)
-        with contextlib.suppress(BucketError, Lost):  # It then runs out by itself.
-            self._lease.renew(give_back=True)
+        """Uploads the rest, and gives the lease back. Only Ctrl-C cuts it short."""
+        words = f"Waiting for the upload to {self._mirror.url}. A failed one is tried for {PATIENCE_SECONDS:.0f} s."
+        notice = threading.Timer(3, note, [words])
+        with on_sigterm(lambda *_: None), contextlib.ExitStack() as cleanup:
+            notice.start()
+            cleanup.callback(notice.cancel)
+            self._is_ending.set()
+            self._is_due.set()
+            self._uploads.join()
+            deadline = time.monotonic() + PATIENCE_SECONDS
+            while not self._upload() and not self._lost and time.monotonic() < deadline:
+                time.sleep(lease.RENEW_SECONDS / 2)
+            if self._lost:
+                raise self._lost
+            if self._failure:
+                raise RunError(
+                    f"{self._failure} The newest results are only in {self._mirror.folder}. "
+                    "The same command on this machine uploads them."
+                )
+            self.end_threads()
+            self._lease.set_leading(False)
+            with contextlib.suppress(BucketError, Lost):  # It then runs out by itself.
+                self._lease.give_back()
 
-    def abandon(self) -> None:
-        self._is_over.set()
-        self._is_due.set()
+    def end_threads(self) -> None:
+        for event in (self._is_over, self._is_ending, self._is_due):
+            event.set()
 
-    def _renew(self) -> None:
+    def _check_lease(self) -> None:
         if self._is_over.is_set():
             raise Lost("The job has ended.")
         self._lease.renew()
@@ -90,7 +104,7 @@ class Writer:
     def _keep_renewing(self) -> None:
         while not self._is_over.wait(lease.RENEW_SECONDS):
             try:
-                self._renew()
+                self._check_lease()
             except Lost as error:
                 self._lost = error
                 return
@@ -99,38 +113,26 @@ class Writer:
 
     def _keep_uploading(self) -> None:
         pause = UPLOAD_SECONDS
-        while not self._is_ending.is_set() and not self._lost:
+        while not self._lost:
             self._is_due.wait(pause)
             self._is_due.clear()
+            if self._is_ending.is_set():
+                return
             began = time.monotonic()
-            if not self._is_ending.is_set():
-                self._upload()
-            # A long metrics.jsonl is sent whole each time, and must not keep the network busy.
-            pause = UPLOAD_SECONDS if self._failure else min(max(UPLOAD_SECONDS, 10 * (time.monotonic() - began)), 600)
-        self._upload()
-        deadline = time.monotonic() + PATIENCE_SECONDS
-        while self._failure and not self._lost and time.monotonic() < deadline:
-            time.sleep(lease.RENEW_SECONDS / 2)
-            self._upload()
+            is_sent = self._upload()
+            took = time.monotonic() - began if is_sent else 0
+            pause = min(max(UPLOAD_SECONDS, 10 * took), 600)  # A long metrics.jsonl is sent whole each time.
 
-    def _upload(self) -> None:
+    def _upload(self) -> bool:
         try:
-            if self._is_over.is_set():
-                raise Lost("The job has ended.")
-            upload(self._mirror, self._renew)
-            self._failure = None
+            upload(self._mirror, self._check_lease)
         except Lost as error:
             self._lost = error
-        except BaseException as error:  # Even a panic of the library must not pass for an upload.
+        except Exception as error:
             self._failure = error
-
-
-@contextlib.contextmanager
-def _ignoring_sigterm() -> Iterator[None]:
-    with contextlib.ExitStack() as cleanup:
-        if threading.current_thread() is threading.main_thread():
-            cleanup.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, signal.SIG_IGN))
-        yield
+        else:
+            self._failure = None
+        return not (self._lost or self._failure)
 
 
 @contextlib.contextmanager
@@ -145,25 +147,23 @@ def writing(folder: Path, manifest: str) -> Iterator[Writer | None]:
         yield None
         return
     with contextlib.ExitStack() as cleanup:
-        with mirror.index():  # Under which readers try the lock.
+        with mirror.index():  # Readers try the writer's lock under this one, so they cannot be taken for a writer.
             try:
                 cleanup.enter_context(mirror.writer_lock)
             except filelock.Timeout:
                 raise UsageError(f"run_dir: another job is training in {mirror.url}. Choose another folder.") from None
         writer = Writer(mirror)
-        cleanup.callback(writer.abandon)
+        cleanup.callback(writer.end_threads)
         writer.begin(manifest)
         try:
             yield writer
         except BaseException as error:
             try:
-                with _ignoring_sigterm():
-                    writer.finish()
+                writer.finish()
             except RunError as failure:
                 if isinstance(error, Stopped):  # Whose words promise that the step is safe.
                     raise
-                if failure is not error:
+                if not isinstance(error, Lost):
                     warn(str(failure))
             raise
-        with _ignoring_sigterm():
-            writer.finish()
+        writer.finish()

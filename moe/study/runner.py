@@ -192,11 +192,12 @@ def _next_job(waiting: Sequence[Job], active: Sequence[Job], free: Sequence[str]
     return job if has_room else None
 
 
-def run(jobs: Sequence[Job], cards: Sequence[str]) -> int:
+def run(jobs: Sequence[Job], cards: Sequence[str], check: Callable[[], None] = lambda: None) -> int:
     """Does what is left of `jobs`, and returns how many crashed. Without cards, they go one at a time.
 
     It waits for a tuning run that another sweep has, since later runs depend on it. A run that widens the
-    tuning's grid is tried until it ends or is given up, and its crashes do not count.
+    tuning's grid is tried until it ends or is given up, and its crashes do not count. `check` is called
+    all the while, and may end the sweep.
     """
     waiting = [job for job in jobs if job.status() not in SETTLED]
     place = counted(len(cards), "GPU") if cards else "CPU"
@@ -238,6 +239,7 @@ def run(jobs: Sequence[Job], cards: Sequence[str]) -> int:
                 else:
                     ended(job, "left to another sweep on this folder")
             waiting[:0] = held
+            check()
             time.sleep(0.5 if held else 0.05 if active else 0)
     finally:
         bar.close()

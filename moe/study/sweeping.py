@@ -2,10 +2,11 @@
 
 import functools
 import os
+import signal
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from moe.buckets.writer import writing
+from moe.buckets.writer import on_sigterm, writing
 from moe.config.loading import FileOrMapping
 from moe.config.overrides import Overrides, as_changes, as_tree
 from moe.errors import UsageError, counted, warn
@@ -48,17 +49,22 @@ def sweep(sweep: FileOrMapping, overrides: Overrides = None) -> list[Row]:
 
 def run_plan(plan: Plan, command: str, next_plan: Callable[[Plan], Plan], shard: str | None = None) -> int:
     """Does what is left of a shard, and plans again for as long as tuning decides more. Returns how many crashed."""
-    with writing(SweepFolder(plan.sweep.run_dir).path, "sweep.json"):
-        return _run_plan(plan, command, next_plan, shard)
+    with writing(SweepFolder(plan.sweep.run_dir).path, "sweep.json") as writer:
+        if writer is None:
+            return _run_plan(plan, command, next_plan, shard, lambda: None)
+        with on_sigterm(signal.default_int_handler):  # So that it outlives its runs, and uploads what they save.
+            return _run_plan(plan, command, next_plan, shard, writer.check)
 
 
-def _run_plan(plan: Plan, command: str, next_plan: Callable[[Plan], Plan], shard: str | None) -> int:
+def _run_plan(
+    plan: Plan, command: str, next_plan: Callable[[Plan], Plan], shard: str | None, check: Callable[[], None]
+) -> int:
     crashes = 0
     crashed: set[Path] = set()
     while True:
         jobs = [job for job in runner.shard(plan.jobs, shard) if not job.waits and job.run_dir not in crashed]
         SweepFolder(plan.sweep.run_dir).begin(plan, command)
-        crashes += runner.run(jobs, plan.cards)
+        crashes += runner.run(jobs, plan.cards, check)
         crashed |= {job.run_dir for job in jobs if job.status() not in runner.SETTLED}
         if not any(job.waits for job in plan.jobs) or (later := next_plan(plan)).tunings == plan.tunings:
             break

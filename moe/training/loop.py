@@ -9,6 +9,7 @@ from collections.abc import Callable, Generator, Iterator
 import jax
 import jax.numpy as jnp
 
+from moe.buckets.mirror import address
 from moe.config.capacity import as_written, capacity_in
 from moe.config.schema import ResolvedConfig
 from moe.data import sampler
@@ -202,7 +203,7 @@ class Loop:
             state = "No finite state is left."
             try:
                 kept = folder.keep_last_finite(self.step, self.state.as_trees(), self._progress())
-                state = f"The last finite state is in {kept}."
+                state = f"The last finite state is in {address(kept)}."
             except RunError as failed_save:
                 state = state if isinstance(failed_save, Diverged) else str(failed_save)
             raise Diverged(f"{error} The last steps are in metrics.jsonl. {state}") from None

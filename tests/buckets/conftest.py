@@ -84,14 +84,14 @@ class _Relay(http.server.BaseHTTPRequestHandler):
         connection = http.client.HTTPConnection("127.0.0.1", proxy.target)
         connection.request(self.command, self.path, body, headers)
         reply = connection.getresponse()
-        content = reply.read()
+        content = proxy.alters(reply.read())
         connection.close()
         if proxy.cuts_reply(self.command, key):
             return
         self.send_response_only(reply.status)
         for name, value in reply.getheaders():
             if name.lower() != "transfer-encoding":
-                self.send_header(name, value)
+                self.send_header(name, len(content) if content and name.lower() == "content-length" else value)
         self.end_headers()
         self.wfile.write(content)
 
@@ -104,6 +104,7 @@ class Remote(http.server.ThreadingHTTPServer):
     Attributes:
       cuts: Given a method and a key, says whether to drop the connection. It may also hold the request up.
       cuts_reply: The same, once the server has done what was asked.
+      alters: Changes the body of a reply.
       store: Reaches the folder without the proxy.
     """
 
@@ -119,6 +120,7 @@ class Remote(http.server.ThreadingHTTPServer):
 
     def mend(self):
         self.cuts = self.cuts_reply = lambda method, key: False
+        self.alters = lambda content: content
 
     def fail(self):
         self.cuts = lambda method, key: True
@@ -167,8 +169,8 @@ def move_to(tmp_path, monkeypatch):
     return move
 
 
-def wait_until(condition):
-    deadline = time.monotonic() + 60
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.01)

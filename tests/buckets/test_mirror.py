@@ -322,3 +322,36 @@ def test_the_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "obstore", None)
     with pytest.raises(UsageError, match=r"pip install '\.\[buckets\]'"):
         local_path("gs://runs/a")
+
+
+@pytest.mark.parametrize("key", ["../../escaped", "/../escaped", "a/../../../escaped"])
+def test_a_key_cannot_lead_out_of_the_mirror(remote, tmp_path, key):
+    for name in ("run.json", "harmless"):
+        remote.store.put(name, b"{}")
+    remote.alters = lambda content: content.replace(b"harmless", key.encode())
+    with pytest.raises((RunError, UsageError), match="escaped"):
+        local_path(remote.url)
+    assert not list(tmp_path.rglob("escaped"))
+
+
+def test_a_large_file_does_not_appear_once_the_lease_is_lost(remote, monkeypatch):
+    monkeypatch.setattr(upload, "MOST_IN_ONE_REQUEST", 100)
+    remote.cuts = lambda method, key: (method, key) == ("POST", "large") and remote.store.delete(".lease")
+    with pytest.raises(Lost, match="Someone has deleted"), job(remote) as (folder, _):
+        (folder / "large").write_bytes(bytes(1000))
+    assert remote.names() == {"run.json"}
+
+
+def test_a_server_that_ignores_conditions_is_refused(remote, monkeypatch):
+    monkeypatch.setattr(Bucket, "write", lambda self, key, content, replaces: self._store.put(key, content))
+    with pytest.raises(UsageError, match="ignores conditional writes"), job(remote):
+        pass
+
+
+def test_a_bucket_that_cannot_be_reached_is_not_taken_for_an_empty_one(remote):
+    folder = leave_unsent(remote)
+    remote.fail()
+    for url in (remote.url, "gs://runs/a"):  # The tests give Google's address as a closed port.
+        with pytest.raises(RunError, match=r"Cannot use (s3|gs)://runs/.*http://127\.0\.0\.1"):
+            local_path(url)
+    assert (folder / "checkpoints/4").exists()

@@ -1,7 +1,11 @@
 """Real runs in a bucket, against the same runs in a folder."""
 
 import json
+import shutil
 import signal
+import socket
+import subprocess
+import sys
 
 import jax
 import numpy as np
@@ -10,9 +14,9 @@ import pytest
 import moe
 from moe import cli
 from moe.buckets import lease
-from moe.errors import RunError, Stopped, UsageError
+from moe.errors import Diverged, RunError, Stopped, UsageError
 from tests.buckets.conftest import wait_until
-from tests.training.small import FIXTURES, train_small, without_speed
+from tests.training.small import FIXTURES, SMALL, finish, start, train_small, without_speed
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("buckets"), pytest.mark.usefixtures("move_to")]
 
@@ -135,7 +139,7 @@ def test_a_damaged_step_gives_way_and_the_best_is_kept_unread(remote, move_to, t
         np.testing.assert_array_equal(logits(run.model(step)), logits(local.model(step)))
 
 
-def test_every_command_reads_a_bucket(remote, unbroken, tmp_path, monkeypatch, capsys):
+def test_evaluation_and_generation_read_a_bucket(remote, unbroken, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(jax.config, "update", lambda *_: None)
     upload(remote, unbroken.path)
@@ -178,3 +182,96 @@ def test_another_config_is_refused_and_changes_nothing(remote, unbroken):
     with pytest.raises(UsageError, match=r"s3://.* holds another run"):
         train(remote.url, "seed=1")
     assert remote.files() == before
+
+
+@pytest.mark.parametrize(
+    ("keys", "trees"),
+    [
+        pytest.param(["train.ema_decay=0.5"], {"model", "average"}, marks=pytest.mark.exhaustive),
+        (["optimizer.name=optax.contrib:schedule_free_adamw"], {"model", "optimizer"}),
+    ],
+)
+def test_a_reader_gets_the_average(remote, move_to, keys, trees):
+    expected = logits(train(remote.url, *keys).model())
+    move_to("reader")
+    np.testing.assert_array_equal(logits(moe.load(remote.url)), expected)
+    assert with_arrays(remote) == {f"checkpoints/6/{tree}" for tree in trees}
+
+
+def test_the_download_counts_against_the_disk(remote, unbroken, tmp_path, monkeypatch):
+    upload(remote, unbroken.path)
+    usage = shutil.disk_usage(tmp_path)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=1))
+    with pytest.raises(UsageError, match=r"for 4 checkpoints at once\. Make room, set XDG_CACHE_HOME"):
+        train(remote.url, "train.steps=20", "checkpoint.keep=2")  # And the best, and the next.
+
+
+@pytest.mark.exhaustive
+def test_what_a_diverged_run_leaves_reaches_the_bucket(remote, move_to):
+    with pytest.raises(Diverged, match=r"state is in s3://.*/last_finite"):
+        train(remote.url, "optimizer.learning_rate=1e30", "train.max_skips_in_a_row=2", "train.steps=20")
+    move_to("reader")
+    assert "failure.json" in remote.names() and moe.Run(remote.url).metrics
+    assert moe.load(f"{remote.url}/last_finite").embed.embedding.shape == (256, 8)
+
+
+@pytest.mark.exhaustive
+def test_the_other_commands_take_a_url(remote, unbroken, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(jax.config, "update", lambda *_: None)
+    plain = train(tmp_path / "plain", "model.moe.router_options={}", "data.tokenizer=bpe", "data.bpe_size=300")
+    upload(remote, plain.path)
+    assert cli.main(["report", remote.url, str(unbroken.path)]) == 0
+    (report,) = tmp_path.glob("reports/*/report.md")
+    assert "ragged-moe/buckets" not in report.read_text() and not with_arrays(remote)
+    for name, run in {"local": str(plain.path), "remote": remote.url}.items():
+        assert cli.main(["export", run, name]) == 0
+    for file in ("model.safetensors", "tokenizer.json"):
+        assert (tmp_path / "remote" / file).read_bytes() == (tmp_path / "local" / file).read_bytes()
+    assert cli.main(["repeat", remote.url, "run_dir=again"]) == 0
+    assert without_speed(moe.Run("again").metrics) == without_speed(plain.metrics)
+    assert moe.inspect(remote.url).agreement.keys() == moe.inspect(plain).agreement.keys() == {2, 4, 6}
+
+
+@pytest.mark.exhaustive
+def test_a_sweep_is_stopped_and_goes_on_elsewhere(remote, move_to, tmp_path):
+    words = [SMALL[0], "seeds=[0]", "train.steps=150", "checkpoint.every=null"]
+    file = str(FIXTURES / "sweep.yaml")
+    process = subprocess.Popen([sys.executable, "-m", "moe", "sweep", file, *words, f"run_dir={remote.url}"])
+    try:
+        logs = (tmp_path / "first").glob
+        wait_until(lambda: any(log.stat().st_size for log in logs("*/buckets/*/files/*/runs/*/*/metrics.jsonl")), 300)
+        process.terminate()
+        assert process.wait(120) == 130
+    finally:
+        process.kill()
+    assert any(key.endswith("_CHECKPOINT_METADATA") for key in remote.names())
+    move_to("second")
+    rows, expected = (moe.sweep(file, [*words, f"run_dir={place}"]) for place in (remote.url, tmp_path / "local"))
+    assert [row["val_loss"] for row in rows] == [row["val_loss"] for row in expected]
+    assert any(b"Resuming s3://" in remote.read(key) for key in remote.names() if key.endswith("log.txt"))
+    assert "report.html" in remote.names()
+    move_to("reader")
+    assert cli.main(["report", remote.url, "--out", str(tmp_path / "report")]) == 0
+    assert (tmp_path / "report/results.csv").read_bytes() == remote.read("results.csv")
+
+
+@pytest.mark.exhaustive
+def test_two_processes_need_one_cache_and_go_on_from_the_bucket(remote, move_to, unbroken, tmp_path):
+    def run_pair(machines, *words):
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            words += (f"--coordinator=127.0.0.1:{free.getsockname()[1]}", "--num-processes=2", "mesh.expert=2")
+        started = []
+        for number, machine in enumerate(machines):
+            move_to(machine)
+            started.append(start(tmp_path / "log", *KEYS, *words, f"run_dir={remote.url}", f"--process-id={number}"))
+        return [finish(process) for process in started]
+
+    assert all(code == 2 and "to a shared folder" in log for code, log in run_pair(["one", "other"]))
+    stop = "callbacks={tests.my_parts:SecondStops: {step: 3}}"
+    for machine, words in {"first": [stop], "second": []}.items():
+        (code, log), (other_code, _) = run_pair([machine, machine], *words)
+        assert (code, other_code) == (0, 0), log
+    assert "from step 3" in log
+    losses = [[row["loss"] for row in run.metrics] for run in (moe.Run(remote.url), unbroken)]
+    assert losses[0] == pytest.approx(losses[1], rel=1e-5)
