@@ -138,7 +138,7 @@ def digests(imported: Iterable[tuple[str, str]]) -> dict[str, str]:
     """
     seen: dict[int, object] = {}
     roots = [(name.replace(":", "."), parts.import_part(key, name)) for key, name in imported]
-    files, found = own_files.imported(), {}
+    files, found = own_files.imported() if roots else {}, {}
     for name, value in (definition for root in roots for definition in _definitions(*root, seen)):
         forms = [value]
         if isinstance(value, FunctionType):

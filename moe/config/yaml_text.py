@@ -1,5 +1,7 @@
 """The YAML of configs and of `key=value` overrides. Nothing in it is evaluated."""
 
+import copy
+import functools
 import os
 import re
 from collections.abc import Iterator
@@ -77,9 +79,15 @@ for _kind, _pattern in {
 _Loader.add_constructor(f"{_TAG}int", lambda _, node: int(node.value))
 
 
+@functools.lru_cache(maxsize=256)
+def _load(text: str) -> object:
+    """Parsing is slow, and a run's config is read many times."""
+    return yaml.load(text, _Loader)
+
+
 def _parse(text: str, source: str) -> object:
     try:
-        return yaml.load(text, _Loader)
+        return copy.deepcopy(_load(text))
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         problem = "tabs are not allowed; use spaces" if "'\\t'" in str(error.problem) else error.problem

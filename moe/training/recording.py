@@ -18,6 +18,7 @@ from moe.runtime import processes, versions
 from moe.training import own_inputs
 from moe.training.start import Origin
 
+Loaded = dict[str, own_files.Imported]
 Modules = dict[Path, tuple[Path, bytes]]  # Each file and its source, by where Python would look for its copy.
 
 _LARGEST_FILE = 1 << 20
@@ -30,9 +31,8 @@ def _may_be_secret(option: str, file: Path) -> bool:
     )
 
 
-def _own_modules(config: Config) -> Modules:
+def _own_modules(config: Config, loaded: Loaded) -> Modules:
     """Returns the user's modules that are loaded, and those that they import within functions."""
-    loaded = own_files.imported()
 
     def read(spec: ModuleSpec) -> bytes:
         return loaded[spec.name].source if spec.name in loaded else own_files.on_disk(spec)
@@ -62,13 +62,12 @@ class _Copy:
       gaps: A sentence for each thing that the copy lacks.
     """
 
-    def __init__(self, config: Config, modules: Modules) -> None:
+    def __init__(self, config: Config, modules: Modules, loaded: Loaded) -> None:
         self.files = {f"{provenance.CODE}/{place}": source for place, (_, source) in modules.items()}
         self.files[provenance.REQUIREMENTS] = versions.requirements().encode()
         self.named: dict[str, str] = {}
         self.gaps: list[str] = []
         own_inputs.map_options(self._add_named, config.model_dump(mode="json"))
-        loaded = own_files.imported()
         for name in parts.of_the_main_module(config) if "__main__" not in loaded else ():
             self._lacks(name, "since a notebook or a prompt has no file")
         for file in (own.loader.path for own in loaded.values() if own.is_edited):
@@ -95,8 +94,9 @@ def record_start(config: Config, origin: Origin, step: int, *, resumed: bool) ->
     """Adds this start to the run's provenance."""
     if not processes.is_leader():
         return
-    modules, brief = _own_modules(config), versions.in_brief()
-    copy = _Copy(config, modules)
+    loaded, brief = own_files.imported(), versions.in_brief()
+    modules = _own_modules(config, loaded)
+    copy = _Copy(config, modules, loaded)
     keys: Tree = {"train.steps": config.train.steps}
     if origin.trunk is not None:
         keys["branch_from"] = address(origin.trunk.location)
