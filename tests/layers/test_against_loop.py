@@ -10,9 +10,8 @@ from tests.helpers import slow_if
 from tests.layers.cases import CASES, EXPERTS, KEY, cotangent, make_inputs, make_layer, run_layer
 from tests.reference import Reference
 
-# Each router and each drop rule once. The other cases combine them with further options.
-QUICK = {"default", "dropless", "deepseek", "sinkhorn", "hash", "expert choice", "threshold"}
-QUICK |= {"first_choice", "priority", "random", "reroute, pools, null", "paced, pools, real tokens"}
+# Those that take the most different paths through the layer.
+QUICK = {"default", "deepseek", "expert choice", "reroute, pools, null", "paced, pools, real tokens"}
 
 
 @pytest.mark.parametrize("name", [slow_if(name not in QUICK, name) for name in CASES])

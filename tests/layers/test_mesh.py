@@ -62,7 +62,7 @@ def test_every_setting_is_the_same_on_a_mesh(name):
         exhaustive_if(True, {"data": 4}, True),
         slow_if(True, {"data": 4, "expert": 2}, True),
         slow_if(True, {"expert": 2, "tensor": 2, "fsdp": 2}, False),
-        ({"expert": 2, "tensor": 2, "fsdp": 2}, True),
+        slow_if(True, {"expert": 2, "tensor": 2, "fsdp": 2}, True),
         ({"x": 2}, True),
     ],
     ids=str,
@@ -138,7 +138,7 @@ def all_to_expert_five(x, context):
 
 @pytest.mark.parametrize(
     ("capacity_factor", "transport"),
-    [(None, "ragged"), slow_if(True, 1.0, "ragged"), slow_if(True, 1.0, "padded"), (None, "rounds")],
+    [slow_if(True, None, "ragged"), slow_if(True, 1.0, "ragged"), slow_if(True, 1.0, "padded"), (None, "rounds")],
 )
 def test_every_assignment_to_one_expert(capacity_factor, transport):
     settings = {"router": all_to_expert_five, "capacity_factor": capacity_factor, "transport": transport}

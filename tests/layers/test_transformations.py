@@ -76,7 +76,12 @@ def assert_same_under(name, ours, plain, *inputs):
 
 @pytest.mark.parametrize(
     ("name", "implementation"),
-    [*((name, None) for name in TRANSFORMATIONS), ("jvp", "tiled"), ("grad(grad)", "tiled"), ("jvp", "xla")],
+    [
+        *(slow_if(name not in ("jvp", "grad(grad)", "vmap(grad)"), name, None) for name in TRANSFORMATIONS),
+        ("jvp", "tiled"),
+        slow_if(True, "grad(grad)", "tiled"),
+        ("jvp", "xla"),
+    ],
 )
 def test_the_layer(name, implementation):
     layer = make_layer(capacity_factor=None, use_bias=True, implementation=implementation)
@@ -99,7 +104,7 @@ def test_the_layer_with_a_guest_and_further_rounds(name, monkeypatch):
         assert_same_under(name, by_layer, by_every_expert, layer, X)
 
 
-@pytest.mark.parametrize("implementation", [None, "tiled"])
+@pytest.mark.parametrize("implementation", [None, slow_if(True, "tiled")])
 def test_inside_a_users_shard_map_that_replicates_the_weights(implementation):
     def both(layer, x):
         heads = x.reshape(*x.shape[:2], 2, 3)

@@ -16,7 +16,7 @@ from moe.model import weights
 from moe.runs.folder import RunFolder
 from moe.runs.record import read_record
 from moe.training.building import build
-from tests.helpers import exhaustive_if, needs_gpu_compiler
+from tests.helpers import exhaustive_if, needs_gpu_compiler, slow_if
 from tests.training.small import FIXTURES, batch_of, small_config, small_step, train
 from tests.training.test_step import WINDOWS
 
@@ -100,7 +100,11 @@ def stepped(*keys):
 
 
 @pytest.mark.parametrize(
-    "keys", [["optimizer.clip_norm=null"], ["optimizer.clip_norm=0.1", "model.tie_embeddings=true", "model.remat=true"]]
+    "keys",
+    [
+        slow_if(True, ["optimizer.clip_norm=null"]),
+        ["optimizer.clip_norm=0.1", "model.tie_embeddings=true", "model.remat=true"],
+    ],
 )
 def test_lomo_equals_sgd(keys):
     got, want = (stepped(f"optimizer.name={name}", *keys) for name in ("lomo", "sgd"))
