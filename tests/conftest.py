@@ -26,7 +26,8 @@ for name in [name for name in os.environ if name.startswith(("AWS_", "GOOGLE_"))
     del os.environ[name]
 os.environ |= {"AWS_ACCESS_KEY_ID": "tester", "AWS_SECRET_ACCESS_KEY": "no-secret-of-anyone"}
 os.environ |= {"AWS_ENDPOINT_URL": "http://127.0.0.1:0", "GOOGLE_BASE_URL": "http://127.0.0.1:0"}
-os.environ["GOOGLE_SKIP_SIGNATURE"] = "true"
+os.environ |= {"GOOGLE_SKIP_SIGNATURE": "true", "GOOGLE_BEARER_TOKEN": "no-token"}  # The first does not cover writes.
+os.environ |= dict.fromkeys(("GCE_METADATA_HOST", "GCE_METADATA_IP"), "127.0.0.1:0")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("MPLBACKEND", "agg")
 jax.config.update("jax_num_cpu_devices", 8)

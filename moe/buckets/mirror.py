@@ -112,14 +112,20 @@ class Mirror:
         has_manifest = all(name in stamps for name in layout.MANIFESTS if name in entries)
         return has_manifest and all(layout.is_superseded(own, here) for own in layout.whole_checkpoints(entries))
 
+    def is_written(self) -> bool:
+        """Returns whether a job on this machine is the writer. Call it under `index`, or a new job may be refused."""
+        try:
+            with self.writer_lock:
+                return False
+        except filelock.Timeout:
+            return True
+
     def refresh(self) -> None:
         """Brings the small files up to date, unless this mirror has the newer ones."""
         with self.index() as entries:
-            try:
-                with self.writer_lock:
-                    lease = self.lease()
-            except filelock.Timeout:
+            if self.is_written():
                 return
+            lease = self.lease()
             if lease.claim.leads and lease.claim.holds(lease.look()) and self.is_intact(entries):
                 return
             self.follow(entries, layout.is_needed_to_read)

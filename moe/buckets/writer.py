@@ -12,7 +12,7 @@ import filelock
 from moe.buckets import layout, lease
 from moe.buckets.client import BucketError
 from moe.buckets.lease import Lost
-from moe.buckets.mirror import Mirror
+from moe.buckets.mirror import Mirror, address
 from moe.buckets.upload import upload
 from moe.errors import RunError, Stopped, UsageError, note, warn
 
@@ -135,6 +135,16 @@ class Writer:
         return not (self._lost or self._failure)
 
 
+def _is_left_to_a_sweep(folder: Path, mirror: Mirror) -> bool:
+    """Refuses any other folder inside a mirror, which nothing would upload."""
+    if folder == mirror.folder:
+        return False
+    with mirror.index():
+        if (mirror.folder / "sweep.json").exists() and mirror.is_written():
+            return True
+    raise UsageError(f"run_dir: {address(folder)} is taken for a part of {mirror.url}. Choose another folder.")
+
+
 @contextlib.contextmanager
 def writing(folder: Path, manifest: str) -> Iterator[Writer | None]:
     """Uploads a mirror's folder while the block runs, and the rest when it ends. Any other folder gives None.
@@ -143,11 +153,11 @@ def writing(folder: Path, manifest: str) -> Iterator[Writer | None]:
       manifest: The file by which the bucket's files are known to be ours.
     """
     mirror = Mirror.around(folder)
-    if mirror is None or mirror.folder != folder:  # A sweep uploads its runs.
+    if mirror is None or _is_left_to_a_sweep(folder, mirror):
         yield None
         return
     with contextlib.ExitStack() as cleanup:
-        with mirror.index():  # Readers try the writer's lock under this one, so they cannot be taken for a writer.
+        with mirror.index():
             try:
                 cleanup.enter_context(mirror.writer_lock)
             except filelock.Timeout:

@@ -292,6 +292,12 @@ def test_other_files_and_other_runs_are_left_alone(remote):
     assert remote.files().items() >= (others | {"thesis.tex": b"mine", "notes.txt": b"later"}).items()
 
 
+def test_a_url_that_looks_like_a_step_is_no_run_dir(remote):
+    folder = local_path(f"{remote.url}/checkpoints/7")
+    with pytest.raises(UsageError, match="is taken for a part of"), writer.writing(folder, "run.json"):
+        pass
+
+
 def test_a_reader_whose_step_is_deleted_finds_the_next(remote, move_to):
     with job(remote) as (folder, _):
         save(folder, 2)

@@ -155,25 +155,26 @@ def test_evaluation_and_generation_read_a_bucket(remote, unbroken, tmp_path, mon
     assert not list(tmp_path.glob("s3*"))
 
 
-def test_descendants_record_urls_and_outlive_their_source(remote, move_to, tmp_path):
-    base, kinds = f"{remote.url}/base", {}
+@pytest.mark.parametrize(
+    "words",
+    ["init_from={}|model.lora.rank=2", pytest.param("branch_from={}/checkpoints/4", marks=pytest.mark.exhaustive)],
+)
+def test_a_descendant_records_urls_and_outlives_its_source(remote, move_to, tmp_path, words):
+    base, child = f"{remote.url}/base", f"{remote.url}/child"
     train(base, "data.tokenizer=bpe", "data.bpe_size=300")
-    kinds["branch"] = (f"branch_from={base}/checkpoints/4",)
-    kinds["lora"] = f"init_from={base}", "model.lora.rank=2"
-    whole = {name: train(tmp_path / name, *keys) for name, keys in kinds.items()}
-    for name, keys in kinds.items():
-        move_to(f"start of {name}")
-        with pytest.raises(Stopped):
-            train(f"{remote.url}/{name}", *keys, at={5: terminate})
-        recorded = (remote.read(f"{name}/config.yaml") + remote.read(f"{name}/run.json")).decode()
-        assert "ragged-moe/buckets" not in recorded and "/base/checkpoints/" in recorded
+    keys = words.format(base).split("|")
+    whole = train(tmp_path / "whole", *keys)
+    move_to("second")
+    with pytest.raises(Stopped):
+        train(child, *keys, at={5: terminate})
+    recorded = (remote.read("child/config.yaml") + remote.read("child/run.json")).decode()
+    assert "ragged-moe/buckets" not in recorded and "/base/checkpoints/" in recorded
     remote.store.delete([key for key in remote.names() if key.startswith("base/")])
-    for name, keys in kinds.items():
-        move_to(f"end of {name}")
-        run = train(f"{remote.url}/{name}", *keys)
-        assert without_speed(run.metrics) == without_speed(whole[name].metrics)
-        move_to(f"reader of {name}")
-        np.testing.assert_array_equal(logits(run.model()), logits(whole[name].model()))
+    move_to("third")
+    run = train(child, *keys)
+    move_to("reader")
+    assert without_speed(run.metrics) == without_speed(whole.metrics)
+    np.testing.assert_array_equal(logits(run.model()), logits(whole.model()))
 
 
 def test_another_config_is_refused_and_changes_nothing(remote, unbroken):
@@ -184,10 +185,11 @@ def test_another_config_is_refused_and_changes_nothing(remote, unbroken):
     assert remote.files() == before
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("keys", "trees"),
     [
-        pytest.param(["train.ema_decay=0.5"], {"model", "average"}, marks=pytest.mark.exhaustive),
+        (["train.ema_decay=0.5"], {"model", "average"}),
         (["optimizer.name=optax.contrib:schedule_free_adamw"], {"model", "optimizer"}),
     ],
 )
@@ -215,7 +217,6 @@ def test_what_a_diverged_run_leaves_reaches_the_bucket(remote, move_to):
     assert moe.load(f"{remote.url}/last_finite").embed.embedding.shape == (256, 8)
 
 
-@pytest.mark.exhaustive
 def test_the_other_commands_take_a_url(remote, unbroken, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(jax.config, "update", lambda *_: None)
