@@ -16,7 +16,7 @@ from moe.errors import UsageError
 from moe.layers.loans import EXCHANGE_DEVICES, FIGURES, DeviceLoad
 from moe.routing.capacity import DROPLESS, capacity_name
 from moe.runs.folder import Lineage, Row, RunFolder
-from moe.runs.provenance import first_start
+from moe.runs.provenance import Start, first_start
 from moe.study.folder import BITS_PER_BYTE, Measure, read_result
 from moe.study.statistics import BySeed, Estimate, differences, estimate
 
@@ -40,6 +40,7 @@ class Run:
       scores: Those of benchmarks, by task/metric.
       hashes: Those of its data, once it has begun.
       folder: None while it waits for tuning.
+      start: Its record of how it began. Older runs have none.
     """
 
     setting: str
@@ -53,6 +54,20 @@ class Run:
     hashes: dict[str, str] = dataclasses.field(default_factory=dict)
     folder: Path | None = None
     measure: Measure = BITS_PER_BYTE
+    start: Start | None = None
+
+    @property
+    def provenance(self) -> dict[str, str]:
+        """Its `commit`, `versions` and `hardware`, as far as they are known."""
+        if "provenance" in self.result:
+            return self.result["provenance"]
+        if start := self.start:
+            return {"commit": start["commit"], "versions": start["versions"], "hardware": start["hardware"]}
+        if "versions" not in self.summary:
+            return {}
+        versions = ", ".join(f"{name} {version}" for name, version in self.summary["versions"].items())
+        devices = math.prod(self.summary["mesh"].values())
+        return {"versions": versions, "hardware": f"{devices} x {self.summary['device']}"}
 
     @property
     def ancestors(self) -> Sequence[Row]:
@@ -170,7 +185,7 @@ class Run:
             if name in summary
         }
         row |= {"causal": not result["leak"], "data_sha256": summary["data"]["sha256"]}
-        row |= {name: result["provenance"].get(name) for name in ("commit", "hardware")}
+        row |= {name: self.provenance.get(name) for name in ("commit", "hardware")}
         return row | ({"error": result["error"]} if "error" in result else {})
 
 
@@ -279,14 +294,6 @@ class Study:
         return f"{setting} †" if self.leak(setting) else setting
 
 
-def _provenance(folder: RunFolder, summary: Row) -> dict[str, str]:
-    if found := first_start(folder.path):
-        _, start = found
-        return {"commit": start["commit"], "versions": start["versions"], "hardware": start["hardware"]}
-    versions = ", ".join(f"{name} {version}" for name, version in summary["versions"].items())
-    return {"versions": versions, "hardware": f"{math.prod(summary['mesh'].values())} x {summary['device']}"}
-
-
 def _own_result(folder: RunFolder, config: Config) -> Row:
     """Returns what a run says of itself, in the form of the `result.json` that a sweep would have written."""
     if (summary := folder.summary()) is None:
@@ -297,12 +304,7 @@ def _own_result(folder: RunFolder, config: Config) -> Row:
     if moe is not None:
         has_no_dropless_form = moe.router == "expert_choice"
         capacity = moe.eval_capacity_factor or (final_capacity(config) if has_no_dropless_form else None)
-    return {
-        "status": "finished",
-        "evaluations": {capacity_name(capacity): summary},
-        "leak": summary["leak"],
-        "provenance": _provenance(folder, summary),
-    }
+    return {"status": "finished", "evaluations": {capacity_name(capacity): summary}, "leak": summary["leak"]}
 
 
 def read_run(pending: Run, run_dir: Path, tasks: str | None = None, *, in_sweep: bool = True) -> Run:
@@ -320,6 +322,7 @@ def read_run(pending: Run, run_dir: Path, tasks: str | None = None, *, in_sweep:
             scores=result.get("tasks", {}).get(tasks, {}),
             lineage=folder.lineage(),
             folder=run_dir,
+            start=first[1] if (first := first_start(run_dir)) else None,
             hashes=folder.manifest().get("data", {}) if (run_dir / "run.json").exists() else {},
         )
         if run.finished and not run.history:

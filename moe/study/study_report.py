@@ -51,7 +51,10 @@ def _keys(study: Study, undecided: Mapping[str, Sequence[str]]) -> list[Block]:
     digests = [inputs(run) if run.hashes else None for run in study.runs]
     for name in dict.fromkeys(name for own in digests for name in own or ()):
         if len({own.get(name) for own in digests if own}) > 1:
-            columns[f"{name} (hash)"] = [own and own.get(name) for own in digests]
+            columns[name] = [own and own.get(name) for own in digests]
+    commits = [run.provenance.get("commit") for run in study.runs]
+    if len(set(commits) - {None}) > 1:  # An edit to this package shows nowhere else.
+        columns["commit"] = list(commits)
     if not columns:
         return ["No key differs."] * (len(study.configs) > 1)
 
@@ -87,10 +90,11 @@ def _loss_table(study: Study) -> Table:
 def _losses(study: Study) -> list[Block]:
     if not study.settings:
         return []
-    notes = []
+    notes, unit = [], study.measure.unit.capitalize()
     if any(len(study.finished(name)) > 1 for name in study.settings):
-        unit = study.measure.unit.capitalize()
         notes.append(f"{unit}, as the mean over seeds ± its {CONFIDENCE:.0%} Student's t interval.")
+    elif study.has_capacity:  # Or the column's title is the unit.
+        notes.append(f"{unit}.")
     if Verdict(study, study.main).above_baseline:
         notes.append(
             f"Differences from {names([study.baseline])} are paired by seed. Each interval stands alone: of many "
@@ -260,7 +264,7 @@ def _reproduction(study: Study) -> list[Block]:
         "Command": study.command,
         "Seeds": ", ".join(map(str, study.seeds)),
         **{
-            name.title(): _distinct(run.result["provenance"].get(name) for run in runs)
+            name.title(): _distinct(run.provenance.get(name) for run in study.runs)
             for name in ("commit", "versions", "hardware")
         },
         "Data, SHA-256": _distinct(run.row["data_sha256"] for run in runs),

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Sequence
 
 from moe.config.keys import Policy, Tree, flatten
@@ -17,6 +18,7 @@ _BOOKKEEPING = (
     *("train.check_kernels", "train.compilation_cache", "train.max_skips_in_a_row"),
 )
 _BESIDE_THE_HASHES = ("data.version", "data.start_token", "data.end_token")
+_STEP = re.compile(r"/checkpoints/(\d+)$")
 
 
 def _keys(config: Config) -> Tree:
@@ -58,15 +60,20 @@ def _deciding(config: Config) -> Tree:
 
 
 def inputs(run: Run) -> dict[str, str]:
-    """Returns digests of what a run was made from beside its keys, each under a name for a reader."""
-    found = {"data": run.hashes.get("sha256", "")[:12], "held-out data": run.hashes.get("held_out_sha256", "")[:12]}
+    """Returns what a run was made from beside its keys, mostly as digests, each under a name for a reader."""
+    found = {
+        "data (hash)": run.hashes.get("sha256", "")[:12],
+        "held-out data (hash)": run.hashes.get("held_out_sha256", "")[:12],
+    }
     if code := run.lineage.get("code"):
         # A function's second digest covers its whole file, of which the run may use little.
-        found["own code"] = _digest({name: own.split()[0] for name, own in code.items() if name != "Python"})
+        found["own code (hash)"] = _digest({name: own.split()[0] for name, own in code.items() if name != "Python"})
     if optimizer := run.lineage.get("optimizer"):
-        found["optimizer from Python"] = optimizer[:12]
+        found["optimizer from Python (hash)"] = optimizer[:12]
     if trunk := run.lineage.get("trunk"):  # Each seed has a trunk of its own, so that counts by its keys.
-        found["trunk"] = f"{_digest(_deciding(to_config(trunk['config'])))} at step {trunk['step']}"
+        found["trunk (hash)"] = f"{_digest(_deciding(to_config(trunk['config'])))} at step {trunk['step']}"
+    if run.start and (step := _STEP.search(run.start["keys"].get("init_from", ""))):  # That run may have trained on.
+        found["step of init_from"] = step[1]
     return found
 
 

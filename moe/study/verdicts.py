@@ -144,7 +144,10 @@ def _lead(verdict: Verdict) -> list[str]:
 def _readings(verdict: Verdict) -> list[str]:
     groups = grouped({name: gap.reading for name, gap in verdict.above_baseline.items()})
     clauses = [f"{names(own)} {'is' if len(own) == 1 else 'are'} {reading}" for reading, own in groups.items()]
-    return [f"Against the baseline {names([verdict.study.baseline])}, {'; '.join(clauses)}."] if clauses else []
+    baseline = names([verdict.study.baseline])
+    if verdict.study.baseline in verdict.unranked:
+        return [f"None gets a verdict against the baseline {baseline}."]
+    return [f"Against the baseline {baseline}, {'; '.join(clauses)}."] if clauses else []
 
 
 def _unranked(verdict: Verdict) -> list[str]:

@@ -120,6 +120,38 @@ def test_branches_of_each_seeds_own_trunk_are_one_setting(report):
     assert results("setting") == [("a0 and 1 more",), ("a0 and 1 more",), ("later",)]
 
 
+def began(path, commit="abc", **keys):
+    start = {"commit": commit, "versions": "jax 1", "hardware": "an abacus", "keys": keys}
+    (path / "provenance/1").mkdir(parents=True)
+    (path / "provenance/1/start.json").write_text(json.dumps(start))
+    return path
+
+
+def test_warm_starts_from_other_steps_of_one_run_are_other_settings(report):
+    for name, seed, step in [("a-0", 0, 3), ("a-1", 1, 3), ("later", 2, 9)]:
+        began(loose(name, seed, keys={"init_from": "big"}), init_from=f"/runs/big/checkpoints/{step}")
+    report("a-0", "a-1", "later")
+    assert "| Setting | step of init_from |\n|---|---|\n| a | 3 |\n| later | 9 |" in page()
+
+
+def test_another_commit_shows_even_for_a_run_under_way(report):
+    (began(loose("b", keys=FAST), "def") / "summary.json").unlink()
+    report(began(loose("a")), "b")
+    assert "| a | 0.02 | abc |\n| b | 0.5 | def |" in page()
+    report("b")
+    assert "| Commit | def |\n| Versions | jax 1 |\n| Hardware | an abacus |" in page()
+
+
+def test_a_baseline_that_is_not_ranked_is_named(report):
+    said = report(loose("lone", keys={"optimizer.b1": 0.5}), *pair("a", (2, 3)), *pair("b", (1, 2.001), keys=FAST))
+    assert "None gets a verdict against the baseline “lone”. “lone” is not ranked: it has one seed." in said
+
+
+def test_one_loss_has_its_unit(report):
+    report(loose("a", like="tight"))
+    assert "\nBits per byte. " in page()
+
+
 def test_a_run_given_twice_adds_no_seed(report):
     a, b = loose("a"), loose("b", keys=FAST)
     said = report(a, b, "./a", shutil.copytree(b, "copy"))
@@ -242,6 +274,22 @@ def test_curves_and_health_show_the_runs_that_did_not_finish(troubled):
     np.testing.assert_equal(
         [line.get_ydata() for line in (*attention.lines, *router.lines)], [[4], [70], [np.nan], [2]]
     )
+
+
+def test_a_run_that_blew_up_flattens_no_curve_and_its_one_finite_norm_shows(tmp_path):
+    for b1, (name, values) in enumerate({"sound": (4, 3), "recovered": (90, 5), "wild": (90, 80)}.items()):
+        path = loose(tmp_path / name, keys={"optimizer.b1": b1 / 10}, problems=["It spiked."] * (name != "sound"))
+        set_rows(
+            path,
+            [
+                {"step": step, "loss": value, "val_bits_per_byte": value, "blocks": {"grad_norm": [norm, 1]}}
+                for step, value, norm in zip((1, 2), values, (1, None), strict=True)
+            ],
+        )
+    canvas = Canvas(comparing.read_folders(comparing.find(tmp_path)).studies[None])
+    assert [ax.get_ylim() for ax in losses.learning_curves(canvas).axes] == [pytest.approx((2.9, 5.1))] * 2
+    lines = health.health_by_block(canvas).axes[0].lines
+    assert [line.get_markevery() for line in lines] == [[True, False], [False, False]]
 
 
 def test_seeds_that_log_at_other_steps_are_averaged_step_by_step(tmp_path):

@@ -70,6 +70,12 @@ def _scale(ax: Axes) -> None:
     ax.yaxis.set_minor_formatter(NullFormatter())
 
 
+def _lone(values: Float[np.ndarray, " rows"]) -> list[bool]:
+    """Marks the finite values that have no finite neighbour, which a line alone would not show."""
+    is_finite = np.pad(np.isfinite(values), 1)
+    return (is_finite[1:-1] & ~is_finite[:-2] & ~is_finite[2:]).tolist()
+
+
 def _grid(titles: Sequence[str], draw: Callable[[Axes, str], None]) -> Figure:
     """Returns a figure with a panel over the steps for each title."""
     rows, columns = math.ceil(len(titles) / _COLUMNS), min(len(titles), _COLUMNS)
@@ -117,7 +123,7 @@ def health_by_block(canvas: Canvas) -> Figure | None:
     def draw(ax: Axes, title: str) -> None:
         steps, values = found[title]
         for block, colour in zip(values.T, colours, strict=False):
-            ax.plot(steps, block, color=colour, linewidth=1, marker="." * (len(steps) == 1))
+            ax.plot(steps, block, color=colour, linewidth=1, marker=".", markevery=_lone(block))
 
     figure = _grid(list(found), draw)
     figure.suptitle(wrapped(f"{run.setting}, seed {run.seed}", 80))

@@ -94,11 +94,13 @@ def learning_curves(canvas: Canvas) -> Figure | None:
                 canvas.line_of_run(ax, run, curve(run))
     # The first steps' fall, or a run that blew up, would squeeze the rest flat. The plots of health show those.
     sound = [run for run in canvas.runs if not run.problems]
-    losses = [smoothed(logged(run, "loss"))[1] for run in sound]
-    late = np.concatenate([[np.nan], *(y[len(y) // 10 :] for y in losses)])
-    low, high = np.fmin.reduce(late), np.fmax.reduce(late)
-    if high > low:
-        axes[0].set_ylim(low - 0.05 * (high - low), high + 0.05 * (high - low))
+    for ax, curve in zip(axes, curves.values(), strict=True):
+        high = np.fmax.reduce(np.concatenate([[np.nan], *(y[len(y) // 10 :] for _, y in map(curve, sound))]))
+        every = [y for _, y in map(curve, canvas.runs) if len(y)]
+        high = max([high, *(y[-1] for y in every if y[-1] < 2 * high)])  # A run that recovered stays in view.
+        low = np.fmin.reduce(np.concatenate([[np.nan], *every]))
+        if high > low:
+            ax.set_ylim(low - 0.05 * (high - low), high + 0.05 * (high - low))
     return canvas.legend(figure, canvas.begun)
 
 
