@@ -47,7 +47,7 @@ class Trainer:
         self.done, self.rates, self.fate = [], False, lambda job: "finished"
         self.extra_loss = lambda config: 0
 
-    def __call__(self, jobs, cards):
+    def __call__(self, jobs, cards, check):
         left = [job for job in jobs if job.status() not in runner.SETTLED]
         for job in left:
             self.done.append(job)
@@ -197,10 +197,10 @@ def test_a_crash_in_tuning_holds_up_its_size_alone_until_the_next_call(sweep, tr
 
 
 def test_an_added_value_that_always_crashes_is_left_out_and_the_ladder_goes_on(sweep, trainer, monkeypatch, tmp_path):
-    def run(jobs, cards):
+    def run(jobs, cards, check):
         """The rate that the grid widens to goes to a real worker, which fails."""
         doomed = [job for job in jobs if job.tuned[RATE] == 8e-3]
-        return trainer([job for job in jobs if job not in doomed], cards) + RUN(doomed, cards)
+        return trainer([job for job in jobs if job not in doomed], cards, check) + RUN(doomed, cards, check)
 
     trainer.rates = True
     monkeypatch.setattr(runner, "run", run)
