@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import math
 import re
 import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -144,11 +145,15 @@ def _merged(settings: Sequence[_Setting], key: Callable[[_Setting], object]) -> 
 
 
 def _give_sizes(settings: Sequence[_Setting]) -> None:
-    """Beside a ladder, a setting without a size gets that of the setting from which the fewest keys set it apart."""
+    """Beside a ladder, a setting without a size gets that of the nearest setting: by keys, and then by steps."""
+
+    def distance(own: Config, other: Config) -> tuple[int, float]:
+        return len(varied_keys([own, other])), abs(math.log(own.train.steps / other.train.steps))
+
     sized = [setting for setting in settings if setting.size]
     for setting in settings:
         if sized and not setting.size:
-            distances = {other: len(varied_keys([setting.example.config, other.example.config])) for other in sized}
+            distances = {other: distance(setting.example.config, other.example.config) for other in sized}
             setting.size = min(distances, key=distances.__getitem__).size
 
 

@@ -18,7 +18,8 @@ _BOOKKEEPING = (
     *("train.check_kernels", "train.compilation_cache", "train.max_skips_in_a_row"),
 )
 _BESIDE_THE_HASHES = ("data.version", "data.start_token", "data.end_token")
-_STEP = re.compile(r"/checkpoints/(\d+)$")
+_STEP = re.compile(r"/checkpoints/\d+$")
+_FIRST_WEIGHTS = "first weights"
 
 
 def _keys(config: Config) -> Tree:
@@ -72,16 +73,18 @@ def inputs(run: Run) -> dict[str, str]:
         found["optimizer from Python (hash)"] = optimizer[:12]
     if trunk := run.lineage.get("trunk"):  # Each seed has a trunk of its own, so that counts by its keys.
         found["trunk (hash)"] = f"{_digest(_deciding(to_config(trunk['config'])))} at step {trunk['step']}"
-    if run.start and (step := _STEP.search(run.start["keys"].get("init_from", ""))):  # That run may have trained on.
-        found["step of init_from"] = step[1]
+    if run.start and _STEP.search(place := run.start["keys"].get("init_from", "")):  # That run may have trained on.
+        found[_FIRST_WEIGHTS] = place.removeprefix(f"{run.start['working_folder']}/")
     return found
 
 
 def recipe(run: Run) -> str:
     """Returns a digest that runs share if they differ in nothing but their seed, their machine and their logs."""
-    keys = _deciding(run.config)
+    keys, found = _deciding(run.config), inputs(run)
+    if _FIRST_WEIGHTS in found:  # A repeat names the step, where the run itself may name only the folder.
+        del keys["init_from"]
     if run.hashes:  # Files then count by their content, wherever they lay.
         keys = {key: value for key, value in keys.items() if not key.startswith("data.") or key in _BESIDE_THE_HASHES}
         keys["data"] = [(function_of(own), own.get("weight")) for own in run.config.data.trained_on.values()]
         del keys["branch_from"]
-    return _digest([keys, inputs(run)])
+    return _digest([keys, found])

@@ -121,17 +121,18 @@ def test_branches_of_each_seeds_own_trunk_are_one_setting(report):
 
 
 def began(path, commit="abc", **keys):
-    start = {"commit": commit, "versions": "jax 1", "hardware": "an abacus", "keys": keys}
+    start = {"commit": commit, "versions": "jax 1", "hardware": "an abacus", "keys": keys, "working_folder": "/w"}
     (path / "provenance/1").mkdir(parents=True)
     (path / "provenance/1/start.json").write_text(json.dumps(start))
     return path
 
 
 def test_warm_starts_from_other_steps_of_one_run_are_other_settings(report):
-    for name, seed, step in [("a-0", 0, 3), ("a-1", 1, 3), ("later", 2, 9)]:
-        began(loose(name, seed, keys={"init_from": "big"}), init_from=f"/runs/big/checkpoints/{step}")
-    report("a-0", "a-1", "later")
-    assert "| Setting | step of init_from |\n|---|---|\n| a | 3 |\n| later | 9 |" in page()
+    for name, seed, given, step in [("a-0", 0, "big", 3), ("a-1", 1, "/w/big/checkpoints/3", 3), ("b", 2, "big", 9)]:
+        began(loose(name, seed, keys={"init_from": given}), init_from=f"/w/big/checkpoints/{step}")
+    report("a-0", "a-1", "b")
+    assert results("setting") == [("a",), ("a",), ("b",)]
+    assert "| b | big | big/checkpoints/9 |" in page()
 
 
 def test_another_commit_shows_even_for_a_run_under_way(report):
@@ -229,6 +230,13 @@ def test_ladders_join_size_by_size_and_a_run_goes_to_the_nearest(sweep, report):
     sweep(run_dir="more", settings={"plain": {}, "wide": {"model.qk_norm": "across_heads"}})
     stray = shutil.copytree(next(Path("out/runs").glob("m-plain-*/seed-0")), Path("stray"))
     (stray / "config.yaml").write_text((stray / "config.yaml").read_text().replace("b1: 0.9", "b1: 0.5"))
+    short, long = (shutil.copytree(stray, Path(name)) for name in ("short", "long"))
+    for path, steps in ((short, 1), (long, 10**6)):
+        (path / "config.yaml").write_text(
+            re.sub(r" steps: \d+", f" steps: {steps}", (path / "config.yaml").read_text())
+        )
+    report(short, long, "out")
+    assert {("short", "s"), ("long", "l")} <= set(results("setting", "size"))
     said = report(stray, "out", "more")
     assert "“better”: 1.50" in said
     assert "“wide”: 1.50" in said
