@@ -141,6 +141,11 @@ class Health:
         return [point.loss for point in self._recent][-count:] if count else []
 
 
+def without_losses(progress: Progress) -> Progress:
+    """Returns a trunk's progress for a branch whose losses mean something else."""
+    return {key: value for key, value in progress.items() if key != _KEY}
+
+
 def _far_above(window: Float[np.ndarray, "steps 2"]) -> Float[np.ndarray, " 2"]:
     return window.mean(0) + DEVIATIONS * window.std(0)
 

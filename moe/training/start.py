@@ -23,6 +23,7 @@ from moe.sources.source import RunSource, declared_context
 from moe.sources.warm_start import WarmStart, check_tokenizer, describe_lora_base, find_lora_base
 from moe.training import branch, own_inputs
 from moe.training.building import Parts
+from moe.training.health import without_losses
 from moe.training.schedule import jump_in_rate
 from moe.training.step import State, Step
 
@@ -174,7 +175,9 @@ class Origin:
         }
         self._write(trunk.step, trunk.run.rows(), lineage, base)  # With the trunk's rows, its curves are whole.
         self._keep_inputs(trunk.folder)
-        return trunk.step, state, restored.progress
+        objectives = {(own.objective, repr(own.objective_options)) for own in (theirs.train, self._config.train)}
+        losses_compare = len(objectives) == 1 and trunk.run.manifest()["data"] == self.data.hashes
+        return trunk.step, state, restored.progress if losses_compare else without_losses(restored.progress)
 
     def _warn_of_a_jump(self, before: RunFolder, step: int) -> None:
         if self._parts.optimizer.schedule is not None and (jump := jump_in_rate(before.config(), self._config, step)):

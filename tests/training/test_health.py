@@ -116,6 +116,14 @@ def test_the_summary_tells_of_spikes_between_rows_and_of_a_loss_that_ends_higher
     assert all(problem in said for problem in problems)
 
 
+@pytest.mark.xdist_group("spikes")
+def test_a_branch_on_other_data_is_not_judged_by_its_trunks_losses(skipping, tmp_path):
+    higher = {step: 9 - step / 100 for step in range(1, STEPS + 1)}
+    run = train(tmp_path, f"branch_from={skipping.path}", f"train.steps={STEPS + 1}", losses=higher)
+    assert (run.summary["first_loss"], run.summary["problems"]) == (run.metrics[-1]["loss"], [])
+    assert run.summary["skipped_steps"] == skipping.summary["skipped_steps"]
+
+
 @pytest.mark.parametrize("runs_ahead", [False, True])
 def test_a_diverged_run_keeps_its_last_rows_and_state_and_its_checkpoints(runs_ahead, tmp_path, monkeypatch):
     monkeypatch.setattr(cards, "runs_ahead", lambda: runs_ahead)
