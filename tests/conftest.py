@@ -25,8 +25,9 @@ os.environ.pop("MOE_TILES", None)
 for name in [name for name in os.environ if name.startswith(("AWS_", "GOOGLE_"))]:
     del os.environ[name]
 os.environ |= {"AWS_ACCESS_KEY_ID": "tester", "AWS_SECRET_ACCESS_KEY": "no-secret-of-anyone"}
-os.environ |= {"AWS_ENDPOINT_URL": "http://127.0.0.1:0", "GOOGLE_BASE_URL": "http://127.0.0.1:0"}
-os.environ |= {"GOOGLE_SKIP_SIGNATURE": "true", "GOOGLE_BEARER_TOKEN": "no-token"}  # The first does not cover writes.
+os.environ["AWS_ENDPOINT_URL"] = "http://127.0.0.1:0"
+# No test opens a gs:// URL, since Google's client asks a metadata address for a token. This is in case one does.
+os.environ["GOOGLE_BASE_URL"] = "http://127.0.0.1:0"
 os.environ |= dict.fromkeys(("GCE_METADATA_HOST", "GCE_METADATA_IP"), "127.0.0.1:0")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("MPLBACKEND", "agg")

@@ -357,7 +357,6 @@ def test_a_server_that_ignores_conditions_is_refused(remote, monkeypatch):
 def test_a_bucket_that_cannot_be_reached_is_not_taken_for_an_empty_one(remote):
     folder = leave_unsent(remote)
     remote.fail()
-    for url in (remote.url, "gs://runs/a"):  # The tests give Google's address as a closed port.
-        with pytest.raises(RunError, match=r"Cannot use (s3|gs)://runs/.*http://127\.0\.0\.1"):
-            local_path(url)
+    with pytest.raises(RunError, match=r"Cannot use s3://runs/.*http://127\.0\.0\.1"):
+        local_path(remote.url)
     assert (folder / "checkpoints/4").exists()
