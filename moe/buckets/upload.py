@@ -93,13 +93,18 @@ class _Upload:
     def _send_checkpoint(self, checkpoint: Checkpoint, keys: list[str]) -> None:
         if not keys:
             return
-        if checkpoint.marker in keys:  # What the bucket has of this step is from an earlier attempt at it.
+        if checkpoint.marker in keys and not self._is_stored(checkpoint):  # Any objects are from an earlier attempt.
             self._delete([checkpoint.marker])
             stored = (key for key in self._tags if layout.checkpoint_of(key) == checkpoint)
             self._delete(key for key in stored if key not in self._stamps)
         self._send(key for key in keys if key != checkpoint.marker)
         self._check_lease()
         self._send(key for key in keys if key == checkpoint.marker)
+
+    def _is_stored(self, checkpoint: Checkpoint) -> bool:
+        """Goes by the marker's content. Copying a mirror changes its stamp, and the arrays may not be here."""
+        stored = self._mirror.bucket.read(checkpoint.marker) if checkpoint.marker in self._tags else None
+        return stored is not None and stored.content == (self.outbox / checkpoint.marker).read_bytes()
 
     def _send(self, keys: Iterable[str]) -> None:
         with ThreadPoolExecutor(FILES_AT_ONCE) as pool:

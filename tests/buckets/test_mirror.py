@@ -276,6 +276,16 @@ def test_a_cleaned_cache_deletes_nothing_in_the_bucket(remote, cleaned):
     assert remote.steps() == [2]
 
 
+def test_files_that_were_touched_or_copied_cost_no_step_that_was_never_downloaded(remote, move_to):
+    with job(remote) as (folder, _):
+        save(folder, 2)
+    before = remote.files()
+    move_to("second")
+    with job(remote) as (folder, _):
+        os.utime(folder / "checkpoints/2" / MARKER, (1, 1))
+    assert remote.files() == before
+
+
 def test_other_files_and_other_runs_are_left_alone(remote):
     remote.store.put("thesis.tex", b"mine")
     with pytest.raises(UsageError, match=r"holds other files, and no run\.json"), job(remote):
