@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from flax.core.tracers import current_trace
 from jaxtyping import Array, Bool, Float, PyTree
 
 from moe.layers import parts
@@ -20,6 +21,7 @@ class _MeasuringContext(BlockContext):
     def __init__(self, block: nnx.Module, tokens: Tokens, inputs: Sequence[LayerInputs]) -> None:
         super().__init__(block, tokens, inputs)
         self._logits: dict[str, list[Float[Array, "batch seq"]]] = {}
+        self._trace = current_trace()
 
     def mix(self, mixer: nnx.Module, x: Hidden, **options: Array) -> Hidden:
         if isinstance(mixer, BaseAttention) and parts.is_in_force(mixer, "max_logits"):
@@ -33,7 +35,9 @@ class _MeasuringContext(BlockContext):
         return super()._call_layer(layer, x, options)
 
     def _note(self, name: str, logits: Float[Array, "batch seq"]) -> None:
-        self._logits.setdefault(name, []).append(logits.astype(jnp.float32))
+        # Nothing gets out of a block's own loop or jax.checkpoint, and a sequence of its own has no mask.
+        if current_trace() == self._trace and logits.shape == self.token_ids.shape:
+            self._logits.setdefault(name, []).append(logits.astype(jnp.float32))
 
     def largest(self) -> Figures:
         def of(logits: Float[Array, "calls batch seq"]) -> Float[Array, ""]:

@@ -346,12 +346,13 @@ class Transformer(nnx.Module):
         mask: Bool[ArrayLike, "batch seq"] | None = None,
         *,
         segment_ids: Int[ArrayLike, "batch seq"] | None = None,
+        right_padded: bool = False,
     ) -> list[Figures]:
         """Returns each block's `activation_rms`, and if it has them its `max_attention_logit` and `max_router_logit`.
 
         `activation_rms` is the root mean square of the block's output. Padding counts in none of them.
         """
-        inputs = self.checked_inputs(tokens, mask, segment_ids)
+        inputs = self.checked_inputs(tokens, mask, segment_ids, right_padded)
         return sharding.jit(Transformer._figures, jax.P())(self, *inputs)
 
     def embedded(self, ids: Int[Array, "batch seq"], mask: Bool[Array, "batch seq"] | None = None) -> Hidden:

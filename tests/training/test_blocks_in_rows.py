@@ -119,3 +119,35 @@ def test_a_model_of_your_own_has_the_norms_of_its_largest_list(tmp_path):
     ).metrics
     assert sorted(row["blocks"]) == ["grad_norm", "update_norm"]
     assert [norm > 0 for norm in row["blocks"]["grad_norm"]] == [True, False, True]
+
+
+class Looped(moe.Block):
+    def __call__(self, x, context):
+        return jax.lax.fori_loop(0, 2, lambda _, x: x + context.mix(self.attention, self.attention_norm(x)), x)
+
+
+class WithRegisters(moe.Block):
+    def __call__(self, x, context):
+        return x + context.mix(self.attention, jnp.pad(x, ((0, 0), (2, 0), (0, 0))))[:, 2:]
+
+
+@pytest.mark.parametrize("block", [Looped, WithRegisters])
+def test_attention_inside_a_loop_or_over_another_sequence_has_no_logit(block):
+    model = moe.Transformer(256, 8, 1, 2, block=block, rngs=nnx.Rngs(0))
+    (figures,) = model.measure_blocks(TOKENS[None], TOKENS[None] >= 0, right_padded=True)
+    want = jnp.sqrt(jnp.square(model.hidden_states(TOKENS[None])[0]).mean())
+    assert figures == {"activation_rms": pytest.approx(float(want), rel=1e-5)}
+
+
+class Unmeasurable(moe.Block):
+    def __call__(self, x, context):
+        assert type(context) is moe.BlockContext
+        return super().__call__(x, context)
+
+
+@pytest.mark.slow
+def test_a_block_that_cannot_be_measured_trains_with_the_two_norms(tmp_path):
+    keys = f"model.block={__name__}:Unmeasurable", "model.moe=null", "train.log_blocks=true", "train.steps=1"
+    with pytest.warns(moe.UsageWarning, match="no activations or logits by block"):
+        (row,) = train_small(tmp_path, *keys, "optimizer.warmup_steps=0").metrics
+    assert sorted(row["blocks"]) == ["grad_norm", "update_norm"]
