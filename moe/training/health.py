@@ -51,6 +51,8 @@ class Health:
         self._unchecked: collections.deque[tuple[int, Metrics]] = collections.deque()
         self._skipped_before = progress.get("skipped_steps", 0)
         self._skipped: list[int] = []
+        self._fatal: _Point | None = None  # The first step that was one too many in a row.
+        self._failing_since = 0
         self.in_a_row = progress.get("skipped_in_a_row", 0)
         stored = progress.get(_KEY, {})
         self._first = _Point(*stored["first"]) if stored.get("first") else None
@@ -78,18 +80,21 @@ class Health:
         self._unchecked.append((step, metrics))
 
     def check(self, *, leave: int = 0) -> None:
-        """Looks at all but the newest `leave` steps, and so waits for them. It raises if the run has diverged."""
+        """Looks at all but the newest `leave` steps, and so waits for them."""
         while len(self._unchecked) > leave:
             point = self._note(*self._unchecked.popleft())
-            if self.in_a_row > self._max_in_a_row:
-                began = point.step - self.in_a_row + 1
-                while self._unchecked:  # So that the counts are those of the state.
-                    self._note(*self._unchecked.popleft())
-                raise Diverged(
-                    f"Training diverged at step {began}: no step was finite from there to {point.step}, where "
-                    f"{_in_words(point)}. None of them changed the weights. Try a lower optimizer.learning_rate in a "
-                    "new run_dir."
-                )
+            if self.in_a_row > self._max_in_a_row and self._fatal is None:
+                self._fatal, self._failing_since = point, point.step - self.in_a_row + 1
+
+    def raise_if_diverged_by(self, step: int) -> None:
+        """All processes must call it alike, since they then save together. One may have checked further than others."""
+        if self._fatal is not None and self._fatal.step <= step:
+            self.check()  # So that the counts are those of the state.
+            raise Diverged(
+                f"Training diverged at step {self._failing_since}: no step was finite from there to "
+                f"{self._fatal.step}, where {_in_words(self._fatal)}. None of them changed the weights. Try a lower "
+                "optimizer.learning_rate in a new run_dir."
+            )
 
     def skipped_up_to(self, step: int) -> int:
         return self._skipped_before + sum(skipped <= step for skipped in self._skipped)

@@ -172,8 +172,9 @@ class Loop:
             self.totals.add(metrics.outcome)
             self.health.add(step, metrics)
             self.health.check(leave=int(self._runs_ahead))
+            self.health.raise_if_diverged_by(step - self._runs_ahead)
             if self._is_a_stop():
-                self._wait()
+                self._wait_together()
         self._profiler.after(step)
         self._checkpoints.check()
         event = self.event(functools.partial(self._row, step, metrics, figures, self._stopwatch.seconds_per_step()))
@@ -213,7 +214,7 @@ class Loop:
         self.hooks.on_step(event)
         request = self.stops.poll(event.wants_stop, wait=self._is_a_stop() or not self._runs_ahead)
         if self._is_due(self._config.train.eval_every) or request == BY_CALLBACK:
-            self._wait()
+            self._wait_together()
             self.held_out = self.evaluate(is_last=request == BY_CALLBACK or self._is_due(None))
             event.is_due = True
             event.added |= self.held_out
@@ -242,7 +243,7 @@ class Loop:
             self.save()
 
     def save(self) -> None:
-        self._wait()
+        self._wait_together()
         self._origin.folder.sync_rows()
         self._checkpoints.save(self.step, self.state.as_trees(), self._progress())
         self._last_saved = self.step
@@ -281,6 +282,11 @@ class Loop:
         self.health.check()
         self._stopwatch.pause()
         self.totals.settle()
+
+    def _wait_together(self) -> None:
+        """Waits where every process does, and so may end a run that has diverged."""
+        self._wait()
+        self.health.raise_if_diverged_by(self.step)
 
     def _row(self, step: int, metrics: Metrics, figures: list[Figures], seconds_at_launch: float) -> Row:
         """Returns a step's metrics. Only its speed is a mean, since the last logged row."""

@@ -144,6 +144,19 @@ def test_a_diverged_run_keeps_its_last_rows_and_state_and_its_checkpoints(runs_a
     assert not (run.path / "failure.json").exists()
 
 
+class Reads(moe.Callback):
+    def on_step(self, event):
+        assert event.metrics["step"] == event.step
+
+
+def test_a_process_that_reads_every_row_stops_at_the_step_at_which_the_others_do(tmp_path, monkeypatch):
+    """Or it would save its state with them while they wait for it in the next step."""
+    monkeypatch.setattr(cards, "runs_ahead", lambda: True)
+    with pytest.raises(moe.RunError, match=r"at step 3: .* to 7,"):
+        train(tmp_path, "train.log_every=20", losses=dict.fromkeys(range(3, 9), "nan"), callbacks=[Reads()])
+    assert json.loads((tmp_path / "failure.json").read_text())["step"] == 8
+
+
 @pytest.mark.slow
 def test_a_branch_goes_on_from_the_last_finite_state_and_the_folder_is_free_for_another_try(tmp_path):
     broken = {"losses": dict.fromkeys(range(3, 8), "nan")}
