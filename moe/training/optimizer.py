@@ -121,6 +121,10 @@ def _changed_keys(settings: OptimizerConfig) -> list[str]:
 def build_optimizer(config: Config, params: nnx.State, given: GivenOptimizer | None = None) -> Optimizer:
     """Returns the config's optimizer or the `given` one, checked against `params`, which need no values."""
     schedule, ema_decay = build_schedule(config), config.train.ema_decay
+    if ema_decay is not None and (narrow := [x.dtype for x in jax.tree.leaves(params) if x.dtype.itemsize < 4]):
+        raise UsageError(
+            f"train.ema_decay: an average of {narrow[0]} weights would round its updates away. Hold them in float32."
+        )
     if given is not None:
         axes = _muon_axes(config.optimizer.options)  # Resolving the config has added them.
         given = functools.partial(given, **axes) if axes and callable(given) else given

@@ -83,3 +83,15 @@ def test_it_averages_whatever_would_be_evaluated_without_it(keys, averaged, tmp_
 def test_a_warm_start_takes_the_average_and_its_optimizer_starts_from_those_weights(keys, averaged, tmp_path):
     run = train_small(tmp_path, *PLAIN, f"init_from={averaged.path}", "optimizer.learning_rate=1e-7", *keys)
     chex.assert_trees_all_close(weights(run), weights(averaged), atol=1e-5)
+
+
+def narrow(vocab_size, *, rngs):
+    model = moe.Transformer(vocab_size, 8, 1, 2, rngs=rngs)
+    model.norm.scale = nnx.Param(model.norm.scale[...].astype("bfloat16"))
+    return model
+
+
+def test_weights_too_narrow_to_average_are_refused(tmp_path):
+    keys = f"model.architecture={__name__}:narrow", "model.moe=null", "train.ema_decay=0.999", f"run_dir={tmp_path}"
+    with pytest.raises(moe.UsageError, match="average of bfloat16 weights"):
+        moe.train(None, [f"data.path={FIXTURES / 'corpus.txt'}", "train.seq_len=16", *keys])
