@@ -76,7 +76,10 @@ def lend_code(run: Path, model: ModelConfig) -> None:
     code = first[0] / CODE
     for name in sorted(wanted):
         with parts.working_folder_on_the_path():
-            spec = importlib.util.find_spec(name)
+            try:
+                spec = importlib.util.find_spec(name)
+            except ValueError:  # The program made the module itself.
+                continue
         if spec is None and {code / name, code / f"{name}.py"} & {*code.glob("*")}:
             warn(f"The module {name} is not found, so the run's copy in {code} is imported.")
             sys.path.append(str(code))

@@ -22,7 +22,7 @@ _PACKAGES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
 _VARIABLES = ("XLA_FLAGS", "LIBTPU_INIT_ARGS", "NVIDIA_TF32_OVERRIDE", "MOE_CXXFLAGS")
 _JAX_OPTIONS = ("jax_default_matmul_precision", "jax_default_prng_impl", "jax_enable_x64", "jax_threefry_partitionable")
 # How the name of a secret ends.
-SECRET = r"(?i:(?<!start_)(?<!end_)token|secret|passw(?:or)?d|key|credentials?|auth(?:orization)?)"
+SECRET = r"(?i:(?<!start_)(?<!end_)token|secrets?|passw(?:or)?d|key|credentials?|auth(?:orization)?)"
 
 
 def _git(folder: Path, *words: str) -> str | None:
@@ -91,10 +91,9 @@ def flags() -> dict[str, str]:
 def _installed() -> dict[str, tuple[str, str]]:
     """Returns each package's version, and where it came from unless that is an index."""
     # A notebook may install more between two runs.
-    changed = (
-        Path(place).stat().st_mtime for place in sys.path if place.endswith("-packages") and Path(place).exists()
-    )
-    return _read_packages(tuple(sys.path), max(changed, default=0))
+    path = tuple(place for place in sys.path if isinstance(place, str))  # Python ignores any other.
+    changed = (Path(place).stat().st_mtime for place in path if place.endswith("-packages") and Path(place).exists())
+    return _read_packages(path, max(changed, default=0))
 
 
 @functools.cache
@@ -102,7 +101,10 @@ def _read_packages(path: tuple[str, ...], as_of: float) -> dict[str, tuple[str, 
     found: dict[str, tuple[str, str]] = {}
     for package in importlib.metadata.distributions(path=list(path)):
         # `package.metadata` parses each README too, which takes ten times as long.
-        text = package.read_text("METADATA") or package.read_text("PKG-INFO") or ""
+        try:
+            text = package.read_text("METADATA") or package.read_text("PKG-INFO") or ""
+        except UnicodeDecodeError as error:  # That of an old package may be in Latin-1.
+            text = error.object.decode("latin-1")
         name, version = (re.search(rf"^{field}: ([\w.!+-]+)$", text, re.M) for field in ("Name", "Version"))
         origin = ""
         if (direct := package.read_text("direct_url.json")) and "conda" not in (package.read_text("INSTALLER") or ""):

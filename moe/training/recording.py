@@ -22,28 +22,34 @@ Loaded = dict[str, own_files.Imported]
 Modules = dict[Path, tuple[Path, bytes]]  # Each file and its source, by where Python would look for its copy.
 
 _LARGEST_FILE = 1 << 20
+# Narrower than `versions.SECRET`, so that it also suits modules, of which product_key.py is no secret.
+_SECRET_FILE = re.compile(r"secret|credential|passw|api_?key|\.(env|pem)$|^id_(rsa|ecdsa|ed25519)|^\.", re.IGNORECASE)
 
 
 def _may_be_secret(option: str, file: Path) -> bool:
-    names = (option, file.name)
-    return file.name.startswith(".") or any(
-        re.search(rf"{versions.SECRET}(_file|_path|\.\w+)?$", name) for name in names
-    )
+    ending = rf"{versions.SECRET}(_file|_path|\.\w+)?$"
+    return any(_SECRET_FILE.search(name) or re.search(ending, name) for name in (option, file.name))
 
 
-def _own_modules(config: Config, loaded: Loaded) -> Modules:
-    """Returns the user's modules that are loaded, and those that they import within functions."""
+def _own_modules(config: Config, loaded: Loaded) -> tuple[Modules, list[str]]:
+    """Returns the user's modules that are loaded or that those import within functions, and any unreadable files."""
+    unread = set()
 
     def read(spec: ModuleSpec) -> bytes:
-        return loaded[spec.name].source if spec.name in loaded else own_files.on_disk(spec)
+        try:
+            return loaded[spec.name].source if spec.name in loaded else own_files.on_disk(spec)
+        except OSError:  # It lies in an archive, or is gone.
+            unread.add(str(spec.origin))
+            return b""
 
     names = [parts.module_of(name) for _, name in parts.imported_by_run(config)]
     names += [name for own in loaded.values() for name in own_files.imports(own.source, own.module.__package__)]
     with parts.working_folder_on_the_path():
         specs = own_files.reached_from(names, read).values()
-    modules = [(spec.parent, Path(str(spec.origin)), read(spec)) for spec in specs]
+    modules = [(spec.parent, Path(str(spec.origin)), read(spec)) for spec in specs if spec.origin not in unread]
     modules += [(own.module.__package__, Path(own.loader.path), own.source) for own in loaded.values()]
-    return {Path(*(package or "").split("."), file.name): (file.absolute(), text) for package, file, text in modules}
+    found = {Path(*(package or "").split("."), file.name): (file.absolute(), text) for package, file, text in modules}
+    return found, sorted(unread)
 
 
 def _commits(modules: Modules) -> dict[str, str]:
@@ -62,12 +68,18 @@ class _Copy:
       gaps: A sentence for each thing that the copy lacks.
     """
 
-    def __init__(self, config: Config, modules: Modules, loaded: Loaded) -> None:
-        self.files = {f"{provenance.CODE}/{place}": source for place, (_, source) in modules.items()}
-        self.files[provenance.REQUIREMENTS] = versions.requirements().encode()
+    def __init__(self, config: Config, modules: Modules, unread: list[str], loaded: Loaded) -> None:
+        self.files = {provenance.REQUIREMENTS: versions.requirements().encode()}
         self.named: dict[str, str] = {}
         self.gaps: list[str] = []
+        for place, (_, source) in modules.items():
+            if _SECRET_FILE.search(place.name):
+                self._lacks(str(place), "whose name suggests a secret")
+            else:
+                self.files[f"{provenance.CODE}/{place}"] = source
         own_inputs.map_options(self._add_named, config.model_dump(mode="json"))
+        for file in unread:
+            self._lacks(file, "which is no file that can be read")
         for name in parts.of_the_main_module(config) if "__main__" not in loaded else ():
             self._lacks(name, "since a notebook or a prompt has no file")
         for file in (own.loader.path for own in loaded.values() if own.is_edited):
@@ -95,8 +107,8 @@ def record_start(config: Config, origin: Origin, step: int, *, resumed: bool) ->
     if not processes.is_leader():
         return
     loaded, brief = own_files.imported(), versions.in_brief()
-    modules = _own_modules(config, loaded)
-    copy = _Copy(config, modules, loaded)
+    modules, unread = _own_modules(config, loaded)
+    copy = _Copy(config, modules, unread, loaded)
     keys: Tree = {"train.steps": config.train.steps}
     if origin.trunk is not None:
         keys["branch_from"] = address(origin.trunk.location)

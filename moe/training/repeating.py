@@ -43,7 +43,9 @@ class Repeat:
                 f"{run} got {names[0]} from a script or notebook, so run that again with another run_dir. "
                 f"A script's copy is in {code}."
             )
-        if RunFolder(str(self.config.run_dir)).path.resolve() == self._run.path.resolve():
+        # The stored run_dir of a run that was copied names the original.
+        is_stored = self.config.run_dir == self._stored.run_dir
+        if is_stored or RunFolder(str(self.config.run_dir)).path.resolve() == self._run.path.resolve():
             raise UsageError("Give the new run a folder of its own, as run_dir=FOLDER.")
         sys.path.insert(0, str(code))
 

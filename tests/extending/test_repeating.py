@@ -10,6 +10,7 @@ import subprocess
 import sys
 import types
 import warnings
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -137,7 +138,8 @@ def test_the_record_has_versions_and_commits_and_no_secret(trained):
 def test_a_repeat_has_the_same_losses_though_the_files_are_edited_or_gone(trained, capsys):
     write({"kept_parts.py": "raise SystemExit", "gain.txt": "5"})
     assert cli.main(["repeat", str(trained.path)]) == 2
-    assert "run_dir=FOLDER" in capsys.readouterr().err
+    assert cli.main(["repeat", str(shutil.copytree(trained.path, "copy"))]) == 2
+    assert capsys.readouterr().err.count("run_dir=FOLDER") == 2
     assert cli.main(["repeat", str(trained.path), "run_dir=again"]) == 0
     assert column(Path("again"), "loss") == column(trained.path, "loss")
     assert [line for line in capsys.readouterr().err.splitlines() if line.startswith("Warning")] == [
@@ -210,6 +212,33 @@ def test_a_file_that_was_edited_between_its_import_and_the_call_is_noticed(monke
     assert own_files.imported()["kept_early"].is_edited == bool(old)
     importlib.reload(module)
     assert not own_files.imported()["kept_early"].is_edited
+
+
+def test_what_python_puts_up_with_does_not_end_a_run(monkeypatch, capsys):
+    with zipfile.ZipFile("kept.zip", "w") as archive:
+        archive.writestr("kept_zipped.py", "")
+    write({"kept_user.py": "import kept_zipped", "old/old-1.egg-info/PKG-INFO": ""})
+    Path("old/old-1.egg-info/PKG-INFO").write_bytes("Name: old\nVersion: 1\nAuthor: Ren\xe9\n".encode("latin-1"))
+    sys.path += [str(Path.cwd()), "kept.zip", "old", Path("no text")]
+    importlib.import_module("kept_user")
+    monkeypatch.setitem(sys.modules, "kept_made", made := types.ModuleType("kept_made"))
+    made.Block = moe.Block
+    run = train_small("run", *KEYS, "model.block=kept_made:Block")
+    assert "no copy of kept.zip/kept_zipped.py" in capsys.readouterr().out
+    assert Path("run/provenance/1/code/kept_user.py").exists()
+    assert "old==1\n" in Path("run/provenance/1/requirements.txt").read_text()
+    assert isinstance(run.model(), moe.Transformer)
+
+
+def test_a_module_or_a_file_that_is_named_like_a_secret_is_not_copied(capsys):
+    secrets = dict.fromkeys(["kept_secrets.py", "secrets.yaml", "prod.env", "id_rsa"], "KEY = 'hunter2'")
+    code = "import moe, kept_secrets\nclass Post(moe.Callback):\n    def __init__(self, files):\n        pass"
+    write(secrets | {"kept_product_key.py": code})
+    train_small("run", *KEYS, f"callbacks={{'kept_product_key:Post': {{files: {[*secrets]}}}}}")
+    kept = [file for file in Path("run").rglob("*") if file.is_file()]
+    assert not [file for file in kept if b"hunter2" in file.read_bytes()]
+    assert Path("run/provenance/1/code/kept_product_key.py") in kept
+    assert "no copy of kept_secrets.py" in capsys.readouterr().out
 
 
 def test_a_run_says_that_it_has_no_copy_of_a_notebook_or_of_an_edited_file(monkeypatch, capsys):
