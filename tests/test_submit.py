@@ -343,6 +343,17 @@ def test_a_job_that_slurm_ends_without_warning_is_queued_again(slurm, submit, en
 
 @real
 @pytest.mark.exhaustive
+def test_a_job_that_is_killed_before_it_has_saved_is_queued_again(slurm, submit):
+    job = Job(slurm, submit("train", *SMALL, "callbacks=gate:Gate", "--partition=abrupt"))
+    job.wait(Path("waiting").exists)
+    slurm("sbatch", "--partition=urgent", "--ntasks=2", "--output=/dev/null", "--wrap=true")
+    job.restart(1)
+    job.reach("COMPLETED 1")
+    assert "from step 2" in job.output()
+
+
+@real
+@pytest.mark.exhaustive
 def test_a_job_that_is_cancelled_in_its_grace_time_is_not_queued_again(slurm, submit):
     job = Job(slurm, submit("train", *SMALL, "callbacks=gate:Gate", "--partition=graceful"))
     job.wait(Path("waiting").exists)

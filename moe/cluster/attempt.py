@@ -7,6 +7,8 @@ import re
 import signal
 import socket
 import subprocess
+import tempfile
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -48,6 +50,7 @@ class _Attempt:
         self._log.touch()
         self._log_start = self._log.stat().st_size
         self._is_warned = False
+        self._is_ending = False
 
     def _facts(self) -> dict[str, str]:
         """Returns what Slurm knows of the job. A path may look like a field, and comes after those that count."""
@@ -61,21 +64,27 @@ class _Attempt:
     def _pass_warning_on(self, *_: object) -> None:
         self._is_warned = True
         with contextlib.suppress(RunError):
-            if self._facts()["JobState"] == "RUNNING":  # Otherwise Slurm has told the tasks itself.
+            self._is_ending = self._facts()["JobState"] != "RUNNING"
+            if not self._is_ending:  # Otherwise Slurm has told the tasks itself.
                 slurm.call("scancel", "--signal=TERM", self._job_id)
 
-    def _run_tasks(self) -> int:
+    @contextlib.contextmanager
+    def _tasks(self) -> Iterator[subprocess.Popen[bytes]]:
+        """Starts the tasks, and at the end waits for them."""
         # In place of any that suited the login node.
         variables = {"JAX_PLATFORMS": "cpu" if self._order["platform"] == "cpu" else "", "JAX_NUM_CPU_DEVICES": "1"}
         if cpus := os.environ.get("SLURM_CPUS_PER_TASK"):  # The srun of Slurm 22.05 does not inherit it.
             variables["SRUN_CPUS_PER_TASK"] = cpus
         # Whatever the site's defaults, a task that has saved must not bring down one that is still saving.
         srun = ["srun", "--export=ALL", "--kill-on-bad-exit=0", "--wait=0"]
-        with _process_flags() as flags:
+        with _process_flags() as flags, tempfile.TemporaryFile("w+") as order:
+            json.dump(self._order, order)
+            order.seek(0)
             signal.signal(signal.SIGTERM, self._pass_warning_on)
-            command = [*srun, *slurm.JOB, "--task", *flags]
-            done = subprocess.run(command, input=json.dumps(self._order).encode(), env=os.environ | variables)
-        return done.returncode
+            with subprocess.Popen(
+                [*srun, *slurm.JOB, "--task", *flags], stdin=order, env=os.environ | variables
+            ) as own:
+                yield own
 
     def _record_crash(self, cause: str) -> None:
         if self._order["kind"] == "run":
@@ -105,8 +114,14 @@ class _Attempt:
         return (ours or others or ["It printed nothing."])[-1][-500:]
 
     def run(self) -> int:
-        if (code := self._run_tasks()) == 0:
-            return 0
+        with self._tasks() as tasks:
+            # Slurm kills an ending job within seconds, and this process with it, so it cannot wait for a long save.
+            while (code := tasks.poll()) is None and not self._is_ending:
+                time.sleep(0.2)
+            return 0 if code == 0 else self._after_stop(code or _TERMINATED)
+
+    def _after_stop(self, code: int) -> int:
+        """Queues the job again if it was cut short, and returns its exit code."""
         facts = self._facts()
         is_running = facts["JobState"] == "RUNNING"
         is_preempted = facts.get("PreemptTime", "None") != "None"
