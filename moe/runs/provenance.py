@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TypedDict, cast
 
-from moe.config import parts
+from moe.config import own_code, parts
 from moe.config.keys import Tree
 from moe.config.schema import ModelConfig
-from moe.errors import UsageError, warn
+from moe.errors import UsageError, first_of, warn
 from moe.files import read_json, write_json
 
 CODE, REQUIREMENTS = "code", "requirements.txt"
@@ -65,6 +65,16 @@ def _modules_in(code: Path) -> dict[Path, bytes]:
     return {file.relative_to(code): file.read_bytes() for file in code.rglob("*.py")}
 
 
+def _warn_of_edits(run: Path, model: ModelConfig, package: str, code: Path) -> None:
+    imported = [own for own in parts.imported_parts(model) if parts.module_of(own[1]).partition(".")[0] == package]
+    before, now = read_json(run / "run.json").get("code", {}), own_code.digests(imported)
+    if edited := [name for name in now if name in before and own_code.differ(before[name], now[name])]:
+        warn(
+            f"{first_of(edited)} has changed since the run was trained, so this may be another model. "
+            f"To use the run's copy, set PYTHONPATH={code}"
+        )
+
+
 def lend_code(run: Path, model: ModelConfig) -> None:
     """Puts a trusted run's copy of its code last on the path, if its model names a module that is nowhere else.
 
@@ -91,3 +101,4 @@ def lend_code(run: Path, model: ModelConfig) -> None:
                     f"The module {name} comes from another run's copy, {place}, and {run} has other code. "
                     "Load it in a new process."
                 )
+            _warn_of_edits(run, model, name, code)

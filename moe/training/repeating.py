@@ -67,5 +67,5 @@ class Repeat:
             yield f"The data is not the run's, which began in {start['working_folder']}."
         if edited := own_inputs.edited_since(self._run, own_inputs.digests(self.config)):
             yield f"{first_of(edited)} is not as it was in the run."
-        if start["keys"]["train.steps"] != (steps := self._stored.train.steps):
+        if start["keys"]["train.steps"] == self.config.train.steps != (steps := self._stored.train.steps):
             yield f"This repeats the run as it began. To go on as it did, add train.steps={steps} afterwards."

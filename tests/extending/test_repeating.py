@@ -164,6 +164,17 @@ def test_only_a_trusted_run_loads_from_its_copy_and_never_from_another_runs(trai
         moe.load("other", allow_import=True)
 
 
+def test_loading_under_edited_code_warns_unless_only_a_comment_changed(trained):
+    sys.path.insert(0, str(Path.cwd()))
+    write(FILES | {"kept_parts.py": "# A comment.\n" + FILES["kept_parts.py"]})
+    with warnings.catch_warnings(action="error", category=moe.UsageWarning):
+        moe.load(trained.path, allow_import=True)
+    forget()
+    write({"kept_parts.py": FILES["kept_parts.py"].replace("late.Mixer()", "late.Mixer(*())")})
+    with pytest.warns(moe.UsageWarning, match="kept_parts.mixer has changed since the run was trained"):
+        moe.load(trained.path, allow_import=True)
+
+
 class Fail(moe.Callback):
     def on_start(self, event):
         raise ZeroDivisionError
