@@ -11,6 +11,7 @@ from pathlib import Path, PurePosixPath
 from moe.buckets.mirror import address, local_path
 from moe.config.schema import Config
 from moe.errors import UsageError, first_of
+from moe.files import is_url
 from moe.routing.capacity import DROPLESS
 from moe.runs.folder import RunFolder
 from moe.study.folder import BITS_PER_BYTE, NATS_PER_TOKEN, Measure, SweepFolder
@@ -62,7 +63,8 @@ def find(place: str | Path) -> list[Path]:
     """Returns the local folder of a run or a sweep. Any other folder stands for those right inside it."""
     path = local_path(place)
     if not path.is_dir():
-        raise UsageError(f"There is no run and no sweep at {place}. Give the run_dir of one.")
+        advice = " In a bucket, name each run, and not the folder that holds them." * is_url(str(place))
+        raise UsageError(f"There is no run and no sweep at {place}. Give the run_dir of one.{advice}")
     if found := [path] if _holds_results(path) else sorted(filter(_holds_results, path.iterdir())):
         return found
     raise UsageError(

@@ -80,7 +80,8 @@ def capacity_matrix(canvas: Canvas) -> Figure | None:
 
 def learning_curves(canvas: Canvas) -> Figure | None:
     """The training loss, averaged over neighbouring steps, and the held-out loss. A solid line is a mean over the
-    finished seeds. A run that is not finished is dotted, and ends in a cross if it diverged."""
+    finished seeds. A run that is not finished is dotted, and ends in a cross if it diverged. One that blew up may lie
+    above the plot."""
     if not canvas.runs:
         return None
     curves: dict[str, Curve] = {"training loss, nats": lambda run: smoothed(logged(run, "loss"))}
