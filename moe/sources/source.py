@@ -97,6 +97,11 @@ class RunSource(Source):
         steps = self.run.checkpoints.steps()
         if not steps or step not in (None, *steps):
             wanted = "" if step is None else f" of step {step!r}"
+            if not steps and (failure := self.run.failure()):
+                raise UsageError(
+                    f"{self.run} diverged by step {failure['step']}, before its first checkpoint. Start it again with "
+                    "other settings. If its weights were still finite, they are in its folder last_finite."
+                )
             raise UsageError(f"{self.run} has no checkpoint{wanted}. Its steps are {steps}.")
         return None if step is None else int(step)
 

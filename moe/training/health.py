@@ -130,6 +130,12 @@ class Health:
             spike = highest._replace(first_step=before.first_step, last_step=point.step)
         self._spikes.append(spike)
 
+    def last_sound_step(self) -> int:
+        """Returns the last step whose weights went on to give a usual loss, before any spike that led to the end."""
+        last = self._recent[-1].step if self._recent else 0
+        is_spiking = self._spikes and last - self._spikes[-1].last_step <= _LAST_STEPS
+        return (self._spikes[-1].first_step - 1 if is_spiking else last) - 1
+
     def figures(self) -> Row:
         """Returns what a summary says of the loss over all steps so far."""
         problems = [_about_spikes(self._spikes)] if self._spikes else []

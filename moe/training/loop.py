@@ -201,13 +201,19 @@ class Loop:
             folder.add_missing_rows([self._row(*taken, seconds) for taken in self._last_steps])
             folder.write_failure({"step": self.step, "error": str(error), **self.health.figures()})
             self._checkpoints.wait()
-            state = "No finite state is left."
-            try:
-                kept = folder.keep_last_finite(self.step, self.state.as_trees(), self._progress())
-                state = f"The last finite state is in {address(kept)}."
-            except RunError as failed_save:
-                state = state if isinstance(failed_save, Diverged) else str(failed_save)
-            raise Diverged(f"{error} The last steps are in metrics.jsonl. {state}") from None
+            raise Diverged(f"{error} The last steps are in metrics.jsonl. {self._keep_last_states()}") from None
+
+    def _keep_last_states(self) -> str:
+        """Saves a diverged run's state if it is finite, and returns what there is to go on from."""
+        steps = processes.gather(self._checkpoints.steps())[0]
+        good = max((step for step in steps if step <= self.health.last_sound_step()), default=None)
+        words = "No checkpoint is from before the trouble." if good is None else f"The last good checkpoint is {good}."
+        progress = self._progress() | {"skipped_in_a_row": 0}  # A branch from here gets its own tries.
+        try:
+            kept = self._origin.folder.keep_last_finite(self.step, self.state.as_trees(), progress)
+        except RunError as error:
+            return words if isinstance(error, Diverged) else f"{words} {error}"
+        return f"{words} The weights that it ended with are in {address(kept)}."
 
     def _attend_to(self, event: Event) -> int:
         """Does all that follows a step, and returns any request to stop."""

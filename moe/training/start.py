@@ -107,6 +107,8 @@ class Origin:
 
     def _anew(self, step: Step) -> Start:
         config, warm_start = self._config, self.warm_start
+        if self.folder.failure():
+            warn(f"{self.folder} held a run that diverged, which starts over. Any last_finite in it is of that run.")
         processes.say(f"Starting {self.folder}")
         if warm_start is None:
             state = step.initialize(config.seed)

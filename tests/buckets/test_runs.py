@@ -210,7 +210,7 @@ def test_the_download_counts_against_the_disk(remote, unbroken, tmp_path, monkey
 
 @pytest.mark.exhaustive
 def test_what_a_diverged_run_leaves_reaches_the_bucket(remote, move_to):
-    with pytest.raises(Diverged, match=r"state is in s3://.*/last_finite"):
+    with pytest.raises(Diverged, match=r"are in s3://.*/last_finite"):
         train(remote.url, "optimizer.learning_rate=1e30", "train.max_skips_in_a_row=2", "train.steps=20")
     move_to("reader")
     assert "failure.json" in remote.names() and moe.Run(remote.url).metrics

@@ -129,7 +129,9 @@ def test_a_diverged_run_keeps_its_last_rows_and_state_and_its_checkpoints(runs_a
     monkeypatch.setattr(cards, "runs_ahead", lambda: runs_ahead)
     keys = "train.log_every=10", "checkpoint.every=20", "checkpoint.keep=1", "train.log_blocks=true"
     broken = {"losses": dict.fromkeys(range(43, 60), "nan")}
-    with pytest.raises(moe.RunError, match=r"at step 43: .* to 47,.* last finite state is in .*last_finite\.$"):
+    with pytest.raises(
+        moe.RunError, match=r"at step 43: .* to 47,.* good checkpoint is 40\. .* are in .*last_finite\.$"
+    ):
         train(tmp_path / "run", *keys, **broken)
     run, last = moe.Run(tmp_path / "run"), 47 + runs_ahead
     assert [row["step"] for row in run.metrics] == [10, *range(last - 31, last + 1)]
@@ -157,20 +159,28 @@ def test_a_process_that_reads_every_row_stops_at_the_step_at_which_the_others_do
     assert json.loads((tmp_path / "failure.json").read_text())["step"] == 8
 
 
+def test_the_last_good_checkpoint_is_from_before_the_spike_that_led_to_the_failure(tmp_path):
+    losses = {20: 9} | dict.fromkeys(range(41, 52), 30) | dict.fromkeys(range(52, 60), "nan")
+    with pytest.raises(moe.RunError, match=r"The last good checkpoint is 30\."):
+        train(tmp_path, "checkpoint.every=10", losses=losses)
+
+
 @pytest.mark.slow
 def test_a_branch_goes_on_from_the_last_finite_state_and_the_folder_is_free_for_another_try(tmp_path):
-    broken = {"losses": dict.fromkeys(range(3, 8), "nan")}
+    broken = {"losses": dict.fromkeys(range(3, 9), "nan")}
     with pytest.raises(moe.RunError, match="diverged at step 3"):
         train(tmp_path / "run", "train.log_every=20", **broken)
     assert len(moe.Run(tmp_path / "run").metrics) == 7
     branch = train(tmp_path / "branch", f"branch_from={tmp_path / 'run/last_finite'}", "train.steps=9", **broken)
-    assert (branch.summary["skipped_steps"], len(branch.metrics)) == (5, 9)
+    assert (branch.summary["skipped_steps"], len(branch.metrics)) == (6, 9)
+    with pytest.raises(moe.UsageError, match="diverged by step 7, before its first checkpoint"):
+        moe.load(tmp_path / "run")
     assert train(tmp_path / "run", "train.steps=2", "optimizer.learning_rate=0.001").summary["problems"] == []
 
 
 def test_weights_that_are_not_finite_are_not_kept(tmp_path):
     keys = "optimizer.name=sgd", "optimizer.clip_norm=null", "optimizer.learning_rate=1e30", "checkpoint.every=4"
-    with pytest.raises(moe.RunError, match=r"kernel is not finite\..* No finite state is left"):
+    with pytest.raises(moe.RunError, match=r"kernel is not finite\..* No checkpoint is from before the trouble\.$"):
         train(tmp_path, *keys, "train.log_every=20", norms={4: 1e15})
     assert [row["step"] for row in moe.Run(tmp_path).metrics] == [1, 2, 3, 4]
     assert not (tmp_path / "last_finite").exists()

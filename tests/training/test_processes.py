@@ -83,7 +83,7 @@ def test_two_processes_diverge_together_and_keep_the_last_rows_and_state(pair, t
     keys = "optimizer.name=sgd", "optimizer.clip_norm=null", "optimizer.learning_rate=1e4", "checkpoint.every=null"
     keys += "train.log_blocks=true", "train.skip_spikes=true", "train.ema_decay=0.9"
     ends = list(map(finish, pair(tmp_path / "run", *keys, "train.steps=99", "train.log_every=2")))
-    assert [(code, "The last finite state is in" in log) for code, log in ends] == [(1, True)] * 2, ends
+    assert [(code, "The weights that it ended with are in" in log) for code, log in ends] == [(1, True)] * 2, ends
     steps = column(tmp_path / "run", "step")
     assert steps == list(range(1, len(steps) + 1))
     assert column(tmp_path / "run", "blocks")[1]["activation_rms"][0] > 0
