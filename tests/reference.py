@@ -41,6 +41,8 @@ class Reference:
     activation: str = "swiglu"
     use_bias: bool = False
     shared_experts: int = 0
+    d_latent: int | None = None
+    latent_norm: bool = False
     router: str = "top_k"
     capacity_pool: int = 1
     count_padding: bool = True
@@ -188,8 +190,12 @@ class Reference:
             gates, kept = self.gates(scores[token], chosen), [e for e in got[token] if e is not None]
             if self.renormalize_kept and kept:
                 gates = gates * sum(gates[e] for e in chosen) / sum(gates[e] for e in kept)
-            for e in kept:
-                rows[token] += gates[e] * self.network(params["experts"], x[token], e)
+            latent = params.get("latent")
+            routed = x[token] @ latent["down"]["kernel"] if self.d_latent else x[token]
+            total = sum((gates[e] * self.network(params["experts"], routed, e) for e in kept), 0 * routed)
+            if self.latent_norm:
+                total *= latent["scale"] / jnp.sqrt((total**2).mean() + 1e-6)
+            rows[token] += total @ latent["up"]["kernel"] if self.d_latent else total
             if self.shared_experts:
                 rows[token] += self.network(params["shared"], x[token])
         y = jnp.stack([rows[token] for token in np.ndindex(x.shape[:2])]).reshape(x.shape)

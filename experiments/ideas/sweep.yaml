@@ -18,8 +18,6 @@ settings:
   distillation:
     train.objective: experiments.ideas.distillation:Distil
     train.objective_options: {teacher: runs/tiny}
-  latent experts:
-    model.moe: {experts: "experiments.ideas.latent_experts:LatentExperts", experts_options: {d_latent: 48}, d_hidden: 192}
   hyper-connections:
     model.block: experiments.ideas.hyper_connections:HyperBlock
     model.block_options: {streams: 4}

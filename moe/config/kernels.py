@@ -55,7 +55,7 @@ def products_of(layer: MoE, dtype: str, platform: str, tensor_devices: int) -> l
     experts = layer.experts
     dtype = jnp.dtype(getattr(experts, "dtype", None) or layer.dtype or dtype).name
     d_hidden = layer.d_hidden // tensor_devices if traits_of(experts).splits else layer.d_hidden
-    widths = layer.d_model, d_hidden
+    widths = layer.d_routed, d_hidden
     if isinstance(experts, Experts) and is_fused(experts, dtype, platform):
         return [(FUSED, Problem(platform, dtype, widths=widths, activation=experts.activation.name))]
     return [(RAGGED_DOT, Problem(platform, dtype, widths=way)) for way in dict.fromkeys([widths, widths[::-1]])]

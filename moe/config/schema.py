@@ -193,6 +193,8 @@ class MoEConfig(Section):
     )
     experts: Text | None = key(None, "tensor_train, or your own expert module as module:name.")
     experts_options: Tree = key({}, "Keyword arguments for the experts.", WHOLE)
+    d_latent: Count | None = key(None, "The width at which tokens travel to the experts. null: d_model, unprojected.")
+    latent_norm: bool = key(False, "With d_latent, an RMSNorm of the experts' sum before it is projected back up.")
     shared_experts: Natural = key(0, "Further experts that see every token.")
     shared_d_hidden: Count | None = key(None, "The width of each shared expert. null: d_hidden.")
     shared_gate: bool = key(False, "A learned sigmoid gate on the shared experts' output.")

@@ -19,6 +19,7 @@ from moe.layers.buffers import Buffers, buffer_rows
 from moe.layers.call import Call
 from moe.layers.experts import EXPERTS
 from moe.layers.experts.networks import MLP, Experts, checked_initializer, traits_of
+from moe.layers.latent import Latent
 from moe.layers.mixture import count_experts, run_experts, run_experts_across_devices
 from moe.ops.counting import LAYER, Label, counting
 from moe.ops.dispatch import Choices
@@ -71,6 +72,9 @@ class MoE(nnx.Module):
         class, or a `functools.partial` of one, is built with `(d_model, num_experts + null_experts, top_k, rngs=)`.
       experts: A name, or a module `(rows, group_sizes) -> rows`, in place of `Experts`. A class or partial is built
         with `(d_model, d_hidden, num_experts, rngs=)`. Its `penalty()`, and the router's, join `aux_loss`.
+      d_latent: Projects each token down to this width before it travels to its experts, and their sum back up. The
+        experts are built with it in place of `d_model`. The router and the shared experts see the full width.
+      latent_norm: Puts an RMSNorm between that sum and its projection.
       shared_experts: How many further experts see every token. Each is `shared_d_hidden` wide, by default `d_hidden`.
       shared_gate: Multiplies the shared experts' output by a learned sigmoid of the token.
       null_experts: How many further choices the router has, each of which computes nothing and takes no slot.
@@ -121,6 +125,8 @@ class MoE(nnx.Module):
         renormalize_kept: bool = False,
         router: str | Router | Callable[..., Router] = "top_k",
         experts: str | nnx.Module | Callable[..., nnx.Module] | None = None,
+        d_latent: int | None = None,
+        latent_norm: bool = False,
         shared_experts: int = 0,
         shared_d_hidden: int | None = None,
         shared_gate: bool = False,
@@ -147,7 +153,10 @@ class MoE(nnx.Module):
         check_capacity_factor("eval_capacity_factor", eval_capacity_factor)
         check_non_negative(balance_weight=balance_weight, z_weight=z_weight)
         check_flags(renormalize_kept=renormalize_kept, sequence_parallel=sequence_parallel, deterministic=deterministic)
-        check_flags(shared_gate=shared_gate)
+        check_flags(shared_gate=shared_gate, latent_norm=latent_norm)
+        check_counts(d_latent=1 if d_latent is None else d_latent)
+        if latent_norm and d_latent is None:
+            raise UsageError("latent_norm needs d_latent.")
         check_counts(shared_d_hidden=1 if shared_d_hidden is None else shared_d_hidden)
         if (shared_gate or shared_d_hidden) and not shared_experts:
             raise UsageError("shared_gate and shared_d_hidden need shared_experts.")
@@ -163,6 +172,7 @@ class MoE(nnx.Module):
         initializer = checked_initializer(kernel_init, param_dtype)
 
         self.d_model = d_model
+        self.d_latent = d_latent
         self.d_hidden = d_hidden
         self.num_experts = num_experts
         self.null_experts = null_experts
@@ -183,14 +193,20 @@ class MoE(nnx.Module):
         self.deterministic = deterministic  # The flag that `train()` and `eval()` set.
 
         # A stream each, so that changing one part leaves the others' initial weights as they were.
-        router_rngs, expert_rngs, shared_rngs, noise_rngs = map(nnx.Rngs, jax.random.split(rngs.params(), 4))
+        root = rngs.params()
+        router_rngs, expert_rngs, shared_rngs, noise_rngs = map(nnx.Rngs, jax.random.split(root, 4))
         self.drop = parts.build("drop", drop, drop_rules.DROP_RULES, layer=layer)
         self.router = parts.build(
             "router", router, ROUTERS, d_model, self.choices, top_k, layer=layer, rngs=router_rngs
         )
         self._check_router()
+        if latent_norm and self.slots_per_token == 1 and isinstance(self.router, LinearRouter):
+            raise UsageError("At top_k=1, latent_norm would cancel the gate, and the router could not learn.")
         if kernel_init is not None and parts.is_recipe(router) and isinstance(self.router, LinearRouter):
             self.router.kernel.set_value(initializer(router_rngs.params(), self.router.kernel.shape))
+
+        make_latent = functools.partial(Latent, has_norm=latent_norm, initializer=initializer)
+        self.latent = make_latent(d_model, d_latent, rngs=nnx.Rngs(jax.random.fold_in(root, 4))) if d_latent else None
 
         network: dict[str, Any] = {
             "activation": activation,
@@ -206,10 +222,10 @@ class MoE(nnx.Module):
             raise UsageError(
                 "activation, use_bias, kernel_init and implementation set up the default experts, not experts=."
             )
-        make_experts = functools.partial(parts.build, "experts", experts, EXPERTS, d_model, d_hidden, layer=layer)
+        make_experts = functools.partial(parts.build, "experts", experts, EXPERTS, self.d_routed, d_hidden, layer=layer)
         self.experts = make_experts(num_experts, rngs=expert_rngs)
         remake = (lambda count: make_experts(count, rngs=nnx.Rngs(0))) if parts.is_recipe(experts) else None
-        parts.lay_out_experts(self.experts, d_model, num_experts, remake)
+        parts.lay_out_experts(self.experts, self.d_routed, num_experts, remake)
         traits_of(self.experts)  # Refuses those that the module cannot have.
         width = shared_experts * (shared_d_hidden or d_hidden)
         network |= {"output_gate": shared_gate, "sequence_parallel": sequence_parallel}
@@ -288,7 +304,7 @@ class MoE(nnx.Module):
         x = self._without_padding(x, call.mask)
         final, ledger = self._assigner(context).assign_in_turn(x, call.key, ledger, positions)
         x = x.astype(self.dtype or x.dtype)
-        y = self._on_devices(call, context)(self.experts, x, Choices(final.experts, final.weights, final.kept))
+        y = self._through_experts(call, context, x, Choices(final.experts, final.weights, final.kept))
         return self._with_shared(y, x, call.mask), ledger
 
     def _checked(
@@ -318,7 +334,7 @@ class MoE(nnx.Module):
         assignment = self._assigner(context).assign(x, call.key, call.recorded)
         x, final = x.astype(self.dtype or x.dtype), assignment.final
         choices = checkpoint_names(Choices(final.experts, final.weights, final.kept))
-        y = self._on_devices(call, context)(self.experts, x, choices)
+        y = self._through_experts(call, context, x, choices)
         return self._with_shared(y, x, call.mask), self._stats(assignment, context, call.is_flat)
 
     def _routing(self, call: Call) -> Routing:
@@ -354,6 +370,16 @@ class MoE(nnx.Module):
         return Assigner(
             self.router, self.drop, context, self.slots_per_token, self.renormalize_kept, self.sequence_parallel
         )
+
+    def _through_experts(
+        self, call: Call, context: RoutingContext, x: Float[Array, "b s d"], choices: Choices
+    ) -> Float[Array, "b s d"]:
+        run = self._on_devices(call, context)
+        if self.latent is None:
+            return run(self.experts, x, choices)
+        y = run(self.experts, self.latent.narrow(x, self.sequence_parallel), choices)
+        # The projection's gradient needs this sum, and computing it again would take one more exchange.
+        return self.latent.widen(checkpoint_names(y), self.sequence_parallel)
 
     def _on_devices(self, call: Call, context: RoutingContext) -> Callable[[nnx.Module, Array, Choices], Array]:
         """Returns the function that takes the tokens through their experts, on the current mesh."""
@@ -485,6 +511,11 @@ class MoE(nnx.Module):
         """Whether the drop rule declares that a later token can take an earlier one's slot."""
         leaks = self.rule_traits.leaks
         return leaks == "always" or (leaks == "above_top_1" and self.slots_per_token > 1)
+
+    @property
+    def d_routed(self) -> int:
+        """The width at which tokens travel to the experts: `d_latent`, or else `d_model`."""
+        return self.d_latent or self.d_model
 
     @property
     def choices(self) -> int:

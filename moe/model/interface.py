@@ -16,6 +16,7 @@ from moe.errors import UsageError
 from moe.layers import parts
 from moe.layers.experts.networks import MLP
 from moe.layers.finding import moe_layers
+from moe.layers.latent import Latent
 from moe.layers.linear import Adapter, Linear
 from moe.layers.moe import MoE
 from moe.model.attention import Attention, HeadNorm, LatentAttention
@@ -35,7 +36,7 @@ Logits = Float[Array, "batch seq vocab"]
 _STEPS = "__call__", "token_losses", "embedded", "hidden_states", "logits", "losses", "_through_blocks", "_read_out"
 _CALLED = ("embed",), ("blocks",), ("norm",), ("head",)
 _BUILT_IN: tuple[type, ...] = Linear, RMSNorm, Block, Attention, LatentAttention, HeadNorm, MLP, MoE, Embedding, Head
-_BUILT_IN += Adapter, TokenAdapter, nnx.List
+_BUILT_IN += Latent, Adapter, TokenAdapter, nnx.List
 
 
 def check_model(model: object, name: str = "model") -> None:

@@ -55,6 +55,8 @@ class Upcycling:
     def checked(cls, layer: MoE, down: Shape, top_k: int = 1) -> "Upcycling":
         """Returns how `layer` comes from networks with this shape of `down.kernel`, of which a token had `top_k`."""
         originals, width = down[0] if len(down) == 3 else None, down[-2]
+        if originals is None and layer.d_latent:
+            raise UsageError("Copies of a dense network need the full width, so upcycling takes no d_latent.")
         parts, rest = divmod(width, layer.d_hidden)
         if rest or layer.num_experts % parts:
             raise UsageError(

@@ -67,7 +67,7 @@ def sizes(config: Config) -> dict[str, int]:
     def buffer_bytes(layer: MoE) -> int:
         group = layer.group_size(batch)
         rows = layer.buffers(batch=batch, seq=seq, group=group, capacity=slots(layer), peers=EXCHANGE_DEVICES)
-        return rows.receive.tokens * layer.d_model * jnp.dtype(config.model.dtype).itemsize
+        return rows.receive.tokens * layer.d_routed * jnp.dtype(config.model.dtype).itemsize
 
     found = {}
     if all(layer.capacity_factor is not None for layer in layers):

@@ -83,7 +83,6 @@ def learned(name, run_dir, *keys):
     ("name", "keys"),
     [
         ("distillation", [f"train.objective_options.teacher={FIXTURES / 'run_v1'}"]),
-        ("latent_experts", ["mesh.fsdp=2", "mesh.expert=2"]),
         ("multi_token", []),
         ("short_convolution", ["model.num_layers=2"]),
     ],

@@ -51,6 +51,30 @@ def test_deepseek_v3():
     assert_same(layer, block, as_ours)
 
 
+def test_the_latent_experts_of_nemotron_3():
+    sizes = {"hidden_size": 16, "moe_latent_size": 4, "moe_intermediate_size": 8, "n_routed_experts": 8}
+    config = transformers.NemotronHConfig(**sizes, moe_shared_expert_intermediate_size=12, num_experts_per_tok=3)
+    block = randomised(transformers.models.nemotron_h.modeling_nemotron_h.NemotronHMoE(config))
+    block.gate.e_score_correction_bias.zero_()
+    settings = {"d_latent": 4, "shared_experts": 1, "shared_d_hidden": 12, "activation": "relu2"}
+    router = functools.partial(moe.TopKRouter, score="sigmoid")
+    layer = moe.MoE(16, 8, 8, 3, None, router=router, **settings, rngs=nnx.Rngs(0))
+
+    def as_ours(f):
+        matrices = {
+            "router": block.gate.weight,
+            "latent.down": block.fc1_latent_proj.weight,
+            "latent.up": block.fc2_latent_proj.weight,
+            "experts.up": block.experts.up_proj,
+            "experts.down": block.experts.down_proj,
+            "shared.up": block.shared_experts.up_proj.weight,
+            "shared.down": block.shared_experts.down_proj.weight,
+        }
+        return {f"{name}.kernel": f(matrix).mT for name, matrix in matrices.items()}
+
+    assert_same(layer, block, as_ours)
+
+
 def test_switch_with_capacity_binding():
     config = transformers.SwitchTransformersConfig(d_model=16, d_ff=8, num_experts=4, expert_capacity=5)
     block = randomised(transformers.SwitchTransformersSparseMLP(config))

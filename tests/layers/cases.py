@@ -56,6 +56,8 @@ CASES = {
     "quantile balancing, null": {"options": {"score": "sigmoid", "quantile_balancing": True}, "null_experts": 3},
     "threshold": {"router": "threshold", "drop": "paced", "sequences_per_group": 2},
     "expert choice, pools, real tokens": {"router": "expert_choice", "capacity_pool": 2, "count_padding": False},
+    "latent": {"d_latent": 4, "shared_experts": 1, "drop": "paced", "capacity_pool": 2},
+    "latent, normed": {"d_latent": 4, "latent_norm": True, "use_bias": True, "capacity_factor": 0.5},
 }
 CASES = {name: {"num_experts": EXPERTS, "top_k": 2, "capacity_factor": 1.0} | case for name, case in CASES.items()}
 

@@ -42,6 +42,15 @@ class Looped(moe.Transformer):
         self.blocks.append(self.blocks[0])
 
 
+class SharingAMatrix(nnx.Module):
+    def __init__(self, d_model, d_hidden, num_experts, *, rngs):
+        self.first = nnx.Linear(d_model, d_model, use_bias=False, rngs=rngs)
+        self.networks = moe.Experts(d_model, d_hidden, num_experts, rngs=rngs)
+
+    def __call__(self, rows, group_sizes):
+        return self.networks(self.first(rows), group_sizes)
+
+
 class Reshaped(nnx.Module):
     """One layer sees every fourth token, and a wider one all of them as a flat list."""
 
@@ -128,11 +137,8 @@ def cost(*words):
         ([f"train.objective={HERE}unused_logits"], 6 * BLOCK, [EXPERT]),
         ([f"train.objective={HERE}logged_logits"], 6 * BLOCK + 2 * (HEAD + NORM), [EXPERT]),
         ([f"model.mixer={IDEAS}short_convolution:ShortConvolution"], 6 * (ONE - SCORES + 3 * 8), [EXPERT]),
-        (
-            [f"model.moe.experts={IDEAS}latent_experts:LatentExperts", "model.moe.experts_options.d_latent=4"],
-            6 * ONE,
-            [2 * 8 * 4 + 3 * 4 * 8],
-        ),
+        ([f"model.moe.experts={HERE}SharingAMatrix"], 6 * ONE, [8 * 8 + EXPERT]),
+        (["model.moe.d_latent=4", "model.moe.latent_norm=true"], 6 * (ONE + 2 * 8 * 4 + 4), [3 * 4 * 8]),
         (
             [f"model.architecture={IDEAS}multi_token:LooksAhead", f"train.objective={IDEAS}multi_token:two_tokens"],
             6 * (ONE + (16 + 17 * 16 + 17 * 8) + NORM + HEAD),

@@ -34,6 +34,16 @@ def size(shape):
 
 @needs_gpu_compiler
 @pytest.mark.exhaustive
+def test_latent_experts_at_half_the_width_exchange_half_the_bytes_on_the_same_kernels():
+    wide, narrow = plans = [planned("model.remat=selective", f"model.moe.d_latent={own}") for own in ("null", 256)]
+    sent = [sum(c.bytes_sent for c in own.collectives if c.kind == "ragged-all-to-all") for own in plans]
+    assert sent[1] == pytest.approx(sent[0] / 2) != 0
+    assert narrow.kernels == wide.kernels
+    assert sum(c.bytes_sent for c in narrow.collectives) < sum(c.bytes_sent for c in wide.collectives)
+
+
+@needs_gpu_compiler
+@pytest.mark.exhaustive
 def test_sequence_parallelism_halves_the_saved_activations_and_sends_little_more():
     plain, split = planned(), planned("mesh.sequence_parallel=true")
     assert plain.scratch_bytes - split.scratch_bytes > 0.8 * LAYERS * ACTIVATIONS / 2
