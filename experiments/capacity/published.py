@@ -3,7 +3,7 @@
 import argparse
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -40,11 +40,13 @@ def arms(factors: Sequence[float]) -> list[Arm]:
     return [Arm("dropless", None), *lending, *per_expert, *pooled]
 
 
-def passages(tokenizer: Tokenizer, count: int, length: int) -> Int[np.ndarray, "documents length"]:
-    """From the middle of State of the Union addresses that are spread evenly over the years."""
-    files = sorted(default_folder().glob("*.txt"))
-    speeches = (tokenizer.encode(file.read_text(encoding="utf-8"), add_special_tokens=False).ids for file in files)
-    long = [ids for ids in speeches if len(ids) >= 2 * length]
+def passages(
+    tokenizer: Tokenizer, count: int, length: int, files: Iterable[Path] | None = None
+) -> Int[np.ndarray, "documents length"]:
+    """Returns the middle of files that are spread evenly over `files`, by default the State of the Union addresses."""
+    files = sorted(files or default_folder().glob("*.txt"))
+    texts = (tokenizer.encode(file.read_text(encoding="utf-8"), add_special_tokens=False).ids for file in files)
+    long = [ids for ids in texts if len(ids) >= 2 * length]
     chosen = [long[index] for index in np.linspace(0, len(long) - 1, count).astype(int)]
     return np.array([ids[len(ids) // 2 :][:length] for ids in chosen])
 

@@ -229,7 +229,7 @@ def _row(capacity: Capacity, result: Score, text_bytes: int | None) -> Row:
     }
     if not result.layers:
         return row
-    layers = result.as_lists(BY_EXPERT)
+    layers = result.as_lists([*BY_EXPERT, "contributions"])
     return row | {
         "drop_rate": result.drop_rate,
         "token_drop_rate": result.token_drop_rate,

@@ -61,12 +61,15 @@ class Score:
         self.load = self.load.plus(load)
         for name in _COUNTS:
             self.counts[name] = self.counts[name] + getattr(stats, name).astype(np.int64)
+        if stats._contributions is not None:
+            self.counts["contributions"] = self.counts["contributions"] + stats._contributions.astype(np.float64)
 
     def as_lists(self, names: Iterable[str]) -> dict[str, list[list[int]]]:
         """Returns these counts as a row holds them: by layer, then by position or by the layer's own experts."""
         return {
-            name: own_experts(self.counts[name], self._num_experts) if name in BY_EXPERT else self.counts[name].tolist()
+            name: counts.tolist() if name.endswith("by_position") else own_experts(counts, self._num_experts)
             for name in names
+            if (counts := self.counts.get(name)) is not None
         }
 
     @property

@@ -107,6 +107,7 @@ class MoE(nnx.Module):
     """
 
     number: int | None = None
+    _measures_contributions = False
 
     def __init__(
         self,
@@ -335,7 +336,24 @@ class MoE(nnx.Module):
         x, final = x.astype(self.dtype or x.dtype), assignment.final
         choices = checkpoint_names(Choices(final.experts, final.weights, final.kept))
         y = self._through_experts(call, context, x, choices)
-        return self._with_shared(y, x, call.mask), self._stats(assignment, context, call.is_flat)
+        stats = self._stats(assignment, context, call.is_flat)
+        if self._measures_contributions:
+            stats = dataclasses.replace(stats, _contributions=self._contributions(call, context, x, choices))
+        return self._with_shared(y, x, call.mask), stats
+
+    def _contributions(
+        self, call: Call, context: RoutingContext, x: Float[Array, "b s d"], choices: Choices
+    ) -> Float[Array, " experts"]:
+        """Runs one slot of each token at a time, since the kernels never hold an expert's output by itself."""
+        run, slots = self._on_devices(call, context), jnp.arange(self.slots_per_token)
+        x = x if self.latent is None else self.latent.narrow(x, self.sequence_parallel)
+
+        def norms(slot: Int[Array, ""]) -> Float[Array, "b s"]:
+            y = run(self.experts, x, choices._replace(kept=choices.kept & (slots == slot)))
+            return jnp.linalg.norm(y.astype(jnp.float32), axis=-1)
+
+        by_slot = jnp.moveaxis(jax.lax.map(norms, slots), 0, -1)
+        return jnp.zeros(self.num_experts).at[choices.experts].add(by_slot, mode="drop")
 
     def _routing(self, call: Call) -> Routing:
         x = self._without_padding(call.x, call.mask)

@@ -17,7 +17,7 @@ from moe.routing.types import Routing, RoutingContext
 Tree = TypeVar("Tree")
 
 _LOSSES = ("aux_loss", "balance_loss", "z_loss")
-_OPTIONAL = ("null", "mean_probs", "margins")
+_OPTIONAL = ("null", "mean_probs", "margins", "_contributions")
 BY_EXPERT = ("requested", "kept", "dropped", "tokens_dropped")
 
 # The bins of margins are even in asinh(margin / UNIT): UNIT / 10 wide around zero, where a balanced router's quantile
@@ -74,6 +74,8 @@ class Stats:
     null: Int[Array, "*layers null_experts"] | None = None
     mean_probs: Float[Array, "*layers all_experts"] | None = None
     margins: Int[Array, "*layers all_experts bins"] | None = None
+    # For each expert, the sum over its tokens of the gate times its output's norm. Only `rank_experts` asks for it.
+    _contributions: Float[Array, "*layers experts"] | None = dataclasses.field(default=None, repr=False)
     # The `number` of each layer, where they have any. So a model may stack them in any order, and use one twice.
     _numbers: tuple[int, ...] | None = dataclasses.field(default=None, repr=False, metadata={"static": True})
     # Each layer's numbers of experts and of null experts, where the layers differ.
@@ -246,7 +248,8 @@ def _resized(layer: Stats, experts: int, null: int) -> Stats:
     def resize(x: Array, size: int) -> Array:
         return x[:size] if size <= len(x) else jnp.pad(x, [(0, size - len(x))] + [(0, 0)] * (x.ndim - 1))
 
-    fields = {name: resize(getattr(layer, name), experts) for name in BY_EXPERT}
+    by_expert = BY_EXPERT if layer._contributions is None else (*BY_EXPERT, "_contributions")
+    fields = {name: resize(getattr(layer, name), experts) for name in by_expert}
     for name in ("mean_probs", "margins"):
         if (choices := getattr(layer, name)) is not None:
             of_experts, of_null = jnp.split(choices, [len(layer.requested)])

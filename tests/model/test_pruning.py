@@ -45,6 +45,28 @@ def test_ranks_follow_the_requests_and_groups_take_turns():
         moe.prune_experts(model, [[0, 1, 2, 4]])
 
 
+@pytest.mark.parametrize("axes", [slow_if(False, {}), slow_if(True, {"fsdp": 2, "expert": 2})], ids=str)
+def test_reap_ranks_by_the_mean_of_gate_times_output_norm(axes, tmp_path):
+    model, text = make_model(null_experts=1, normalize=False), (FIXTURES / "corpus.txt").read_bytes()[:48]
+    tokens = np.array([10, *text[:-1]]).reshape(4, 12)  # A file is read after a newline.
+    (block,), (routing,) = model.blocks, jax.device_get(model.route(tokens))
+    x = model.embedded(tokens)
+    x = np.asarray(block.feed_forward_norm(x + block.attention(block.attention_norm(x))))
+    up, gate, down = (np.asarray(linear.kernel[...]) for linear in block.feed_forward.experts.projections)
+    seen = [[] for _ in range(8)]
+    for *token, slot in np.argwhere(routing.kept):
+        expert, row = routing.experts[*token, slot], x[*token]
+        output = (row @ gate[expert] / (1 + np.exp(-row @ gate[expert])) * (row @ up[expert])) @ down[expert]
+        seen[expert].append(routing.weights[*token, slot] * np.linalg.norm(output))
+    want = [sorted(range(8), key=lambda expert: -np.mean(seen[expert] or 0))]
+
+    (tmp_path / "text.txt").write_bytes(text)
+    with jax.set_mesh(make_mesh(**axes) if axes else None):
+        model = make_model(null_experts=1, normalize=False)
+        assert moe.rank_experts(model, tokens, by="reap") == want != moe.rank_experts(model, tokens)
+        assert moe.rank_experts(model, tmp_path / "text.txt", by="reap", tokenizer="bytes", seq_len=12) == want
+
+
 @pytest.mark.slow
 def test_from_a_ranking_on_text_to_an_export_that_trains_on(tmp_path):
     model, text = make_model(), FIXTURES / "corpus.txt"
