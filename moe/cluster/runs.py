@@ -43,7 +43,7 @@ def _ending(folder: RunFolder, config: ResolvedConfig) -> str | None:
     if folder.summary() is not None and folder.config().train.steps == config.train.steps:
         return "is done"
     if (failure := folder.failure()) and not changes(folder.config(), config, ignored=()):
-        return f"diverged at step {failure['step']} with this config"
+        return f"diverged at step {failure['step']} with this config (to try it again, delete its failure.json)"
     return None
 
 
