@@ -17,6 +17,7 @@ INTERNAL = {
     "MoE.buffers",
     "MoE.capacity",
     "MoE.choices",
+    "MoE.d_routed",
     "MoE.empty_cache",
     "MoE.extend",
     "MoE.factor_in_force",
