@@ -49,7 +49,7 @@ def test_a_teachers_weights_are_arguments_of_the_step(name):
     teacher = FIXTURES / "run_v1"
     with small_step(f"train.objective={name}", f"train.objective_options.teacher={teacher}", "mesh.expert=2") as step:
         (traced,) = step.traced.values()
-        held = jax.tree.leaves(traced.args_info[0][2])
+        held = jax.tree.leaves(traced.args_info[0][-1])
         assert sum(np.prod(x.shape) for x in held) >= sum(x.size for x in weights.named(moe.load(teacher)).values()) - 8
         assert not re.search(r'dense<"0x\w{8192}', traced.lower().as_text())  # No constant as large as its embedding.
         state, first = step(step.initialize(0), batch := batch_of(step, WINDOWS), 1.0)
