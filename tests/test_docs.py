@@ -52,7 +52,7 @@ def small_clone(tmp_path_factory):
     (folder / "configs").mkdir()
     (folder / "README.md").write_text("We the people, in order to form a more perfect union. " * 9)
     config = small_config("runs/tiny", "model.num_layers=2").model_dump(mode="json", exclude_unset=True)
-    del config["run_dir"], config["model"]["moe"]["router_options"]
+    del config["run_dir"], config["train"]["log_blocks"], config["model"]["moe"]["router_options"]
     (folder / "configs/tiny.yaml").write_text(json.dumps(config))
     with contextlib.chdir(folder):
         moe.train("configs/tiny.yaml")

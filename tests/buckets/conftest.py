@@ -2,6 +2,7 @@
 
 import http.client
 import http.server
+import importlib
 import itertools
 import json
 import os
@@ -42,6 +43,7 @@ def server(tmp_path_factory):
     """The port of SeaweedFS, which checks signatures and conditions."""
     if not shutil.which("weed"):
         pytest.skip("needs weed, of SeaweedFS")
+    importlib.import_module("obstore")  # Or the wait below would take its absence for a slow server.
     folder = tmp_path_factory.mktemp("weed")
     keys = {"accessKey": os.environ["AWS_ACCESS_KEY_ID"], "secretKey": os.environ["AWS_SECRET_ACCESS_KEY"]}
     user = {"name": "tester", "credentials": [keys], "actions": ["Admin", "Read", "Write", "List"]}
