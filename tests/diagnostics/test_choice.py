@@ -94,6 +94,7 @@ def test_without_triton_each_op_takes_the_best_that_is_left(
 
 
 @needs_gpu_compiler
+@pytest.mark.exhaustive
 def test_a_jax_without_triton_trains_and_compiles_a_step_for_hopper(tmp_path):
     program = f"""
 import sys

@@ -91,7 +91,7 @@ def test_an_idea_learns(name, keys, tmp_path):
     learned(name, tmp_path, *keys)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_hyper_connections_with_shared_experts_learn_resume_load_and_are_inspected(tmp_path):
     architecture = read_mapping(IDEAS / "shared_experts.yaml")["model"]["architecture"]
     keys = f"model.architecture={architecture}", "model.block_options.streams=2", "model.num_layers=2", "mesh.fsdp=2"

@@ -63,6 +63,7 @@ def test_dropless_with_a_guest_costs_about_what_factor_1_does():
     assert not passes
 
 
+@pytest.mark.exhaustive
 def test_a_pool_over_the_whole_batch_sends_only_counts():
     pooled = {"drop": "paced", "capacity_pool": 8, "sequences_per_group": "batch"}
     hlo = gradient_on_eight_h100s(capacity_factor=1.0, **pooled).as_text()
@@ -101,6 +102,7 @@ def test_kernels_scopes_and_collectives():
 
 
 @pytest.mark.parametrize("settings", [{"capacity_factor": 1.0}, WITH_A_GUEST])
+@pytest.mark.exhaustive
 def test_no_exchange_buffer_is_filled_or_copied(settings):
     module = Module(gradient_on_eight_h100s(**settings).as_text())
     steps = list(module.walk())

@@ -21,7 +21,7 @@ def make_model(**settings):
     return moe.Transformer(256, 8, 1, 2, moe=layer, rngs=nnx.Rngs(0))
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_guests_change_no_result():
     with jax.set_mesh(make_mesh(data=2, expert=4)):
         got = run(CASES["latent"] | {"guest_experts": 1})

@@ -38,6 +38,8 @@ def assert_same(got, want):
 # The first six meet each kind of mesh once.
 # These differ from the default only in arithmetic that the mesh does not touch.
 ALIKE = {"top-3, tight", "softmax after top-k", "sigmoid, unnormalised", "relu, renormalised"}
+# And each of these has a case beside it that asks more of the mesh.
+ALIKE |= {"expert choice", "paced", "pools of 4, priority", "reroute within expert groups", "gelu, groups of 4"}
 
 
 @pytest.mark.parametrize(

@@ -197,7 +197,7 @@ def one_text(split, seq_len):
     return [np.arange(seq_len + 1)] * 32
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_loop_of_recomputed_blocks_on_a_mesh_gives_what_plain_blocks_do():
     @jax.jit
     def measured(model):
@@ -225,7 +225,7 @@ def test_pruning_keeps_any_number_in_each_layer_and_is_saved(run, tmp_path):
     np.testing.assert_array_equal(logits_of(saved), logits_of(pruned))
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_warm_start_grows_each_layer_by_its_own_factor(run, tmp_path):
     def grown(experts):
         keys = {"model.moe.num_experts": experts, "optimizer.learning_rate": 1e-12, "train.steps": 1}

@@ -34,7 +34,7 @@ def pair():
         process.kill()
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_two_processes_stop_together_mend_a_checkpoint_and_match_one(pair, tmp_path):
     run_dir, steps = tmp_path / "two", (*LONG[1:], "optimizer.warmup_steps=1000", "checkpoint.keep=null")
     first, second = pair(run_dir, *steps, "train.steps=900")

@@ -72,6 +72,7 @@ def test_nothing_but_counts_is_gathered_over_the_expert_axis(overrides):
 
 
 @needs_gpu_compiler
+@pytest.mark.exhaustive
 def test_the_plan_counts_the_rows_of_even_routing():
     sent = sum(c.bytes_sent for c in planned().collectives if c.kind == "ragged-all-to-all")
     # Of the 28 pairs of 8 experts, 6 have none on the other device.
