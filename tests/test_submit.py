@@ -384,7 +384,7 @@ def test_a_job_that_never_gets_further_stops(slurm, submit):
 def test_a_job_on_two_nodes_whose_gpus_are_of_no_use_fails_once(slurm, submit):
     job = Job(slurm, submit("train", *SMALL, "mesh.expert=4", "--gpus-per-node=2", "--cpus-per-task=1"))
     job.reach("FAILED 0")
-    assert job.output().count("asked for GPUs, and JAX cannot use them") == 2
+    assert "asked for GPUs, and JAX cannot use them" in job.output()  # The first task to fail may end the other.
 
 
 @real
