@@ -11,6 +11,7 @@ import subprocess
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 import jax
 
@@ -21,6 +22,7 @@ _PACKAGES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
 # Those that can change a result. The rest of the environment may hold secrets.
 _VARIABLES = ("XLA_FLAGS", "LIBTPU_INIT_ARGS", "NVIDIA_TF32_OVERRIDE", "MOE_CXXFLAGS")
 _JAX_OPTIONS = ("jax_default_matmul_precision", "jax_default_prng_impl", "jax_enable_x64", "jax_threefry_partitionable")
+Keys = TypeVar("Keys")
 # How the name of a secret ends.
 SECRET = r"(?i:(?<!start_)(?<!end_)token|secrets?|passw(?:or)?d|key|credentials?|auth(?:orization)?)"
 
@@ -70,9 +72,21 @@ def in_brief() -> dict[str, str]:
     return {"commit": _our_commit(), "versions": ", ".join(versions), "hardware": _hardware()}
 
 
-def without_secret_parts(text: str) -> str:
-    """Returns text without the user, password and query of its URLs."""
-    return re.sub(r"(://[^?#\s]*[?#])\S*", r"\1***", re.sub(r"://[^/@]*(:\S*)?@", "://***@", text))
+def without_secret_parts(text: str, mark: str = "***") -> str:
+    """Returns text with `mark` in place of the user, password and query of its URLs."""
+    return re.sub(r"(://[^?#\s]*[?#])\S*", rf"\1{mark}", re.sub(r"://[^/@]*(:\S*)?@", f"://{mark}@", text))
+
+
+def shareable(keys: Keys) -> Keys:
+    """Returns nested config keys without the secret parts of URLs, or the values of options such as `api_key`."""
+
+    def shared(path: jax.tree_util.KeyPath, value: object) -> object:
+        if not isinstance(value, str):
+            return value
+        is_secret = re.search(rf"{SECRET}$", jax.tree_util.keystr(path, simple=True))
+        return "***" if is_secret else without_secret_parts(value)
+
+    return jax.tree.map_with_path(shared, keys)
 
 
 def _without_secrets(words: Sequence[str]) -> Iterator[str]:

@@ -18,6 +18,7 @@ from moe.data import tokenizer
 from moe.errors import UsageError, check_format
 from moe.files import read_json, write_json
 from moe.routing.capacity import Capacity, capacity_name
+from moe.runtime import versions
 from moe.study.sweep_file import MARGIN, Cost, Sweep, TaskOptions
 from moe.study.tuning import Grid, Point, in_words
 
@@ -75,6 +76,7 @@ def record_crash(run_dir: Path, error: str) -> None:
     """Notes a crash in the run's result. A finished run that fails at a further capacity stays finished."""
     result = read_result(run_dir)
     status = "finished" if result["status"] == "finished" else "crashed"
+    error = versions.without_secret_parts(error)  # Reports show it.
     write_result(run_dir, result | {"status": status, "error": error, "crashes": result.get("crashes", 0) + 1})
 
 

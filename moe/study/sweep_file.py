@@ -6,7 +6,7 @@ import functools
 import itertools
 import json
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -21,6 +21,7 @@ from moe.config.overrides import Changes, dotted, gives_length, with_keys
 from moe.config.schema import Config, ResolvedConfig
 from moe.data.dataset import Dataset
 from moe.errors import UsageError, suggest
+from moe.runtime import versions
 from moe.sources.dataset import OpenData, remembering
 from moe.study.tuning import Grid, Point, middle
 from moe.training.resolving import resolve
@@ -254,6 +255,13 @@ def _sizes_of(name: str, given: object, keys: SweepKeys, file: SweepFile) -> dic
     return {size: list(dotted(own or {})) for size, own in named.items()}
 
 
+def _labelled(values: Sequence[object]) -> list[tuple[str, object]]:
+    """Names each value of a key in the grid. Reports show the names, so a number stands in for a URL's secrets."""
+    typed = (value if isinstance(value, str) else json.dumps(value, default=str) for value in values)
+    labels = (versions.without_secret_parts(text, f"[{place}]") for place, text in enumerate(typed, 1))
+    return list(zip(labels, values, strict=True))
+
+
 def _expand(keys: SweepKeys, file: SweepFile) -> dict[str, _Setting]:
     """Returns every named setting at every point of the grid."""
     cells = max(1, len(keys.settings)) * max(1, len(keys.sizes)) * math.prod(map(len, keys.grid.values()))
@@ -268,14 +276,14 @@ def _expand(keys: SweepKeys, file: SweepFile) -> dict[str, _Setting]:
         by_size = _sizes_of(name, tree.get("sizes"), keys, file)
         if both := [key for key, _ in itertools.chain(own, *by_size.values()) if key in keys.grid]:
             raise UsageError(f"{file}: {both[0]} is set by the setting {name!r} and by the grid. Keep one.")
-        for point in itertools.product(*keys.grid.values()):
-            shown = (value if isinstance(value, str) else json.dumps(value, default=str) for value in point)
-            coordinates = [f"{title}={value}" for title, value in zip(titles, shown, strict=True)]
+        for point in itertools.product(*map(_labelled, keys.grid.values())):
+            coordinates = [f"{title}={shown}" for title, (shown, _) in zip(titles, point, strict=True)]
+            values = {key: value for key, (_, value) in zip(keys.grid, point, strict=True)}
             label = ", ".join([name, *coordinates] if name else coordinates) or "base"
             if label in expanded:
                 raise UsageError(f"{file}: the setting {label!r} comes up twice.")
             # The setting comes last, so that `model.moe: null` stays dense under a grid of expert keys.
-            expanded[label] = _Setting([*dotted(dict(zip(keys.grid, point, strict=True))), *own], by_size)
+            expanded[label] = _Setting([*dotted(values), *own], by_size)
     return expanded
 
 

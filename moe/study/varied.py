@@ -9,6 +9,7 @@ from moe.config.keys import Policy, Tree, flatten
 from moe.config.loading import to_config
 from moe.config.overrides import dotted
 from moe.config.schema import Config, function_of, keys_with
+from moe.runtime import versions
 from moe.study.results import Run
 
 _MACHINE = keys_with(Policy.RESUME) & keys_with(Policy.NOT_FROM_SOURCE)
@@ -46,6 +47,7 @@ def cell(config: Config, key: str) -> object:
     value: object = config.model_dump(mode="json")
     for name in key.split("."):
         value = value.get(name) if isinstance(value, dict) else None
+    value = versions.shareable({key: value})[key]
     return json.dumps(value) if isinstance(value, dict | list) else value
 
 

@@ -8,9 +8,6 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-import jax
-
-from moe.config.keys import Tree
 from moe.config.overrides import dotted
 from moe.errors import first_line, import_extra, warn
 from moe.runtime import processes, versions
@@ -92,7 +89,7 @@ class WandbCallback(Tracker):
         defaults = {"project": _DEFAULT_NAME, "name": _title(event), "dir": event.path}
         options = {name: os.environ.get(f"WANDB_{name.upper()}") or value for name, value in defaults.items()}
         options |= {"reinit": "create_new", **self._options}
-        options["config"] = _shared_config(event) | dict(self._options.get("config", {}))
+        options["config"] = versions.shareable(event.config) | dict(self._options.get("config", {}))
         if "id" in self.state:
             options |= {"id": self.state["id"], "resume": "allow"}
         self._run = self._wandb.init(**options)
@@ -148,7 +145,7 @@ class MLflowCallback(Tracker):
         run = self._client.create_run(self._experiment_id(), run_name=self._name or _title(event), tags=self._tags)
         self.state = {"id": run.info.run_id, "store": store}
         # MLflow's parameters cannot change, so they are those that the run began with.
-        keys = [self._mlflow.entities.Param(key, str(value)) for key, value in dotted(_shared_config(event))]
+        keys = [self._mlflow.entities.Param(key, str(value)) for key, value in dotted(versions.shareable(event.config))]
         self._client.log_batch(self.state["id"], params=keys)
 
     def _send(self, event: Event) -> None:
@@ -195,18 +192,6 @@ class MLflowCallback(Tracker):
 
 def _without_password(text: str) -> str:
     return re.sub(r"//[^/]*@", "//", text)
-
-
-def _shared_config(event: Event) -> Tree:
-    """Returns the config without its secrets, since others read a tracker."""
-
-    def shared(path: jax.tree_util.KeyPath, value: object) -> object:
-        if not isinstance(value, str):
-            return value
-        is_secret = re.search(rf"{versions.SECRET}$", jax.tree_util.keystr(path, simple=True))
-        return "***" if is_secret else versions.without_secret_parts(value)
-
-    return jax.tree.map_with_path(shared, event.config)
 
 
 def _title(event: Event) -> str:

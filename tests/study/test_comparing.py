@@ -143,6 +143,13 @@ def test_another_commit_shows_even_for_a_run_under_way(report):
     assert "| Commit | def |\n| Versions | jax 1 |\n| Hardware | an abacus |" in page()
 
 
+def test_a_report_shows_no_secret_of_the_keys_that_differ(report):
+    keys = {"data.path": ["https://me:hunter2@host/a.txt?signature=hunter2"], "callbacks": {"a:B": {"key": "hunter2"}}}
+    report(loose("plain"), loose("signed", keys=keys))
+    assert results("data.path")[1] == ('["https://***@host/a.txt?***"]',)
+    assert not [file for file in Path("here").iterdir() if b"hunter2" in file.read_bytes()]
+
+
 def test_a_baseline_that_is_not_ranked_is_named(report):
     said = report(loose("lone", keys={"optimizer.b1": 0.5}), *pair("a", (2, 3)), *pair("b", (1, 2.001), keys=FAST))
     assert "None gets a verdict against the baseline “lone”. “lone” is not ranked: it has one seed." in said

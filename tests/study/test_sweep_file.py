@@ -7,7 +7,7 @@ import pytest
 from moe import cli
 from moe.config.overrides import as_changes
 from moe.errors import UsageError
-from moe.study.folder import SweepFolder
+from moe.study.folder import SweepFolder, read_result, record_crash
 from moe.study.sweep_file import load_sweep
 from tests.training.small import FIXTURES
 
@@ -51,6 +51,19 @@ def test_a_grid_crosses_the_settings(sweep_of):
     assert list(configs(sweep)) == [f"{name}, capacity_factor={f}" for name in "ab" for f in ("0.5", "null")]
     assert [c.model.moe and c.model.moe.capacity_factor for c in configs(sweep).values()] == [0.5, None, None, None]
     assert (sweep.baseline, sweep.eval_capacity_factors) == ("a, capacity_factor=null", [0.5, 3])
+
+
+def test_a_grids_names_tell_urls_apart_without_their_secrets(sweep_of):
+    urls = ["https://host/a?key=hunter2", "https://host/a?key=hunter3", "https://me:hunter2@host/b", "https://host/c"]
+    found = configs(sweep_of(json.dumps({"grid": {"data.val_path": urls}})))
+    names = ["https://host/a?[1]", "https://host/a?[2]", "https://[3]@host/b", "https://host/c"]
+    assert list(found) == [f"val_path={name}" for name in names]
+    assert all(url in str(config.data.val_path) for url, config in zip(urls, found.values(), strict=True))
+
+
+def test_a_crash_is_recorded_without_the_secrets_of_a_url(tmp_path):
+    record_crash(tmp_path, "Error: Cannot read https://me:hunter2@host/a?key=hunter2 now.")
+    assert read_result(tmp_path)["error"] == "Error: Cannot read https://***@host/a?*** now."
 
 
 def test_a_setting_may_leave_sizes_out_and_have_keys_of_its_own_at_each(sweep_of):
