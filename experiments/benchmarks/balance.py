@@ -21,10 +21,10 @@ from experiments.benchmarks.report import hardware_name
 from moe import sharding
 from moe.diagnostics.timing import interleaved
 from moe.layers.loans import DeviceLoad
+from moe.layers.packing import packed_order
 from moe.runtime import hardware, processes, setup
 from moe.study.document import Table, to_markdown
 
-SKEW = 1.5  # The first device's part of the router's probabilities, over an even share.
 EVEN, DROPLESS = "Even routing, the limit", "Dropless"
 
 
@@ -48,33 +48,48 @@ SHAPES = {
 
 
 class Arm(NamedTuple):
+    """How a layer treats the load.
+
+    Attributes:
+      skew: The first device's part of the router's probabilities, over an even share. None is a perfectly even routing.
+      hidden: The share of their width that the experts keep.
+    """
+
     factor: float | None = None
     guests: int = 0
     is_pooled: bool = False
-    is_even: bool = False
+    is_repacked: bool = False
+    skew: float | None = 1.5
+    hidden: float = 1.0
     transport: str | None = None
     axis: str = "expert"
 
 
 ARMS = {
-    EVEN: Arm(factor=1.0, is_even=True),  # Which drops nothing, and has the smallest buffers.
+    EVEN: Arm(factor=1.0, skew=None),  # Which drops nothing, and has the smallest buffers.
     DROPLESS: Arm(),
     "Dropless in rounds": Arm(transport="rounds"),
-    "Pooled paced at 1.0": Arm(factor=1.0, is_pooled=True),
+    "Dropless, with a better balanced router": Arm(skew=1.125),
+    "Repacked": Arm(is_repacked=True),
     "One guest": Arm(guests=1),
+    "One guest, and experts of 0.75 the width": Arm(guests=1, hidden=0.75),
+    "Pooled paced at 1.0": Arm(factor=1.0, is_pooled=True),
+    "Pooled paced at 0.75": Arm(factor=0.75, is_pooled=True),
     "FSDP, without expert parallelism": Arm(axis="fsdp"),
 }
 _AT_SMOKE_SIZE = EVEN, DROPLESS, "One guest"
 
 
-def tokens(shape: Shape, devices: int, is_even: bool) -> Float[np.ndarray, "batch seq width"]:
+def tokens(shape: Shape, devices: int, arm: Arm) -> Float[np.ndarray, "batch seq width"]:
     """Returns tokens whose first features are the router's logits. A device's experts are popular by Zipf's law."""
-    rng, experts = np.random.default_rng(0), devices * shape.experts
+    rng, experts, skew = np.random.default_rng(0), devices * shape.experts, arm.skew or 1
     x = rng.standard_normal((devices * shape.batch, shape.seq, shape.width), np.float32)
-    by_device = [SKEW, *[(devices - SKEW) / (devices - 1)] * (devices - 1)]
+    by_device = [skew, *[(devices - skew) / (devices - 1)] * (devices - 1)]
     popularity = np.outer(by_device, 1 / np.arange(1, shape.experts + 1)).ravel()
+    if arm.is_repacked:
+        popularity = popularity[packed_order(popularity, devices)]
     logits = rng.gumbel(np.log(popularity), size=(*x.shape[:2], experts))
-    if is_even:  # Each ranking comes in every rotation.
+    if arm.skew is None:  # Each ranking comes in every rotation.
         rankings = logits[:, ::experts].argsort()
         logits = np.concatenate([np.roll(rankings, shift, -1) for shift in range(experts)], axis=1) / experts
     x[..., :experts] = logits
@@ -96,7 +111,7 @@ def contender(arm: Arm, shape: Shape) -> Callable[[], moe.Stats]:
     with jax.set_mesh(mesh):
         layer = moe.MoE(
             shape.width,
-            shape.hidden,
+            round(arm.hidden * shape.hidden),
             devices * shape.experts,
             shape.top_k,
             arm.factor,
@@ -108,7 +123,7 @@ def contender(arm: Arm, shape: Shape) -> Callable[[], moe.Stats]:
             rngs=nnx.Rngs(0),
         )
         layer.router.kernel.set_value(jnp.eye(shape.width, layer.num_experts))
-    whole = tokens(shape, devices, arm.is_even).astype(jnp.dtype(shape.dtype))
+    whole = tokens(shape, devices, arm).astype(jnp.dtype(shape.dtype))
     x = jax.make_array_from_callback(whole.shape, jax.NamedSharding(mesh, jax.P(arm.axis)), whole.__getitem__)
 
     def call() -> moe.Stats:
@@ -126,11 +141,12 @@ def measure(arms: dict[str, Arm], shape: Shape, rounds: int) -> Table:
     for name, arm in arms.items():
         stats, (low, ratio, high), dropless = jax.device_get(calls[name]()), ratios[name], ratios[DROPLESS][1]
         load = DeviceLoad.of(np.asarray(stats.requested), np.asarray(stats.kept), jax.device_count(), arm.guests)
-        loads = [f"{value if arm.axis == 'expert' else 1:.2f}" for value in load.figures().values()]
+        busiest, imbalance = load.figures().values() if arm.axis == "expert" else (1, 1)
+        loads = f"{arm.hidden * busiest:.2f}", f"{imbalance:.2f}"
         times = f"{1e3 * np.median(seconds[name]):,.1f}", f"{ratio:.2f} ({low:.2f} to {high:.2f})"
         won_back = f"{(dropless - ratio) / (dropless - 1):.0%}"
         rows.append([name, *loads, f"{stats.drop_rate:.1%}", *times, won_back])
-    header = ["Setting", "Busiest device", "Device imbalance", "Dropped"]
+    header = ["Setting", "Busiest device's FLOPs", "Device imbalance", "Dropped"]
     return Table([*header, "Median ms", "Over the limit (quartiles)", "Gap won back"], rows)
 
 
