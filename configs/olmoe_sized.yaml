@@ -15,7 +15,7 @@ model:
     top_k: 8
     d_hidden: 1024
     capacity_factor: null
-    transport: rounds
+    guest_experts: 1  # Busy cards lend an expert to idle ones, so none waits for another. See docs/scaling.md.
 
 train:
   steps: 50_000

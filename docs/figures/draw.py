@@ -1,7 +1,5 @@
-"""Draws the manual's pictures from real routings and runs: `python docs/figures/draw.py [FOLDER]`."""
+"""Draws the manual's pictures from real routings: `python docs/figures/draw.py [FOLDER]`."""
 
-import collections
-import csv
 import sys
 from pathlib import Path
 
@@ -14,10 +12,8 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import FancyBboxPatch
 
 import moe
-from moe.study.statistics import estimate
 
 WIDTH = 16
-STUDY_COLUMNS = "val_bits_per_byte_at_training_capacity", "busiest_device", "train_drop_rate"
 COLOURS = ["#4477aa", "#228833", "#aa3377", "#997700"]
 DROPPED, PALE = "#dd2222", "#f1f1f1"
 RULES = {
@@ -168,32 +164,8 @@ def mesh_and_exchange() -> Figure:
     return figure
 
 
-def even_devices() -> Figure:
-    """From the capacity study's runs at its largest size."""
-    results, runs = Path(__file__).parents[2] / "experiments/capacity/results", collections.defaultdict(list)
-    for name in ("guests.csv", "sweep.csv"):
-        for row in csv.DictReader((results / name).read_text(encoding="utf-8").splitlines()):
-            if row["size"] == "large" and row["busiest_device"]:
-                runs[row["setting"]].append([float(row[column]) for column in STUDY_COLUMNS])
-    figure = Figure(figsize=(10, 4), layout="constrained")
-    over_the_mean, over_the_requests = axes = figure.subplots(1, 2, sharey=True)
-    for index, (setting, own) in enumerate(runs.items()):
-        losses, busiest, dropped = np.transpose(own)
-        loss, style = estimate(dict(enumerate(losses))), {"fmt": "o" if dropped.any() else "s", "color": f"C{index}"}
-        label = f"{setting}: {dropped.mean():.0%} dropped"
-        over_the_mean.errorbar((busiest / (1 - dropped)).mean(), loss.mean, loss.margin, label=label, **style)
-        over_the_requests.errorbar(busiest.mean(), loss.mean, loss.margin, **style)
-    over_the_mean.set(xlabel="busiest device over the mean device", ylabel="bits per byte, with 95% intervals")
-    over_the_requests.set(xlabel="the same rows over an even share of the requests")
-    for ax in axes:
-        ax.axvline(1, color="#999999", linewidth=0.8, zorder=0)
-        ax.spines[["top", "right"]].set_visible(False)
-    figure.legend(loc="outside lower center", ncols=3, frameon=False, fontsize="small")
-    return figure
-
-
 def main(folder: Path) -> None:
-    for draw in (capacity, drop_rules, mesh_and_exchange, even_devices):
+    for draw in (capacity, drop_rules, mesh_and_exchange):
         draw().savefig(folder / f"{draw.__name__}.png", dpi=110)
 
 

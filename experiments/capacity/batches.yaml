@@ -1,16 +1,12 @@
-# The medium size of sweep.yaml with eight times the batch, at the rate that was tuned there.
+# The medium size of sweep.yaml with eight times the batch, at the rate that was tuned there. One seed shows the loads.
 base: model.yaml
-run_dir: runs/capacity-ladder  # That of sweep.yaml, whose runs serve here too.
-seeds: [0, 1, 2]
-baseline: dropless
+run_dir: runs/capacity-batches
+seeds: [0]
 
-overrides: {optimizer.learning_rate: 0.04}
-
+overrides: {optimizer.learning_rate: 4e-2}
 sizes:
-  batch 8: {train.batch_size: 8}
-  batch 64: {train.batch_size: 64}
+  large batch: {train.batch_size: 256}
 
 settings:
-  dropless: {}
-  dropless, loss-free: {model.moe.router_options.bias_update_rate: 1e-3}
-  paced, pooled: {model.moe: {drop: paced, capacity_factor: 1.0, capacity_pool: 4, sequences_per_group: batch}}
+  balance loss: {}
+  loss-free: {model.moe.balance_weight: 0, model.moe.router_options.bias_update_rate: 3e-3}

@@ -37,8 +37,8 @@ ROWS_PER_REPACKING = 10  # Of the log.
 _KEY = "setting", "size", "seed", "placement"
 _AS_THEY_ARE = (
     *("val_bits_per_byte_at_training_capacity", "val_bits_per_byte_at_dropless", "train_drop_rate"),
-    *("device_imbalance", "flops", "busiest_flops", "exchange_bytes", "compiled_bytes", "parameters", "tokens"),
-    *("causal", "data_sha256", "commit", "hardware"),
+    *("device_imbalance", "flops", "busiest_flops", "expert_flops_per_token", "exchange_bytes", "compiled_bytes"),
+    *("parameters", "tokens", "causal", "data_sha256", "commit", "hardware"),
 )
 Loads = Int[np.ndarray, "rows layers experts"]
 
@@ -70,6 +70,7 @@ def _placed(run: Run, kept: Loads, arm: Arm) -> Row:
     waiting = (imbalance - 1) * run.row["expert_flops_per_token"] * run.row["tokens"]
     config = to_config(with_keys(run.config.model_dump(), [("model.moe.guest_experts", arm.guests)]))
     return {
+        **({"compiled_bytes": None} if arm.guests else {}),  # The run's own program had no guests.
         "device_imbalance": imbalance,
         "busiest_flops": run.row["flops"] + round(waiting),
         "exchange_bytes": worker.sizes(config)["exchange_bytes"],
@@ -82,7 +83,7 @@ def rows_of(run: Run, size: str | None) -> Iterator[Row]:
     if (keys := run.config.model.moe) is None:
         yield row | {"token_bytes": None, "guest_bytes": None}
         return
-    model, batch = cast(moe.Transformer, moe.load(str(run.folder))), _mixed_batch(run)
+    model, batch = cast(moe.Transformer, moe.load(str(run.folder), allow_import=True)), _mixed_batch(run)
     model.set_capacity(keys.capacity_factor)
     routings = _route(model, batch)
     kept = np.array([logged["layers"]["kept"] for logged in run.history])
@@ -107,5 +108,5 @@ def collect(folder: Path, out: Path) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m experiments.capacity.collect", description=__doc__)
     parser.add_argument("folder", type=Path, help="a sweep's, whose latest file is read")
-    parser.add_argument("--out", type=Path, default=Path(__file__).parent / "results/arms.csv")
+    parser.add_argument("--out", type=Path, default=Path(__file__).parent / "results/sweep.csv")
     collect(**vars(parser.parse_args()))

@@ -1,8 +1,9 @@
-# gpu.yaml for eight H100s, with each run's experts spread over them. Its 3.4e19 FLOPs take six hours at 20% of their peak.
+# gpu.yaml for eight H100s, with each run's experts spread over them. Its 3.3e19 FLOPs take six hours at 20% of their peak.
 # That share is assumed. Compiling, and any widening of the rate's grid, come on top.
 base: ../../configs/fineweb_one_gpu.yaml
 run_dir: runs/capacity-eight-gpus
-baseline: dropless
+baseline: one guest
+# Once it has run, `cost=seconds` judges the same runs by the clock, which also counts what travels.
 
 overrides:
   data: {max_tokens: 1e9, val_fraction: 0.005}
@@ -22,11 +23,11 @@ tune: {optimizer.learning_rate: [5e-4, 1e-3, 2e-3]}
 
 settings:
   dropless: {}
-  dropless, weight 0.1: {model.moe.balance_weight: 0.1}
-  dropless, loss-free: {model.moe.router_options.bias_update_rate: 1e-3}
-  position: {model.moe: {drop: position, capacity_factor: 1.0}}
-  paced: {model.moe: {drop: paced, capacity_factor: 1.0}}
-  reroute: {model.moe: {drop: reroute, capacity_factor: 1.0}}
-  position, pooled: {model.moe: {drop: position, capacity_factor: 1.0, capacity_pool: 8, sequences_per_group: batch}}
-  paced, pooled: {model.moe: {drop: paced, capacity_factor: 1.0, capacity_pool: 8, sequences_per_group: batch}}
+  one guest: {model.moe.guest_experts: 1}
+  quantile: {model.moe: {balance_weight: 0, router_options: {quantile_balancing: true, quantile_decay: 0.5}}}
+  position 1.25: {model.moe: {drop: position, capacity_factor: 1.25}}
+  paced 1.0: {model.moe: {drop: paced, capacity_factor: 1.0}}
+  pooled paced 1.0: {model.moe: &pool {drop: paced, capacity_factor: 1.0, capacity_pool: 8, sequences_per_group: batch}}
+  pooled paced 0.75: {model.moe: {<<: *pool, capacity_factor: 0.75}}
+  top-3, one guest: {model.moe: {top_k: 3, guest_experts: 1}}  # As little work as the pool at 0.75.
   dense: {model.moe: null}

@@ -1,8 +1,9 @@
-# The capacity study as a ladder on FineWeb-Edu, for one H100. Its 6.8e17 FLOPs take an hour at 20% of the card's peak.
+# The capacity study as a ladder on FineWeb-Edu, for one H100. Its 6.7e17 FLOPs take an hour at 20% of the card's peak.
 # That share is assumed. Compiling, and any widening of the rate's grid, come on top.
 base: ../../configs/fineweb_one_gpu.yaml
 run_dir: runs/capacity-gpu
-baseline: dropless
+baseline: one guest
+cost: busiest_flops  # As on 8 devices. A guest on one card only changes that count.
 
 overrides:
   data: {max_tokens: 2e8, val_fraction: 0.01}
@@ -21,11 +22,11 @@ tune: {optimizer.learning_rate: [1e-3, 2e-3, 4e-3]}
 
 settings:
   dropless: {}
-  dropless, weight 0.1: {model.moe.balance_weight: 0.1}
-  dropless, loss-free: {model.moe.router_options.bias_update_rate: 1e-3}
-  position: {model.moe: {drop: position, capacity_factor: 1.0}}
-  paced: {model.moe: {drop: paced, capacity_factor: 1.0}}
-  reroute: {model.moe: {drop: reroute, capacity_factor: 1.0}}
-  position, pooled: {model.moe: {drop: position, capacity_factor: 1.0, capacity_pool: 8, sequences_per_group: batch}}
-  paced, pooled: {model.moe: {drop: paced, capacity_factor: 1.0, capacity_pool: 8, sequences_per_group: batch}}
+  one guest: {model.moe.guest_experts: 1}
+  quantile: {model.moe: {balance_weight: 0, router_options: {quantile_balancing: true, quantile_decay: 0.5}}}
+  position 1.25: {model.moe: {drop: position, capacity_factor: 1.25}}
+  paced 1.0: {model.moe: {drop: paced, capacity_factor: 1.0}}
+  pooled paced 1.0: {model.moe: &pool {drop: paced, capacity_factor: 1.0, capacity_pool: 8, sequences_per_group: batch}}
+  pooled paced 0.75: {model.moe: {<<: *pool, capacity_factor: 0.75}}
+  top-3, one guest: {model.moe: {top_k: 3, guest_experts: 1}}  # As little work as the pool at 0.75.
   dense: {model.moe: null}

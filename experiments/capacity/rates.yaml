@@ -1,5 +1,5 @@
-# Chooses the rate of loss-free balancing for arms.yaml, on seeds that the study does not use.
-base: mixed.yaml
+# Chooses the rate of loss-free balancing for sweep.yaml, on seeds that the study does not use.
+base: model.yaml
 run_dir: runs/capacity-rates
 seeds: [1000, 1001]
 overrides: {model.moe.balance_weight: 0}

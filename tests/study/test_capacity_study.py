@@ -1,12 +1,15 @@
-"""The figures that the capacity study works out from a run's logged loads."""
+"""The figures that the capacity study works out from logged loads, and the tables that it makes of them."""
 
 import csv
+import itertools
 
 import numpy as np
 import pytest
 
 import moe
-from experiments.capacity import collect
+from experiments.capacity import collect, tables
+from experiments.capacity.arms import AS_TRAINED, DROPLESS, GUEST, RESULTS, SIZES, Arm, Results
+from moe.study.document import to_markdown
 from tests.training.small import SMALL
 
 
@@ -19,6 +22,30 @@ def test_experts_are_repacked_by_earlier_loads_alone():
     assert busiest[:20].tolist() == [10] * 10 + [5] * 10
     assert busiest[30:].tolist() == [5] * 10
     np.testing.assert_array_equal(collect.repacked(kept)[20:30], collect.repacked(kept[:30])[20:])
+
+
+def test_the_page_has_the_tables_of_the_csv_files():
+    page = (RESULTS.parent / "README.md").read_text(encoding="utf-8")
+    for table in tables.tables():
+        assert to_markdown([table]).strip() in page, "Run python -m experiments.capacity.tables"
+
+
+def test_an_arm_is_charged_for_its_busiest_device():
+    """The baseline's loss is 1 + 8 / sqrt(cost), and the pool's is what the baseline has at four times the cost."""
+    rows = []
+    for (size, cost), seed in itertools.product(zip(SIZES, (16, 64, 256), strict=True), (0, 1)):
+        for arm, busiest, further in [(Arm("balance loss"), 1, 1), (GUEST, 0.8, 1), (Arm("pool"), 0.5, 4)]:
+            row = arm._asdict() | {"size": size, "seed": seed, "flops": cost, "busiest_flops": busiest * cost}
+            rows.append(row | {DROPLESS: 1 + 8 / (further * cost) ** 0.5, AS_TRAINED: 1 + 8 / cost**0.5})
+
+    def multiplier(*arms, **options):
+        return np.exp(Results(rows).comparison(*arms, **options).log_multiplier.mean)
+
+    assert multiplier(GUEST) == pytest.approx(1.25)
+    assert multiplier(GUEST, cost="flops") == pytest.approx(1)
+    assert multiplier(Arm("pool")) == pytest.approx(8, 1e-4)
+    assert multiplier(Arm("pool"), loss=AS_TRAINED) == pytest.approx(2)
+    assert multiplier(Arm("pool"), GUEST, sizes=["medium"]) == pytest.approx(6.4, 1e-4)
 
 
 @pytest.mark.exhaustive

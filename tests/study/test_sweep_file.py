@@ -152,10 +152,11 @@ def test_a_mistake_in_the_last_setting_stops_the_first(tmp_path, capsys, keys):
 
 @pytest.mark.parametrize("name", ["smoke", "sweep", "gpu", "eight_gpus"])
 def test_the_dense_model_of_each_study_has_equal_active_width(name):
-    offline = [("data.tokenizer", "bpe")]
+    offline, plain = [("data.tokenizer", "bpe")], "balance loss" if name == "sweep" else "dropless"
     cells = load_sweep(ROOT / f"experiments/capacity/{name}.yaml", offline).cells
-    experts, dense = ([cell.config.model for cell in cells if cell.setting == own] for own in ("dropless", "dense"))
-    assert [model.d_hidden for model in dense] == [model.moe.top_k * model.moe.d_hidden for model in experts] != []
+    experts, dense = ({c.size: c.config.model for c in cells if c.setting == own} for own in (plain, "dense"))
+    widths = {size: experts[size].moe.top_k * experts[size].moe.d_hidden for size in dense}
+    assert {size: model.d_hidden for size, model in dense.items()} == widths != {}
 
 
 def test_all_runs_get_the_date_on_which_their_sweep_began(tmp_path):
