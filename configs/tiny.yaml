@@ -9,7 +9,7 @@ model:
     num_experts: 8
     top_k: 2
     d_hidden: 128
-    capacity_factor: 1.25  # null is dropless
+    capacity_factor: 1.25  # The field's usual one. null is dropless, which experiments/capacity advises.
 
 train:
   steps: 900
