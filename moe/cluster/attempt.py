@@ -111,7 +111,7 @@ class _Attempt:
         ours = [line.removeprefix("Error: ") for line in lines if line.startswith("Error: ")]
         # How a task was killed says more than whatever it printed last.
         others = [line for line in lines if not re.match("srun: (?!error: .*: (Killed|Out Of Memory|Segm))", line)]
-        return (ours or others or ["It printed nothing."])[-1][-500:]
+        return (ours or others or ["It printed nothing."])[-1]
 
     def run(self) -> int:
         with self._tasks() as tasks:

@@ -11,7 +11,7 @@ import subprocess
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import jax
 
@@ -22,7 +22,7 @@ _PACKAGES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
 # Those that can change a result. The rest of the environment may hold secrets.
 _VARIABLES = ("XLA_FLAGS", "LIBTPU_INIT_ARGS", "NVIDIA_TF32_OVERRIDE", "MOE_CXXFLAGS")
 _JAX_OPTIONS = ("jax_default_matmul_precision", "jax_default_prng_impl", "jax_enable_x64", "jax_threefry_partitionable")
-Keys = TypeVar("Keys")
+Value = TypeVar("Value")
 # How the name of a secret ends.
 SECRET = r"(?i:(?<!start_)(?<!end_)token|secrets?|passw(?:or)?d|key|credentials?|auth(?:orization)?)"
 
@@ -74,19 +74,19 @@ def in_brief() -> dict[str, str]:
 
 def without_secret_parts(text: str, mark: str = "***") -> str:
     """Returns text with `mark` in place of the user, password and query of its URLs."""
-    return re.sub(r"(://[^?#\s]*[?#])\S*", rf"\1{mark}", re.sub(r"://[^/@]*(:\S*)?@", f"://{mark}@", text))
+    return re.sub(r"(://[^?#\s]*[?#])\S*", rf"\1{mark}", re.sub(r"://([^/:\s]*:\S*|[^/\s]*)@", f"://{mark}@", text))
 
 
-def shareable(keys: Keys) -> Keys:
-    """Returns nested config keys without the secret parts of URLs, or the values of options such as `api_key`."""
-
-    def shared(path: jax.tree_util.KeyPath, value: object) -> object:
-        if not isinstance(value, str):
-            return value
-        is_secret = re.search(rf"{SECRET}$", jax.tree_util.keystr(path, simple=True))
-        return "***" if is_secret else without_secret_parts(value)
-
-    return jax.tree.map_with_path(shared, keys)
+def shareable(key: str, value: Value, mark: str = "***") -> Value:
+    """Returns a config key's value with `mark` for the secret parts of URLs, and for options such as `api_key`."""
+    shared: object = value
+    if isinstance(value, dict):
+        shared = {name: shareable(str(name), own, mark) for name, own in value.items()}
+    elif isinstance(value, list):
+        shared = [shareable(key, own, mark) for own in value]
+    elif isinstance(value, str):
+        shared = mark if re.search(rf"{SECRET}$", key) else without_secret_parts(value, mark)
+    return cast(Value, shared)
 
 
 def _without_secrets(words: Sequence[str]) -> Iterator[str]:

@@ -76,7 +76,7 @@ def record_crash(run_dir: Path, error: str) -> None:
     """Notes a crash in the run's result. A finished run that fails at a further capacity stays finished."""
     result = read_result(run_dir)
     status = "finished" if result["status"] == "finished" else "crashed"
-    error = versions.without_secret_parts(error)  # Reports show it.
+    error = versions.without_secret_parts(error)[-500:]  # Reports show it.
     write_result(run_dir, result | {"status": status, "error": error, "crashes": result.get("crashes", 0) + 1})
 
 

@@ -140,10 +140,10 @@ class _Worker:
         result = read_result(job.run_dir)
         if job.status() not in SETTLED:
             log.touch()
-            last_words = log.read_text(errors="replace").strip().rpartition("\n")[2][-500:]
+            last_words = log.read_text(errors="replace").strip().rpartition("\n")[2]
             error = f"Killed by signal {-code}, {signal.strsignal(-code)}." if code < 0 else last_words
             record_crash(job.run_dir, error)
-            return True, f"crashed. {error} See {log}"
+            return True, f"crashed. {read_result(job.run_dir)['error']} See {log}"
         if result["status"] == "diverged":
             return False, result["error"]
         loss = result["evaluations"][job.own_capacity][job.measure.column]

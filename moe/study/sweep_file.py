@@ -255,10 +255,10 @@ def _sizes_of(name: str, given: object, keys: SweepKeys, file: SweepFile) -> dic
     return {size: list(dotted(own or {})) for size, own in named.items()}
 
 
-def _labelled(values: Sequence[object]) -> list[tuple[str, object]]:
-    """Names each value of a key in the grid. Reports show the names, so a number stands in for a URL's secrets."""
-    typed = (value if isinstance(value, str) else json.dumps(value, default=str) for value in values)
-    labels = (versions.without_secret_parts(text, f"[{place}]") for place, text in enumerate(typed, 1))
+def _labelled(key: str, values: Sequence[object]) -> list[tuple[str, object]]:
+    """Names each value of a key in the grid. Reports show the names, so a value's number stands in for its secrets."""
+    shown = (versions.shareable(key, value, f"[{place}]") for place, value in enumerate(values, 1))
+    labels = (own if isinstance(own, str) else json.dumps(own, default=str) for own in shown)
     return list(zip(labels, values, strict=True))
 
 
@@ -276,7 +276,7 @@ def _expand(keys: SweepKeys, file: SweepFile) -> dict[str, _Setting]:
         by_size = _sizes_of(name, tree.get("sizes"), keys, file)
         if both := [key for key, _ in itertools.chain(own, *by_size.values()) if key in keys.grid]:
             raise UsageError(f"{file}: {both[0]} is set by the setting {name!r} and by the grid. Keep one.")
-        for point in itertools.product(*map(_labelled, keys.grid.values())):
+        for point in itertools.product(*itertools.starmap(_labelled, keys.grid.items())):
             coordinates = [f"{title}={shown}" for title, (shown, _) in zip(titles, point, strict=True)]
             values = {key: value for key, (_, value) in zip(keys.grid, point, strict=True)}
             label = ", ".join([name, *coordinates] if name else coordinates) or "base"

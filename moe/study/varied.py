@@ -47,7 +47,7 @@ def cell(config: Config, key: str) -> object:
     value: object = config.model_dump(mode="json")
     for name in key.split("."):
         value = value.get(name) if isinstance(value, dict) else None
-    value = versions.shareable({key: value})[key]
+    value = versions.shareable(key, value)
     return json.dumps(value) if isinstance(value, dict | list) else value
 
 

@@ -89,7 +89,7 @@ class WandbCallback(Tracker):
         defaults = {"project": _DEFAULT_NAME, "name": _title(event), "dir": event.path}
         options = {name: os.environ.get(f"WANDB_{name.upper()}") or value for name, value in defaults.items()}
         options |= {"reinit": "create_new", **self._options}
-        options["config"] = versions.shareable(event.config) | dict(self._options.get("config", {}))
+        options["config"] = versions.shareable("config", event.config) | dict(self._options.get("config", {}))
         if "id" in self.state:
             options |= {"id": self.state["id"], "resume": "allow"}
         self._run = self._wandb.init(**options)
@@ -145,7 +145,10 @@ class MLflowCallback(Tracker):
         run = self._client.create_run(self._experiment_id(), run_name=self._name or _title(event), tags=self._tags)
         self.state = {"id": run.info.run_id, "store": store}
         # MLflow's parameters cannot change, so they are those that the run began with.
-        keys = [self._mlflow.entities.Param(key, str(value)) for key, value in dotted(versions.shareable(event.config))]
+        keys = [
+            self._mlflow.entities.Param(key, str(value))
+            for key, value in dotted(versions.shareable("config", event.config))
+        ]
         self._client.log_batch(self.state["id"], params=keys)
 
     def _send(self, event: Event) -> None:

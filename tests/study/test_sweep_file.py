@@ -54,15 +54,17 @@ def test_a_grid_crosses_the_settings(sweep_of):
 
 
 def test_a_grids_names_tell_urls_apart_without_their_secrets(sweep_of):
-    urls = ["https://host/a?key=hunter2", "https://host/a?key=hunter3", "https://me:hunter2@host/b", "https://host/c"]
+    urls = ["https://host/a?key=hunter2", "https://host/a?key=hunter3", "https://me:hun@ter2@host/b", "https://host/c"]
     found = configs(sweep_of(json.dumps({"grid": {"data.val_path": urls}})))
     names = ["https://host/a?[1]", "https://host/a?[2]", "https://[3]@host/b", "https://host/c"]
     assert list(found) == [f"val_path={name}" for name in names]
     assert all(url in str(config.data.val_path) for url, config in zip(urls, found.values(), strict=True))
+    options = {"callbacks.wandb": [{"project": "b", "api_key": "hunter2"}]}
+    assert list(configs(sweep_of(json.dumps({"grid": options})))) == ['wandb={"project": "b", "api_key": "[1]"}']
 
 
 def test_a_crash_is_recorded_without_the_secrets_of_a_url(tmp_path):
-    record_crash(tmp_path, "Error: Cannot read https://me:hunter2@host/a?key=hunter2 now.")
+    record_crash(tmp_path, f"Error: Cannot read https://me:hunter2@host/a?key={'hunter2' * 99} now.")
     assert read_result(tmp_path)["error"] == "Error: Cannot read https://***@host/a?*** now."
 
 
