@@ -101,6 +101,8 @@ def collect(folder: Path, out: Path) -> None:
     earlier = list(csv.DictReader(out.read_text(encoding="utf-8").splitlines())) if out.exists() else []
     studies = read_ladder(SweepFolder(folder)).studies
     new = [row for size, study in studies.items() for run in study.finished() for row in rows_of(run, size)]
+    if len({row["data_sha256"] for row in [*earlier, *new]}) > 1:
+        raise SystemExit(f"{out} has runs on other text than those of {folder}. Delete it, or give another --out.")
     by_key = {tuple(str(row[name]) for name in _KEY): row for row in [*earlier, *new]}
     out.write_text(to_csv(list(by_key.values())), encoding="utf-8")
 

@@ -24,6 +24,7 @@ tune: {optimizer.learning_rate: [5e-4, 1e-3, 2e-3]}
 settings:
   dropless: {}
   one guest: {model.moe.guest_experts: 1}
+  # Loss-free balancing, in the form that has no rate to tune.
   quantile: {model.moe: {balance_weight: 0, router_options: {quantile_balancing: true, quantile_decay: 0.5}}}
   position 1.25: {model.moe: {drop: position, capacity_factor: 1.25}}
   paced 1.0: {model.moe: {drop: paced, capacity_factor: 1.0}}

@@ -23,12 +23,9 @@ def _by_factor(setting: str, *factors: float) -> list[Arm]:
 
 
 CURVES = [
-    Curve(
-        "dropless: balance loss, loss-free, null experts",
-        [BASELINE, Arm("loss-free"), Arm("null experts")],
-        STEERING,
-        "s",
-    ),
+    Curve("dropless: balance loss", [BASELINE], STEERING, "s"),
+    Curve("dropless: loss-free, quantile", [Arm("loss-free"), Arm("quantile")], STEERING, "^"),
+    Curve("dropless: null experts", [Arm("null experts")], STEERING, "D"),
     Curve("dropless with a guest: top-4, top-3", [GUEST, Arm("top-3").with_guest()], MOVING, "s-"),
     Curve("position, per expert: factors 1.25, 1.0", _by_factor("position", 1.25, 1.0), "#cc3311", "o:"),
     Curve("position, pooled: 1.0, 0.75", _by_factor("pooled position", 1.0, 0.75), "#cc3311", "o-"),

@@ -11,9 +11,14 @@ LOSS_FREE, POOL, TIGHT_POOL = Arm("loss-free"), Arm("pooled paced 1.0"), Arm("po
 RIVALS = [
     (LOSS_FREE.with_guest(), LOSS_FREE),
     (POOL, GUEST),
+    (POOL, LOSS_FREE.with_guest()),
     (POOL, LOSS_FREE),
     (POOL, Arm("null experts")),
     (Arm("pooled paced 1.0, loss-free"), LOSS_FREE.with_guest()),
+    (Arm("pooled paced 1.0, loss-free"), LOSS_FREE),
+    (Arm("quantile"), LOSS_FREE),
+    (Arm("quantile"), GUEST),
+    (Arm("position 1.25"), GUEST),
     (TIGHT_POOL, GUEST),
     (TIGHT_POOL, Arm("top-3")),
     (TIGHT_POOL, Arm("top-3").with_guest()),
@@ -71,16 +76,12 @@ def ladder(results: Results) -> Table:
 def rivals(results: Results) -> Table:
     def row(arm: Arm, rival: Arm) -> list[str]:
         served, as_trained = (results.comparison(arm, rival, loss=loss) for loss in (DROPLESS, AS_TRAINED))
-        largest = _multiplier(served.log_multipliers[-1]) if served.sizes > 1 else "ran only at medium"
-        return [
-            str(arm),
-            str(rival),
-            _multiplier(served.log_multiplier),
-            _multiplier(as_trained.log_multiplier),
-            largest,
-        ]
+        both = served, as_trained
+        largest = [_multiplier(own.log_multipliers[-1]) if own.sizes > 1 else "" for own in both]
+        return [str(arm), str(rival), *(_multiplier(own.log_multiplier) for own in both), *largest]
 
-    return Table(["Arm", "Against", "Multiplier", "As trained", "At the large size"], [row(*pair) for pair in RIVALS])
+    header = ["Arm", "Against", "Multiplier", "As trained", "At the large size", "There, as trained"]
+    return Table(header, [row(*pair) for pair in RIVALS])
 
 
 def every_arm(results: Results) -> Table:
