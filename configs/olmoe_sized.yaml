@@ -1,5 +1,5 @@
 # OLMoE-1B-7B's sizes: 7 billion parameters, 1.3 billion active. For 8 cards of 80 GB as it stands, and for 64 with
-# mesh.fsdp=8. Set data.path.
+# mesh.fsdp=8. There, raise the batch too, since a guest needs about 10,000 tokens on each card. Set data.path.
 data:
   tokenizer: openai-community/gpt2
 
