@@ -52,9 +52,9 @@ class Results:
     def mean(self, arm: Arm, size: str, column: str) -> float:
         return statistics.fmean(self.values(arm, size, column).values())
 
-    def gap(self, arm: Arm, size: str, against: Arm = BASELINE) -> Estimate:
-        """Returns the dropless loss above that of `against`, paired by seed."""
-        return estimate(differences(self.values(arm, size, DROPLESS), self.values(against, size, DROPLESS)))
+    def gap(self, arm: Arm, size: str) -> Estimate:
+        """Returns the dropless loss above the baseline's, paired by seed."""
+        return estimate(differences(self.values(arm, size, DROPLESS), self.values(BASELINE, size, DROPLESS)))
 
     def work(self, arm: Arm, size: str) -> float:
         """Returns the FLOPs of the busiest device's experts, over those of the baseline's mean device."""

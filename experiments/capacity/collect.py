@@ -15,6 +15,7 @@ import numpy as np
 from jaxtyping import Int
 
 import moe
+from experiments.capacity.arms import RESULTS
 from moe.balancing.arms import ARMS, Arm
 from moe.balancing.fitting import Fit
 from moe.balancing.replaying import replay
@@ -110,5 +111,5 @@ def collect(folder: Path, out: Path) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m experiments.capacity.collect", description=__doc__)
     parser.add_argument("folder", type=Path, help="a sweep's, whose latest file is read")
-    parser.add_argument("--out", type=Path, default=Path(__file__).parent / "results/sweep.csv")
+    parser.add_argument("--out", type=Path, default=RESULTS / "sweep.csv")
     collect(**vars(parser.parse_args()))

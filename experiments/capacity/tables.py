@@ -35,8 +35,6 @@ BATCHES = [BASELINE, Arm("balance loss", "repacked"), GUEST, LOSS_FREE, LOSS_FRE
 
 
 def _gap(gap: Estimate) -> str:
-    if not gap.seeds:
-        return ""
     return f"{gap.mean:+z.3f} ± {gap.margin:.3f}" if gap.mean else "0"
 
 
@@ -75,8 +73,7 @@ def ladder(results: Results) -> Table:
 
 def rivals(results: Results) -> Table:
     def row(arm: Arm, rival: Arm) -> list[str]:
-        served, as_trained = (results.comparison(arm, rival, loss=loss) for loss in (DROPLESS, AS_TRAINED))
-        both = served, as_trained
+        both = [results.comparison(arm, rival, loss=loss) for loss in (DROPLESS, AS_TRAINED)]
         largest = [_multiplier(own.log_multipliers[-1]) if own.sizes > 1 else "" for own in both]
         return [str(arm), str(rival), *(_multiplier(own.log_multiplier) for own in both), *largest]
 
